@@ -1,0 +1,15 @@
+import os
+
+# Set before JAX loads. They keep an installed TPU runtime from looking for a cloud metadata server.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    ENABLE_RUNTIME_UPTIME_TELEMETRY="0",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_ACCELERATOR_TYPE="v5litepod-8",
+)
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -1,0 +1,1 @@
+"""The bridges to Linen, NNX and optax."""

@@ -1,0 +1,153 @@
+"""A Flax `TrainState` that is driven by a `CompositeLearner`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from flax.training import train_state
+
+from learners.core import metrics as core_metrics
+from learners.core.plan import FP8, PARAMS
+from learners.core.state import LearnerState
+from learners.errors import ConfigError
+from learners.learner import CompositeLearner, LossFunction, Names
+
+_OWN_METRICS = 64
+_NAME_BYTES = 2048
+
+
+class _Packed(NamedTuple):
+    """Metrics in two arrays of fixed size.
+
+    A dict would gain the loss function's own metrics in the first step. That change of structure would cost a
+    second compilation, and break `scan`, `out_shardings` and restoring into a new TrainState.
+    """
+
+    values: Any
+    """The learner's metrics in the plan's order, then the loss function's."""
+    names: Any
+    """The loss function's names in UTF-8, each ended by a zero."""
+
+    @classmethod
+    def of(cls, state: LearnerState, metrics: Mapping[str, Any]) -> Self:
+        fixed = _fixed_names(state)
+        own = sorted(metrics.keys() - {*fixed})
+        text = "".join(f"{name}\0" for name in own).encode()
+        if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
+            raise ConfigError(
+                f"A TrainState holds up to {_OWN_METRICS} metrics of your own, named in {_NAME_BYTES} bytes. "
+                "`learner.step` returns any number."
+            )
+        values = jnp.array([metrics.get(name, 0) for name in (*fixed, *own)], jnp.float32)
+        return cls(
+            jnp.pad(values, (0, _OWN_METRICS - len(own))), np.frombuffer(text.ljust(_NAME_BYTES, b"\0"), np.uint8)
+        )
+
+    @classmethod
+    def blank(cls, state: LearnerState) -> Self:
+        """Zeros, derived from the step so as to lie on the same devices."""
+        zero = state.step * 0
+        return cls(*(jnp.zeros(x.shape, x.dtype) + zero.astype(x.dtype) for x in cls.of(state, {})))
+
+    def unpack(self, state: LearnerState) -> dict[str, Any]:
+        values, names = (x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in self)
+        text = b"" if isinstance(names, jax.core.Tracer) else names.reshape(-1, _NAME_BYTES)[0].tobytes()
+        own = filter(None, text.decode().split("\0"))
+        return {name: values[..., index][()] for index, name in enumerate((*_fixed_names(state), *own))}
+
+
+def _fixed_names(state: LearnerState) -> list[str]:
+    return ["loss", *core_metrics.names(state.plan)]
+
+
+class TrainState(train_state.TrainState):
+    """Flax's TrainState with all of a model's collections, and the last step's metrics.
+
+    `tx` is the learner, and `opt_state` its state. Subclasses can add fields as usual.
+    """
+
+    tx: CompositeLearner = struct.field(pytree_node=False)  # type: ignore[assignment]
+    opt_state: LearnerState  # type: ignore[assignment]
+    collections: Any
+    """The variables other than `params`."""
+    packed_metrics: _Packed
+
+    @classmethod
+    def create(  # type: ignore[override]
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        variables: Mapping[str, Any],
+        learner: CompositeLearner,
+        shardings: Any = None,
+        **fields: Any,
+    ) -> Self:
+        """`shardings` is passed on to `learner.init`, and `fields` are a subclass's own."""
+        state = learner.init(variables, shardings=shardings)
+        return cls(
+            apply_fn=apply_fn, tx=learner, packed_metrics=_Packed.blank(state), **_fields(variables, state), **fields
+        )
+
+    @property
+    def learner(self) -> CompositeLearner:
+        return self.tx
+
+    @property
+    def variables(self) -> Any:
+        """All collections, ready for `apply_fn`."""
+        return type(self.collections)({**self.collections, PARAMS: self.params})
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last step's metrics, as floats. Outside `jit`, reading them waits for that step."""
+        return self.packed_metrics.unpack(self.opt_state)
+
+    def apply_gradients(  # type: ignore[override]
+        self, *, grads: Any, state_updates: Any = None, only: Names | None = None, **kwargs: Any
+    ) -> Self:
+        """`learner.update`. Keywords that name a field replace it, as in Flax, and the rest go to optax."""
+        if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
+            grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
+        fields, extra = self._sort(kwargs)
+        variables, state, metrics = self.tx.update(
+            self.variables, self.opt_state, grads, state_updates=state_updates, only=only, **extra
+        )
+        return self._after(variables, state, {"loss": extra.get("value", 0), **metrics}, fields)
+
+    def train_step(
+        self,
+        loss_fn: LossFunction,
+        batch: Any = None,
+        *,
+        key: jax.Array | None = None,
+        only: Names | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords are treated as in `apply_gradients`."""
+        fields, extra = self._sort(kwargs)
+        return self._after(
+            *self.tx.step(loss_fn, self.variables, self.opt_state, batch, key=key, only=only, **extra), fields
+        )
+
+    def eval_variables(self, *, average: str | None = None) -> Any:
+        return self.tx.eval_variables(self.variables, self.opt_state, average=average)
+
+    def with_state(self, variables: Any, state: LearnerState, **fields: Any) -> Self:
+        """This TrainState around other variables and another learner state, such as from `reset` or `adopt`."""
+        return self.replace(**_fields(variables, state) | {"packed_metrics": _Packed.blank(state)} | fields)
+
+    def _sort(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        fields = {name: value for name, value in kwargs.items() if name in self.__dataclass_fields__}
+        return fields, {name: value for name, value in kwargs.items() if name not in fields}
+
+    def _after(self, variables: Any, state: LearnerState, metrics: dict[str, Any], fields: dict[str, Any]) -> Self:
+        return self.with_state(variables, state, packed_metrics=_Packed.of(state, metrics), **fields)
+
+
+def _fields(variables: Any, state: LearnerState) -> dict[str, Any]:
+    others = type(variables)({name: tree for name, tree in variables.items() if name != PARAMS})
+    # The step is copied, because one buffer cannot be donated twice.
+    return {"step": jnp.copy(state.step), "params": variables[PARAMS], "collections": others, "opt_state": state}

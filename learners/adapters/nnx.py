@@ -1,0 +1,169 @@
+"""An optimizer for NNX models, which changes them in place."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from learners.adapters.variables import Variables
+from learners.core.gradients import Loss, as_loss
+from learners.core.paths import names
+from learners.core.plan import FP8, PARAMS, Flat, Plan
+from learners.core.state import LearnerState
+from learners.learner import CompositeLearner, LossFunction, Metrics, Names
+
+M = TypeVar("M", bound=nnx.Module)
+ModelLoss = Callable[[Any, Any], Loss | jax.Array]
+_Ties = tuple[tuple[str, str], ...]
+"""Pairs of a further path to a shared variable, and the path that it is known by."""
+
+_SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)
+
+
+def as_collections(leaves: Flat) -> dict[str, dict[str, Any]]:
+    """Flat leaves as variables: a path may serve as a single key."""
+    tree: dict[str, dict[str, Any]] = {}
+    for (collection, path), value in leaves.items():
+        tree.setdefault(collection, {})[path] = value
+    return tree
+
+
+def _find_ties(model: nnx.Module) -> _Ties:
+    known = {id(node): "/".join(map(str, path)) for path, node in nnx.to_flat_state(nnx.state(model))}
+    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    pairs = (("/".join(names(at)), known.get(id(node))) for at, node in nodes if isinstance(node, nnx.Variable))
+    return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
+
+
+class ModelView:
+    """A model's variables as an `nnx.State`, each tied variable once.
+
+    `jax.jit` treats a model as a tree, and so splits a shared variable into copies. The view ties them again.
+    """
+
+    def __init__(self, model: nnx.Module, ties: _Ties = ()) -> None:
+        self._model = model
+        self._graphdef, self._sown, state = nnx.split(model, _SOWN, ...)
+        self._whole, self._ties = Variables(state), dict(ties)
+        flat = [(path, node) for path, node in nnx.to_flat_state(state) if "/".join(map(str, path)) not in self._ties]
+        self.variables = nnx.from_flat_state(flat)
+
+    def merge(self, variables: Any) -> Any:
+        """A new model around these variables."""
+        return nnx.merge(self._graphdef, self._sown, self._untie(variables), copy=True)
+
+    def write(self, variables: Any) -> None:
+        nnx.update(self._model, self._untie(variables))
+
+    def _untie(self, variables: Any) -> Any:
+        leaves = Variables(variables).leaves
+        return self._whole.rebuild({k: leaves[k[0], self._ties.get(k[1], k[1])] for k in self._whole.leaves})
+
+    def functional(self, loss_fn: ModelLoss, plan: Plan) -> LossFunction:
+        """`loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
+
+        def pure(variables: Any, batch: Any, key: None) -> Loss:
+            before, model = Variables(variables).leaves, self.merge(variables)
+            loss, writes = as_loss(loss_fn(model, batch)), {}
+            for (collection, path), value in Variables(nnx.state(model, nnx.Not(_SOWN))).leaves.items():
+                target = collection, self._ties.get(path, path)
+                # NNX's own transforms write every parameter back, which must not pass for a state update.
+                trains = target in plan.by_key and plan.by_key[target].learner is not None
+                if value is not before.get(target) and not trains:
+                    writes[target] = value
+            if loss.state_updates is not None:
+                writes |= Variables(loss.state_updates, "state updates").leaves
+            return dataclasses.replace(loss, state_updates=as_collections(writes))
+
+        return pure
+
+
+class Optimizer(nnx.Pytree):
+    """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`."""
+
+    def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: Any = None) -> None:
+        self.learner = nnx.static(learner)
+        self._ties = nnx.static(_find_ties(model))
+        # One variable for the whole state: NNX's Python time per step grows with the number of variables.
+        self._state = nnx.OptState(learner.init(self.view(model).variables, shardings=shardings))
+        self._accepted = nnx.OptState(self._statistics(model))
+
+    @property
+    def state(self) -> LearnerState:
+        state: LearnerState = self._state.get_value()
+        return state
+
+    @state.setter
+    def state(self, state: LearnerState) -> None:
+        self._state.set_value(state)
+
+    @property
+    def step(self) -> nnx.OptState:
+        """The number of calls so far, in a variable as in `nnx.Optimizer`."""
+        return nnx.OptState(self.state.step)
+
+    def view(self, model: nnx.Module) -> ModelView:
+        return ModelView(model, self._ties)
+
+    def update(self, model: nnx.Module, grads: Any, *, only: Names | None = None, **extra: Any) -> Metrics:
+        """Applies gradients from `nnx.grad`. Statistics that its forward pass wrote are kept only if accepted."""
+        view = self.view(model)
+        current = Variables(view.variables)
+        accepted = Variables(self._accepted.get_value()).leaves
+        writes = {key: current.leaves[key] for key in accepted}
+        summed: Flat = {}
+        for (collection, path), grad in Variables(grads, "gradients").leaves.items():
+            key = collection, dict(self._ties).get(path, path)
+            summed[key] = summed[key] + grad if key in summed else grad
+        writes |= {key: grad for key, grad in summed.items() if key[0] == FP8}
+        writes |= Variables(extra.pop("state_updates", None) or {}, "state updates").leaves
+        grads, writes = as_collections(summed).get(PARAMS, {}), as_collections(writes)  # type: ignore[assignment]
+        result = self.learner.update(
+            current.rebuild(accepted), self.state, grads, state_updates=writes, only=only, **extra
+        )
+        return self._commit(model, view, *result)
+
+    def train_step(
+        self, model: nnx.Module, loss_fn: ModelLoss, batch: Any = None, *, only: Names | None = None, **extra: Any
+    ) -> Metrics:
+        """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update."""
+        view = self.view(model)
+        loss = view.functional(loss_fn, self.state.plan)
+        return self._commit(
+            model, view, *self.learner.step(loss, view.variables, self.state, batch, only=only, **extra)
+        )
+
+    def eval_model(self, model: M, *, average: str | None = None) -> M:
+        """A new model with `learner.eval_variables`' weights, in the same mode as this one."""
+        view = self.view(model)
+        result: M = view.merge(self.learner.eval_variables(view.variables, self.state, average=average))
+        return result
+
+    def reset(self, model: nnx.Module, learner: Names) -> None:
+        """`learner.reset`, in place."""
+        self.state = self.learner.reset(self.view(model).variables, self.state, learner)
+
+    def sync(self, model: nnx.Module) -> None:
+        """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
+        self._accepted.set_value(self._statistics(model))
+
+    def _statistics(self, model: nnx.Module) -> Any:
+        """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""
+        leaves = Variables(self.view(model).variables).leaves
+        kept = (
+            leaf.key
+            for leaf in self.state.plan.leaves
+            if leaf.collection != PARAMS or not (leaf.learner or leaf.frozen)
+        )
+        return jax.tree.map(jnp.copy, as_collections({key: leaves[key] for key in kept}))
+
+    def _commit(
+        self, model: nnx.Module, view: ModelView, variables: Any, state: LearnerState, metrics: Metrics
+    ) -> Metrics:
+        view.write(variables)
+        self.state = state
+        self.sync(model)
+        return metrics

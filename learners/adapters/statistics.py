@@ -1,0 +1,87 @@
+"""Batch statistics for weights that were never trained with any, such as an average."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from learners.adapters.nnx import ModelView, Optimizer
+from learners.adapters.variables import Variables
+from learners.core import routing
+from learners.core.numerics import widen
+from learners.core.plan import RNGS, Flat
+from learners.errors import ConfigError
+from learners.learner import CompositeLearner
+
+STATISTICS = "batch_stats"
+
+
+def reestimate_batch_stats(
+    variables: Any,
+    forward: Callable[[Any, Any], Any],
+    batches: Iterable[Any],
+    *,
+    learner: CompositeLearner | Optimizer | None = None,
+) -> Any:
+    """Sets each batch statistic to its mean over `batches`, whatever the layers' momentum.
+
+    Args:
+        variables: Linen variables, for which new ones are returned; or an NNX model, changed in place and returned.
+        forward: `forward(variables, batch)` runs the model in training mode. For Linen it returns the mutated
+            collections.
+        batches: pytrees of arrays, weighted by their numbers of rows.
+        learner: leaves the statistics alone that its rules freeze. An `Optimizer` is also synced with the model,
+            so for a model from `eval_model` pass `optimizer.learner`.
+    """
+    if not isinstance(variables, nnx.Module):
+        return _reestimate(variables, forward, batches, learner)
+    view = learner.view(variables) if isinstance(learner, Optimizer) else ModelView(variables)
+
+    def pure(state: Any, batch: Any) -> Any:
+        forward(model := view.merge(state), batch)
+        return nnx.state(model)
+
+    view.write(_reestimate(view.variables, pure, batches, learner))
+    if isinstance(learner, Optimizer):
+        learner.sync(variables)
+    return variables
+
+
+def _reestimate(tree: Any, forward: Callable[[Any, Any], Any], batches: Iterable[Any], learner: Any) -> Any:
+    view = Variables(tree)
+    leaves = dict(view.leaves)
+    shapes = [leaf for leaf in view.shapes() if leaf.collection == STATISTICS and leaf.floating]
+    if learner is not None:
+        plan = routing.route(getattr(learner, "learner", learner).config, view.shapes())
+        shapes = [leaf for leaf in shapes if plan.by_key[leaf.key].takes_state_updates]
+    if not shapes:
+        return tree
+
+    def run(leaves: Flat, batch: Any) -> Flat:
+        written = Variables(forward(view.rebuild(leaves), batch), "result of `forward`").leaves
+        return {key: value for key, value in written.items() if key in leaves and value is not leaves[key]}
+
+    @jax.jit
+    def measure(leaves: Flat, batch: Any) -> tuple[Flat, Flat]:
+        # A layer writes momentum * old + (1 - momentum) * batch. From zero, the slope by `old` is the momentum.
+        written = jax.eval_shape(run, leaves, batch)
+        zeros = {leaf.key: jnp.zeros_like(leaves[leaf.key]) for leaf in shapes if leaf.key in written}
+        new, slope = jax.jvp(lambda old: run(leaves | old, batch), (zeros,), (jax.tree.map(jnp.ones_like, zeros),))
+        # At a slope of 1 the layer passed its statistics through without using the batch.
+        found = {k: jnp.where(slope[k] == 1, leaves[k], widen(new[k]) / (1 - widen(slope[k]))) for k in zeros}
+        return found, {key: value for key, value in new.items() if key[0] == RNGS}
+
+    means: Flat = {}
+    seen = 0
+    for batch in batches:
+        found, rngs = measure(leaves, batch)
+        rows = next((len(x) for x in jax.tree.leaves(batch) if jnp.ndim(x)), 1)
+        seen += rows
+        means = {key: means[key] + rows / seen * (x - means[key]) if means else x for key, x in found.items()}
+        leaves |= rngs
+    if not means:
+        cause = "`forward` wrote no batch statistics: run the model in training mode" if seen else "`batches` is empty"
+        raise ConfigError(f"Nothing to estimate from. {cause}.")
+    return view.rebuild({key: mean.astype(leaves[key].dtype) for key, mean in means.items()})

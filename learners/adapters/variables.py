@@ -1,0 +1,141 @@
+"""Reads any container of variables as flat leaves, and puts new leaves back into the same container."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, serialization
+from flax.core.meta import AxisMetadata
+
+from learners.core.paths import names
+from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, label, type_name
+from learners.core.state import ARRAY_FIELDS, LearnerState
+from learners.errors import ConfigError, bullets
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | AxisMetadata)
+
+
+@functools.cache
+def collection_of(kind: type) -> str:
+    """Linen's name for the collection of an NNX variable type."""
+    if not issubclass(kind, nnx.Variable):
+        return "arrays"
+    for base, name in ((nnx.RngState, RNGS), (nnx.Param, PARAMS)):
+        if issubclass(kind, base):
+            return name
+    for parent in kind.__mro__[: kind.__mro__.index(nnx.Variable)]:
+        try:
+            return nnx.variable_name_from_type(parent)
+        except ValueError:
+            continue
+    return kind.__name__
+
+
+def _walk(tree: Any) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    """Each leaf in pytree order, with its keys (less any box's own) and its outermost box."""
+    for at, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+        if not _is_box(node):
+            yield names(at), node, None
+            continue
+        for content in jax.tree.leaves(node, is_leaf=lambda child, box=node: child is not box):  # type: ignore[misc]
+            for keys, value, _ in _walk(content):
+                yield names(at) + keys, value, node
+
+
+class Variables:
+    """A flat view of `{collection: tree}`, or of an `nnx.State`, whose variable types stand for collections."""
+
+    def __init__(self, tree: Any, what: str = "variables") -> None:
+        tree = nnx.state(tree) if isinstance(tree, nnx.Module) else tree
+        if not isinstance(tree, Mapping):
+            raise ConfigError(
+                f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."
+            )
+        self.structure = jax.tree.structure(tree)
+        self.leaves: Flat = {}
+        self.keys: dict[Key, tuple[str, ...]] = {}
+        self.boxes: dict[Key, Any] = {}
+        typed = isinstance(tree, nnx.State)
+        for keys, value, box in _walk(tree):
+            if typed:
+                collection = collection_of(type(box))
+            else:
+                collection, keys = RNGS if isinstance(box, nnx.RngState) else keys[0], keys[1:] or ("",)
+            if (key := (collection, "/".join(keys))) in self.leaves:
+                raise ConfigError(f"Two leaves of the {what} have the path '{label(key)}'. Rename one.")
+            self.leaves[key], self.keys[key], self.boxes[key] = value, keys, box
+
+    def rebuild(self, leaves: Flat) -> Any:
+        """The same containers and boxes around these leaves, and around the old ones where there is no new one."""
+        return jax.tree.unflatten(self.structure, [leaves.get(key, old) for key, old in self.leaves.items()])
+
+    def shapes(self) -> list[Leaf]:
+        """Everything that a plan covers."""
+        return [Leaf(key[0], self.keys[key], *type_of(x)) for key, x in self.leaves.items() if key[0] != RNGS]
+
+    def check(self, plan: Plan) -> None:
+        mine = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in self.shapes()}
+        planned = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in plan.leaves}
+        if mine != planned:
+            differences = [
+                f"{label(key)}: {mine.get(key, 'missing')}, but `init` saw {planned.get(key, 'no such leaf')}"
+                for key in sorted(mine.keys() | planned.keys())
+                if mine.get(key) != planned.get(key)
+            ]
+            raise ConfigError(
+                f"The variables differ from those that the state was made for:{bullets(differences)}\n"
+                "Call `init` again, or restore a checkpoint with `migrate=True`."
+            )
+
+
+def type_of(value: Any) -> tuple[tuple[int, ...], Any]:
+    if not hasattr(value, "dtype"):
+        return (), jnp.result_type(value)
+    return tuple(value.shape), jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+
+
+def read_grads(plan: Plan, grads: Any, only: tuple[str, ...]) -> Flat:
+    """The gradients of the included learners' leaves. Those of other leaves may be absent, and are ignored."""
+    given = Variables({PARAMS: grads}, "gradients").leaves
+    wanted = {leaf.key: leaf for name in only for leaf in plan.owned[name]}
+    problems = [f"{label(key)}: no such parameter" for key in given if key not in plan.by_key]
+    problems += [f"{label(key)}: missing" for key in wanted if key not in given]
+    problems += _shape_problems({key: given[key] for key in wanted if key in given}, plan.abstract())
+    if problems:
+        raise ConfigError(f"The gradients must be shaped like variables['params'], and differ:{bullets(problems)}")
+    return {key: given[key] for key in wanted}
+
+
+def read_state_updates(plan: Plan, leaves: Flat, state_updates: Any) -> Flat:
+    """The state updates that the rules let through."""
+    given = {} if state_updates is None else Variables(state_updates, "state updates").leaves
+    problems = [f"{label(key)}: no such variable" for key in given if key not in leaves]
+    problems += _shape_problems({key: value for key, value in given.items() if key in leaves}, leaves)
+    if problems:
+        raise ConfigError(f"The state updates must be a part of the variables, and differ:{bullets(problems)}")
+    return {k: as_array(x) for k, x in given.items() if k[0] == RNGS or plan.by_key[k].takes_state_updates}
+
+
+def as_array(value: Any) -> jax.Array:
+    """Unlike `jnp.asarray`, this keeps a tracer's identity, by which `step` tells what a loss has written."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def _shape_problems(given: Flat, expected: Flat) -> list[str]:
+    shapes = {key: (type_of(value)[0], type_of(expected[key])[0]) for key, value in given.items()}
+    return [f"{label(key)}: shape {a}, but the variable has {b}" for key, (a, b) in shapes.items() if a != b]
+
+
+def _to_state_dict(state: LearnerState) -> dict[str, Any]:
+    return {name: serialization.to_state_dict(getattr(state, name)) for name in ARRAY_FIELDS}
+
+
+def _from_state_dict(state: LearnerState, saved: dict[str, Any]) -> LearnerState:
+    return state.replace(**{n: serialization.from_state_dict(getattr(state, n), saved[n], n) for n in ARRAY_FIELDS})
+
+
+serialization.register_serialization_state(LearnerState, _to_state_dict, _from_state_dict)

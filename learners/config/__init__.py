@@ -1,0 +1,1 @@
+"""Configs: reading files, validating them, and naming optimizers and schedules."""

@@ -1,0 +1,164 @@
+"""Reads `{name: ...}` mappings, checking each argument against the factory's signature."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from learners.config import registry, trial, values
+from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
+from learners.config.selector import MatrixAxes, Selector
+from learners.config.values import Bounds, Calendar, Problems, read_each
+
+# optax annotates most counts as arrays, so their names have to tell.
+_DURATIONS = {"transition_begin", "update_proj_gap", "patience", "cooldown", "start_step", "period", "sync_period"}
+_INTEGERS = {"k", "key", "seed", "ns_steps", "accumulation_size", "decay_offset", "step_offset", "stack_axis"}
+_NONZERO = {"transition_steps", "decay_steps", "update_proj_gap", "period", "sync_period", "k", "ns_steps"}
+_BOUNDS = {
+    **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
+    **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum"), values.BELOW_ONE),
+    **dict.fromkeys(("decay", "rho"), values.UNIT),
+    "max_norm": Bounds(0, open_low=True),
+}
+_LEVELS = ("value", "init_value", "peak_value", "end_value")
+
+
+def read_scalar(raw: Any, calendar: Calendar, bounds: Bounds = values.ANY, **implied: int) -> Scalar:
+    """A number or a schedule. `implied` arguments go to a schedule that takes them."""
+    if not isinstance(raw, Mapping):
+        return bounds.check(values.number(raw))
+    name, factory = _factory(raw, registry.SCHEDULES, "schedule")
+    if name in registry.SCHEDULES:
+        raw = {key: value for key, value in implied.items() if key in inspect.signature(factory).parameters} | dict(raw)
+    schedule = Schedule(name, _Reader(name, factory, calendar, bounds).read(raw), factory)
+    trial.try_schedule(schedule)
+    return schedule
+
+
+def read_chain(raw: Any, calendar: Calendar) -> Chain:
+    if not isinstance(raw, list):
+        return Chain((_read_stage(raw, calendar),))
+    if not raw:
+        raise ValueError("a chain needs at least one optimizer.")
+    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_stage(item, calendar)).values()))
+
+
+def _read_stage(raw: Any, calendar: Calendar) -> Stage:
+    name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
+    return trial.try_stage(Stage(name, _Reader(name, factory, calendar, None).read(raw), factory))
+
+
+def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
+    if not isinstance(raw, Mapping) or not isinstance(raw.get("name"), str):
+        raise ValueError(f"expected a mapping that names the {noun}, as in {{name: ..., argument: ...}}; got {raw!r}.")
+    name = raw["name"].strip().lower()
+    try:
+        return name, registry.lookup(name, built_in, noun)
+    except ValueError as error:
+        raise Problems([(("name",), str(error))]) from None
+
+
+class _Reader:
+    """Reads the arguments of one factory. `levels` bounds a schedule's values, and is None for an optimizer."""
+
+    def __init__(self, name: str, factory: registry.Factory, calendar: Calendar, levels: Bounds | None) -> None:
+        self.name, self.calendar, self.levels = name, calendar, levels
+        self.built_in = name in registry.OPTIMIZERS or name in registry.SCHEDULES
+        everything = inspect.signature(factory).parameters.values()
+        self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
+        self.parameters = {
+            p.name: p for p in everything if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name[0] != "_"
+        }
+
+    def read(self, raw: Mapping[Any, Any]) -> Pairs:
+        given = {key: value for key, value in raw.items() if key != "name"}
+        missing = [name for name, p in self.parameters.items() if p.default is p.empty and name not in given]
+        arguments = read_each([*given.items(), *((name, inspect.Parameter.empty) for name in missing)], self._argument)
+        return Pairs(sorted(arguments.items()))
+
+    def _argument(self, name: Any, raw: Any) -> Any:
+        parameter = self.parameters.get(name, self.rest if isinstance(name, str) else None)
+        if parameter is None:
+            if self.name == "muon" and str(name).startswith("adam_"):
+                raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
+            raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.name}"))
+        hint = str(parameter.annotation)
+        if self.built_in and _is_function(parameter):
+            raise ValueError("this takes a Python function. Wrap the factory and add it with `learners.register`.")
+        if raw is inspect.Parameter.empty:
+            raise ValueError(f"{self.name} needs this argument.")
+        nullable = parameter.default is None or "None" in hint or "Optional" in hint or not self.built_in
+        if nullable and values.is_none(raw):
+            return None
+        return self._by_kind(name, raw, hint, parameter.default)
+
+    def _by_kind(self, name: str, raw: Any, hint: str, default: Any) -> Any:
+        # Given no steps to warm up in, optax's warm-up-then-constant schedules stay at their first value.
+        least = int(name in _NONZERO or (name == "warmup_steps" and "decay" not in self.name and self.built_in))
+        if name.endswith("mask"):
+            return raw if isinstance(raw, bool) else Selector.model_validate(raw)
+        if name == "muon_weight_dimension_numbers":
+            return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
+        if "dtype" in name:
+            return values.float_type(raw)
+        if "GradientTransformation" in hint:
+            return read_chain(raw, self.calendar)
+        if isinstance(default, bool) or hint in ("bool", "<class 'bool'>"):
+            return values.boolean(raw)
+        if name in _INTEGERS:
+            return values.integer(raw, least=1) if least else values.integer(raw)
+        if name in _DURATIONS or name.endswith("_steps"):
+            return self.calendar.steps(raw, least)
+        if hint in ("int", "<class 'int'>"):
+            return values.integer(raw)
+        if name in ("boundaries", "milestones"):
+            return _each(raw, self.calendar.steps)
+        if name == "schedules":
+            return _each(raw, self._piece)
+        if name == "boundaries_and_scales" and isinstance(raw, Mapping):
+            scales = read_each(raw.items(), lambda step, scale: (self.calendar.steps(step), values.number(scale)))
+            if len(dict(scales.values())) < len(scales):
+                raise ValueError("two boundaries fall on the same step. Merge them into one.")
+            return Pairs(sorted(scales.values()))
+        takes_text = not self.built_in or "'str'" in hint or "Literal" in hint or ", str]" in hint or "| str" in hint
+        return self._value(name, raw, takes_text, default)
+
+    def _value(self, name: str, raw: Any, takes_text: bool, default: Any) -> Any:
+        if isinstance(raw, list):
+            return _each(raw, lambda item: self._value(name, item, takes_text, default))
+        if isinstance(raw, Mapping) and "name" not in raw and (name == "cosine_kwargs" or not self.built_in):
+            return Pairs(read_each(raw.items(), lambda key, item: self._by_kind(str(key), item, "", None)).items())
+        if isinstance(raw, bool) and not self.built_in:
+            return raw
+        if isinstance(raw, str) and takes_text:
+            try:
+                return values.number(raw)
+            except ValueError:
+                return raw
+        if self.levels is not None:
+            return self._bounds(name, default).check(values.number(raw))
+        return read_scalar(raw, self.calendar, self._bounds(name, default))
+
+    def _bounds(self, name: str, default: Any) -> Bounds:
+        if self.levels is not None and name in _LEVELS:
+            return self.levels
+        if not self.built_in or (name == "beta" and "optimistic" in self.name):  # there it is no decay rate
+            return values.ANY
+        bounds = _BOUNDS.get(name, values.ANY)
+        return values.UNIT if bounds is values.BELOW_ONE and default == 1 else bounds
+
+    def _piece(self, raw: Any) -> Scalar:
+        """One of `join_schedules`' schedules, where a bare number is a constant."""
+        piece = raw if isinstance(raw, Mapping) else {"name": "constant_schedule", "value": raw}
+        return read_scalar(piece, self.calendar, self.levels or values.ANY)
+
+
+def _is_function(parameter: inspect.Parameter) -> bool:
+    kind = typing.get_origin(parameter.annotation) or parameter.annotation
+    return kind is Callable or (inspect.isclass(kind) and "__call__" in vars(kind))
+
+
+def _each(raw: Any, read: Callable[[Any], Any]) -> tuple[Any, ...]:
+    if not isinstance(raw, list):
+        raise ValueError(f"expected a list, got {raw!r}.")
+    return tuple(read_each(enumerate(raw), lambda _, item: read(item)).values())

@@ -1,0 +1,136 @@
+"""A `{name: ..., argument: ...}` mapping once it is checked: a factory with its arguments."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from learners.config import registry
+from learners.config.selector import Section, Selector
+
+
+class Pairs(tuple[tuple[Any, Any], ...]):
+    """A mapping that can be hashed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Pairs
+    factory: registry.Factory = dataclasses.field(repr=False)
+
+    def argument(self, name: str) -> Any:
+        """The value given, or else the factory's default, or else None."""
+        parameter = inspect.signature(self.factory).parameters.get(name)
+        default = None if parameter is None or parameter.default is parameter.empty else parameter.default
+        return dict(self.arguments).get(name, default)
+
+
+class Schedule(Call):
+    def __call__(self, count: ArrayLike) -> jax.Array:
+        schedule = self.factory(**_thaw(self.arguments, lambda value: value))
+        return jnp.asarray(schedule(count), jnp.float32)
+
+
+Scalar = float | Schedule
+
+
+def at(value: Scalar, count: ArrayLike) -> Any:
+    """A hyperparameter's value at a step."""
+    return value(count) if isinstance(value, Schedule) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage(Call):
+    """One optimizer or transformation of a chain."""
+
+    has_state: bool = True
+    needs_value: bool = False
+    """Whether its update needs the loss. A trial run sets both flags for built-in factories."""
+
+    @property
+    def built_in(self) -> bool:
+        return self.name in registry.OPTIMIZERS and all(stage.built_in for stage in self.nested())
+
+    def build(self, count: ArrayLike, bind: Callable[["Stage"], dict[str, Any]]) -> optax.GradientTransformation:
+        """The transformation with its hyperparameters as of step `count`.
+
+        Building it anew for each step keeps schedules out of the state. `bind` gives the arguments
+        that depend on the model, such as masks.
+        """
+
+        def resolve(value: Any) -> Any:
+            return value.build(count, bind) if isinstance(value, Chain) else at(value, count)
+
+        return self.factory(**_thaw(self.arguments, resolve) | bind(self))
+
+    def nested(self) -> Iterator["Stage"]:
+        for _, value in self.arguments:
+            if isinstance(value, Chain):
+                yield from value.stages
+
+    def masks(self) -> dict[str, Selector]:
+        return {name: value for name, value in self.arguments if isinstance(value, Selector)}
+
+    def selectors(self) -> list[Selector]:
+        return [part for part in jax.tree.leaves([value for _, value in self.arguments]) if isinstance(part, Selector)]
+
+    @property
+    def algorithm(self) -> str:
+        """What its state means, such as `adam` or `schedule_free(sgd)`."""
+        inner = ",".join(stage.algorithm for stage in self.nested() if stage.has_state)
+        return registry.family(self.name) + (f"({inner})" if inner else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    stages: tuple[Stage, ...]
+
+    def build(self, count: ArrayLike, bind: Callable[[Stage], dict[str, Any]]) -> optax.GradientTransformation:
+        return optax.chain(*(stage.build(count, bind) for stage in self.stages))
+
+    def walk(self) -> Iterator[Stage]:
+        """Every stage, nested ones after the stage that holds them."""
+        for stage in self.stages:
+            yield stage
+            yield from Chain(tuple(stage.nested())).walk()
+
+    def among(self, names: frozenset[str]) -> str | None:
+        """The first of `names` that this chain uses."""
+        return next((stage.name for stage in self.walk() if stage.name in names), None)
+
+    @property
+    def rate(self) -> Scalar | None:
+        rates = (stage.argument("learning_rate") for stage in self.walk())
+        return next((rate for rate in rates if isinstance(rate, int | float | Schedule)), None)
+
+
+def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Pairs):
+        return {key: _thaw(item, resolve) for key, item in value}
+    if isinstance(value, tuple):
+        return tuple(_thaw(item, resolve) for item in value)
+    return resolve(value)
+
+
+def to_plain(value: Any) -> Any:
+    """Any part of a config as the dicts, lists and scalars that would read back to it."""
+    if isinstance(value, Section):
+        fields = type(value).model_fields
+        return {
+            key: to_plain(item) for key, item in value if item != fields[key].get_default(call_default_factory=True)
+        }
+    if isinstance(value, Chain):
+        return to_plain(value.stages if len(value.stages) > 1 else value.stages[0])
+    if isinstance(value, Call):
+        return {"name": value.name, **to_plain(value.arguments)}
+    if isinstance(value, Pairs | dict):
+        return {key: to_plain(item) for key, item in dict(value).items()}
+    if isinstance(value, tuple | list):
+        return [to_plain(item) for item in value]
+    return value

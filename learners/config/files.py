@@ -1,0 +1,157 @@
+"""Turns a YAML, JSON or TOML file into plain data, or says where it is broken."""
+
+import codecs
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from learners.errors import ConfigError, suggest
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 50
+MAX_NODES = 10_000
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
+
+_PACKAGE = Path(__file__).parent.parent
+# The wheel holds the recipes inside the package; a checkout holds them beside it.
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_ENCODINGS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_QUOTE_HINT = "Put regexes in single quotes, where a backslash is just a backslash."
+_YAML_HINTS = {
+    "unknown escape": _QUOTE_HINT,
+    "duplicate key": "Keep one of the two.",
+    "alias": "A value that starts with '*' or '&' needs quotes.",
+    "single document": "Keep one document in a file.",
+    "expected ',' or": "Inside {...} or [...], quote any value that holds a comma, a bracket, a '?' or a '${'.",
+}
+
+
+def find(name: str, beside: Path = Path()) -> Path:
+    """The file of that name, or else the shipped recipe."""
+    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    try:
+        if (path := beside / Path(name).expanduser()).is_file():
+            return path
+    except (OSError, ValueError, RuntimeError):
+        pass  # not even a possible file name
+    if name in recipes:
+        return recipes[name]
+    raise ConfigError(f"'{name}' is neither a file nor a recipe. {suggest(name, recipes)}")
+
+
+def read_file(path: Path) -> dict[Any, Any]:
+    parse = {".json": _parse_json, ".toml": tomllib.loads}.get(path.suffix.lower(), parse_yaml)
+    try:
+        data = parse(text) if (text := _text(path)).strip() else None
+    except RecursionError:
+        raise ConfigError(f"{path}: {TOO_DEEP}") from None
+    except (ValueError, OSError) as error:
+        hint = " Double each backslash." if re.search(r"(?i)escape", str(error)) and parse is not parse_yaml else ""
+        raise ConfigError(f"{path}: {error}{hint and '.' + hint}") from None
+    if not data:
+        raise ConfigError(f"{path}: the file is empty. A config needs `rules` and `learners`.")
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path}: expected a mapping with `rules` and `learners`, got a {type(data).__name__}.")
+    return data
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError("larger than 1 MiB. Is it a config file?")
+    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
+    encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), unmarked)
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
+
+
+def _parse_json(text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise ValueError(f"found duplicate key {key}. Keep one of the two.")
+            mapping[key] = value
+        return mapping
+
+    return json.loads(text, object_pairs_hook=unique)
+
+
+def parse_yaml(text: str) -> Any:
+    try:
+        if not _screen(text):
+            return yaml.safe_load(text)  # a lone scalar, which OmegaConf would take for a key
+        return OmegaConf.to_container(OmegaConf.create(text, max_yaml_expanded_nodes=MAX_NODES))
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_describe(error, text)) from None
+    except OmegaConfBaseException as error:
+        raise ValueError(describe_omegaconf(error)) from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"not text that YAML can hold: {' '.join(str(error).split())}.") from None
+
+
+def describe_omegaconf(error: OmegaConfBaseException) -> str:
+    message = str(error).splitlines()[0].rstrip(".")
+    return f"{error.full_key}: {message}." if error.full_key else f"{message}."
+
+
+def _screen(text: str) -> bool:
+    """Refuses what YAML would accept but misread, or take long over. Returns whether there is a collection."""
+    keys: list[set[str] | None] = []  # for each open collection: a mapping's keys so far, or None for a list
+    counts: list[int] = []
+    found = False
+    for index, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
+        where = f"line {event.start_mark.line + 1}"
+        if index > 2 * MAX_NODES:
+            raise ValueError(f"holds more than {MAX_NODES:,} values.")
+        if tag := getattr(event, "tag", None):
+            raise ValueError(f"{where}: tags such as '{tag.replace('tag:yaml.org,2002:', '!!')}' are not allowed.")
+        if isinstance(event, yaml.ScalarEvent):
+            _screen_scalar(event, where, keys[-1] if keys and counts[-1] % 2 == 0 else None)
+        if isinstance(event, yaml.NodeEvent) and counts:
+            counts[-1] += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            found = True
+            keys.append(set() if isinstance(event, yaml.MappingStartEvent) else None)
+            counts.append(0)
+            if len(keys) > MAX_DEPTH:
+                raise ValueError(f"{where}: {TOO_DEEP}")
+        elif isinstance(event, yaml.CollectionEndEvent):
+            del keys[-1], counts[-1]
+    return found
+
+
+def _screen_scalar(event: yaml.ScalarEvent, where: str, siblings: set[str] | None) -> None:
+    if event.style is None and re.fullmatch(r"[-+]?0\d+", event.value):
+        raise ValueError(
+            f"{where}: '{event.value}' would be read as an octal number. Write decimals with a point (0.001), "
+            "group digits with '_' (10_000), and leave out leading zeros."
+        )
+    if siblings is not None and event.value != "<<":
+        if event.value in siblings:
+            raise ValueError(f"{where}: found duplicate key {event.value}. Keep one of the two.")
+        siblings.add(event.value)
+
+
+def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    if "expansion" in problem or "expand" in problem:
+        return f"its aliases expand to too many values; the limit is {MAX_NODES:,}."
+    source = "".join(text.split("\n")[line : line + 1])
+    if "\t" in source:
+        return f"line {line + 1}: YAML does not allow a tab here. Use spaces."
+    if "\xa0" in source:
+        return f"line {line + 1}: holds a no-break space. Use plain spaces."
+    hint = next((hint for cause, hint in _YAML_HINTS.items() if cause in problem), "Check its indentation and quotes.")
+    return f"line {line + 1}: {problem}. {hint}"

@@ -1,0 +1,174 @@
+"""From a file or a mapping to a `Config`: extends, overrides, interpolation, validation."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pydantic
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from learners.config import files, values
+from learners.config.schema import Config
+from learners.errors import ConfigError, listing, suggest
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+Layer = tuple[str, dict[Any, Any]]
+"""One of the mappings that merge into a config, with its name for messages."""
+
+
+def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """Reads and validates a config.
+
+    Args:
+        source: a YAML, JSON or TOML file, the name of a shipped recipe, or a mapping of the same shape.
+        overrides: `key=value` texts such as `vars.lr=1e-3` or `rules[0].update=none`, applied in order.
+
+    Raises:
+        ConfigError: with every mistake found, each named by file and key.
+    """
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    if isinstance(source, Config):
+        if overrides:
+            raise ConfigError("A loaded config has its variables and durations resolved. Override its file instead.")
+        return source
+    if isinstance(source, Mapping):
+        layers = _layers("config", source, Path(), ())
+    elif isinstance(source, str | os.PathLike):
+        layers = _file_layers(files.find(os.fspath(source)), ())
+    else:
+        raise ConfigError(f"A config is a file name or a mapping, not a {type(source).__name__}.")
+
+    name = layers[-1][0]
+    raw: dict[Any, Any] = {}
+    for _, layer in layers:
+        raw = _merge(raw, layer)
+    layers += [_override(raw, text) for text in overrides]
+    try:
+        resolved = OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
+    except RecursionError:
+        raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
+    assert isinstance(resolved, dict)
+
+    try:
+        config = Config.model_validate(resolved, context=_context(resolved))
+    except pydantic.ValidationError as error:
+        lines = [f"{_origin(layers, place) or name}: {_dotted(place)}: {text}" for place, text in values.located(error)]
+        raise ConfigError(listing(lines, limit=50, separator="\n")) from None
+    config._source = name
+    return config
+
+
+def _file_layers(path: Path, children: tuple[Path, ...]) -> list[Layer]:
+    if path.resolve() in children:
+        raise ConfigError(f"`extends` runs in a cycle: {' -> '.join(p.name for p in (*children, path))}.")
+    if len(children) > files.MAX_DEPTH:
+        raise ConfigError(f"{path}: `extends` is {files.TOO_DEEP}")
+    return _layers(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
+
+
+def _layers(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[Path, ...]) -> list[Layer]:
+    """The mapping and those that it extends, base first."""
+    layer = _plain(data, name, ())
+    layer.pop("$schema", None)  # editors read it from JSON files
+    if values.is_none(base := layer.pop("extends", None)):
+        return [(name, layer)]
+    try:
+        if not isinstance(base, str):
+            raise ConfigError(f"expected the name of one file or recipe, got {base!r}.")
+        path = files.find(base, folder)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: extends: {error}") from None
+    return [*_file_layers(path, children), (name, layer)]
+
+
+def _plain(value: Any, name: str, place: values.Location) -> Any:
+    """A deep copy made of dicts, lists and scalars."""
+    if len(place) > files.MAX_DEPTH:
+        raise ConfigError(f"{name}: {files.TOO_DEEP}")
+    if isinstance(value, Mapping):
+        return {key: _plain(item, name, (*place, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple) or OmegaConf.is_list(value):
+        return [_plain(item, name, (*place, index)) for index, item in enumerate(value)]
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
+        return value.item()
+    if isinstance(value, np.dtype | type) and "dtype" in str(place[-1]):
+        return np.dtype(value).name
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ConfigError(
+        f"{name}: {_dotted(place)}: a config holds plain data, not a {type(value).__name__}. "
+        "Name an optimizer or a schedule as {name: ...}; add your own with `learners.register`."
+    )
+
+
+def _merge(base: Any, top: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: _merge(base.get(key), value) for key, value in top.items()}
+
+
+def _override(raw: dict[Any, Any], text: str) -> Layer:
+    """Sets one value in place."""
+    name = f"override '{text}'"
+    dotted, equals, written = text.partition("=")
+    keys = dotted.strip().replace("[", ".").replace("]", "").split(".")
+    if not equals or not all(keys) or len(keys) > files.MAX_DEPTH:
+        raise ConfigError(f"{name}: expected key=value, as in vars.lr=1e-3.")
+    try:
+        value = files.parse_yaml(f"value: {written}")["value"]
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+    known = raw["vars"] if isinstance(raw.get("vars"), dict) else {}
+    if keys[0] == "vars" and len(keys) > 1 and keys[1] not in known:
+        raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], map(str, known))}")
+
+    node: Any = raw
+    place: list[str | int] = []
+    for depth, key in enumerate(keys, start=1):
+        if isinstance(node, list) and not (key.isdecimal() and int(key) < len(node)):
+            raise ConfigError(f"{name}: {_dotted(place)} is a list of {len(node)}, and '{key}' is no index into it.")
+        place.append(int(key) if isinstance(node, list) else key)
+        child = node[place[-1]] if isinstance(node, list) else node.get(key)
+        node[place[-1]] = value if depth == len(keys) else child if isinstance(child, dict | list) else {}
+        node = node[place[-1]]
+    for step in reversed(place):
+        value = {step: value}
+    return name, value
+
+
+def _context(raw: dict[Any, Any]) -> dict[str, Any]:
+    """What the validators need to know about the rest of the config."""
+
+    def length(key: str) -> int | None:
+        try:
+            return None if values.is_none(raw.get(key)) else values.integer(raw[key], least=1)
+        except ValueError:
+            return 1000  # the key reports its own mistake; the durations that use it should not repeat it
+
+    learners = raw.get("learners")
+    return {
+        "calendar": values.Calendar(length("total_steps"), length("steps_per_epoch")),
+        "learners": [str(name) for name in learners] if isinstance(learners, dict) else [],
+    }
+
+
+def _origin(layers: list[Layer], place: values.Location) -> str | None:
+    """The last layer that sets this key."""
+    for name, node in reversed(layers):
+        try:
+            for key in place:
+                node = node[key]
+        except (KeyError, IndexError, TypeError):
+            continue
+        return name
+    return None
+
+
+def _dotted(place: Iterable[str | int]) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")

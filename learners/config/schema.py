@@ -1,0 +1,313 @@
+"""Every key of a config. The attribute docstrings become the descriptions in the JSON Schema."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+import yaml
+
+from learners.config import registry, values
+from learners.config.arguments import read_chain, read_scalar
+from learners.config.calls import Chain, Scalar, to_plain
+from learners.config.selector import Flag, Section, Selector, reader
+from learners.config.values import Bounds, Calendar
+from learners.errors import suggest
+
+
+class Named(pydantic.BaseModel, extra="allow"):
+    """An optimizer or a schedule from the registry, with its arguments."""
+
+    name: str
+
+
+def _timed(read: Callable[[Any, Calendar], Any], json_type: Any) -> pydantic.PlainValidator:
+    def validate(raw: Any, info: pydantic.ValidationInfo) -> Any:
+        return read(raw, (info.context or {})["calendar"])
+
+    return reader(validate, json_type)
+
+
+def _scalar(bounds: Bounds) -> pydantic.PlainValidator:
+    return _timed(lambda raw, calendar: read_scalar(raw, calendar, bounds), float | str | Named)
+
+
+def _read_limit(raw: Any, calendar: Calendar) -> Scalar | None:
+    limit = None if values.is_none(raw) else read_scalar(raw, calendar, Bounds(0, open_low=True))
+    return None if limit == math.inf else limit
+
+
+def _read_period(raw: Any, calendar: Calendar) -> Scalar:
+    return read_scalar(raw, calendar, values.NON_NEGATIVE) if isinstance(raw, Mapping) else calendar.steps(raw, 1)
+
+
+def _read_decay(raw: Any, info: pydantic.ValidationInfo) -> Scalar:
+    timing = {key: info.data[key] for key in ("start_step", "period") if key in info.data}
+    return read_scalar(raw, (info.context or {})["calendar"], values.UNIT, **timing)
+
+
+def _read_axes(raw: Any) -> tuple[str, ...]:
+    axes = () if values.is_none(raw) else tuple(raw) if isinstance(raw, list) else (raw,)
+    if not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(f"expected the name of a mesh axis, or a list of different ones; got {raw!r}.")
+    return axes
+
+
+def _read_offload(raw: Any) -> bool:
+    return raw == "pinned_host" or (not values.is_none(raw) and values.boolean(raw))
+
+
+def _known_learner(name: str, info: pydantic.ValidationInfo) -> str:
+    if name not in (known := (info.context or {})["learners"]):
+        raise ValueError(f"there is no learner '{name}'. {suggest(name, known)}")
+    return name
+
+
+def _switch(raw: Any) -> Any:
+    """`true` asks for a section with its defaults."""
+    return {} if raw is True else None if raw is False else raw
+
+
+Count = Annotated[int, reader(lambda raw: values.integer(raw, least=1), int | str)]
+Axis = Annotated[int, reader(lambda raw: values.integer(raw), int | str)]
+Step = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw), int | str)]
+Period = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw, 1), int | str)]
+ScheduledPeriod = Annotated[Scalar, _timed(_read_period, int | str | Named)]
+Fraction = Annotated[Scalar, _scalar(values.UNIT)]
+Positive = Annotated[Scalar, _scalar(values.POSITIVE)]
+NonNegative = Annotated[Scalar, _scalar(values.NON_NEGATIVE)]
+Limit = Annotated[Scalar | None, _timed(_read_limit, float | str | Named | None)]
+FloatType = Annotated[str, reader(values.float_type, str)]
+MeshAxes = Annotated[tuple[str, ...], reader(_read_axes, str | list[str] | None)]
+Offload = Annotated[bool, reader(_read_offload, bool | str)]
+LearnerName = Annotated[str, pydantic.AfterValidator(_known_learner)]
+UpdateType = Literal["all", "optimizer", "state", "none"]
+
+
+class Rule(Selector):
+    learner: LearnerName | None = None
+    """The learner that optimizes the leaves."""
+    update: Annotated[UpdateType, pydantic.BeforeValidator(lambda raw: "none" if values.is_none(raw) else raw)] = "all"
+    """What may change the leaves: the optimizer, state updates, both or neither."""
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        if self.learner is not None and self.update in ("state", "none"):
+            return [("learner", f"no optimizer runs under `update: {self.update}`. Remove one of the two.")]
+        return []
+
+
+class Lookahead(Section):
+    period: Period = 5
+    """The learner's updates between two slow steps."""
+    step_size: Fraction = 0.5
+    """How far the slow weights move towards the fast ones."""
+    sync: Flag = True
+    """Whether the fast weights restart from the slow ones."""
+
+
+class Kfac(Section):
+    damping: Positive = 0.03
+    """Added to every eigenvalue of the curvature."""
+    factor_decay: Fraction = 0.95
+    """The decay of the factors' running averages."""
+    factor_period: ScheduledPeriod = 1
+    """Updates between two estimates of the factors."""
+    inverse_period: ScheduledPeriod = 10
+    """Updates between two eigendecompositions."""
+    kl_clip: Limit = 0.001
+    """Bounds a step's size as the curvature measures it; null turns that off."""
+    max_factor_size: Count = 4096
+    """The most rows that a factor may have."""
+
+
+class Learner(Section):
+    optimizer: Annotated[Chain, _timed(read_chain, Named | list[Named])]
+    """One optax factory with its arguments, or a list of them."""
+    clip_global_norm: Limit = None
+    """Clips the norm of this learner's gradients."""
+    lookahead: Annotated[Lookahead | None, pydantic.BeforeValidator(_switch)] = None
+    kfac: Annotated[Kfac | None, pydantic.BeforeValidator(_switch)] = None
+    start_step: Step = 0
+    """The first step on which it runs."""
+    stop_step: Period | None = None
+    """The first step on which it no longer runs."""
+    period: Period = 1
+    """It runs on every `period`-th step."""
+    state_dtype: FloatType | None = None
+    """The type in which the optimizer's state for each leaf is stored; float32 by default."""
+    master_weights: Flag = False
+    """Keeps a float32 copy of half-precision leaves."""
+    offload: Offload = False
+    """Keeps its state in pinned host memory."""
+    optional: Flag = False
+    """Whether it may own no leaf."""
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        found = []
+        if self.stop_step is not None and self.stop_step <= self.start_step:
+            found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
+        if self.lookahead and (name := self.optimizer.among(registry.STEERING)):
+            found.append(("lookahead", f"{name} keeps its own track of the weights, which lookahead would break."))
+        if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:
+            found.append(
+                ("kfac", "`kl_clip` needs an optimizer with a `learning_rate`. Add one, or set `kl_clip: null`.")
+            )
+        return found
+
+
+class LrScale(Selector):
+    scale: NonNegative | None = None
+    """Multiplies the update."""
+    layer_decay: Positive | None = None
+    """Multiplies the update once for each layer between the leaf and the last layer."""
+    stack_axis: Axis | None = None
+    """The axis along which one array stacks the layers. Without it, `match` needs a group named `layer`."""
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        if self.layer_decay is None:
+            if self.stack_axis is not None:
+                return [("stack_axis", "has no effect without `layer_decay`.")]
+            return [("scale", "give `scale`, `layer_decay` or both.")] if self.scale is None else []
+        if ("layer" in re.compile(self.match).groupindex) == (self.stack_axis is not None):
+            return [("layer_decay", r"needs either a group (?P<layer>\d+) in `match`, or `stack_axis`.")]
+        return []
+
+
+class Spike(Section):
+    deviations: Positive = 6.0
+    """How many standard deviations above its running mean a learner's gradient norm may lie."""
+    decay: Fraction = 0.99
+    """The decay of the running mean and variance."""
+    warmup_steps: Period = 20
+    """Updates to watch before any is judged."""
+    patience: Period = 10
+    """After this many skips in a row, a high norm is taken for the new normal."""
+
+
+class Skip(Section):
+    nonfinite: Flag = True
+    """Skips a step whose gradients or state updates hold a NaN or an infinity."""
+    max_norm: Limit = None
+    """Skips a step whose gradient norm is above this."""
+    spike: Annotated[Spike | None, pydantic.BeforeValidator(_switch)] = None
+
+
+class Average(Selector):
+    period: Period = 1
+    """The copy moves on every `period`-th step."""
+    start_step: Step = 0
+    """The first step on which the copy moves."""
+    decay: Annotated[Scalar, reader(_read_decay, float | str | Named)]
+    """The weight of the old copy; 0 makes a hard copy."""
+    before_start: Literal["hold", "copy"] = "hold"
+    """Whether the copy waits for `start_step`, or tracks the live leaves until then."""
+    follows: LearnerName | None = None
+    """Counts this learner's updates as its steps."""
+    init: Literal["copy", "zeros"] = "copy"
+    """The copy's first value."""
+    debias: Flag = False
+    """Gives the first value no weight."""
+    collections: Literal["average", "copy", "live"] = "average"
+    """What becomes of leaves outside `params`."""
+    dtype: FloatType | None = None
+    """The type in which the copy is stored; float32 by default."""
+    offload: Offload = False
+    """Keeps the copy in pinned host memory."""
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        if self.before_start == "copy" and self.start_step == 0:
+            return [("before_start", "has no effect without `start_step`.")]
+        return []
+
+
+class ShardingRule(Selector):
+    spec: tuple[MeshAxes, ...]
+    """For each axis of the leaf: a mesh axis, a list of them, or null."""
+
+
+class Sharding(Section):
+    rules: tuple[ShardingRule, ...] = ()
+    """For leaves that bring no sharding of their own; the first that fits applies."""
+    state_axes: MeshAxes = pydantic.Field(default_factory=tuple)
+    """Mesh axes over which optimizer state and averages are split as well (ZeRO-1)."""
+
+
+class Metrics(Section):
+    update_norm: Flag = False
+    """Reports the norm of each learner's update."""
+    param_norm: Flag = False
+    """Reports the norm of each learner's leaves."""
+    per_leaf: Flag = False
+    """Reports the gradient norm, and the norms asked for above, for each leaf too."""
+
+
+class Config(Section):
+    """A validated config. It is immutable, and equal to any other that means the same."""
+
+    vars: dict[str, Any] = {}
+    """Free values, to be used as ${vars.name}."""
+    total_steps: Count | None = None
+    """Lets a duration be written `5%`."""
+    steps_per_epoch: Count | None = None
+    """Lets a duration be written `2 epochs`."""
+    rules: tuple[Rule, ...]
+    """The first rule that fits a leaf owns it."""
+    learners: dict[str, Learner] = {}
+    lr_scales: tuple[LrScale, ...] = ()
+    """Multiply a leaf's update; all that fit apply."""
+    clip_global_norm: Limit = None
+    """Clips the norm of all trainable gradients."""
+    skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
+    microbatches: Count = 1
+    """`step` splits its batch into this many parts, and makes one update from them."""
+    averages: dict[str, Average] = {}
+    """Named slow copies: EMAs, target networks, SWA."""
+    sharding: Sharding = pydantic.Field(default_factory=Sharding.model_construct)
+    metrics: Metrics = pydantic.Field(default_factory=Metrics.model_construct)
+
+    _source: str = "config"
+
+    @property
+    def source(self) -> str:
+        """The file that it came from, for messages."""
+        return self._source
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, with durations in steps and defaults left out."""
+        plain: dict[str, Any] = to_plain(self)
+        return plain
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a YAML file that `load_config` reads back equal."""
+        with open(path, "w", encoding="utf-8") as file:
+            yaml.safe_dump(_escaped(self.to_dict()), file, sort_keys=False, allow_unicode=True)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Config) and self.__dict__ == other.__dict__)
+
+    def __hash__(self) -> int:
+        return hash((len(self.rules), *sorted(self.learners)))
+
+
+def _escaped(plain: Any) -> Any:
+    """Keeps a literal `${` from being read back as an interpolation."""
+    if isinstance(plain, dict):
+        return {key: _escaped(item) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [_escaped(item) for item in plain]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", plain) if isinstance(plain, str) else plain
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema()
+    schema["properties"]["extends"] = {"type": "string", "description": "A file or recipe that this one builds on."}
+    del schema["required"]  # a file that extends another may leave anything out
+    for section in schema["$defs"].values():
+        section.pop("required", None)
+    for section, key in (("Learner", "lookahead"), ("Learner", "kfac"), ("Skip", "spike")):
+        schema["$defs"][section]["properties"][key]["anyOf"].append({"type": "boolean"})
+    names = sorted({*registry.OPTIMIZERS, *registry.SCHEDULES} - {*registry.REFUSED})
+    schema["$defs"]["Named"]["properties"]["name"]["examples"] = names
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,82 @@
+"""The base of every config section, and the selector that many of them extend."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from learners.config import values
+
+
+def _integers(value: object) -> tuple[int, ...]:
+    return tuple(map(values.integer, value if isinstance(value, list | tuple) else [value]))
+
+
+def reader(read: Any, json_type: Any) -> pydantic.PlainValidator:
+    """Reads a field with our own function, and tells the JSON Schema what it accepts."""
+    return pydantic.PlainValidator(read, json_schema_input_type=json_type)
+
+
+Flag = Annotated[bool, reader(values.boolean, bool | str)]
+Regex = Annotated[str, reader(values.regex, str)]
+Integers = Annotated[tuple[int, ...], reader(_integers, int | list[int])]
+
+
+class Section(pydantic.BaseModel):
+    """An immutable mapping that refuses unknown keys."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, raw: Any, handler: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(raw, Mapping):
+            raise ValueError(
+                f"expected a mapping with keys such as {', '.join(list(cls.model_fields)[:3])}; got {raw!r}."
+            )
+        fields = cls.model_fields
+        problems: list[tuple[values.Location, str]] = [
+            ((key,), values.unknown_key(key, fields)) for key in raw if key not in fields
+        ]
+        known = {key: raw[key] for key in fields if key in raw}
+        known |= {key: None for key in known if values.is_none(known[key]) and fields[key].default is None}
+        try:
+            section = handler(known)
+        except pydantic.ValidationError as error:
+            raise values.Problems(problems + values.located(error)) from None
+        if problems := problems + [((key,), message) for key, message in section.conflicts()]:
+            raise values.Problems(problems)
+        return section
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        """The keys that are valid alone but not beside the others, each with the reason."""
+        return []
+
+
+class Selector(Section):
+    match: Regex = ".*"
+    """A regex that the leaf's whole path must match."""
+    exclude: Regex | None = None
+    """A regex that the leaf's whole path must not match."""
+    ndim: Integers | None = None
+    """The number of axes that the leaf must have, or a list of such numbers."""
+    collection: str | None = None
+    """The collection that the leaf must be in, such as `params` or `batch_stats`."""
+    optional: Flag = False
+    """Whether it may select no leaf."""
+
+    def fits(self, collection: str, path: str, ndim: int) -> bool:
+        return (
+            self.collection in (None, collection)
+            and (self.ndim is None or ndim in self.ndim)
+            and re.fullmatch(self.match, path) is not None
+            and (self.exclude is None or re.fullmatch(self.exclude, path) is None)
+        )
+
+
+class MatrixAxes(Selector):
+    """How Muon reads the selected leaves as matrices. Axes named in neither list stack matrices."""
+
+    reduction_axis: Integers
+    output_axis: Integers

@@ -1,0 +1,89 @@
+"""Runs each factory once on abstract values, so that one that cannot work fails when the config loads."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from learners.config import registry
+from learners.config.calls import Schedule, Stage
+from learners.config.values import Problems
+
+_COUNT = jax.ShapeDtypeStruct((), jnp.int32)
+_LOSS = jax.ShapeDtypeStruct((), jnp.float32)
+_PARAMS = {"matrix": jax.ShapeDtypeStruct((4, 4), jnp.float32)}
+# Read once, to make the state, or baked into what the state means.
+_UNSCHEDULABLE = {
+    *(f"{name}.b1" for name in registry.SCHEDULE_FREE),
+    *("rprop.learning_rate", "scale_by_rprop.learning_rate", "ns_coeffs", "s_init", "reps_rel", "estim_lr0"),
+    *("initial_accumulator_value", "initial_scale", "init_estim_sq_dist", "init_step"),
+}
+
+
+def try_schedule(schedule: Schedule) -> None:
+    if schedule.name == "join_schedules":
+        boundaries = list(schedule.argument("boundaries"))
+        if len(boundaries) != len(schedule.argument("schedules")) - 1 or boundaries != sorted(boundaries):
+            raise Problems([(("boundaries",), "give one boundary fewer than schedules, in rising order.")])
+    try:
+        shape = jax.eval_shape(schedule.__call__, _COUNT).shape
+    except Exception as error:
+        raise ValueError(f"{schedule.name} refuses these arguments: {_first_line(error)}") from None
+    if shape:
+        raise ValueError(f"{schedule.name} must give one number for each step, not an array of shape {shape}.")
+
+
+def try_stage(stage: Stage) -> Stage:
+    """Returns the stage, with what the trial showed about it."""
+    _check_known_limits(stage)
+
+    def build(count: jax.Array) -> Any:
+        tx = stage.build(count, lambda each: {name: _everything for name in each.masks()})
+        if not isinstance(tx, optax.GradientTransformation):
+            raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
+        return optax.with_extra_args_support(tx)
+
+    def step(count: jax.Array, params: Any, **extra: jax.Array) -> Any:
+        tx = build(count)
+        return tx.update(params, tx.init(params), params, **extra)[1]
+
+    try:
+        if not stage.built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
+            jax.eval_shape(lambda count: build(count) and None, _COUNT)
+            return stage
+        try:
+            state, needs_value = jax.eval_shape(step, _COUNT, _PARAMS), False
+        except (TypeError, ValueError):
+            state, needs_value = jax.eval_shape(step, _COUNT, _PARAMS, value=_LOSS), True
+    except jax.errors.ConcretizationTypeError:
+        scheduled = ", ".join(name for name, value in stage.arguments if isinstance(value, Schedule))
+        raise ValueError(
+            f"{stage.name} branches in Python on a scheduled value ({scheduled}). Give a number."
+        ) from None
+    except Exception as error:
+        raise ValueError(f"{stage.name} refuses these arguments: {_first_line(error)}") from None
+    return dataclasses.replace(stage, has_state=bool(jax.tree.leaves(state)), needs_value=needs_value)
+
+
+def _check_known_limits(stage: Stage) -> None:
+    if stage.name == "lbfgs" and stage.argument("linesearch") is not None:
+        raise ValueError(
+            "lbfgs's line search evaluates the loss again inside the update, which cannot work here. "
+            "Set `linesearch: null` and a `learning_rate`."
+        )
+    if stage.name == "sam" and stage.argument("opaque_mode"):
+        raise ValueError("sam's opaque mode takes gradients inside the update. Set `opaque_mode: false`.")
+    for name, value in stage.arguments:
+        scheduled = any(isinstance(part, Schedule) for part in jax.tree.leaves(value))
+        if scheduled and {name, f"{stage.name}.{name}"} & _UNSCHEDULABLE:
+            raise Problems([((name,), f"{stage.name} cannot follow a schedule in this argument. Give a number.")])
+
+
+def _everything(tree: Any) -> Any:
+    return jax.tree.map(lambda _: True, tree)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".") + "."

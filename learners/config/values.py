@@ -1,0 +1,167 @@
+"""Single config values, read the way people write them."""
+
+import dataclasses
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import pydantic
+
+from learners.errors import suggest
+
+Location = tuple[str | int, ...]
+_FLOAT_TYPES = ("float64", "float32", "bfloat16", "float16")
+_DURATION = re.compile(r"(?P<amount>.+?)\s*(?P<unit>%|epochs?|steps?)", re.IGNORECASE)
+
+
+class Problems(ValueError):
+    """Several mistakes below one key, each with its place relative to that key."""
+
+    def __init__(self, problems: Iterable[tuple[Location, str]]) -> None:
+        self.problems = list(problems)
+        super().__init__("; ".join(message for _, message in self.problems))
+
+
+def located(error: ValueError) -> list[tuple[Location, str]]:
+    """Every mistake that an error stands for."""
+    if isinstance(error, Problems):
+        return error.problems
+    if not isinstance(error, pydantic.ValidationError):
+        return [((), str(error))]
+    problems: list[tuple[Location, str]] = []
+    for item in error.errors():
+        if isinstance(cause := item.get("ctx", {}).get("error"), ValueError):
+            problems += [(item["loc"] + place, message) for place, message in located(cause)]
+        elif item["type"] == "missing":
+            problems.append((item["loc"], "this key is required."))
+        else:
+            expected = item["msg"].replace("Input should be", "expected").replace("a valid tuple", "a list")
+            problems.append(
+                (item["loc"], f"{expected.replace('a valid dictionary', 'a mapping')}, got {item['input']!r}.")
+            )
+    return problems
+
+
+def read_each(items: Iterable[tuple[Any, Any]], read: Callable[[Any, Any], Any]) -> dict[Any, Any]:
+    """Reads every (key, value), so that one mistake does not hide the next."""
+    results, problems = {}, []
+    for key, value in items:
+        try:
+            results[key] = read(key, value)
+        except ValueError as error:
+            problems += [((key, *place), message) for place, message in located(error)]
+    if problems:
+        raise Problems(problems)
+    return results
+
+
+def unknown_key(key: object, valid: Iterable[str], noun: str = "key") -> str:
+    if isinstance(key, numbers.Number):
+        return f"unknown {noun}. A comma inside a number splits it in two: write 0.5 or 10_000."
+    return f"unknown {noun}. {suggest(key, valid)}"
+
+
+def is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
+
+
+def number(value: object) -> int | float:
+    if isinstance(value, str):
+        text = value.strip().lower().replace(".inf", "inf")
+        try:
+            value = int(text) if text.lstrip("+-").isdigit() else float(text)
+        except ValueError:
+            hint = " Write decimals with a point, and group digits with '_'." if "," in text else ""
+            raise ValueError(f"expected a number, got {value!r}.{hint}") from None
+    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+        raise ValueError(f"expected a number, got {value!r}.")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise ValueError("this number is too large.")
+    return value
+
+
+def integer(value: object, least: int = -(2**31)) -> int:
+    amount = number(value)
+    if math.isinf(amount) or amount != int(amount):
+        raise ValueError(f"expected a whole number, got {value!r}.")
+    if not least <= amount < 2**31:
+        raise ValueError(f"must be at least {least} and below 2**31, got {value!r}.")
+    return int(amount)
+
+
+def boolean(value: object) -> bool:
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, got {value!r}.")
+    return value
+
+
+def float_type(value: object) -> str:
+    name = str(value).lower().removeprefix("jnp.")
+    name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
+    if name not in _FLOAT_TYPES:
+        raise ValueError(f"{value!r} is not a floating-point type. {suggest(name, _FLOAT_TYPES)}")
+    return jnp.dtype(name).name
+
+
+def regex(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected a regex, got {value!r}. Put it in single quotes; join alternatives with '|'.")
+    if any(character < " " for character in value):
+        raise ValueError(f"{value!r} holds a control character. Use single quotes, or double each backslash.")
+    try:
+        re.compile(value)
+    except (re.error, OverflowError, RecursionError) as error:
+        hint = " Patterns are regexes, not globs: write '.*' for '*'." if value.startswith("*") else ""
+        raise ValueError(f"'{value}' is not a valid regex: {error}.{hint}") from None
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    low: float = -math.inf
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+
+    def check(self, value: float) -> float:
+        above = value > self.low if self.open_low else value >= self.low
+        below = value < self.high if self.open_high else value <= self.high
+        if not (above and below):
+            interval = f"{'(' if self.open_low else '['}{self.low:g}, {self.high:g}{')' if self.open_high else ']'}"
+            raise ValueError(f"must lie in {interval}, got {value:g}.")
+        return value
+
+
+ANY = Bounds()
+UNIT = Bounds(0, 1)
+BELOW_ONE = Bounds(0, 1, open_high=True)
+POSITIVE = Bounds(0, open_low=True, open_high=True)
+NON_NEGATIVE = Bounds(0, open_high=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Calendar:
+    """What `%` and `epochs` stand for."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+
+    def steps(self, value: object, least: int = 0) -> int:
+        """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""
+        if not (isinstance(value, str) and (match := _DURATION.fullmatch(value.strip()))):
+            return integer(value, least)
+        unit = match["unit"].lower()
+        if unit.startswith("step"):
+            return integer(match["amount"], least)
+        key, divisor = ("total_steps", 100) if unit == "%" else ("steps_per_epoch", 1)
+        if (length := getattr(self, key)) is None:
+            raise ValueError(f"'{value}' needs `{key}` at the top of the config.")
+        steps = math.floor(Bounds(0, 2**31).check(number(match["amount"]) * length / divisor) + 0.5)
+        if steps < least:
+            raise ValueError(f"'{value}' rounds to {steps} steps, but this must be at least {least}.")
+        return integer(steps)

@@ -1,0 +1,1 @@
+"""Pure functions over flat dicts of arrays, driven by a static plan."""

@@ -1,0 +1,52 @@
+"""Between flat dicts and the masked trees that optax sees."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import optax
+from jax.tree_util import DictKey, KeyPath, keystr
+
+from learners.core.plan import Flat, Leaf, Plan
+
+
+def names(key_path: KeyPath) -> tuple[str, ...]:
+    return tuple(keystr((key,), simple=True) for key in key_path)
+
+
+def masked(plan: Plan, values: Flat) -> Any:
+    """The tree of `params`, with `optax.MaskedNode` wherever `values` has nothing."""
+    absent = optax.MaskedNode()
+
+    def fill(node: Any) -> Any:
+        return values.get(node.key, absent) if isinstance(node, Leaf) else {k: fill(v) for k, v in node.items()}
+
+    return fill(plan.skeleton)
+
+
+def unmasked(tree: Any, leaves: Iterable[Leaf]) -> Flat:
+    values = {}
+    for leaf in leaves:
+        node = tree
+        for key in leaf.keys:
+            node = node[key]
+        values[leaf.key] = node
+    return values
+
+
+def locate(plan: Plan, key_path: KeyPath) -> tuple[KeyPath, Leaf | None, KeyPath]:
+    """Finds the parameter that a leaf of an optax state belongs to, and the keys before and after its path."""
+    for start in range(len(key_path)):
+        node: Any = plan.skeleton
+        for stop, key in enumerate(key_path[start:], start + 1):
+            if not isinstance(key, DictKey) or (node := node.get(key.key)) is None:
+                break
+            if isinstance(node, Leaf):
+                return key_path[:start], node, key_path[stop:]
+    return key_path, None, ()
+
+
+def leaf_at(plan: Plan, key_path: KeyPath) -> Leaf:
+    """The parameter at a key path of a masked tree."""
+    _, leaf, _ = locate(plan, key_path)
+    assert leaf is not None
+    return leaf

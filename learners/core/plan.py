@@ -1,0 +1,155 @@
+"""The plan: everything about a config and a model that is fixed before the first step."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from learners.config.schema import Config, UpdateType
+from learners.config.selector import Selector
+
+PARAMS = "params"
+RNGS = "rngs"
+"""The collection of NNX's RNG state, which lies outside every plan."""
+FP8 = "_overwrite_with_gradient"
+"""The collection whose gradients are its next values (Flax's fp8 scales)."""
+
+Key = tuple[str, str]
+"""A leaf's collection and path."""
+Flat = dict[Key, Any]
+
+
+class Leaf(NamedTuple):
+    collection: str
+    keys: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: Any
+    rule: int | None = None
+    update: UpdateType = "state"
+    learner: str | None = None
+    """Its optimizer's owner; None if no optimizer touches it."""
+    scales: tuple[tuple[int, int], ...] = ()
+    """For each entry of `lr_scales` that fits: its index, and the leaf's distance from the last layer."""
+
+    @property
+    def path(self) -> str:
+        return "/".join(self.keys)
+
+    @property
+    def key(self) -> Key:
+        return self.collection, self.path
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def floating(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.floating))
+
+    @property
+    def takes_state_updates(self) -> bool:
+        return self.update in ("all", "state")
+
+    @property
+    def frozen(self) -> bool:
+        return self.learner is None and not self.takes_state_updates
+
+    def fits(self, selector: Selector) -> bool:
+        return selector.fits(self.collection, self.path, len(self.shape))
+
+
+def label(key: Key) -> str:
+    """How a message names a leaf."""
+    return key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}"
+
+
+def type_name(shape: tuple[int, ...], dtype: Any) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+class Layout(NamedTuple):
+    """Where the leaves lie. A spec is None where traced code could not see it."""
+
+    mesh: AbstractMesh
+    specs: tuple[PartitionSpec | None, ...]
+
+
+class Cohorts(NamedTuple):
+    """The groups of paths that have an optax state of their own in one stage of a learner's chain."""
+
+    learner: str
+    stage: int
+    groups: tuple[tuple[str, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    leaves: tuple[Leaf, ...] = dataclasses.field(repr=False)
+    layout: Layout | None = dataclasses.field(default=None, repr=False)
+    cohorts: tuple[Cohorts, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash((self.config, len(self.leaves)))
+
+    def __repr__(self) -> str:
+        mesh = dict(self.layout.mesh.shape) if self.layout else None
+        return f"Plan({self.config.source}, {len(self.leaves)} leaves, mesh={mesh})"
+
+    @functools.cached_property
+    def by_key(self) -> dict[Key, Leaf]:
+        return {leaf.key: leaf for leaf in self.leaves}
+
+    @functools.cached_property
+    def specs(self) -> dict[Key, PartitionSpec | None]:
+        specs = self.layout.specs if self.layout else [None] * len(self.leaves)
+        return dict(zip(self.by_key, specs, strict=True))
+
+    @functools.cached_property
+    def owned(self) -> dict[str, tuple[Leaf, ...]]:
+        """The leaves of each learner that has any."""
+        owned = {name: tuple(x for x in self.leaves if x.learner == name) for name in sorted(self.config.learners)}
+        return {name: leaves for name, leaves in owned.items() if leaves}
+
+    @functools.cached_property
+    def averaged(self) -> dict[str, tuple[Leaf, ...]]:
+        """The leaves of which each average keeps a copy."""
+        return {
+            name: tuple(
+                leaf
+                for leaf in self.leaves
+                if not leaf.frozen
+                and (leaf.collection == PARAMS or average.collections != "live")
+                and leaf.fits(average)
+            )
+            for name, average in sorted(self.config.averages.items())
+        }
+
+    @functools.cached_property
+    def masks(self) -> dict[Selector, frozenset[str]]:
+        """The paths that each selector among the optimizers' arguments picks."""
+        chains = (learner.optimizer for learner in self.config.learners.values())
+        selectors = {selector for chain in chains for stage in chain.walk() for selector in stage.selectors()}
+        return {s: frozenset(leaf.path for leaf in self.leaves if leaf.learner and leaf.fits(s)) for s in selectors}
+
+    @functools.cached_property
+    def skeleton(self) -> dict[str, Any]:
+        """`params` as nested dicts with string keys, whatever containers they came in. Each leaf is its `Leaf`."""
+        root: dict[str, Any] = {}
+        for leaf in self.leaves:
+            if leaf.collection == PARAMS:
+                parent = functools.reduce(lambda node, key: node.setdefault(key, {}), leaf.keys[:-1], root)
+                parent[leaf.keys[-1]] = leaf
+        return root
+
+    def abstract(self) -> Flat:
+        return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves}
+
+    def moving(self, leaves: Flat) -> Flat:
+        """The leaves that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
+        return {key: leaves[key] for key, leaf in self.by_key.items() if not leaf.frozen}

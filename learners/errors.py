@@ -1,0 +1,43 @@
+"""The library's two exceptions, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A config is invalid, or does not fit the variables it was given."""
+
+
+class CheckpointError(Exception):
+    """A checkpoint cannot be written, or cannot be restored as asked."""
+
+
+def nearest(word: object, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:
+    matches = difflib.get_close_matches(str(word), list(candidates), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def suggest(word: object, candidates: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or lists them when none is near."""
+    names = list(candidates)
+    if match := nearest(word, names, cutoff=0.55):
+        return f"Did you mean '{match}'?"
+    return f"Valid names: {listing(names, limit=16)}." if names else "There are none."
+
+
+def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
+    texts = [str(item) for item in items]
+    rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join(texts[:limit] + rest)
+
+
+def bullets(items: Iterable[object], limit: int = 20) -> str:
+    return "\n  " + listing(items, limit, separator="\n  ")
+
+
+class MissingExtra(ImportError):
+    """A feature needs an optional dependency."""
+
+
+def missing_extra(feature: str, extra: str) -> MissingExtra:
+    return MissingExtra(f"{feature} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'")

@@ -1,0 +1,1 @@
+"""Optimizers that treat a weight as a matrix."""
