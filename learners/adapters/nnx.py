@@ -96,8 +96,8 @@ class Optimizer(nnx.Pytree):
         state: LearnerState = self._state.get_value()
         return state
 
-    @state.setter
-    def state(self, state: LearnerState) -> None:
+    def set_state(self, state: LearnerState) -> None:
+        """Takes another state for the same model, such as one from `learner.adopt`."""
         self._state.set_value(state)
 
     @property
@@ -144,7 +144,7 @@ class Optimizer(nnx.Pytree):
 
     def reset(self, model: nnx.Module, learner: Names) -> None:
         """`learner.reset`, in place."""
-        self.state = self.learner.reset(self.view(model).variables, self.state, learner)
+        self.set_state(self.learner.reset(self.view(model).variables, self.state, learner))
 
     def sync(self, model: nnx.Module) -> None:
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
@@ -164,6 +164,6 @@ class Optimizer(nnx.Pytree):
         self, model: nnx.Module, view: ModelView, variables: Any, state: LearnerState, metrics: Metrics
     ) -> Metrics:
         view.write(variables)
-        self.state = state
+        self.set_state(state)
         self.sync(model)
         return metrics

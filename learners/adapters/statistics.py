@@ -16,6 +16,7 @@ from learners.errors import ConfigError
 from learners.learner import CompositeLearner
 
 STATISTICS = "batch_stats"
+_FAR = 2.0**40  # a power of two that dwarfs any statistic, so that the momentum comes out exact
 
 
 def reestimate_batch_stats(
@@ -65,12 +66,12 @@ def _reestimate(tree: Any, forward: Callable[[Any, Any], Any], batches: Iterable
 
     @jax.jit
     def measure(leaves: Flat, batch: Any) -> tuple[Flat, Flat]:
-        # A layer writes momentum * old + (1 - momentum) * batch. From zero, the slope by `old` is the momentum.
+        # A layer writes momentum * old + (1 - momentum) * batch, so two starting values show both unknowns.
         written = jax.eval_shape(run, leaves, batch)
-        zeros = {leaf.key: jnp.zeros_like(leaves[leaf.key]) for leaf in shapes if leaf.key in written}
-        new, slope = jax.jvp(lambda old: run(leaves | old, batch), (zeros,), (jax.tree.map(jnp.ones_like, zeros),))
-        # At a slope of 1 the layer passed its statistics through without using the batch.
-        found = {k: jnp.where(slope[k] == 1, leaves[k], widen(new[k]) / (1 - widen(slope[k]))) for k in zeros}
+        keys = [leaf.key for leaf in shapes if leaf.key in written]
+        new, far = (run(leaves | {k: jnp.full_like(widen(leaves[k]), x) for k in keys}, batch) for x in (0, _FAR))
+        rates = {key: 1 - (far[key] - new[key]) / _FAR for key in keys}
+        found = {key: jnp.where(rate == 0, leaves[key], new[key] / rate) for key, rate in rates.items()}
         return found, {key: value for key, value in new.items() if key[0] == RNGS}
 
     means: Flat = {}

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -97,18 +97,23 @@ def shards(plan: Plan, spec: PartitionSpec | None) -> int:
     return ways(plan.layout.mesh, [axis for axes in axes_of(spec, len(spec)) for axis in axes])
 
 
-def split_further(plan: Plan, spec: PartitionSpec | None, shape: tuple[int, ...]) -> PartitionSpec | None:
-    """ZeRO-1: adds each of `state_axes` to the longest dimension that it divides, if there is one."""
-    if plan.layout is None or spec is None:
-        return None
-    mesh, split = plan.layout.mesh, list(axes_of(spec, len(shape)))
-    for axis in plan.config.sharding.state_axes:
+def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: tuple[int, ...], names: Iterable[str]) -> PartitionSpec:
+    """Adds each mesh axis that a spec lacks to the longest dimension that it divides, if there is one."""
+    split = list(axes_of(spec, len(shape)))
+    for axis in names:
         parts = [size // ways(mesh, axes) for size, axes in zip(shape, split, strict=True)]
         divisible = [d for d, part in enumerate(parts) if part and part % mesh.shape[axis] == 0]
         if divisible and not any(axis in axes for axes in split):
-            split[max(divisible, key=lambda d: parts[d])] += (axis,)
+            split[max(divisible, key=parts.__getitem__)] += (axis,)
             spec = to_spec(split)
     return spec
+
+
+def split_further(plan: Plan, spec: PartitionSpec | None, shape: tuple[int, ...]) -> PartitionSpec | None:
+    """ZeRO-1: splits an array of state over `state_axes` too."""
+    if plan.layout is None or spec is None:
+        return None
+    return split_over(plan.layout.mesh, spec, shape, plan.config.sharding.state_axes)
 
 
 def work_spec(plan: Plan, leaf: Leaf) -> PartitionSpec | None:

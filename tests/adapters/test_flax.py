@@ -1,0 +1,197 @@
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState as FlaxTrainState
+from jax.sharding import PartitionSpec as P
+
+import learners
+from learners.core import metrics
+from tests.helpers import *
+from tests.models import *
+
+MOMENTUM = {"name": "sgd", "learning_rate": 0.1, "momentum": 0.9}
+FULL = {"own": {"lookahead": {"period": 2}}, "averages": {"ema": {"decay": 0.5}}, "clip_global_norm": 1}
+
+
+def by_gradients(model, optimizer, batch):
+    return optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
+
+
+def by_step(model, optimizer, batch):
+    return optimizer.train_step(model, nnx_loss, batch)
+
+
+def drive(how, transform):
+    """A function from (model, optimizer, batch) to the model and optimizer after one step."""
+    if transform == "jax.jit":
+        return jax.jit(lambda model, optimizer, batch: (how(model, optimizer, batch), model, optimizer)[1:])
+    step = nnx.jit(how) if transform == "nnx.jit" else how
+    return lambda model, optimizer, batch: (step(model, optimizer, batch), model, optimizer)[1:]
+
+
+every_way = pytest.mark.parametrize("how", [by_gradients, by_step])
+every_transform = pytest.mark.parametrize("transform", ["eager", "nnx.jit", "jax.jit"])
+
+
+@every_way
+@every_transform
+def test_linen_and_nnx_give_the_same_weights(how, transform):
+    learner, model = single(MOMENTUM, **FULL), NnxNet()
+    ts, optimizer, step = train_state(learner), learners.Optimizer(model, learner), drive(how, transform)
+    for batch in (X, X * jnp.nan, 2 * X, X + 1):
+        ts = ts.train_step(linen_loss, batch)
+        model, optimizer = step(model, optimizer, batch)
+        assert_close(as_linen(model), ts.variables)
+    assert (ts.step, optimizer.step[...], optimizer.state.applied) == (4, 4, 3)
+    for average in (None, "ema"):
+        assert_close(as_linen(optimizer.eval_model(model, average=average)), ts.eval_variables(average=average))
+    assert_close(as_linen(model), ts.variables)
+
+
+@every_way
+def test_a_frozen_backbone_keeps_its_statistics_but_draws_new_masks(how):
+    model = NnxNet(dropout=0.5)
+    learner = single(
+        MOMENTUM, rules=[{"match": "head/.*", "learner": "main"}, {"update": "none"}], averages=FULL["averages"]
+    )
+    optimizer, before, masks = learners.Optimizer(model, learner), as_linen(model), set()
+    for batch in (X, X * jnp.nan, X):
+        nnx.jit(how)(model, optimizer, batch)
+        masks.add(tuple(nnx.clone(model).dropout(jnp.ones(32)).tolist()))
+    assert len(masks) == 3
+    assert_identical([as_linen(model)["batch_stats"], model.stem], [before["batch_stats"], before["params"]["stem"]])
+    assert optimizer.eval_model(model, average="ema").dropout.rngs.count[...] == 3
+
+
+def test_microbatches_advance_the_rng_and_thread_the_statistics():
+    learner, model = single(MOMENTUM, microbatches=2), NnxNet(dropout=0.5)
+    by_hand = nnx.clone(model)
+    nnx.jit(by_step)(model, learners.Optimizer(model, learner), X)
+    by_hand(X[0::2]), by_hand(X[1::2])
+    assert model.dropout.rngs.count[...] == 2
+    assert_close(as_linen(model)["batch_stats"], as_linen(by_hand)["batch_stats"])
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.first = nnx.Param(jnp.float32(2))
+        self.second = self.first
+
+    def __call__(self, x):
+        return self.first[...] * self.second[...] + 0 * x
+
+
+@every_way
+@every_transform
+def test_tied_weights_get_the_sum_of_their_gradients(how, transform):
+    model = Tied()
+    optimizer, step = learners.Optimizer(model, single(SGD | {"learning_rate": 0.01})), drive(how, transform)
+    w = 2.0
+    for _ in range(2):
+        model, optimizer = step(model, optimizer, X)
+        w -= 0.01 * 4 * w * (w * w - 1)
+    assert_close([model.first[...], model.second[...]], [w, w])
+
+
+def test_lora_trains_alone():
+    model = nnx.LoRALinear(4, 2, lora_rank=1, rngs=nnx.Rngs(0))
+    optimizer = learners.Optimizer(model, single(rules=[{"match": "lora/.*", "learner": "main"}, {"update": "none"}]))
+    kernel = model.kernel[...]
+    grads = nnx.grad(nnx_loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, X)
+    optimizer.update(model, grads)
+    assert_identical(model.kernel, kernel)
+    assert_close(model.lora.lora_b, jax.tree.map(jnp.negative, grads["lora"]["lora_b"]))
+
+
+def test_parameters_still_train_under_nnx_transforms_and_sown_values():
+    def loss_fn(model, batch):
+        model.seen = nnx.Intermediate(batch)
+        return nnx.remat(nnx_loss)(model, batch)
+
+    models = NnxNet(), NnxNet()
+    for model, loss in zip(models, (loss_fn, nnx_loss), strict=True):
+        learners.Optimizer(model, single()).train_step(model, loss, X)
+    assert_close(*map(as_linen, models))
+
+
+def test_sync_accepts_statistics_from_outside():
+    model = NnxNet()
+    optimizer = learners.Optimizer(model, single())
+    model.norm.mean[...] = jnp.full(6, 7.0)
+    optimizer.sync(model)
+    by_gradients(model, optimizer, X * jnp.nan)
+    assert model.norm.mean[...].tolist() == [7] * 6
+
+
+@both_meshes
+def test_both_adapters_compile_once_when_sharded_and_donated(kind):
+    learner, mesh = single(MOMENTUM, **FULL, microbatches=2, sharding={"state_axes": ["data"]}), mesh_of(kind, data=2)
+    model, batch = NnxNet(), put(X, mesh, P("data"))
+    nnx.update(model, put(nnx.state(model), mesh, P()))
+    ts = learners.TrainState.create(apply_fn=None, variables=as_linen(model), learner=learner)
+    optimizer, reference = learners.Optimizer(model, learner), train_state(learner)
+    linen_step = jax.jit(lambda ts, batch: ts.train_step(linen_loss, batch), donate_argnums=0)
+    nnx_step = nnx.jit(by_step, donate_argnums=(0, 1))
+    with jax.set_mesh(mesh), compilations() as seen:
+        for _ in range(3):
+            ts = linen_step(ts, batch)
+            nnx_step(model, optimizer, batch)
+    assert len(seen) == 2
+    for _ in range(3):
+        reference = reference.train_step(linen_loss, X)
+    assert_close([ts.variables, as_linen(model)], [reference.variables] * 2, 1e-4)
+
+
+def test_train_state_is_flaxs_and_can_be_extended():
+    class WithKey(learners.TrainState):
+        key: jax.Array
+
+    learner = single(MOMENTUM, metrics={"update_norm": True, "per_leaf": True})
+    ts = train_state(learner, WithKey, key=0)
+    grads = jax.grad(lambda p: linen_loss(ts.variables | {"params": p}, X).value)(ts.params)
+    manual = ts.apply_gradients(grads=grads, state_updates=linen_loss(ts.variables, X).state_updates, key=5)
+    assert isinstance(ts, FlaxTrainState)
+    assert manual.key == 5
+    assert_close(manual.variables, ts.train_step(linen_loss, X).variables)
+
+    _, _, expected = learner.step(linen_loss, ts.variables, ts.opt_state, X)
+    assert set(expected) == {"loss", "größe", *metrics.names(ts.opt_state.plan)}
+    last, inside = jax.lax.scan(lambda ts, x: (ts := ts.train_step(linen_loss, x), ts.metrics), ts, X[None])
+    assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])
+
+
+def test_train_state_round_trips_through_the_users_own_code(tmp_path):
+    learner = single(ADAM, **FULL, rules=[{"match": "stem/.*", "update": "none"}, {"learner": "main"}])
+    ts = train_state(learner).train_step(linen_loss, X)
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "own", ts)
+        orbax.wait_until_finished()
+        from_orbax = orbax.restore(tmp_path / "own", train_state(learner))
+    for restored in (from_orbax, flax.serialization.from_bytes(train_state(learner), flax.serialization.to_bytes(ts))):
+        assert restored.metrics == ts.metrics
+        assert_identical(restored.train_step(linen_loss, X), ts.train_step(linen_loss, X))
+
+
+def test_batch_statistics_are_estimated_anew():
+    def forward(variables, batch):
+        return LinenNet().apply(variables, batch, mutable=["batch_stats"])[1]
+
+    model, batches = NnxNet(), [X, 3 * X[:4] + 1]
+    outputs = [np.asarray(model.stem(batch)) for batch in batches]
+    expected = [np.average([f(out, axis=0) for out in outputs], axis=0, weights=[8, 4]) for f in (np.mean, np.var)]
+    variables, optimizer = as_linen(model), learners.Optimizer(model, single())
+    assert_close(learners.reestimate_batch_stats(variables, forward, iter(batches))["batch_stats"], expected, 1e-4)
+    learners.reestimate_batch_stats(model, lambda model, batch: model(batch), batches, learner=optimizer)
+    by_gradients(model, optimizer, X * jnp.nan)
+    assert_close(as_linen(model)["batch_stats"], expected, 1e-4)
+
+    frozen = single(rules=[{"match": "norm/.*", "update": "none"}, {"learner": "main"}])
+    assert_identical(learners.reestimate_batch_stats(variables, forward, batches, learner=frozen), variables)
+    with pytest.raises(learners.ConfigError, match="is empty"):
+        learners.reestimate_batch_stats(variables, forward, [])
+    with pytest.raises(learners.ConfigError, match="training mode"):
+        learners.reestimate_batch_stats(nnx.view(model, use_running_average=True), nnx_loss, batches)
