@@ -1,6 +1,5 @@
 """What a config does to a model, worked out from the plan alone."""
 
-import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,27 +17,16 @@ _EMBEDDING = re.compile(r"(?i)embed|(^|/)(wte|wpe|lm_head)(/|$)")
 _NORM_OR_BIAS = re.compile(r"(?i)(^|/)(bias|scale)$|norm[^/]*/[^/]*$")
 
 
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """Prints as tables, shows as HTML in a notebook, and gives exact numbers through `to_dict`."""
-
-    _plan: Plan
-    _facts: dict[str, Any]
-
-    def to_dict(self) -> dict[str, Any]:
-        return self._facts
+class Explanation(render.Report):
+    def __init__(self, plan: Plan, facts: dict[str, Any]) -> None:
+        super().__init__(facts, render.explanation(facts))
+        self._plan = plan
 
     def plot_schedules(self, path: str | None = None) -> Any:
         """Draws every scheduled hyperparameter, and returns the matplotlib figure."""
         from learners.reports import plots
 
         return plots.schedules(self._plan.config, path)
-
-    def __repr__(self) -> str:
-        return render.as_text(render.explanation(self._facts))
-
-    def _repr_html_(self) -> str:
-        return render.as_html(render.explanation(self._facts))
 
 
 def explain(plan: Plan) -> Explanation:

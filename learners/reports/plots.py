@@ -1,8 +1,7 @@
 """Pictures of schedules and of runs. Importing this needs the `plot` extra."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ except ImportError:
 Curves = Mapping[str, tuple[Any, Any]]
 
 
-def _draw(panels: Mapping[str, Curves], path: str | os.PathLike[str] | None, log: Sequence[str] = ()) -> Figure:
+def _draw(panels: Mapping[str, Curves], path: str | IO[Any] | None, log: Sequence[str] = ()) -> Figure:
     figure = Figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
@@ -54,7 +53,7 @@ def schedules(config: Config, path: str | None) -> Figure:
     return _draw({name: {name: (steps, jax.vmap(schedule)(steps))} for name, schedule in found.items()}, path)
 
 
-def run(records: Sequence[Mapping[str, Any]], path: str | os.PathLike[str]) -> Figure:
+def run(records: Sequence[Mapping[str, Any]], path: IO[Any]) -> Figure:
     """The loss, and each learner's rate and gradient norm, from the lines of `metrics.jsonl`."""
 
     def curves(suffix: str) -> Curves:

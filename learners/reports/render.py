@@ -21,6 +21,22 @@ class Table(NamedTuple):
 Document = list[Table | str]
 
 
+class Report:
+    """Prints as tables, shows as HTML in a notebook, and gives exact numbers through `to_dict`."""
+
+    def __init__(self, facts: dict[str, Any], document: Document) -> None:
+        self._facts, self._document = facts, document
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._facts
+
+    def __repr__(self) -> str:
+        return as_text(self._document)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._document)
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:
@@ -116,3 +132,23 @@ def _group_row(group: dict[str, Any], sharded: bool) -> list[object]:
         *[split] * sharded,
         size(group["state_bytes_per_device"]),
     ]
+
+
+def fit(facts: dict[str, Any]) -> Document:
+    mesh = ", ".join(f"{axis}={n}" for axis, n in facts["mesh"].items())
+    rows = [[name, size(count)] for name, count in facts["bytes"].items()]
+    rows += [["offloaded to its host", size(facts["offloaded_bytes"])]] * bool(facts["offloaded_bytes"])
+    document: Document = [
+        f"{facts['config']}: the {facts['compiled']} for {facts['parameters']:,} parameters, "
+        f"compiled for {facts['tpu']} ({mesh}). These are the compiler's figures; nothing was run.",
+        Table("Memory per chip", ["what", "size"], rows),
+    ]
+    if facts["collectives"]:
+        rows = [[name, x["count"], size(x["largest_bytes"])] for name, x in facts["collectives"].items()]
+        document.append(Table("Collectives", ["kind", "count", "largest result"], rows))
+    verdict = "It fits" if facts["fits"] else "It does not fit"
+    document.append(f"\n{verdict}: {size(facts['total_bytes'])} of {size(facts['capacity_bytes'])}.")
+    if facts["savings"]:
+        rows = [[saving["change"], size(saving["bytes"])] for saving in facts["savings"]]
+        document.append(Table("What saves most (estimates; run `fit` again to check)", ["change", "per chip"], rows))
+    return document

@@ -1,0 +1,3 @@
+from learners.cli.main import main
+
+main()

@@ -1,0 +1,65 @@
+"""From command-line options to a mesh, across one host or several."""
+
+import math
+from typing import NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from learners.adapters.task import make_mesh, parse_mesh
+from learners.errors import ConfigError
+
+
+class Cluster(NamedTuple):
+    coordinator: str | None
+    num_processes: int | None
+    process_id: int | None
+    detect: bool
+
+
+def start(mesh: str | None, simulate: bool, cluster: Cluster) -> Mesh | None:
+    """Starts JAX, and returns the mesh. One host with no mesh asked for uses one device."""
+    sizes, hosts = parse_mesh(mesh) if mesh else None, cluster.num_processes or 1
+    count = math.prod(sizes.values()) if sizes else hosts
+    if simulate:
+        if sizes is None or count % hosts:
+            raise ConfigError("--simulate needs a --mesh whose devices divide evenly among the processes.")
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", count // hosts)
+    if cluster.detect or cluster != Cluster(None, None, None, False):
+        _join(cluster)
+    if sizes is None:
+        return make_mesh({"data": jax.device_count()}, jax.devices()) if jax.process_count() > 1 else None
+    if count > jax.device_count() or (jax.process_count() > 1 and count < jax.device_count()):
+        raise ConfigError(
+            f"The mesh {mesh} has {count} devices, but JAX sees {jax.device_count()}. "
+            "Change the mesh, or add --simulate to try it on the CPU."
+        )
+    return make_mesh(sizes, jax.devices()[:count])
+
+
+def _join(cluster: Cluster) -> None:
+    address, count, index, detect = cluster
+    if not detect and (address is None or count is None or index is None):
+        raise ConfigError("Give --coordinator, --num-processes and --process-id together, or --detect-cluster.")
+    if address is not None and not address.rpartition(":")[2].isdecimal():
+        raise ConfigError(f"--coordinator takes HOST:PORT, not '{address}'.")
+    if count is not None and index is not None and index >= count:
+        raise ConfigError(f"--process-id counts from 0, so it must be below --num-processes ({count}).")
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        # Detection may ask a cloud's metadata server, and an unbound coordinator listens on every interface.
+        cluster_detection_method=None if detect else "deactivate",
+        coordinator_bind_address=address,
+    )
+
+
+def imagined(mesh: str | None) -> AbstractMesh | None:
+    """A mesh without devices, which is enough to plan for."""
+    if mesh is None:
+        return None
+    sizes = parse_mesh(mesh)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))

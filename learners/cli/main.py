@@ -1,0 +1,153 @@
+"""The command line. JAX is imported inside the commands, so that `--help` answers at once."""
+
+import json
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from learners.errors import CheckpointError, ConfigError, MissingExtra
+
+app = typer.Typer(
+    help="Train, explain and size JAX models from an optimizer config.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(text: str, metavar: str | None = None, **limits: Any) -> Any:
+    return typer.Option(help=text, metavar=metavar, **limits)
+
+
+Config = Annotated[str, typer.Argument(help="A YAML, JSON or TOML file, or the name of a recipe such as `default`.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as vars.lr=1e-3.")]
+TaskName = Annotated[str | None, _option("text (the default), digits, or module:function.", "TASK")]
+Data = Annotated[str | None, _option("Passed to the task; for `text`, the file to learn.", "FILE")]
+BatchSize = Annotated[int | None, _option("Passed to the task.", "N", min=1)]
+Weights = Annotated[str | None, _option("A .safetensors file or a folder of them; only headers are read.", "FILE")]
+Checkpoint = Annotated[str | None, _option("Takes the shapes from a checkpoint.", "DIR")]
+Mesh = Annotated[str | None, _option("Mesh axes, such as data=2,model=4.", "AXES")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact counts.")]
+
+
+@app.command()
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    task: TaskName = None,
+    data: Data = None,
+    batch_size: BatchSize = None,
+    steps: Annotated[int | None, _option("The step to stop at; total_steps by default.", "N", min=1)] = None,
+    workdir: Annotated[str | None, _option("Where to write and resume; runs/CONFIG-TASK by default.", "DIR")] = None,
+    seed: Annotated[int, _option("Seeds the model and the loss's keys.", "N", min=0, max=2**31 - 1)] = 0,
+    log_every: Annotated[int, _option("Steps between lines of metrics.jsonl.", "N", min=1)] = 10,
+    eval_every: Annotated[int | None, _option("Steps between evaluations; else only at the end.", "N", min=1)] = None,
+    save_every: Annotated[int, _option("Steps between checkpoints.", "N", min=1)] = 200,
+    keep: Annotated[int, _option("Checkpoints to keep.", "N", min=1)] = 3,
+    max_skips: Annotated[int, _option("Stops after this many skipped steps in a row.", "N", min=1)] = 50,
+    migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False,
+    rename: Annotated[list[str] | None, _option("With --migrate; an empty NEW discards.", "REGEX=NEW")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False,
+    mesh: Mesh = None,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Simulate the mesh's devices on the CPU.")] = False,
+    coordinator: Annotated[str | None, _option("The address of process 0, for several hosts.", "HOST:PORT")] = None,
+    num_processes: Annotated[int | None, _option("With --coordinator.", "N", min=1)] = None,
+    process_id: Annotated[int | None, _option("With --coordinator.", "N", min=0)] = None,
+    detect_cluster: Annotated[bool, typer.Option("--detect-cluster", help="Let JAX find the other hosts.")] = False,
+) -> None:
+    """Train a task, and resume by itself if the workdir has a checkpoint."""
+    from learners.cli import devices, sources, training
+    from learners.learner import CompositeLearner, load_config
+
+    learner = CompositeLearner(load_config(config, overrides or ()))
+    if (steps := steps or learner.config.total_steps) is None:
+        raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
+    grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
+    options = training.Options(
+        workdir or sources.default_workdir(config, task), steps, seed, log_every, eval_every, save_every, keep,
+        max_skips, migrate, sources.renames(rename or ()), tensorboard,
+    )  # fmt: skip
+    raise typer.Exit(training.train(training.Job(sources.task(task, data, batch_size), learner, grid), options))
+
+
+@app.command()
+def explain(
+    config: Config,
+    overrides: Overrides = None,
+    task: TaskName = None,
+    data: Data = None,
+    weights: Weights = None,
+    checkpoint: Checkpoint = None,
+    mesh: Mesh = None,
+    plot: Annotated[str | None, _option("Draws the schedules into this picture.", "FILE")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who owns each parameter, what happens to it, and what its state costs."""
+    from learners.adapters.task import Job, Task, sharded_shapes
+    from learners.cli import devices, sources
+    from learners.learner import CompositeLearner, load_config
+
+    learner = CompositeLearner(load_config(config, overrides or ()))
+    grid, target = devices.imagined(mesh), sources.target(task, data, None, weights, checkpoint)
+    report = learner.explain(
+        Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)
+    )
+    if plot:
+        report.plot_schedules(plot)
+    _show(report, as_json)
+
+
+@app.command()
+def fit(
+    config: Config,
+    tpu: Annotated[str, _option("The slice, such as v5e:16x16 or v5p:4x4x4.", "SLICE")],
+    overrides: Overrides = None,
+    mesh: Mesh = None,
+    task: TaskName = None,
+    data: Data = None,
+    batch_size: BatchSize = None,
+    weights: Weights = None,
+    checkpoint: Checkpoint = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile for a TPU slice without having one, and report the memory per chip."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the TPU runtime is to compile, not to look for chips
+    from learners import fit, load_config
+    from learners.cli import sources
+
+    loaded = load_config(config, overrides or ())
+    _show(fit(loaded, sources.target(task, data, batch_size, weights, checkpoint), tpu=tpu, mesh=mesh), as_json)
+
+
+@app.command()
+def inspect(
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="A checkpoint directory, or a workdir.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show the steps, sizes, learners and config of a checkpoint directory."""
+    from learners.cli import inspection, sources
+
+    _show(inspection.inspect(sources.checkpoint_directory(directory)), as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from learners.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+
+
+def _show(report: Any, as_json: bool) -> None:
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+
+
+def main() -> None:
+    try:
+        app(prog_name="learners")
+    except (ConfigError, CheckpointError, MissingExtra, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)

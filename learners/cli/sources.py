@@ -1,0 +1,100 @@
+"""Where the command line gets a model from: a task, a safetensors header or a checkpoint."""
+
+import importlib
+import inspect
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+
+from learners.adapters.task import Task
+from learners.errors import ConfigError, MissingExtra, suggest
+
+_BUILT_IN = {"text": "learners.cli.tasks.text:task", "digits": "learners.cli.tasks.digits:task"}
+_SAFETENSORS_TYPES = {
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
+    **{"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
+    name = name or "text"
+    module, _, attribute = _BUILT_IN.get(name, name).rpartition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), attribute)):
+        raise ConfigError(f"--task takes text, digits or module:function, not '{name}'.")
+    sys.path.append(os.getcwd())  # unlike `python -m`, an installed command does not look here
+    try:
+        imported = importlib.import_module(module)
+    except MissingExtra:
+        raise
+    except ImportError as error:
+        raise ConfigError(f"--task {name}: {error}.") from None
+    if not callable(factory := getattr(imported, attribute, None)):
+        functions = [key for key, value in vars(imported).items() if inspect.isfunction(value)]
+        raise ConfigError(f"--task {name}: {module} has no function '{attribute}'. {suggest(attribute, functions)}")
+    given = {key: value for key, value in {"data": data, "batch_size": batch_size}.items() if value is not None}
+    try:
+        inspect.signature(factory).bind(**given)
+    except TypeError as error:
+        raise ConfigError(
+            f"--task {name}: {error}. A task gets `data` and `batch_size` if those options are given."
+        ) from None
+    if not isinstance(result := factory(**given), Task):
+        raise ConfigError(f"--task {name} returned a {type(result).__name__}, not a learners.Task.")
+    return result
+
+
+def target(
+    name: str | None, data: str | None, batch_size: int | None, weights: str | None, checkpoint: str | None
+) -> Any:
+    """A task, or abstract variables."""
+    if sum(source is not None for source in (name or data or batch_size, weights, checkpoint)) > 1:
+        raise ConfigError("Give only one of --task (with its options), --weights and --checkpoint.")
+    if checkpoint is not None:
+        from learners.checkpoint.weights import stored_shapes
+
+        return stored_shapes(checkpoint_directory(checkpoint))
+    return task(name, data, batch_size) if weights is None else safetensors_shapes(Path(weights))
+
+
+def safetensors_shapes(path: Path) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
+    """Reads only the headers, so the first megabytes of each file are enough."""
+    shapes = {}
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            text = stream.read(length) if length <= _MAX_HEADER_BYTES else b""
+        try:
+            for name, tensor in json.loads(text).items():
+                if name != "__metadata__":
+                    dtype = jnp.dtype(_SAFETENSORS_TYPES[tensor["dtype"]])
+                    shapes[name.replace(".", "/")] = jax.ShapeDtypeStruct(tensor["shape"], dtype)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ConfigError(f"{file} does not start with a safetensors header that lists known types.") from None
+    if not shapes:
+        raise ConfigError(f"There are no safetensors weights in {path}.")
+    return {"params": shapes}
+
+
+def checkpoint_directory(directory: str) -> str:
+    """A workdir stands for the checkpoints in it."""
+    inside = epath.Path(directory) / "checkpoints"
+    return os.fspath(inside) if inside.is_dir() else directory
+
+
+def default_workdir(config: str, task: str | None) -> str:
+    return os.path.join("runs", f"{Path(config).stem}-{(task or 'text').replace(':', '-')}")
+
+
+def renames(texts: Iterable[str]) -> dict[str, str | None]:
+    parts = [text.rpartition("=") for text in texts]
+    if not all(pattern for pattern, _, _ in parts):
+        raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
+    return {pattern: new or None for pattern, _, new in parts}

@@ -1,0 +1,1 @@
+"""The built-in tasks. Each is a short example to copy."""

@@ -1,0 +1,76 @@
+"""A small NNX transformer that learns to predict the next byte of a text."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import learners
+
+CONTEXT, HEAD_SIZE = 64, 32
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.attn_norm, self.mlp_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+        self.query, self.key, self.value, self.out = (nnx.Linear(width, width, rngs=rngs) for _ in range(4))
+        self.up, self.down = nnx.Linear(width, 4 * width, rngs=rngs), nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        h = self.attn_norm(x)
+        q, k, v = (layer(h).reshape(*x.shape[:2], -1, HEAD_SIZE) for layer in (self.query, self.key, self.value))
+        x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
+
+
+class Transformer(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs, width: int = 96, depth: int = 2) -> None:
+        self.embed, self.position = nnx.Embed(256, width, rngs=rngs), nnx.Embed(CONTEXT, width, rngs=rngs)
+        self.blocks = nnx.List(Block(width, rngs) for _ in range(depth))
+        self.norm, self.head = nnx.RMSNorm(width, rngs=rngs), nnx.Linear(width, 256, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = self.embed(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+def loss(model: Transformer, windows: jax.Array) -> learners.Loss:
+    logits, targets = model(windows[:, :-1]), windows[:, 1:]
+    value = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets))
+    return learners.Loss(value, metrics={"accuracy": jnp.mean(logits.argmax(-1) == targets)})
+
+
+def evaluate(model: Transformer, windows: jax.Array) -> dict[str, Any]:
+    result = loss(model, windows)
+    return {"loss": result.value, **result.metrics}
+
+
+def task(data: str | None = None, batch_size: int = 16) -> learners.Task:
+    """Learns a file, or else the reference manual that Python ships. The last tenth is held out."""
+    # Some of the manual's topics repeat others, which would leak into the held-out part.
+    manual = "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
+    text = np.frombuffer(Path(data).read_bytes() if data else manual.encode(), np.uint8)
+    if len(text) < (least := 3 * (CONTEXT + 1)):
+        raise learners.ConfigError(f"{data} has {len(text)} bytes, and the text task needs at least {least}.")
+    cut = len(text) - max(len(text) // 10, CONTEXT + 1)
+    train, held_out = (np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1) for part in (text[:cut], text[cut:]))
+    held_out = held_out[:: max(CONTEXT, len(held_out) // 256)][:256].astype(np.int32)
+
+    def batch(step: int, rows: slice) -> np.ndarray:
+        return train[np.random.default_rng(step).integers(len(train), size=batch_size)[rows]].astype(np.int32)
+
+    return learners.Task(
+        init=lambda key: Transformer(nnx.Rngs(key)),
+        loss=loss,
+        batch_size=batch_size,
+        batch=batch,
+        evaluate=evaluate,
+        held_out=[held_out],
+    )
