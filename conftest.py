@@ -8,6 +8,9 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v5litepod-8",
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# The tests' time goes to compiling tiny programs, so machine code is left unoptimised. The HLO is the same.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["COLUMNS"] = "200"  # so that tables do not wrap
 
 import jax
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
     from learners.learner import CompositeLearner as CompositeLearner
-    from learners.reports.fit import fit as fit
+    from learners.tpu.fit import fit as fit
 
 # Imported on first use: JAX and Orbax take seconds to load, which `learners --help` should not wait for.
 _HOMES = {
@@ -35,7 +35,7 @@ _HOMES = {
     "Task": "adapters.task",
     "TrainState": "adapters.linen",
     "delayed_update": "core.averages",
-    "fit": "reports.fit",
+    "fit": "tpu.fit",
     "load_config": "config.load",
     "load_variables": "checkpoint.weights",
     "periodic_incremental_update": "core.averages",

@@ -7,9 +7,6 @@ from typing import Any
 import jax
 import optax
 
-from learners.adapters import optax as optax_adapter
-from learners.adapters.binding import Binding, bind, find_shardings, replan
-from learners.adapters.variables import Variables, as_array, read_grads, read_state_updates
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
 from learners.core import blueprint, composite, gradients
@@ -18,6 +15,9 @@ from learners.core.plan import RNGS, Flat, Plan
 from learners.core.state import LearnerState
 from learners.errors import ConfigError, listing, nearest, suggest
 from learners.reports.explain import Explanation, explain
+from learners.variables import optax as optax_adapter
+from learners.variables.binding import Binding, bind, find_shardings, replan
+from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
 
 Metrics = dict[str, jax.Array]
 Names = str | Iterable[str]

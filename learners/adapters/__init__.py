@@ -1,1 +1,1 @@
-"""The bridges to Linen, NNX and optax."""
+"""`TrainState` for Linen, `Optimizer` for NNX, and what serves both."""

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from learners.adapters.variables import Variables
 from learners.core.gradients import Loss, as_loss
 from learners.core.paths import names
 from learners.core.plan import FP8, PARAMS, Flat, Plan
 from learners.core.state import LearnerState
 from learners.learner import CompositeLearner, LossFunction, Metrics, Names
+from learners.variables.containers import Variables
 
 M = TypeVar("M", bound=nnx.Module)
 ModelLoss = Callable[[Any, Any], Loss | jax.Array]
@@ -46,7 +46,8 @@ class ModelView:
 
     def __init__(self, model: nnx.Module, ties: _Ties = ()) -> None:
         self._model = model
-        self._graphdef, self._sown, state = nnx.split(model, _SOWN, ...)
+        self._graphdef, self._sown = nnx.graphdef(model), nnx.state(model, _SOWN)
+        state = nnx.state(model, nnx.Not(_SOWN))
         self._whole, self._ties = Variables(state), dict(ties)
         flat = [(path, node) for path, node in nnx.to_flat_state(state) if "/".join(map(str, path)) not in self._ties]
         self.variables = nnx.from_flat_state(flat)

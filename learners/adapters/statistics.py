@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.adapters.variables import Variables
 from learners.core import routing
 from learners.core.numerics import widen
 from learners.core.plan import RNGS, Flat
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
+from learners.variables.containers import Variables
 
 STATISTICS = "batch_stats"
 _FAR = 2.0**40  # a power of two that dwarfs any statistic, so that the momentum comes out exact

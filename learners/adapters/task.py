@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from learners.adapters.binding import bind
 from learners.adapters.nnx import ModelView
-from learners.adapters.variables import Variables
 from learners.core import sharding
 from learners.core.plan import PARAMS, Leaf
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction
+from learners.variables.binding import bind
+from learners.variables.containers import Variables
 
 _MODEL_AXES = ("model", "tensor")
 """Every other mesh axis splits the batch."""

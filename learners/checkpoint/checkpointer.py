@@ -7,10 +7,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from learners.adapters.binding import Binding, bind
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
-from learners.adapters.variables import Variables, as_array, type_of
 from learners.checkpoint.migration import FIELDS, Migration, Renames, Report, variable_slot
 from learners.checkpoint.store import Directory, Store
 from learners.core import blueprint
@@ -18,6 +16,8 @@ from learners.core.plan import Flat, label
 from learners.core.state import LearnerState
 from learners.errors import CheckpointError, listing
 from learners.learner import CompositeLearner
+from learners.variables.binding import Binding, bind
+from learners.variables.containers import Variables, as_array, type_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Manifest(NamedTuple):
 
 def _record(raw: dict[str, Any]) -> Record:
     slot = Slot(**raw["slot"] | {"leaf": raw["slot"]["leaf"] and tuple(raw["slot"]["leaf"])})
-    return Record(**raw | {"slot": slot, "shape": tuple(raw["shape"])})
+    return Record(**raw)._replace(slot=slot, shape=tuple(raw["shape"]))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from learners.adapters.variables import type_of
 from learners.checkpoint.manifest import Record, describe
 from learners.config import registry
 from learners.config.calls import Chain, Stage
@@ -16,6 +15,7 @@ from learners.core import blueprint, matrices
 from learners.core.plan import RNGS, Cohorts, Flat, Key, Plan, label, type_name
 from learners.core.slots import Slot, algorithms
 from learners.errors import CheckpointError, bullets, listing
+from learners.variables.containers import type_of
 
 FIELDS = "train_state"
 """The collection under which the further fields of a TrainState subclass are stored."""

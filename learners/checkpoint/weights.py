@@ -6,8 +6,6 @@ from typing import Any
 import jax
 from flax import nnx
 
-from learners.adapters.binding import bind
-from learners.adapters.variables import type_of
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.migration import FIELDS, conflict
 from learners.checkpoint.store import Directory, Store
@@ -17,6 +15,8 @@ from learners.core.chain import schedule_free_weights
 from learners.core.numerics import widen
 from learners.core.plan import RNGS, Flat, Key, label
 from learners.errors import CheckpointError, bullets, suggest
+from learners.variables.binding import bind
+from learners.variables.containers import type_of
 
 
 def load_variables(

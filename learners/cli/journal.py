@@ -17,7 +17,7 @@ class Journal:
 
     def __init__(self, workdir: epath.Path, resumed_at: int, tensorboard: bool) -> None:
         self._path = workdir / "metrics.jsonl"
-        self._events = _event_writer(workdir, resumed_at) if tensorboard else None
+        self._events: Any = _event_writer(workdir, resumed_at) if tensorboard else None
         workdir.mkdir(parents=True, exist_ok=True)
         self._records: list[dict[str, Any]] = []
         for line in self._path.read_text().splitlines() if self._path.exists() else ():

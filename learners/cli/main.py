@@ -59,18 +59,20 @@ def train(
     detect_cluster: Annotated[bool, typer.Option("--detect-cluster", help="Let JAX find the other hosts.")] = False,
 ) -> None:
     """Train a task, and resume by itself if the workdir has a checkpoint."""
+    from learners import CompositeLearner, load_config
+    from learners.adapters.task import Job
     from learners.cli import devices, sources, training
-    from learners.learner import CompositeLearner, load_config
 
+    grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
+    work = sources.task(task, data, batch_size)  # before the config, which may name what its module registers
     learner = CompositeLearner(load_config(config, overrides or ()))
     if (steps := steps or learner.config.total_steps) is None:
         raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
-    grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
     options = training.Options(
         workdir or sources.default_workdir(config, task), steps, seed, log_every, eval_every, save_every, keep,
         max_skips, migrate, sources.renames(rename or ()), tensorboard,
     )  # fmt: skip
-    raise typer.Exit(training.train(training.Job(sources.task(task, data, batch_size), learner, grid), options))
+    raise typer.Exit(training.train(Job(work, learner, grid), options))
 
 
 @app.command()
@@ -86,12 +88,12 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Show who owns each parameter, what happens to it, and what its state costs."""
+    from learners import CompositeLearner, load_config
     from learners.adapters.task import Job, Task, sharded_shapes
     from learners.cli import devices, sources
-    from learners.learner import CompositeLearner, load_config
 
-    learner = CompositeLearner(load_config(config, overrides or ()))
     grid, target = devices.imagined(mesh), sources.target(task, data, None, weights, checkpoint)
+    learner = CompositeLearner(load_config(config, overrides or ()))
     report = learner.explain(
         Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)
     )
@@ -118,8 +120,8 @@ def fit(
     from learners import fit, load_config
     from learners.cli import sources
 
-    loaded = load_config(config, overrides or ())
-    _show(fit(loaded, sources.target(task, data, batch_size, weights, checkpoint), tpu=tpu, mesh=mesh), as_json)
+    target = sources.target(task, data, batch_size, weights, checkpoint)
+    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, mesh=mesh), as_json)
 
 
 @app.command()

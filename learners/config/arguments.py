@@ -1,6 +1,7 @@
 """Reads `{name: ...}` mappings, checking each argument against the factory's signature."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -121,6 +122,8 @@ class _Reader:
                 raise ValueError("two boundaries fall on the same step. Merge them into one.")
             return Pairs(sorted(scales.values()))
         takes_text = not self.built_in or "'str'" in hint or "Literal" in hint or ", str]" in hint or "| str" in hint
+        if isinstance(raw, list) and self.built_in and hint and not re.search("tuple|Sequence|Iterable", hint):
+            raise ValueError(f"expected a number, got the list {raw!r}.")
         return self._value(name, raw, takes_text, default)
 
     def _value(self, name: str, raw: Any, takes_text: bool, default: Any) -> Any:

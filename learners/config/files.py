@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ def find(name: str, beside: Path = Path()) -> Path:
 
 
 def read_file(path: Path) -> dict[Any, Any]:
-    parse = {".json": _parse_json, ".toml": tomllib.loads}.get(path.suffix.lower(), parse_yaml)
+    parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
+    parse = parsers.get(path.suffix.lower(), parse_yaml)
     try:
         data = parse(text) if (text := _text(path)).strip() else None
     except RecursionError:
@@ -111,7 +113,7 @@ def _screen(text: str) -> bool:
     counts: list[int] = []
     found = False
     for index, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
-        where = f"line {event.start_mark.line + 1}"
+        where = f"line {event.start_mark.line + 1}" if event.start_mark else "line 1"
         if index > 2 * MAX_NODES:
             raise ValueError(f"holds more than {MAX_NODES:,} values.")
         if tag := getattr(event, "tag", None):

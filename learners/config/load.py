@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pydantic
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from learners.config import files, values
+from learners.config.interpolation import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
 
@@ -47,13 +47,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     for _, layer in layers:
         raw = _merge(raw, layer)
     layers += [_override(raw, text) for text in overrides]
-    try:
-        resolved = OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
-    except RecursionError:
-        raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
-    assert isinstance(resolved, dict)
+    resolved = interpolate(raw, name)
 
     try:
         config = Config.model_validate(resolved, context=_context(resolved))
@@ -129,7 +123,7 @@ def _override(raw: dict[Any, Any], text: str) -> Layer:
         raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], map(str, known))}")
 
     node: Any = raw
-    place: list[str | int] = []
+    place: list[Any] = []
     for depth, key in enumerate(keys, start=1):
         if isinstance(node, list) and not (key.isdecimal() and int(key) < len(node)):
             raise ConfigError(f"{name}: {_dotted(place)} is a list of {len(node)}, and '{key}' is no index into it.")

@@ -14,7 +14,7 @@ def multi_step(init_value: float, factor: float, milestones: Sequence[int]) -> o
     levels = np.float32(init_value * np.float64(factor) ** np.arange(len(milestones) + 1))
 
     def schedule(count: ArrayLike) -> jax.Array:
-        return jnp.asarray(levels)[sum(jnp.int32(count >= milestone) for milestone in milestones)]
+        return jnp.asarray(levels)[sum(jnp.int32(jnp.asarray(count) >= milestone) for milestone in milestones)]
 
     return schedule
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
-import yaml
+from omegaconf import OmegaConf
 
 from learners.config import registry, values
 from learners.config.arguments import read_chain, read_scalar
@@ -246,7 +246,7 @@ class Metrics(Section):
 class Config(Section):
     """A validated config. It is immutable, and equal to any other that means the same."""
 
-    vars: dict[str, Any] = {}
+    vars: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Free values, to be used as ${vars.name}."""
     total_steps: Count | None = None
     """Lets a duration be written `5%`."""
@@ -254,7 +254,7 @@ class Config(Section):
     """Lets a duration be written `2 epochs`."""
     rules: tuple[Rule, ...]
     """The first rule that fits a leaf owns it."""
-    learners: dict[str, Learner] = {}
+    learners: dict[str, Learner] = pydantic.Field(default_factory=dict)
     lr_scales: tuple[LrScale, ...] = ()
     """Multiply a leaf's update; all that fit apply."""
     clip_global_norm: Limit = None
@@ -262,7 +262,7 @@ class Config(Section):
     skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
     microbatches: Count = 1
     """`step` splits its batch into this many parts, and makes one update from them."""
-    averages: dict[str, Average] = {}
+    averages: dict[str, Average] = pydantic.Field(default_factory=dict)
     """Named slow copies: EMAs, target networks, SWA."""
     sharding: Sharding = pydantic.Field(default_factory=Sharding.model_construct)
     metrics: Metrics = pydantic.Field(default_factory=Metrics.model_construct)
@@ -282,7 +282,7 @@ class Config(Section):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a YAML file that `load_config` reads back equal."""
         with open(path, "w", encoding="utf-8") as file:
-            yaml.safe_dump(_escaped(self.to_dict()), file, sort_keys=False, allow_unicode=True)
+            file.write(OmegaConf.to_yaml(_escaped(self.to_dict())))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Config) and self.__dict__ == other.__dict__)

@@ -40,7 +40,7 @@ def try_stage(stage: Stage) -> Stage:
     _check_known_limits(stage)
 
     def build(count: jax.Array) -> Any:
-        tx = stage.build(count, lambda each: {name: _everything for name in each.masks()})
+        tx = stage.build(count, lambda each: dict.fromkeys(each.masks(), _everything))
         if not isinstance(tx, optax.GradientTransformation):
             raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
         return optax.with_extra_args_support(tx)

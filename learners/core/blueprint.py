@@ -39,6 +39,7 @@ class Blueprint(NamedTuple):
         return state
 
 
+@functools.partial(jax.jit, static_argnums=0)  # so that finding the shapes and making the arrays share one trace
 def _build(plan: Plan, leaves: Flat) -> LearnerState:
     learners = {name: sublearner.init(plan, name, leaves) for name in plan.owned}
     copies = {name: averages.init(plan, name, leaves) for name in plan.averaged}
@@ -46,7 +47,7 @@ def _build(plan: Plan, leaves: Flat) -> LearnerState:
 
 
 def _shapes(plan: Plan) -> tuple[LearnerState, dict[Slot, Any]]:
-    state = jax.eval_shape(functools.partial(_build, plan), plan.abstract())
+    state = _build.eval_shape(plan, plan.moving(plan.abstract()))
     return state, dict(zip(slots(plan, state), jax.tree.leaves(state), strict=True))
 
 
@@ -92,11 +93,12 @@ def _factored_spec(
     leaf: Leaf, spec: PartitionSpec, shape: tuple[int, ...], leaf_probe: tuple[int, ...], probe: tuple[int, ...]
 ) -> PartitionSpec:
     axis_of_size = {size: axis for axis, size in enumerate(leaf_probe)}
-    own, split = sharding.axes_of(spec, len(leaf.shape)), [()] * len(shape)
+    own = sharding.axes_of(spec, len(leaf.shape))
+    split: list[tuple[str, ...]] = [()] * len(shape)
     for axis in reversed(range(len(shape) if len(probe) == len(shape) else 0)):
         source = axis_of_size.pop(probe[axis], None)
         if source is not None and leaf.shape[source] == shape[axis]:
-            split[axis] = own[source]  # type: ignore[call-overload]
+            split[axis] = own[source]
     return sharding.to_spec(split) if any(split) else PartitionSpec()
 
 
@@ -119,7 +121,7 @@ def _in_memory(entry: Entry, array: Any) -> Any:
 
 def in_memory(plan: Plan, state: LearnerState) -> LearnerState:
     """Offloads what the config offloads, in case the state was loaded onto the device by other code."""
-    owners = (*plan.config.learners.values(), *plan.config.averages.values())
+    owners: tuple[Any, ...] = (*plan.config.learners.values(), *plan.config.averages.values())
     return _map(plan, _in_memory, state) if any(owner.offload for owner in owners) else state
 
 

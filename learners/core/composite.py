@@ -41,7 +41,9 @@ def _update(
     # 1. Gradients, and the one pass that measures them. Those of a learner outside its phase count nowhere.
     grads = placement.as_state(plan, evidence.grads)
     running = {name: sublearner.runs(config.learners[name], state.learners[name].clock) for name in call.only}
-    norms = {name: jnp.where(running[name], norm(_own(plan, name, grads).values()), 0) for name in call.only}
+    # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
+    measured = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
+    norms = {name: jnp.where(running[name], norm(_own(plan, name, measured).values()), 0) for name in call.only}
     total = norm(norms.values())
 
     # 2. One verdict, and one branch on it around everything that follows.
@@ -55,8 +57,15 @@ def _update(
         )
         for name in call.only:
             step = functools.partial(
-                sublearner.update, plan, name, grads=grads, norm=norms[name], clip=clip, moments=evidence.moments, extra=extra
-            )  # fmt: skip
+                sublearner.update,
+                plan,
+                name,
+                grads=grads,
+                norm=norms[name],
+                clip=clip,
+                moments=evidence.moments,
+                extra=extra,
+            )
             outcome = _run(plan, name, step, running[name], outcome)
         # 4. State updates overwrite.
         outcome = _overwrite(plan, evidence.writes, outcome)

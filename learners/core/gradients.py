@@ -99,7 +99,7 @@ def _differentiate(plan: Plan, loss_fn: FlatLoss, state: LearnerState, only: tup
     """One forward and backward pass. Leaves that cannot move stay out of the backward pass."""
     fp8 = [leaf.key for leaf in plan.leaves if leaf.collection == FP8 and leaf.takes_state_updates]
     wanted = [leaf.key for name in only for leaf in plan.owned[name]] + fp8
-    due = {}
+    due: Flat = {}
     for name in only:
         if layers := matrices.kfac_layers(plan, name):
             running = sublearner.runs(plan.config.learners[name], state.learners[name].clock)

@@ -51,7 +51,7 @@ def kfac_layers(plan: Plan, name: str) -> dict[Key, Key | None]:
     """The kernels that a learner preconditions, each with its bias."""
     if plan.config.learners[name].kfac is None:
         return {}
-    kernels = (leaf for leaf in plan.owned[name] if leaf.keys[-1] == "kernel" and len(leaf.shape) >= 2)
+    kernels = (leaf for leaf in plan.owned[name] if leaf.name == "kernel" and len(leaf.shape) >= 2)
     return {leaf.key: bias.key if (bias := plan.by_key.get(_sibling(leaf, "bias"))) else None for leaf in kernels}
 
 
@@ -70,7 +70,7 @@ def kfac_problems(plan: Plan) -> Iterator[str]:
         for leaf in leaves:
             if leaf.key in served:
                 continue
-            if leaf.keys[-1] == "bias" and (kernel := _sibling(leaf, "kernel")) in plan.by_key:
+            if leaf.name == "bias" and (kernel := _sibling(leaf, "kernel")) in plan.by_key:
                 yield f"{where}: {leaf.path} is parted from its kernel {kernel[1]}. Route both to the same learner."
             else:
                 yield f"{where}: {leaf.path} is no Dense or Conv layer's kernel or bias. Route it to another learner."
@@ -87,4 +87,4 @@ def kfac_problems(plan: Plan) -> Iterator[str]:
 
 
 def _sibling(leaf: Leaf, name: str) -> Key:
-    return PARAMS, "/".join((*leaf.keys[:-1], name))
+    return PARAMS, leaf.path.removesuffix(leaf.name) + name

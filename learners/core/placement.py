@@ -70,7 +70,7 @@ def as_state(plan: Plan, leaves: Flat) -> Flat:
     return {key: constrain(value, plan, work_spec(plan, plan.by_key[key])) for key, value in leaves.items()}
 
 
-def move(array: Any, space: jax.memory.Space) -> Any:
+def move(array: Any, space: Any) -> Any:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 

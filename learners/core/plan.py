@@ -40,6 +40,10 @@ class Leaf(NamedTuple):
         return "/".join(self.keys)
 
     @property
+    def name(self) -> str:
+        return self.keys[-1].rpartition("/")[2]
+
+    @property
     def key(self) -> Key:
         return self.collection, self.path
 

@@ -74,7 +74,7 @@ def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
     for index, rule in enumerate(config.rules):
         mine = [leaf for leaf in params if leaf.rule == index and rule.update in ("all", "optimizer")]
         if rule.learner is None and (paths := [leaf.path for leaf in mine if leaf.floating]):
-            yield f"rules[{index}]: names no `learner` for {listing(paths)}. Name one, or set `update` to none or state."
+            yield f"rules[{index}]: names no `learner` for {listing(paths)}. Name one, or say `update: none`."
         if paths := [leaf.path for leaf in mine if jnp.issubdtype(leaf.dtype, jnp.complexfloating)]:
             yield f"rules[{index}]: complex parameters cannot be trained: {listing(paths)}. Store two real arrays."
 
@@ -89,7 +89,8 @@ def _learner_problems(plan: Plan) -> Iterator[str]:
         for stage in learner.optimizer.walk():
             for selector in stage.selectors():
                 if not selector.optional and plan.masks[selector].isdisjoint(leaf.path for leaf in leaves):
-                    yield f"learners.{name}.optimizer: a selector of {stage.name}: {misses(selector, leaves, 'of its leaves')}"
+                    cause = misses(selector, leaves, "leaf of this learner")
+                    yield f"learners.{name}.optimizer: a selector of {stage.name}: {cause}"
         scaled = [leaf for leaf in leaves if leaf.scales]
         if scaled and (steering := learner.optimizer.among(registry.STEERING)):
             yield (
@@ -121,7 +122,6 @@ def _selection_problems(plan: Plan) -> Iterator[str]:
 def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> str:
     """Says that a selector picks nothing, and guesses why."""
     pattern, paths = selector.match, [leaf.path for leaf in leaves]
-    none = f"{'none' if noun.startswith('of ') else 'no'} {noun}"
 
     def fits(candidate: str) -> bool:
         try:
@@ -131,7 +131,7 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
 
     if fits(pattern):
         others = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
-        return f"'{pattern}' matches {none} that also passes {listing(others) or 'its other keys'}."
+        return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}."
     hint = "Add `optional: true` if that is intended."
     collection, _, rest = pattern.partition("/")
     wider = (f".*/{pattern}", f"{pattern}/.*", f".*/{pattern}/.*", f".*(?:{pattern}).*")
@@ -141,4 +141,4 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
         hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
         paths = [path for path in paths if re.fullmatch(candidate, path)]
     near = nearest(pattern.replace(".*", ""), paths)
-    return f"'{pattern}' matches {none}.\n{hint}" + (f" Nearest path: {near}" if near else "")
+    return f"'{pattern}' matches no {noun}.\n{hint}" + (f" Nearest path: {near}" if near else "")

@@ -65,8 +65,8 @@ def update(
     params = placement.as_state(plan, precise(state, leaves))
 
     if learner.clip_global_norm is not None:
-        clip = 1.0 if clip is None else clip  # type: ignore[assignment]
-        clip = clip * clip_factor(clip * norm, at(learner.clip_global_norm, n))
+        before = jnp.float32(1) if clip is None else clip
+        clip = before * clip_factor(before * norm, at(learner.clip_global_norm, n))
     grads = {key: widen(grads[key]) if clip is None else widen(grads[key]) * clip for key in params}
 
     grads, kfac = curvature.precondition(plan, name, state, grads, moments)
@@ -85,7 +85,9 @@ def update(
         fast, slow = lookahead.update(learner.lookahead, state, fast)
         deltas = {key: fast[key] - value for key, value in params.items()}
 
-    spike = plan.config.skip.spike and state.spike and guard.observe(plan.config.skip.spike, state.spike, norm, n)
+    spike = state.spike
+    if plan.config.skip.spike and spike:
+        spike = guard.observe(plan.config.skip.spike, spike, norm, n)
     master = {path: fast[PARAMS, path] for path in state.master}
     new = SubState(n, state.updates + 1, optimizer, master, slow, kfac, spike)
     rounded = placement.store(fast, leaves)

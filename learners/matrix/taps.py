@@ -24,6 +24,7 @@ Rows = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array, int]]
 """From a layer's input and output gradient to both as matrices of rows, and the N of the loss's mean."""
 
 _TRANSPARENT = {"convert_element_type", "sharding_constraint", "reshard", "copy", "name", "device_put"}
+_EXACT = lax.Precision.HIGHEST
 _FIX = "Route the layer to a learner without `kfac`."
 
 
@@ -133,8 +134,8 @@ def _conv(params: dict[str, Any], inputs: tuple[int, ...], kernel: tuple[int, ..
         return None
 
     def rows(a: jax.Array, d: jax.Array) -> tuple[jax.Array, jax.Array, int]:
-        geometry = [params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
-        patches = lax.conv_general_dilated_patches(a, window, *geometry, numbers, precision=lax.Precision.HIGHEST)
+        geometry = {key: params[key] for key in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
+        patches = lax.conv_general_dilated_patches(a, window, dimension_numbers=numbers, precision=_EXACT, **geometry)
         patches, d = (jnp.moveaxis(x, numbers.out_spec[1], -1) for x in (patches, d))
         # Patches come channel by channel, while the kernel's rows go position by position.
         patches = patches.reshape(-1, kernel[-2], math.prod(window)).swapaxes(1, 2)

@@ -1,1 +1,1 @@
-"""Reports on a config that need shapes alone: `explain` and `fit`."""
+"""Reports for people: `explain`, tables and plots."""

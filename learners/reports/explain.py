@@ -186,7 +186,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
         if decayed := [x for x in leaves if (len(x.shape) < 2 or _NORM_OR_BIAS.search(x.path)) and _decay(plan, x)]:
             yield f"{name}: weight decay reaches norm scales or biases ({some(decayed)}). A mask can exclude them."
         if "muon" in stages and (embeddings := [leaf for leaf in leaves if _EMBEDDING.search(leaf.path)]):
-            yield f"{name}: Muon gets an embedding or output layer ({some(embeddings)}). These usually do better with Adam."
+            yield f"{name}: Muon gets an embedding or output layer ({some(embeddings)}). Adam suits these."
         if not learner.master_weights and (halves := [leaf for leaf in leaves if leaf.dtype.itemsize < 4]):
             yield f"{name}: small updates round away in half-precision leaves ({some(halves)}). Set `master_weights`."
         descends = {"scale", "scale_by_learning_rate", "scale_by_schedule"}.intersection(stages)

@@ -55,16 +55,27 @@ PARTS = {"p": optax.adam(0.1), "q": optax.sgd(1.0, 0.9), "r": optax.set_to_zero(
     [
         (optax.adam(0.1), single(ADAM).config),
         (optax.inject_hyperparams(optax.adam)(0.1), single(ADAM).config),
-        (optax.adam(0.1), {"rules": [{"match": "a", "learner": "x"}, {"learner": "y"}], "learners": {n: {"optimizer": ADAM} for n in "xy"}}),
+        (
+            optax.adam(0.1),
+            {
+                "rules": [{"match": "a", "learner": "x"}, {"learner": "y"}],
+                "learners": {n: {"optimizer": ADAM} for n in "xy"},
+            },
+        ),
         (
             optax.chain(optax.clip_by_global_norm(1), optax.adamw(optax.linear_schedule(**SCHEDULE))),
-            single({"name": "adamw", "learning_rate": {"name": "linear_schedule", **SCHEDULE}}, clip_global_norm=1).config,
+            single(
+                {"name": "adamw", "learning_rate": {"name": "linear_schedule", **SCHEDULE}}, clip_global_norm=1
+            ).config,
         ),
         (optax.partition(PARTS, {"a": "p", "b": "q", "c": "r"}), SPLIT),
-        (optax.adafactor(0.1, 2, momentum=0.9), single({"name": "adafactor", "learning_rate": 0.1, "min_dim_size_to_factor": 2, "momentum": 0.9}).config),
+        (
+            optax.adafactor(0.1, 2, momentum=0.9),
+            single({"name": "adafactor", "learning_rate": 0.1, "min_dim_size_to_factor": 2, "momentum": 0.9}).config,
+        ),
     ],
     ids=["plain", "injected", "split", "chained", "partition", "factored"],
-)  # fmt: skip
+)
 def test_an_adopted_state_goes_on_the_same(tx, config):
     learner = learners.CompositeLearner(config)
     tree, opt_state = run_optax(tx, TREE, 5)

@@ -65,10 +65,20 @@ def test_new_hyperparameters_apply_to_the_old_moments(tmp_path):
 def test_awkward_trees_and_a_relative_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {
-        "params": {"a.b": jnp.ones(2), "a": {"b": jnp.zeros(2)}, "ints": {0: jnp.ones(1), 10: jnp.ones(2)}, "no": jnp.ones((0, 3))},
-        "other": {"key": jax.random.split(jax.random.key(3, impl="rbg")), "flag": jnp.array([True]), "f8": jnp.ones(3, jnp.float8_e4m3fn),
-                  "z": jnp.array([1 + 2j]), "nan": jnp.array([-0.0, jnp.nan])},
-    }  # fmt: skip
+        "params": {
+            "a.b": jnp.ones(2),
+            "a": {"b": jnp.zeros(2)},
+            "ints": {0: jnp.ones(1), 10: jnp.ones(2)},
+            "no": jnp.ones((0, 3)),
+        },
+        "other": {
+            "key": jax.random.split(jax.random.key(3, impl="rbg")),
+            "flag": jnp.array([True]),
+            "f8": jnp.ones(3, jnp.float8_e4m3fn),
+            "z": jnp.array([1 + 2j]),
+            "nan": jnp.array([-0.0, jnp.nan]),
+        },
+    }
     learner = single(ADAM, averages={"ema": {"decay": 0.5}})
     expected = saved("relative", learner=learner, variables=variables)[4]
     restored = restore("relative", learner, variables)

@@ -114,8 +114,8 @@ def test_running_factors_stale_eigenpairs_a_new_damping_and_kl_clip():
     for step, damping in enumerate([0.4, 0.2, 0.2, 0.1]):
         x = random_like(X, step)
         *batch, gradient = by_hand(x, variables["params"], 8)
-        running = batch if step == 0 else [0.8 * old + 0.2 * new for old, new in zip(running, batch, strict=True)]  # noqa: F821
-        used = running if step % 2 == 0 else used  # noqa: F821
+        running = batch if step == 0 else [0.8 * old + 0.2 * new for old, new in zip(running, batch, strict=True)]
+        used = running if step % 2 == 0 else used
         direction = natural(*used, gradient, damping)
         expected = joined(variables["params"]) - 0.1 * direction * min(
             1, np.sqrt(1e-3 / (0.01 * np.sum(direction * gradient)))

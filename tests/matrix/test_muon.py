@@ -64,8 +64,16 @@ def compile_on(mesh, spec, tree, learner):
 @both_meshes
 @pytest.mark.parametrize(
     ("spec", "count", "state_axes"),
-    [(P(), 3, []), (P(), 11, []), (P(("x", "y")), 11, []), (P("x", "y"), 5, []), (P(None, "y"), 3, []), (P("x", "y"), 2, []), (P(), 8, ["x"])],
-)  # fmt: skip
+    [
+        (P(), 3, []),
+        (P(), 11, []),
+        (P(("x", "y")), 11, []),
+        (P("x", "y"), 5, []),
+        (P(None, "y"), 3, []),
+        (P("x", "y"), 2, []),
+        (P(), 8, ["x"]),
+    ],
+)
 def test_eight_devices_equal_one(kind, spec, count, state_axes):
     tree = random_tree(**{f"w{index}": (16, 8) for index in range(count)})
     compiled, args = compile_on(mesh_of(kind, x=4, y=2), spec, tree, single(MUON, sharding={"state_axes": state_axes}))

@@ -55,6 +55,11 @@ def _bytes(hlo_type: str) -> int:
     return sum(math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) // 8 for bits, shape in arrays)
 
 
-def estimated_cycles(hlo: str) -> int:
-    """The compiler's own estimate. A loop counts once, and a branch counts both of its sides."""
-    return sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', hlo)))
+def estimated_cycles(hlo: str, trips: int = 1) -> int:
+    """The compiler's own estimate, with every loop run `trips` times. A branch counts both of its sides."""
+    bodies = set(re.findall(r"body=(%[\w.-]+)", hlo))
+    return sum(
+        int(cycles) * (trips if computation.split(" ", 1)[0] in bodies else 1)
+        for computation in hlo.split("\n\n")
+        for cycles in re.findall(r'"estimated_cycles":"(\d+)"', computation)
+    )

@@ -1,6 +1,5 @@
 """Reads any container of variables as flat leaves, and puts new leaves back into the same container."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +18,6 @@ def _is_box(node: Any) -> bool:
     return isinstance(node, nnx.Variable | AxisMetadata)
 
 
-@functools.cache
 def collection_of(kind: type) -> str:
     """Linen's name for the collection of an NNX variable type."""
     if not issubclass(kind, nnx.Variable):

@@ -10,12 +10,12 @@ from flax import linen, nnx
 from flax.core import meta, spmd
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from learners.adapters.variables import Variables
 from learners.config.schema import Config
 from learners.core import blueprint, routing, sharding
 from learners.core.plan import PARAMS, Flat, Key, Plan
 from learners.core.state import LearnerState
 from learners.errors import ConfigError, listing
+from learners.variables.containers import Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ def bind(config: Config, tree: Any, shardings: Any = None) -> Binding:
         )
     mesh, sources = find_shardings(variables, shardings)
     plan = routing.route(config, variables.shapes())
-    return Binding(variables, sharding.lay_out(plan, mesh and mesh.abstract_mesh, sources), mesh)
+    return Binding(variables, sharding.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
 
 
 def find_shardings(

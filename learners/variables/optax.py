@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from learners.adapters.binding import Binding
-from learners.adapters.variables import Variables
 from learners.config.schema import Config
 from learners.core import blueprint
 from learners.core.plan import PARAMS, Flat, Key, Plan
 from learners.core.state import LearnerState
 from learners.errors import ConfigError, bullets, listing
+from learners.variables.binding import Binding
+from learners.variables.containers import Variables
 
 
 def refuse_what_deltas_cannot_express(config: Config) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 
 import jax
 
-from learners.adapters.binding import bind
 from learners.adapters.task import Job, Task, make_mesh, parse_mesh, sharded_shapes
-from learners.adapters.variables import Variables
 from learners.config.load import ConfigLike
 from learners.core import sharding
 from learners.core.plan import Plan
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
 from learners.reports import render
-from learners.reports import tpu as compiler
 from learners.reports.explain import explain
+from learners.tpu import compiler
+from learners.variables.binding import bind
+from learners.variables.containers import Variables
 
 
 def fit(config: ConfigLike, target: Any, *, tpu: str, mesh: str | Mapping[str, int] | None = None) -> render.Report:

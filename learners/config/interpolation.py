@@ -1,0 +1,50 @@
+"""Resolves `${...}` with OmegaConf, once it is clear that the result will be small."""
+
+import functools
+import re
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from learners.config import files
+from learners.errors import ConfigError
+
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^}]*)")
+_ABSOLUTE_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
+
+
+def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
+    try:
+        if _expanded_size(raw, name) > files.MAX_NODES:
+            raise ConfigError(f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values.")
+        resolved = OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
+    except RecursionError:
+        raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
+    assert isinstance(resolved, dict)
+    return resolved
+
+
+def _expanded_size(raw: dict[Any, Any], name: str) -> int:
+    def size(node: Any) -> int:
+        if isinstance(node, dict | list):
+            return 1 + sum(map(size, node.values() if isinstance(node, dict) else node))
+        return 1 + sum(map(referenced, _REFERENCE.findall(node))) if isinstance(node, str) else 1
+
+    @functools.cache
+    def referenced(key: str) -> int:
+        if key.startswith("oc.env:") and "${" not in key:
+            return 1
+        if not _ABSOLUTE_KEY.fullmatch(key.strip()):
+            raise ConfigError(f"{name}: cannot resolve '${{{key}}}'. Write ${{vars.name}} or ${{oc.env:NAME}}.")
+        node: Any = raw
+        for part in re.findall(r"[\w-]+", key):
+            if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+                node = node[int(part)]
+            elif isinstance(node, dict):
+                node = node.get(part)
+        return size(node)
+
+    return size(raw)

@@ -1,0 +1,304 @@
+"""Times this library beside hand-written optax: python -m scripts.benchmark [ROW ...]
+
+Both sides run interleaved in one process with their buffers donated, after their results are checked equal.
+Times are medians, with the quartiles in brackets. The `tpu` rows need the `tpu` extra, and compile only.
+"""
+
+import functools
+import os
+import sys
+import tempfile
+import time
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import learners
+from learners.cli.tasks import text
+from learners.tpu import compiler as tpu
+from scripts.workloads import adam_groups, filled, optax_adam_groups, ours, peer, shapes, single, transformer
+
+jax.config.update("jax_num_cpu_devices", 8)
+MUON = {"name": "muon", "learning_rate": 0.02}
+ADAMW = {"name": "adamw", "learning_rate": 1e-3, "eps": 1e-4}  # a large eps keeps rounding noise out of the check
+
+
+def race(calls, rounds, clock=time.perf_counter):
+    """Seconds for each call in each round."""
+    seconds = {name: [] for name in calls}
+    for index in range(rounds):
+        for name in list(calls)[:: (-1) ** index]:
+            start = clock()
+            jax.block_until_ready(calls[name]())
+            seconds[name].append(clock() - start)
+    return seconds
+
+
+def show(title, seconds, notes=None):
+    print(f"\n{title}")
+    for name, values in seconds.items():
+        low, median, high = 1e3 * np.percentile(values, [25, 50, 75])
+        ratio = np.median(values) / np.median(seconds["ours"])
+        print(
+            f"  {name:<24}{median:9.2f} ms [{low:.2f}, {high:.2f}]  {ratio:5.2f}x ours  {(notes or {}).get(name, '')}"
+        )
+
+
+def assert_equal(a, b):
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        np.testing.assert_allclose(x, y, atol=2e-5, rtol=1e-4)
+
+
+def compare(title, sides, make_params, inputs, rounds=21, unchecked=()):
+    """Each side is an `(init, step)` pair from `workloads`."""
+    carries, programs, notes = {}, {}, {}
+    for name, (init, step) in sides.items():
+        carries[name] = init(make_params())
+        programs[name] = jax.jit(step, donate_argnums=0)
+
+    def call(name):
+        carries[name], report = programs[name](carries[name], inputs)
+        return carries[name], report
+
+    for name in sides:
+        call(name), call(name)
+        if name not in unchecked:
+            assert_equal(carries[name][0], carries["ours"][0])
+        memory = programs[name].lower(carries[name], inputs).compile().memory_analysis()
+        notes[name] = f"temporaries {memory.temp_size_in_bytes / 1e6:.1f} MB, "
+        notes[name] += f"peak {(memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e6:.1f} MB"
+    show(title, race({name: functools.partial(call, name) for name in sides}, rounds), notes)
+
+
+def guarded():
+    def stream(carry, grads):  # reads and writes the same arrays as the update, with next to no arithmetic
+        return tuple(jax.tree.map(jnp.add, tree, grads) for tree in carry), None
+
+    tree = transformer(8, 512)
+    sides = {"ours": ours(adam_groups(True)), "optax": peer(optax_adam_groups(True), ema=True)}
+    sides["streaming"] = (lambda params: tuple(jax.tree.map(jnp.copy, params) for _ in range(4)), stream)
+    compare("Clip, skip, Adam groups and EMA; 27M", sides, lambda: filled(tree), filled(tree, 1), 41, ["streaming"])
+
+
+def plain():
+    tree, learner = transformer(8, 512), adam_groups(False)
+    sides = {"ours": ours(learner, metrics=False), "optax": peer(optax_adam_groups(False))}
+    sides["ours, reading grad_norm"] = ours(learner)
+    compare("No clip, skip or average; 27M", sides, lambda: filled(tree), filled(tree, 1), 61)
+
+
+def muon():
+    tree = shapes({str(index): (256, 256) for index in range(32)})
+    mesh = jax.make_mesh((min(8, jax.device_count()),), ("x",), (AxisType.Auto,))
+    places = {"replicated": NamedSharding(mesh, P()), "split by rows": NamedSharding(mesh, P("x")), "one device": None}
+    for name, place in places.items():
+        sides = {"ours": ours(single(MUON)), "optax": peer(optax.contrib.muon(0.02))}
+        compare(
+            f"Muon, 32 x 256², {name}", sides, functools.partial(filled, tree, 0, place), filled(tree, 1, place), 11
+        )
+
+
+def language_model(width, depth, rows):
+    graphdef, state = nnx.split(text.Transformer(nnx.Rngs(0), width, depth))
+    batch = jnp.asarray(text.task(batch_size=rows).batch(0, slice(None)))
+    return lambda: jax.tree.map(jnp.copy, state), lambda p, batch: text.loss(nnx.merge(graphdef, p), batch).value, batch
+
+
+def our_whole_step(learner, loss):
+    def step(carry, batch):
+        *carry, report = learner.step(lambda params, batch, key: loss(params, batch), *carry, batch)
+        return tuple(carry), report
+
+    return lambda params: (params, learner.init(params)), step
+
+
+def peer_whole_step(tx, loss, ema=False):
+    init, update = peer(tx, ema)
+
+    def step(carry, batch):
+        value, grads = jax.value_and_grad(loss)(carry[0], batch)
+        return update(carry, grads)[0], value
+
+    return init, step
+
+
+def microbatches():
+    make, loss, batch = language_model(512, 4, rows=4)
+    init, micro = peer_whole_step(optax.MultiSteps(optax.adamw(1e-3, eps=1e-4), 4), loss)
+
+    def four(carry, batch):
+        return jax.lax.scan(micro, carry, batch[:, None])
+
+    sides = {"ours": our_whole_step(single(ADAMW, microbatches=4), loss), "optax": (init, four)}
+    compare("4 microbatches, whole step; 13M", sides, make, batch, 11)
+
+
+def frozen():
+    make, loss, batch = language_model(256, 8, rows=8)
+    lower = r"embed/.*|position/.*|blocks/[0-5]/.*"
+    learner = single(ADAMW, rules=[{"match": lower, "update": "none"}, {"learner": "all"}], clip_global_norm=1e3)
+
+    def label(path, _):
+        return (
+            "frozen" if path[0].key in ("embed", "position") or (path[0].key == "blocks" and path[1].key < 6) else "top"
+        )
+
+    parts = {"frozen": optax.set_to_zero(), "top": optax.adamw(1e-3, eps=1e-4)}
+    # The clip is too wide to bite: optax's would count the frozen gradients, and the results would differ.
+    tx = optax.chain(optax.clip_by_global_norm(1e3), optax.partition(parts, lambda p: jax.tree.map_with_path(label, p)))
+    sides = {"ours": our_whole_step(learner, loss), "optax": peer_whole_step(tx, loss)}
+    compare("Lower 3/4 frozen, whole step; 6M", sides, make, batch, 11)
+
+
+def text_task():
+    make, loss, batch = language_model(96, 2, rows=16)
+    learner = single(ADAMW, clip_global_norm=1, averages={"ema": {"decay": 0.999}})
+    tx = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3, eps=1e-4)), 10**9)
+    sides = {"ours": our_whole_step(learner, loss), "optax": peer_whole_step(tx, loss, ema=True)}
+    compare("The text task, whole step, with clip, skip, AdamW and EMA", sides, make, batch, 101)
+
+
+def compilation():
+    tree = transformer(48, 32)
+
+    def build(side):
+        jax.clear_caches()
+        init, step = side()
+        jax.jit(step, donate_argnums=0).lower(jax.eval_shape(init, tree), tree).compile()
+
+    sides = {"ours": lambda: ours(adam_groups(True)), "optax": lambda: peer(optax_adam_groups(True), ema=True)}
+    show(
+        "Trace and compile, 769 leaves", race({name: functools.partial(build, side) for name, side in sides.items()}, 3)
+    )
+
+
+def planning():
+    from learners.variables.binding import bind
+
+    config, trees = adam_groups(True).config, {"ours": transformer(625, 8), "a tenth as many": transformer(62, 8)}
+    show(
+        "Planning 10,001 leaves", race({n: functools.partial(bind, config, {"params": t}) for n, t in trees.items()}, 5)
+    )
+
+
+def python_time():
+    """Counts the CPU time of the calling thread alone, on leaves too small to matter."""
+    learner = single(ADAMW, averages={"ema": {"decay": 0.999}}, skip={"nonfinite": False})
+    models = [text.Transformer(nnx.Rngs(0), 32, 8) for _ in range(2)]
+    grads = filled(nnx.state(models[0]))
+    optimizer = learners.Optimizer(models[0], learner)
+    theirs, ema = nnx.Optimizer(models[1], optax.adamw(1e-3, eps=1e-4), wrt=nnx.Param), nnx.EMA(models[1], 0.999)
+    our_step = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
+    their_step = nnx.jit(
+        lambda model, optimizer, ema, grads: (optimizer.update(model, grads), ema.update(model), None)[-1]
+    )
+    calls = {
+        "ours": lambda: our_step(models[0], optimizer, grads),
+        "nnx": lambda: their_step(models[1], theirs, ema, grads),
+    }
+    race(calls, 2)
+    assert_equal(*map(nnx.state, models))
+    show("A step under nnx.jit, 117 small leaves", race(calls, 201, time.thread_time))
+
+    tree, learner = transformer(8, 4), single(ADAMW, skip={"nonfinite": False})
+    states = {
+        "ours": learners.TrainState.create(apply_fn=None, variables={"params": filled(tree)}, learner=learner),
+        "flax": TrainState.create(apply_fn=None, params=filled(tree), tx=optax.adamw(1e-3, eps=1e-4)),
+    }
+    grads, step = filled(tree, 1), jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+
+    def call(name):
+        states[name] = step(states[name], grads)
+        return states[name].step
+
+    calls = {name: functools.partial(call, name) for name in states}
+    race(calls, 2)
+    assert_equal(*(state.params for state in states.values()))
+    show("A TrainState step, 129 small leaves", race(calls, 2001, time.thread_time))
+
+
+def compile_for_tpu(title, topology, sides, tree, spec):
+    chips = tpu.devices(topology)
+    mesh = jax.make_mesh((len(chips),), ("x",), (AxisType.Auto,), devices=chips)
+
+    def placed(x):
+        sharding = NamedSharding(mesh, spec if x.ndim == 2 and x.shape[0] >= len(chips) else P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    print(f"\n{title}; {topology}, the compiler's estimates")
+    tree = jax.tree.map(placed, tree)
+    for name, (init, step) in sides.items():
+        carry = init(tree) if name == "ours" else jax.tree.map(placed, jax.eval_shape(init, tree))
+        compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
+        hlo, temporaries = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+        cycles = tpu.estimated_cycles(hlo, trips=5)  # the only loop is Newton-Schulz
+        counts = {kind: found["count"] for kind, found in tpu.collectives(hlo).items()}
+        print(f"  {name:<8}{cycles / 1e6:8.2f}M cycles, temporaries {temporaries / 1e6:.1f} MB, {counts}")
+
+
+def tpu_guarded():
+    sides = {"ours": ours(adam_groups(True)), "optax": peer(optax_adam_groups(True), ema=True)}
+    compile_for_tpu("Clip, skip, Adam groups and EMA; 840M", "v5e:2x4", sides, transformer(16, 2048), P("x"))
+
+
+def tpu_muon():
+    for topology, count in (("v5e:2x4", 32), ("v5e:16x16", 32), ("v5e:16x16", 128)):
+        tree = shapes({str(index): (2048, 2048) for index in range(count)})
+        for name, spec in (("replicated", P()), ("split by rows", P("x"))):
+            sides = {
+                "ours": ours(single(MUON, skip={"nonfinite": False}), False),
+                "optax": peer(optax.contrib.muon(0.02)),
+            }
+            compile_for_tpu(f"Muon, {count} x 2048², {name}", topology, sides, tree, spec)
+
+
+def checkpoints():
+    import orbax.checkpoint as ocp
+
+    for layers in (2, 20):
+        learner, variables = adam_groups(True), {"params": filled(transformer(layers, 512))}
+        variables, state, _ = learner.update(variables, learner.init(variables), filled(variables["params"], 1))
+        arrays = {str(index): x for index, x in enumerate(jax.tree.leaves((variables, state)))}
+        seconds = {part: {"ours": [], "orbax": []} for part in ("loop blocked", "save", "restore")}
+        for _ in range(6):
+            with tempfile.TemporaryDirectory() as root, ocp.StandardCheckpointer() as orbax:
+                mine = learners.Checkpointer(f"{root}/ours", learner)
+                sides = {
+                    "ours": (
+                        functools.partial(mine.save, variables, state),
+                        mine.close,
+                        functools.partial(mine.restore, variables),
+                    ),
+                    "orbax": (
+                        functools.partial(orbax.save, f"{root}/orbax", arrays),
+                        orbax.wait_until_finished,
+                        functools.partial(orbax.restore, f"{root}/orbax", arrays),
+                    ),
+                }
+                for name, calls in sides.items():
+                    blocked, rest, restore = (x for (x,) in race(dict(enumerate(calls)), 1).values())
+                    for part, value in zip(seconds, (blocked, blocked + rest, restore), strict=True):
+                        seconds[part][name].append(value)
+        for part, sides in seconds.items():  # the first round compiles the checksums
+            first = {name: f"first time {1e3 * values[0]:.0f} ms" for name, values in sides.items()}
+            title = f"Checkpoint of {sum(x.nbytes for x in arrays.values()) / 1e6:.0f} MB: {part}"
+            show(title, {name: values[1:] for name, values in sides.items()}, first)
+
+
+ROWS = [guarded, plain, muon, microbatches, frozen, text_task, compilation, planning, python_time, checkpoints]
+
+if __name__ == "__main__":
+    by_name = {row.__name__: row for row in (*ROWS, tpu_guarded, tpu_muon)}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        sys.exit(f"No such row: {', '.join(unknown)}. The rows: {', '.join(by_name)}.")
+    print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+    for row in [by_name[name] for name in sys.argv[1:]] or ROWS:
+        row()

@@ -1,0 +1,50 @@
+"""Guards what the benchmarks gained, on the compiled program instead of on time."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from scripts import workloads
+from tests.helpers import *
+
+TREE = workloads.transformer(1, 256)
+SIZE = 4 * sum(x.size for x in jax.tree.leaves(TREE))
+
+
+def compiled(side, inputs=TREE):
+    init, step = side
+    return jax.jit(step, donate_argnums=0).lower(jax.eval_shape(init, TREE), inputs).compile()
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_the_update_works_in_place_behind_one_branch(guarded):
+    program = compiled(workloads.ours(workloads.adam_groups(guarded)))
+    assert program.memory_analysis().temp_size_in_bytes < 0.02 * SIZE
+    assert program.as_text().count(" conditional(") == guarded
+
+
+def test_without_guards_it_does_the_work_of_optax():
+    ours = compiled(workloads.ours(workloads.adam_groups(False), metrics=False)).cost_analysis()
+    theirs = compiled(workloads.peer(workloads.optax_adam_groups(False))).cost_analysis()
+    assert ours["bytes accessed"] < 1.01 * theirs["bytes accessed"]
+
+
+def whole_step(learner):
+    def loss_fn(variables, batch, key):
+        return sum(jnp.sum(jnp.sin(x * batch.mean())) for x in jax.tree.leaves(variables))
+
+    def step(carry, batch):
+        return learner.step(loss_fn, *carry, batch)[:2]
+
+    return compiled((lambda p: ({"params": p}, learner.init({"params": p})), step), jnp.ones(8))
+
+
+def test_microbatches_need_one_accumulator():
+    assert whole_step(single(ADAM, microbatches=4)).memory_analysis().temp_size_in_bytes < 1.5 * SIZE
+
+
+def test_frozen_leaves_are_never_copied():
+    learner = single(ADAM, rules=[{"ndim": 2, "update": "none"}, {"learner": "main"}], averages={"ema": {"decay": 0.9}})
+    program = compiled(workloads.ours(learner))
+    assert program.memory_analysis().temp_size_in_bytes < 0.01 * SIZE
+    assert program.cost_analysis()["bytes accessed"] < 0.2 * SIZE
