@@ -122,8 +122,7 @@ class CompositeLearner:
         def flat_loss(leaves: Flat, batch: Any, key: Any) -> Loss:
             loss = gradients.as_loss(loss_fn(view.rebuild(leaves), batch, key))
             writes = read_state_updates(plan, leaves, loss.state_updates)
-            # A leaf handed back untouched, as by Linen's `mutable=True`, must not undo the optimizer's work.
-            return dataclasses.replace(loss, state_updates={k: x for k, x in writes.items() if x is not leaves[k]})
+            return dataclasses.replace(loss, state_updates=writes)
 
         leaves = {key: as_array(value) for key, value in view.leaves.items()}
         evidence, measured = gradients.measure(plan, flat_loss, leaves, state, batch, key, names)
@@ -215,6 +214,8 @@ def _run(
 ) -> tuple[composite.Outcome, Metrics]:
     plan = state.plan
     for keyword in extra:  # optax ignores keywords that it does not know, which would hide a typo
+        if any(keyword == collection for collection, _ in view.leaves):
+            raise TypeError(f"Unexpected keyword '{keyword}'. Pass it as state_updates={{'{keyword}': ...}}.")
         if meant := nearest(keyword, ("state_updates", "only", "key"), cutoff=0.85):
             raise TypeError(
                 f"Unexpected keyword '{keyword}'. " + (f"Did you mean '{meant}'?" if meant != keyword else "")

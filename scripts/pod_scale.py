@@ -36,5 +36,5 @@ if __name__ == "__main__":
     print("| Model | Slice | Config | Params | State | Temporaries | Total | Collectives |\n" + "|---" * 8 + "|")
     for model in sys.argv[1:] or ("7B", "70B"):
         for tpu in ("v5e:16x16", "v5p:4x4x4"):
-            for setup in list(SETUPS)[: None if tpu.startswith("v5e") else 2]:
+            for setup in list(SETUPS)[: 3 if (model, tpu) == ("7B", "v5p:4x4x4") else 2]:
                 row(model, tpu, setup)

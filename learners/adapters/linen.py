@@ -108,7 +108,9 @@ class TrainState(train_state.TrainState):
     def apply_gradients(  # type: ignore[override]
         self, *, grads: Any, state_updates: Any = None, only: Names | None = None, **kwargs: Any
     ) -> Self:
-        """`learner.update`. Keywords that name a field replace it, as in Flax, and the rest go to optax."""
+        """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to optax."""
+        if named := {name: kwargs.pop(name) for name in self.collections if name in kwargs}:
+            state_updates = {**(state_updates or {}), **named}
         if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
             grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
         fields, extra = self._sort(kwargs)
@@ -126,7 +128,7 @@ class TrainState(train_state.TrainState):
         only: Names | None = None,
         **kwargs: Any,
     ) -> Self:
-        """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords are treated as in `apply_gradients`."""
+        """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords replace fields, or go to optax."""
         fields, extra = self._sort(kwargs)
         return self._after(
             *self.tx.step(loss_fn, self.variables, self.opt_state, batch, key=key, only=only, **extra), fields

@@ -12,6 +12,7 @@ from learners.core.gradients import Loss, as_loss
 from learners.core.paths import names
 from learners.core.plan import FP8, PARAMS, Flat, Plan
 from learners.core.state import LearnerState
+from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Metrics, Names
 from learners.variables.containers import Variables
 
@@ -31,8 +32,12 @@ def as_collections(leaves: Flat) -> dict[str, dict[str, Any]]:
     return tree
 
 
+def _joined(path: Any) -> str:
+    return "/".join(map(str, path))
+
+
 def _find_ties(model: nnx.Module) -> _Ties:
-    known = {id(node): "/".join(map(str, path)) for path, node in nnx.to_flat_state(nnx.state(model))}
+    known = {id(node): _joined(path) for path, node in nnx.to_flat_state(nnx.state(model))}
     nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
     pairs = (("/".join(names(at)), known.get(id(node))) for at, node in nodes if isinstance(node, nnx.Variable))
     return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
@@ -44,17 +49,23 @@ class ModelView:
     `jax.jit` treats a model as a tree, and so splits a shared variable into copies. The view ties them again.
     """
 
-    def __init__(self, model: nnx.Module, ties: _Ties = ()) -> None:
-        self._model = model
-        self._graphdef, self._sown = nnx.graphdef(model), nnx.state(model, _SOWN)
-        state = nnx.state(model, nnx.Not(_SOWN))
-        self._whole, self._ties = Variables(state), dict(ties)
-        flat = [(path, node) for path, node in nnx.to_flat_state(state) if "/".join(map(str, path)) not in self._ties]
-        self.variables = nnx.from_flat_state(flat)
+    def __init__(self, model: nnx.Module, ties: _Ties = (), plan: Plan | None = None) -> None:
+        def late_cache(path: Any, node: Any) -> bool:  # such as attention's, made for sampling during training
+            return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.by_key
+
+        self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
+        self._graphdef, self._others = nnx.graphdef(model), nnx.state(model, self._aside)
+        state = nnx.state(model, nnx.Not(self._aside))
+        self._whole = Variables(state)
+        self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if _joined(x[0]) not in self._ties])
+        self.split_state = [path for kind, path in self._whole.leaves if path in self._ties and kind != PARAMS]
 
     def merge(self, variables: Any) -> Any:
         """A new model around these variables."""
-        return nnx.merge(self._graphdef, self._sown, self._untie(variables), copy=True)
+        flat = nnx.to_flat_state(self._untie(variables))
+        nodes = {_joined(path): node for path, node in flat}
+        state = nnx.from_flat_state([(path, nodes[self._ties.get(_joined(path), _joined(path))]) for path, _ in flat])
+        return nnx.merge(self._graphdef, jax.tree.map(lambda x: x, self._others), state, copy=False)
 
     def write(self, variables: Any) -> None:
         nnx.update(self._model, self._untie(variables))
@@ -69,7 +80,7 @@ class ModelView:
         def pure(variables: Any, batch: Any, key: None) -> Loss:
             before, model = Variables(variables).leaves, self.merge(variables)
             loss, writes = as_loss(loss_fn(model, batch)), {}
-            for (collection, path), value in Variables(nnx.state(model, nnx.Not(_SOWN))).leaves.items():
+            for (collection, path), value in Variables(nnx.state(model, nnx.Not(self._aside))).leaves.items():
                 target = collection, self._ties.get(path, path)
                 # NNX's own transforms write every parameter back, which must not pass for a state update.
                 trains = target in plan.by_key and plan.by_key[target].learner is not None
@@ -89,7 +100,7 @@ class Optimizer(nnx.Pytree):
         self.learner = nnx.static(learner)
         self._ties = nnx.static(_find_ties(model))
         # One variable for the whole state: NNX's Python time per step grows with the number of variables.
-        self._state = nnx.OptState(learner.init(self.view(model).variables, shardings=shardings))
+        self._state = nnx.OptState(learner.init(ModelView(model).variables, shardings=shardings))
         self._accepted = nnx.OptState(self._statistics(model))
 
     @property
@@ -107,11 +118,16 @@ class Optimizer(nnx.Pytree):
         return nnx.OptState(self.state.step)
 
     def view(self, model: nnx.Module) -> ModelView:
-        return ModelView(model, self._ties)
+        return ModelView(model, self._ties, self.state.plan)
 
     def update(self, model: nnx.Module, grads: Any, *, only: Names | None = None, **extra: Any) -> Metrics:
         """Applies gradients from `nnx.grad`. Statistics that its forward pass wrote are kept only if accepted."""
         view = self.view(model)
+        if view.split_state:
+            raise ConfigError(
+                f"`jax.jit` has split the shared variable {view.split_state[0]} into copies, which the forward pass "
+                "may have written apart. Use `nnx.jit`, or `train_step`."
+            )
         current = Variables(view.variables)
         accepted = Variables(self._accepted.get_value()).leaves
         writes = {key: current.leaves[key] for key in accepted}
@@ -159,7 +175,7 @@ class Optimizer(nnx.Pytree):
             for leaf in self.state.plan.leaves
             if leaf.collection != PARAMS or not (leaf.learner or leaf.frozen)
         )
-        return jax.tree.map(jnp.copy, as_collections({key: leaves[key] for key in kept}))
+        return as_collections({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
 
     def _commit(
         self, model: nnx.Module, view: ModelView, variables: Any, state: LearnerState, metrics: Metrics

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from flax import nnx
 
 from learners.adapters.linen import TrainState
-from learners.adapters.nnx import Optimizer
+from learners.adapters.nnx import ModelView, Optimizer
 from learners.checkpoint.migration import FIELDS, Migration, Renames, Report, variable_slot
 from learners.checkpoint.store import Directory, Store
 from learners.core import blueprint
@@ -111,7 +112,11 @@ class Checkpointer:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
         self.wait()
         train_state = variables_like if isinstance(variables_like, TrainState) else None
-        model = optimizer.view(variables_like) if optimizer else None
+        model = (
+            (optimizer.view if optimizer else ModelView)(variables_like)
+            if isinstance(variables_like, nnx.Module)
+            else None
+        )
         like = train_state.variables if train_state else model.variables if model else variables_like
         binding, fields = bind(self._learner.config, like), _fields_of(train_state)
 
@@ -134,8 +139,9 @@ class Checkpointer:
             step if step is None else int(step), load, set_aside=True
         )
         variables = binding.variables.rebuild(leaves)
-        if optimizer and model:
+        if model:
             model.write(variables)
+        if optimizer:
             optimizer.set_state(state)
             optimizer.sync(variables_like)
         if train_state:
@@ -157,8 +163,17 @@ class Checkpointer:
         leaves = {key: jax.device_put(new[key], shardings[key]) if key in new else arrays[slots[key]] for key in like}
 
         if missing := tuple(index for index, entry in enumerate(drawing.entries) if entry.slot not in arrays):
-            arrays |= zip((drawing.entries[i].slot for i in missing), binding.fresh(missing, leaves), strict=True)
+            fresh = _copying(binding).fresh(missing, leaves)
+            arrays |= zip((drawing.entries[index].slot for index in missing), fresh, strict=True)
         return leaves, drawing.assemble(arrays[entry.slot] for entry in drawing.entries)
+
+
+def _copying(binding: Binding) -> Binding:
+    """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
+    config = binding.plan.config
+    averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
+    plan = dataclasses.replace(binding.plan, config=config.model_copy(update={"averages": averages}))
+    return dataclasses.replace(binding, plan=plan)
 
 
 def _fields_of(train_state: TrainState | None) -> Variables:

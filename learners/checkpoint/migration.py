@@ -179,7 +179,7 @@ class Migration:
                 self._take(entry.slot, record)
 
         stage = plan.config.learners[name].optimizer.stages[index]
-        donors = {self._owners[key] for key in by_leaf if any(group.get(key) for group in groups.values())}
+        donors = {self._owners[key] for key in by_leaf if any(any(group.get(key, ())) for group in groups.values())}
         donors |= {self._ancestors[name] or ""} if shared and shared[0].slot in self.sources else set()
         if donors and _couples(stage, shared) and (len(groups) > 1 or not self._same_leaves(plan, name, min(donors))):
             raise CheckpointError(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from learners.adapters.nnx import ModelView
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.migration import FIELDS, conflict
 from learners.checkpoint.store import Directory, Store
@@ -38,7 +39,8 @@ def load_variables(
     if average is not None and slow:
         raise CheckpointError("Ask for either an average or the slow weights.")
     store = Store(directory)
-    binding = bind(load_config({"rules": [{"update": "none"}]}), variables_like)
+    model = ModelView(variables_like) if isinstance(variables_like, nnx.Module) else None
+    binding = bind(load_config({"rules": [{"update": "none"}]}), model.variables if model else variables_like)
     like, shardings = binding.variables.leaves, binding.variable_shardings()
 
     def load(step: int) -> Flat:
@@ -61,7 +63,7 @@ def load_variables(
         }
 
     variables = binding.variables.rebuild(store.newest_sound(step, load, set_aside=False))
-    return nnx.merge(nnx.graphdef(variables_like), variables) if isinstance(variables_like, nnx.Module) else variables
+    return model.merge(variables) if model else variables
 
 
 def _sources(manifest: Manifest, like: Flat, average: str | None, slow: bool) -> dict[Key, list[Record]]:

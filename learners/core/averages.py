@@ -70,8 +70,9 @@ def _blend(old: Any, new: Any, share: Any) -> Any:
     """`old + share * (new - old)`, which unlike the two-weight form does not drift when 1 - share is rounded."""
     if not jnp.issubdtype(old.dtype, jnp.inexact) or (isinstance(share, int | float) and share == 1):
         return new
-    blended = widen(old) + share * (widen(new) - widen(old))
-    return blended if isinstance(share, int | float) else jnp.where(share == 1, widen(new), blended)
+    old, new = widen(old), widen(new)
+    # Equal infinities, as in an attention mask, have no difference.
+    return jnp.where((old == new) | (share == 1), new, old + share * (new - old))
 
 
 def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period: int, step_size: ArrayLike) -> T:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners.core import averages, placement, sharding, sublearner
@@ -147,15 +146,17 @@ def _maker(plan: Plan, home: Sharding | None, wanted: tuple[int, ...]) -> Any:
 
     def make(leaves: Flat) -> list[jax.Array]:
         everything = jax.tree.leaves(_build(plan, leaves))
-        return [born(entry, jnp.copy(everything[index]), leaves) for entry, index in zip(entries, wanted, strict=True)]
+        floats = {key: x for key, x in leaves.items() if plan.layout and plan.by_key[key].floating}
+        return [born(entry, jnp.copy(everything[index]), floats) for entry, index in zip(entries, wanted, strict=True)]
 
-    def born(entry: Entry, array: jax.Array, leaves: Flat) -> jax.Array:
-        source = leaves.get(entry.slot.leaf)  # type: ignore[arg-type]
-        if plan.layout and entry.spec is None and source is not None and source.shape == array.shape:
-            array = shard_alike(array, source)[0]
-        if plan.layout and entry.slot.kind == "counter" and leaves:
-            # An outer `jit` drops inputs that are never read, and with the last of them goes the mesh.
-            array += jnp.any(jnp.isnan(next(x for k, x in leaves.items() if plan.by_key[k].floating))) & False
+    def born(entry: Entry, array: jax.Array, floats: dict[Any, jax.Array]) -> jax.Array:
+        # Zeros depend on no input, so an outer `jit` would put them on one device. `x < x` is never true, but
+        # ties an array to the sharding of x, and a counter to its mesh.
+        if entry.spec is None and (x := floats.get(entry.slot.leaf)) is not None and x.shape == array.shape:
+            array = jnp.where(x < x, x.astype(array.dtype), array)
+        if entry.slot.kind == "counter" and floats:
+            x = min(floats.values(), key=jnp.size)
+            array += jnp.any(x < x)
         return _in_memory(entry, placement.constrain(array, plan, entry.spec))
 
     def on_mesh(leaves: Flat) -> list[jax.Array]:

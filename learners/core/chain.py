@@ -11,7 +11,7 @@ from optax.contrib import ScheduleFreeState
 from learners.config import registry
 from learners.config.calls import Stage
 from learners.core import matrices, paths
-from learners.core.plan import Flat, Plan
+from learners.core.plan import Key, Plan
 
 
 def build(plan: Plan, name: str, count: ArrayLike, extra: Mapping[str, Any]) -> optax.GradientTransformation:
@@ -60,7 +60,7 @@ def _is_schedule_free(node: Any) -> bool:
     return isinstance(node, ScheduleFreeState)
 
 
-def schedule_free_parts(plan: Plan, state: optax.OptState) -> dict[Any, tuple[Any, Any]]:
+def schedule_free_parts(plan: Plan, state: optax.OptState) -> dict[Key, tuple[Any, Any]]:
     """For each leaf under a schedule-free optimizer: its iterate z, and b1."""
     return {
         paths.leaf_at(plan, at).key: (z, node.b1)
@@ -74,12 +74,12 @@ def schedule_free_weights(live: jax.Array, z: jax.Array, b1: jax.Array) -> jax.A
     return (live - (1 - b1) * z) / b1
 
 
-def overwrite_iterates(plan: Plan, state: Any, writes: Flat) -> Any:
+def overwrite_iterates(plan: Plan, state: Any, write: Callable[[Key, jax.Array], jax.Array]) -> Any:
     """Makes a state update reach schedule-free's z too, so that the evaluation weights take it."""
 
     def overwrite(node: Any) -> Any:
         if not _is_schedule_free(node):
             return node
-        return node._replace(z=jax.tree.map_with_path(lambda at, z: writes.get(paths.leaf_at(plan, at).key, z), node.z))
+        return node._replace(z=jax.tree.map_with_path(lambda at, z: write(paths.leaf_at(plan, at).key, z), node.z))
 
     return jax.tree.map(overwrite, state, is_leaf=_is_schedule_free)

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 from learners.config.calls import at
 from learners.core import averages, blueprint, guard, metrics, placement, sublearner
 from learners.core.gradients import Evidence
-from learners.core.numerics import Flag, all_of, clip_factor, finite, norm, when, widen
-from learners.core.plan import PARAMS, Flat, Plan
+from learners.core.numerics import Flag, all_of, clip_factor, finite, finite_where_changed, norm, when, widen
+from learners.core.plan import PARAMS, Flat, Key, Plan
 from learners.core.state import LearnerState
 
 
@@ -68,7 +68,7 @@ def _update(
             )
             outcome = _run(plan, name, step, running[name], outcome)
         # 4. State updates overwrite.
-        outcome = _overwrite(plan, evidence.writes, outcome)
+        outcome = _overwrite(plan, evidence.writes, leaves, outcome)
         # 5. Averages.
         return _average(plan, running, outcome)
 
@@ -104,8 +104,9 @@ def _sound(plan: Plan, call: Call, leaves: Flat, evidence: Evidence, extra: Mapp
     """Whether all that the step would write, besides the gradients, is finite in the type it would be stored in."""
     stages = [stage for name in call.only for stage in plan.config.learners[name].optimizer.stages]
     value = extra.get("value") if any(stage.needs_value or not stage.built_in for stage in stages) else None
-    writes = placement.store(evidence.writes, {key: leaves[key] for key in evidence.writes})
-    return all_of(_known(evidence.finite), finite((writes, evidence.moments, value)))
+    return all_of(
+        _known(evidence.finite), finite_where_changed(evidence.writes, leaves), finite((evidence.moments, value))
+    )
 
 
 def _run(plan: Plan, name: str, step: Any, running: Flag, outcome: Outcome) -> Outcome:
@@ -119,12 +120,22 @@ def _run(plan: Plan, name: str, step: Any, running: Flag, outcome: Outcome) -> O
     return Outcome(outcome.leaves | leaves, outcome.state.replace(learners=learners), outcome.deltas | deltas)
 
 
-def _overwrite(plan: Plan, writes: Flat, outcome: Outcome) -> Outcome:
+def _overwrite(plan: Plan, writes: Flat, before: Flat, outcome: Outcome) -> Outcome:
+    # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
+    trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
+    echoed = {key: jnp.all(writes[key] == before[key]) for key in trained} if writes.keys() >= {*trained} else {}
+
+    def write(key: Key, current: jax.Array) -> jax.Array:
+        if key in echoed:
+            return jnp.where(echoed[key], placement.fetch(current), writes[key])
+        value: jax.Array = writes.get(key, current)
+        return value
+
     leaves, state, deltas = outcome
     owners = {name for key in writes if (name := plan.by_key[key].learner)}
-    learners = state.learners | {name: sublearner.overwrite(plan, state.learners[name], writes) for name in owners}
-    written = placement.store(writes, {key: leaves[key] for key in writes})
-    return Outcome(leaves | written, state.replace(learners=learners), deltas)
+    learners = state.learners | {name: sublearner.overwrite(plan, state.learners[name], write) for name in owners}
+    leaves = placement.store({key: write(key, value) for key, value in leaves.items()}, leaves)
+    return Outcome(leaves, state.replace(learners=learners), deltas)
 
 
 def _average(plan: Plan, ran: dict[str, Flag], outcome: Outcome) -> Outcome:

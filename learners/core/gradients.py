@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.core import curvature, matrices, placement, sublearner
-from learners.core.numerics import Flag, all_of, finite, widen
+from learners.core.numerics import Flag, all_of, finite_where_changed, widen
 from learners.core.plan import FP8, PARAMS, RNGS, Flat, Plan
 from learners.core.state import LearnerState
 from learners.errors import ConfigError
@@ -142,7 +142,7 @@ def _accumulate(
         def add(total: Any, term: Any, factor: Any = weight) -> Any:
             return total + jnp.where(counts, factor * widen(term), 0)  # a plain product would keep 0 * NaN
 
-        sound = jnp.logical_or(finite(writes), ~counts)
+        sound = jnp.logical_or(finite_where_changed(writes, leaves), ~counts)
         peaks = {k: jnp.where(counts, jnp.maximum(peak, writes.pop(k)), peak) for k, peak in peaks.items()}
         threaded = threaded | {
             k: value if k[0] == RNGS else jnp.where(counts, value.astype(threaded[k].dtype), threaded[k])

@@ -51,6 +51,12 @@ def finite(tree: Any) -> Flag:
     return all_of(*(jnp.all(jnp.isfinite(leaf)) for leaf in floats))
 
 
+def finite_where_changed(new: dict[Any, Any], old: dict[Any, Any]) -> Flag:
+    """Lets a buffer keep the infinities that it had, as an attention mask does."""
+    floats = [key for key, value in new.items() if jnp.issubdtype(value.dtype, jnp.inexact)]
+    return all_of(*(jnp.all(jnp.isfinite(new[k].astype(old[k].dtype)) | (new[k] == old[k])) for k in floats))
+
+
 def clip_factor(norm: jax.Array, limit: Any) -> jax.Array:
     return jnp.where(norm > limit, limit / norm, 1.0)
 

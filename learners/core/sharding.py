@@ -98,13 +98,16 @@ def shards(plan: Plan, spec: PartitionSpec | None) -> int:
 
 
 def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: tuple[int, ...], names: Iterable[str]) -> PartitionSpec:
-    """Adds each mesh axis that a spec lacks to the longest dimension that it divides, if there is one."""
+    """Adds each mesh axis that a spec lacks to the first dimension that it divides, if there is one.
+
+    The first, because a TPU stores a shard with a short last axis transposed, and copies it around a `cond`.
+    """
     split = list(axes_of(spec, len(shape)))
     for axis in names:
         parts = [size // ways(mesh, axes) for size, axes in zip(shape, split, strict=True)]
         divisible = [d for d, part in enumerate(parts) if part and part % mesh.shape[axis] == 0]
         if divisible and not any(axis in axes for axes in split):
-            split[max(divisible, key=parts.__getitem__)] += (axis,)
+            split[divisible[0]] += (axis,)
             spec = to_spec(split)
     return spec
 

@@ -1,6 +1,6 @@
 """One learner on its own leaves: clip, K-FAC, optimizer, scales, lookahead."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -115,10 +115,10 @@ def precise(state: SubState, leaves: Flat) -> Flat:
     return {key: master[key[1]] if key[1] in master else widen(value) for key, value in leaves.items()}
 
 
-def overwrite(plan: Plan, state: SubState, writes: Flat) -> SubState:
+def overwrite(plan: Plan, state: SubState, write: Callable[[Key, jax.Array], jax.Array]) -> SubState:
     """Carries state updates into every copy of the weights that would otherwise undo them."""
-    master, slow = ({path: writes.get((PARAMS, path), x) for path, x in c.items()} for c in (state.master, state.slow))
-    optimizer = chain.overwrite_iterates(plan, state.optimizer, writes)
+    master, slow = ({path: write((PARAMS, path), x) for path, x in c.items()} for c in (state.master, state.slow))
+    optimizer = chain.overwrite_iterates(plan, state.optimizer, write)
     return placement.store(state._replace(master=master, slow=slow, optimizer=optimizer), state)
 
 

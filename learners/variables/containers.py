@@ -119,7 +119,7 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: Any) -> Flat:
 
 
 def as_array(value: Any) -> jax.Array:
-    """Unlike `jnp.asarray`, this keeps a tracer's identity, by which `step` tells what a loss has written."""
+    """Unlike `jnp.asarray`, this keeps a tracer's identity, by which the adapters tell what a model has written."""
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 

@@ -195,3 +195,34 @@ def test_batch_statistics_are_estimated_anew():
         learners.reestimate_batch_stats(variables, forward, [])
     with pytest.raises(learners.ConfigError, match="training mode"):
         learners.reestimate_batch_stats(nnx.view(model, use_running_average=True), nnx_loss, batches)
+
+
+def test_a_collection_as_a_keyword_is_never_ignored():
+    ts = train_state(single())
+    stats = jax.tree.map(lambda x: x + 1, ts.variables["batch_stats"])
+    assert_identical(ts.apply_gradients(grads=ts.params, batch_stats=stats).variables["batch_stats"], stats)
+    with pytest.raises(TypeError, match="state_updates"):
+        ts.learner.update(ts.variables, ts.opt_state, ts.params, batch_stats=stats)
+
+
+@every_way
+def test_a_mask_of_infinities_and_a_late_cache_do_no_harm(how):
+    model = NnxNet()
+    model.mask = nnx.Variable(jnp.array([0, -jnp.inf]))
+    optimizer = learners.Optimizer(model, single(averages={"ema": {"decay": 0.5}}))
+    model.cache = nnx.Cache(jnp.ones(3))
+    assert how(model, optimizer, X)["skipped"] == 0
+    assert optimizer.eval_model(model, average="ema").mask[...].tolist() == [0, -jnp.inf]
+
+
+def test_shared_state_that_jax_jit_splits():
+    def loss_fn(model, batch):
+        return nnx_loss(model, batch) + model.again(jnp.ones(6)).sum()
+
+    model = NnxNet(dropout=0.5)
+    model.again = model.dropout
+    optimizer = learners.Optimizer(model, single())
+    after, _ = drive(lambda m, o, x: o.train_step(m, loss_fn, x), "jax.jit")(model, optimizer, X)
+    assert after.dropout.rngs.count[...] == after.again.rngs.count[...] == 2
+    with pytest.raises(learners.ConfigError, match="nnx.jit"):
+        drive(by_gradients, "jax.jit")(model, optimizer, X)

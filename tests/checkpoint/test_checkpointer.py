@@ -255,3 +255,18 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(learners.CheckpointError, match="format version 99"):
         restore(tmp_path)
+
+
+def test_an_abstract_nnx_model_is_restored_in_place(tmp_path):
+    learner, model = single(ADAM), NnxNet()
+    optimizer = learners.Optimizer(model, learner)
+    optimizer.train_step(model, nnx_loss, X)
+    model.seen = nnx.Intermediate(X)
+    bare, whole = nnx.eval_shape(NnxNet), nnx.eval_shape(NnxNet)
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(model, optimizer)
+        checkpointer.restore(bare)
+        checkpointer.restore(whole, optimizer=(again := learners.Optimizer(whole, learner)))
+    assert_identical(again.state, optimizer.state)
+    for restored in (bare, whole, learners.load_variables(tmp_path, model)):
+        assert_identical(as_linen(restored), as_linen(model))

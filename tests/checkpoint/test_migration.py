@@ -176,3 +176,12 @@ def test_what_the_report_calls_kept_is_bit_identical(tmp_path, seed):
     for name in report.kept:
         assert_identical(after[name], before[name])
     assert run(new, restored.variables, 1, restored.state)[1].applied == 4
+
+
+def test_a_new_leaf_joins_an_optimizer_without_a_count_and_a_running_average(tmp_path):
+    learner = single(SGD | {"momentum": 0.9}, averages={"ema": {"decay": 0.9, "init": "zeros", "debias": True}})
+    trained = run(learner, params(a=1), 3)
+    restored = carry(tmp_path, trained, learner, learner, params(a=0, b=7))
+    variables, state, _ = learner.update(restored.variables, restored.state, {"a": 0.0, "b": 0.0})
+    assert_identical(variables["params"]["a"], learner.update(*trained, {"a": 0.0})[0]["params"]["a"])
+    assert learner.eval_variables(variables, state, average="ema")["params"]["b"] == 7

@@ -88,8 +88,9 @@ def test_frozen_leaves_stay_out_of_the_backward_pass():
     assert learner.step(loss_fn, variables, learner.init(variables))[0]["params"] == {"frozen": 1, "w": -8}
 
 
-def test_mutable_true_does_not_undo_the_optimizer():
-    module = linen.Dense(1)
+@pytest.mark.parametrize("layer", [linen.Dense, linen.remat(linen.Dense)])
+def test_mutable_true_does_not_undo_the_optimizer(layer):
+    module = layer(1)
     variables = module.init(jax.random.key(0), X)
 
     def loss_fn(variables, batch, key):
