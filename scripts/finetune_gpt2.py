@@ -104,8 +104,8 @@ def fine_tune(recipe, train, held_out):
 
 def main(file=None):
     manual = "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokens = np.int32(tokenizer.encode(Path(file).read_text(encoding="utf-8") if file else manual).ids)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokens = np.asarray(tokenizer.encode(Path(file).read_text(encoding="utf-8") if file else manual).ids, np.int32)
     windows = tokens[: len(tokens) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
     if len(windows) < 10:
         sys.exit(f"The text has {len(tokens)} tokens, and needs at least {10 * (CONTEXT + 1)}.")

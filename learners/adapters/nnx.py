@@ -10,7 +10,7 @@ from flax import nnx
 
 from learners.core.gradients import Loss, as_loss
 from learners.core.paths import names
-from learners.core.plan import FP8, PARAMS, Flat, Plan
+from learners.core.plan import FP8, PARAMS, Flat, Plan, by_collection
 from learners.core.state import LearnerState
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Metrics, Names
@@ -22,14 +22,6 @@ _Ties = tuple[tuple[str, str], ...]
 """Pairs of a further path to a shared variable, and the path that it is known by."""
 
 _SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)
-
-
-def as_collections(leaves: Flat) -> dict[str, dict[str, Any]]:
-    """Flat leaves as variables: a path may serve as a single key."""
-    tree: dict[str, dict[str, Any]] = {}
-    for (collection, path), value in leaves.items():
-        tree.setdefault(collection, {})[path] = value
-    return tree
 
 
 def _joined(path: Any) -> str:
@@ -88,7 +80,7 @@ class ModelView:
                     writes[target] = value
             if loss.state_updates is not None:
                 writes |= Variables(loss.state_updates, "state updates").leaves
-            return dataclasses.replace(loss, state_updates=as_collections(writes))
+            return dataclasses.replace(loss, state_updates=by_collection(writes))
 
         return pure
 
@@ -137,7 +129,7 @@ class Optimizer(nnx.Pytree):
             summed[key] = summed[key] + grad if key in summed else grad
         writes |= {key: grad for key, grad in summed.items() if key[0] == FP8}
         writes |= Variables(extra.pop("state_updates", None) or {}, "state updates").leaves
-        grads, writes = as_collections(summed).get(PARAMS, {}), as_collections(writes)  # type: ignore[assignment]
+        grads, writes = by_collection(summed).get(PARAMS, {}), by_collection(writes)  # type: ignore[assignment]
         result = self.learner.update(
             current.rebuild(accepted), self.state, grads, state_updates=writes, only=only, **extra
         )
@@ -175,7 +167,7 @@ class Optimizer(nnx.Pytree):
             for leaf in self.state.plan.leaves
             if leaf.collection != PARAMS or not (leaf.learner or leaf.frozen)
         )
-        return as_collections({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
+        return by_collection({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
 
     def _commit(
         self, model: nnx.Module, view: ModelView, variables: Any, state: LearnerState, metrics: Metrics

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.config.calls import at
-from learners.core import placement
+from learners.core import offload, placement
 from learners.core.numerics import Flag, all_of, counter, when, wide, widen
-from learners.core.plan import PARAMS, Flat, Plan
+from learners.core.plan import PARAMS, Flat, Plan, by_collection
 from learners.core.state import AverageState
 
 T = TypeVar("T")
@@ -17,15 +17,15 @@ T = TypeVar("T")
 
 def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
     average = plan.config.averages[name]
-    copies: dict[str, dict[str, jax.Array]] = {}
+    first = {}
     for leaf in plan.averaged[name]:
         copy = leaves[leaf.key]
         if leaf.floating:
             copy = copy.astype(average.dtype or wide(leaf.dtype))
         if average.init == "zeros" and leaf.floating:
             copy = jnp.zeros_like(copy)
-        copies.setdefault(leaf.collection, {})[leaf.path] = copy
-    return AverageState(counter(), jnp.float32(0 if average.debias else 1), copies)
+        first[leaf.key] = copy
+    return AverageState(counter(), jnp.float32(0 if average.debias else 1), by_collection(first))
 
 
 def ticks(plan: Plan, name: str, ran: dict[str, Flag]) -> Flag:
@@ -47,18 +47,18 @@ def update(plan: Plan, name: str, state: AverageState, live: Flat, tick: Flag) -
     def move(state: AverageState) -> AverageState:
         weight = state.weight + rate * (1 - state.weight)
         share = jnp.where(weight > 0, rate / weight, 0.0) if average.debias else rate
-        copies = {
-            collection: {
-                path: _blend(
-                    old, placement.fetch(live[collection, path]), share if collection == PARAMS or mixed else 1
-                )
-                for path, old in placement.fetch(by_path).items()
-            }
-            for collection, by_path in state.copies.items()
-        }
-        return placement.store(state._replace(weight=weight, copies=copies), state)
+        stored = copies(state)
 
-    mixed = average.collections == "average"
+        def blend(part: tuple[Flat, Flat]) -> Flat:
+            old, new = placement.fetch(part)
+            averaged = {key for key in old if key[0] == PARAMS or average.collections == "average"}
+            return placement.store({k: _blend(old[k], new[k], share if k in averaged else 1) for k in old}, part[0])
+
+        groups = offload.groups(plan.averaged[name]) if average.offload else [list(stored)]
+        parts = (({key: stored[key] for key in keys}, {key: live[key] for key in keys}) for keys in groups)
+        moved = {key: copy for part in offload.in_turns(blend, parts) for key, copy in part.items()}
+        return state._replace(weight=weight, copies=by_collection(moved))
+
     return when(all_of(tick, due), move, state)._replace(clock=state.clock + tick)
 
 

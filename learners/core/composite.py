@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from learners.config.calls import at
-from learners.core import averages, blueprint, guard, metrics, placement, sublearner
+from learners.core import averages, blueprint, guard, metrics, offload, placement, sublearner
 from learners.core.gradients import Evidence
 from learners.core.numerics import Flag, all_of, clip_factor, finite, finite_where_changed, norm, when, widen
 from learners.core.plan import PARAMS, Flat, Key, Plan
@@ -110,6 +110,9 @@ def _sound(plan: Plan, call: Call, leaves: Flat, evidence: Evidence, extra: Mapp
 
 
 def _run(plan: Plan, name: str, step: Any, running: Flag, outcome: Outcome) -> Outcome:
+    if (learner := plan.config.learners[name]).offload and offload.divisible(learner):
+        step = functools.partial(offload.by_parts, plan, name, step)
+
     def run(mine: tuple[Any, Flat, Flat]) -> tuple[Any, Flat, Flat]:
         state, leaves, deltas = step(mine[0], mine[1])
         return state, leaves, {key: deltas[key].astype(old.dtype) for key, old in mine[2].items()}

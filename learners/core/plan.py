@@ -67,6 +67,14 @@ class Leaf(NamedTuple):
         return selector.fits(self.collection, self.path, len(self.shape))
 
 
+def by_collection(leaves: Flat) -> dict[str, dict[str, Any]]:
+    """Flat leaves as variables: a path may serve as a single key."""
+    tree: dict[str, dict[str, Any]] = {}
+    for (collection, path), value in leaves.items():
+        tree.setdefault(collection, {})[path] = value
+    return tree
+
+
 def label(key: Key) -> str:
     """How a message names a leaf."""
     return key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}"

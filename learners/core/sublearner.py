@@ -61,7 +61,7 @@ def update(
 
     `norm` is that of `grads`, and `clip` the global clip's factor, which they have not been given yet.
     """
-    learner, owned, n = plan.config.learners[name], plan.owned[name], state.clock
+    learner, owned, n = plan.config.learners[name], [plan.by_key[key] for key in leaves], state.clock
     params = placement.as_state(plan, precise(state, leaves))
 
     if learner.clip_global_norm is not None:

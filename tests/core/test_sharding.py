@@ -186,3 +186,10 @@ def test_inside_shard_map_and_after_leaving_the_mesh():
     assert_close(jax.jit(jax.shard_map(learner.update, mesh=mesh, in_specs=P(), out_specs=P()))(*args), expected)
     assert_close(learner.update(*jax.device_get(args)), expected)
     assert learner.shardings(variables)[0]["params"]["w"] == NamedSharding(mesh, P())
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "sm3", "muon", "schedule_free_adamw", "prodigy", "noisy_sgd"])
+def test_offloading_in_parts_changes_no_optimizer(name):
+    optimizer = {"name": name, "learning_rate": 0.1} | ({"key": 0} if name == "noisy_sgd" else {})
+    variables = {"params": random_tree(a=(4, 3), b=(4, 3), c=(2, 5))}
+    assert_close(*(run(single(optimizer, {"offload": offload}), variables, 3) for offload in (True, False)))
