@@ -209,19 +209,22 @@ def python_time():
     show("A step under nnx.jit, 117 small leaves", race(calls, 201, time.thread_time))
 
     tree, learner = transformer(8, 4), single(ADAMW, skip={"nonfinite": False})
-    states = {
-        "ours": learners.TrainState.create(apply_fn=None, variables={"params": filled(tree)}, learner=learner),
-        "flax": TrainState.create(apply_fn=None, params=filled(tree), tx=optax.adamw(1e-3, eps=1e-4)),
-    }
-    grads, step = filled(tree, 1), jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+    states = {"ours": learners.TrainState.create(apply_fn=None, variables={"params": filled(tree)}, learner=learner)}
+    for name in ("flax", "flax, with grad_norm"):
+        states[name] = TrainState.create(apply_fn=None, params=filled(tree), tx=optax.adamw(1e-3, eps=1e-4))
+    grads = filled(tree, 1)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def step(name, state, grads):
+        return state.apply_gradients(grads=grads), optax.tree.norm(grads) if name.endswith("grad_norm") else None
 
     def call(name):
-        states[name] = step(states[name], grads)
+        states[name], _ = step(name, states[name], grads)
         return states[name].step
 
     calls = {name: functools.partial(call, name) for name in states}
     race(calls, 2)
-    assert_equal(*(state.params for state in states.values()))
+    assert_equal(states["ours"].params, states["flax"].params)
     show("A TrainState step, 129 small leaves", race(calls, 2001, time.thread_time))
 
 

@@ -1,9 +1,12 @@
 """A directory of steps, each an atomic Orbax checkpoint of a manifest and a flat tree of arrays."""
 
+import atexit
 import itertools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -25,6 +28,11 @@ Directory = str | os.PathLike[str]
 
 # Failures to reach the files, or to hold them, say nothing about the files themselves.
 _NOT_DAMAGE = ("UNAVAILABLE", "PERMISSION_DENIED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED")
+
+# Orbax needs thread pools to finish a save, and Python shuts those down before it calls `atexit`'s handlers. This
+# earlier hook, which the pools use themselves, saves the last step of a program that forgets to `close`.
+_under_way: set[Future[None]] = set()
+getattr(threading, "_register_atexit", atexit.register)(lambda: futures.wait(list(_under_way)))
 
 
 class Store:
@@ -76,6 +84,8 @@ class Store:
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
         self._pending = step, self._janitor.submit(self._finish, step, keep)
+        _under_way.add(self._pending[1])
+        self._pending[1].add_done_callback(_under_way.discard)
 
     def _finish(self, step: int, keep: int | None) -> None:
         """Deletes old steps, but only once the new one is complete."""

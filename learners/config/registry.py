@@ -99,7 +99,7 @@ def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
     if name in OPTIMIZERS or name in SCHEDULES:
         raise ValueError(f"'{name}' is no {noun}.")
     usable = [known for known in (*built_in, *_registered) if known not in REFUSED]
-    raise ValueError(f"unknown {noun} '{name}'. {suggest(name, usable)} Add your own with `learners.register`.")
+    raise ValueError(f"unknown {noun} {name!r}. {suggest(name, usable)} Add your own with `learners.register`.")
 
 
 @overload

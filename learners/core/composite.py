@@ -38,12 +38,10 @@ def _update(
 ) -> tuple[Outcome, dict[str, jax.Array]]:
     config, extra = plan.config, {**extra, **dict(call.extra)}
 
-    # 1. Gradients, and the one pass that measures them. Those of a learner outside its phase count nowhere.
+    # 1. Gradients, and the one pass that measures them.
     grads = placement.as_state(plan, evidence.grads)
     running = {name: sublearner.runs(config.learners[name], state.learners[name].clock) for name in call.only}
-    # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
-    measured = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
-    norms = {name: jnp.where(running[name], norm(_own(plan, name, measured).values()), 0) for name in call.only}
+    norms = _norms(plan, grads, running)
     total = norm(norms.values())
 
     # 2. One verdict, and one branch on it around everything that follows.
@@ -52,44 +50,35 @@ def _update(
 
     def accept(outcome: Outcome) -> Outcome:
         # 3. The global clip, as one factor. Then each learner.
-        clip = (
-            None if config.clip_global_norm is None else clip_factor(total, at(config.clip_global_norm, state.applied))
-        )
+        limit = config.clip_global_norm
+        clip = None if limit is None else clip_factor(total, at(limit, state.applied))
+        step = functools.partial(sublearner.update, plan, grads=grads, clip=clip, moments=evidence.moments, extra=extra)
         for name in call.only:
-            step = functools.partial(
-                sublearner.update,
-                plan,
-                name,
-                grads=grads,
-                norm=norms[name],
-                clip=clip,
-                moments=evidence.moments,
-                extra=extra,
-            )
-            outcome = _run(plan, name, step, running[name], outcome)
+            outcome = _run(plan, name, functools.partial(step, name, norm=norms[name]), running[name], outcome)
         # 4. State updates overwrite.
         outcome = _overwrite(plan, evidence.writes, leaves, outcome)
         # 5. Averages.
         return _average(plan, running, outcome)
 
     # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    no_change = {
-        key: jnp.full_like(widen(leaves[key]), -0.0) for key in grads if call.deltas or config.metrics.update_norm
-    }
+    tracked = grads if call.deltas or config.metrics.update_norm else {}
+    no_change = {key: jnp.full_like(widen(leaves[key]), -0.0) for key in tracked}
     new = when(accepted, accept, Outcome(leaves, blueprint.in_memory(plan, state), no_change))
 
     skips = jnp.where(accepted, 0, state.consecutive_skips + 1)
     counted = new.state.replace(step=state.step + 1, applied=state.applied + accepted, consecutive_skips=skips)
-    report = {
-        "grad_norm": total,
-        "skipped": jnp.int32(1 - accepted),
-        "consecutive_skips": skips,
-        **{f"{name}/grad_norm": norms.get(name, jnp.float32(0)) for name in plan.owned},
-        **metrics.schedules(plan, state),
-        **metrics.requested(plan, new.leaves, grads, new.deltas),
-    }
+    report = {"grad_norm": total, "skipped": jnp.int32(1 - accepted), "consecutive_skips": skips}
+    report |= {f"{name}/grad_norm": norms.get(name, jnp.float32(0)) for name in plan.owned}
+    report |= metrics.schedules(plan, state) | metrics.requested(plan, new.leaves, grads, new.deltas)
     deltas = placement.as_variables(plan, new.deltas) if call.deltas else {}
     return Outcome(placement.as_variables(plan, new.leaves), blueprint.in_place(plan, counted), deltas), report
+
+
+def _norms(plan: Plan, grads: Flat, running: dict[str, Flag]) -> dict[str, jax.Array]:
+    """Each learner's gradient norm. That of a learner outside its phase is 0, so that it counts nowhere."""
+    # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
+    grads = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
+    return {name: jnp.where(runs, norm(_own(plan, name, grads).values()), 0) for name, runs in running.items()}
 
 
 def _own(plan: Plan, name: str, values: Flat) -> Flat:

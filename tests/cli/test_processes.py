@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from scripts.kill_and_resume import check, finish, start
+from scripts.kill_and_resume import ROOT, check, finish, start
 
 
 def test_kills_and_signals_change_nothing(tmp_path):
@@ -41,3 +41,13 @@ def test_help_does_not_load_jax():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "train" in result.stdout
     assert "jax" not in result.stderr
+
+
+def test_a_program_that_forgets_to_close_still_gets_its_checkpoint(tmp_path):
+    program = (
+        "import learners, numpy; learner = learners.CompositeLearner('diffusion');"
+        "variables = {'params': {'w': numpy.ones(10**6, 'float32')}};"
+        f"learners.Checkpointer({str(tmp_path)!r}, learner).save(variables, learner.init(variables))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]

@@ -1,5 +1,6 @@
 import inspect
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -57,13 +58,12 @@ def test_equals_plain_optax_beside_another_learner(name):
     expected, _ = run_optax(tx, {"a": tree["a"], "b": tree["b"]}, 4, **extra)
     assert_close([variables["params"][key] for key in "ab"], expected, 1e-4)
 
-    def types(tree):
-        return jax.tree.structure(tree), [(x.shape, x.dtype, x.weak_type) for x in jax.tree.leaves(tree)]
-
     for dtype in (jnp.float32, jnp.bfloat16):
         variables = {"params": optax.tree.cast(tree, dtype)}
         state = jax.eval_shape(learner.init, variables)
-        assert types(jax.eval_shape(learner.update, variables, state, tree, value=1.5)[:2]) == types((variables, state))
+        after = jax.eval_shape(learner.update, variables, state, tree, value=1.5)[:2]
+        chex.assert_trees_all_equal_shapes_and_dtypes(after, (variables, state))
+        assert not any(x.weak_type for x in jax.tree.leaves((state, after)))
 
 
 @pytest.mark.parametrize("name", sorted({*registry.REFUSED, *NEED_FUNCTIONS, "lbfgs"}))
