@@ -10,6 +10,7 @@ os.environ.update(
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The tests' time goes to compiling tiny programs, so machine code is left unoptimised. The HLO is the same.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/devices.py
 os.environ["COLUMNS"] = "200"  # so that tables do not wrap
 
 import jax

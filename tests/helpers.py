@@ -57,21 +57,32 @@ def run_optax(tx, tree, steps, state=None, first=0, **kwargs):
 
 
 def plain(tree):
+    """The leaves as NumPy arrays, by their paths."""
+
     def one(x):
         is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return np.asarray(jax.random.key_data(x) if is_key else x)
 
-    return [one(x) for x in jax.tree.leaves(tree)]
+    return {jax.tree_util.keystr(path): one(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def pairs(actual, expected):
+    """The leaves of two trees, which must have the same paths and shapes. Static metadata may differ."""
+    actual, expected = plain(actual), plain(expected)
+    assert expected, "there is nothing to compare"
+    shapes, expected_shapes = ({path: x.shape for path, x in tree.items()} for tree in (actual, expected))
+    assert shapes == expected_shapes, f"{shapes} != {expected_shapes}"
+    return [(path, actual[path], expected[path]) for path in expected]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    for a, b in zip(plain(actual), plain(expected), strict=True):
-        np.testing.assert_allclose(np.float64(a), np.float64(b), rtol=tolerance, atol=tolerance, equal_nan=False)
+    for path, a, b in pairs(actual, expected):
+        np.testing.assert_allclose(np.float64(a), np.float64(b), tolerance, tolerance, equal_nan=False, err_msg=path)
 
 
 def assert_identical(actual, expected):
-    for a, b in zip(plain(actual), plain(expected), strict=True):
-        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+    for path, a, b in pairs(actual, expected):
+        assert (a.dtype, a.tobytes()) == (b.dtype, b.tobytes()), f"{path}: {a!r} is not {b!r}"
 
 
 def mesh_of(kind=AxisType.Auto, **sizes):

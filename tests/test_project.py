@@ -1,6 +1,7 @@
 import ast
 import doctest
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -12,10 +13,12 @@ import pytest
 from flax import nnx
 
 import learners
+from tests.helpers import assert_close, assert_identical
 from tests.models import LinenNet, NnxNet, X, as_linen, linen_loss
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = [
     "errors",
     "matrix",
@@ -27,7 +30,9 @@ LAYERS = [
     "adapters",
     "checkpoint",
     "tpu",
+    "__init__",
     "cli",
+    "__main__",
 ]
 
 
@@ -50,24 +55,53 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tmp_path, monkeypat
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["learner", "core.averages"])
-def test_the_docstrings_examples(module):
-    results = doctest.testmod(importlib.import_module(f"learners.{module}"))
+@pytest.mark.parametrize("path", [path for path in SOURCES if ">>>" in path.read_text()], ids=lambda path: path.stem)
+def test_the_docstrings_examples(path):
+    results = doctest.testmod(importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)))
     assert (results.failed, results.attempted > 0) == (0, True)
 
 
+def layer_of(module):
+    """The position in LAYERS of a module such as `core.plan`. One that is not listed is an error."""
+    fits = [layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")]
+    assert fits, f"Add {module} to LAYERS."
+    return LAYERS.index(max(fits, key=len))
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
 def test_imports_run_one_way():
-    for path in (ROOT / "learners").rglob("*.py"):
-        if (layer := path.relative_to(ROOT / "learners").parts[0].removesuffix(".py")) not in LAYERS:
-            continue
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        for top, *rest in (name.split(".") for name in imported):
-            assert "_src" not in rest, path
-            assert top != "learners" or LAYERS.index(rest[0] if rest else "cli") <= LAYERS.index(layer), path
-            assert layer not in ("core", "matrix") or top not in ("flax", "orbax", "yaml", "rich"), path
+    for path in SOURCES:
+        module = ".".join(path.relative_to(ROOT / "learners").with_suffix("").parts)
+        layer = layer_of(module)
+        for name in imports_of(path):
+            top, _, rest = name.partition(".")
+            assert "_src" not in name.split("."), path
+            if top == "learners":
+                exported = rest in ("", *learners.__all__)
+                assert layer_of("__init__" if exported else rest) <= layer, f"{module} imports {name}"
+            if module.startswith(("core.", "matrix.")):
+                assert top not in ("flax", "orbax", "yaml", "rich"), f"{module} imports {name}"
 
 
-def test_every_export_exists_and_is_documented():
-    assert all(getattr(learners, name).__doc__ for name in learners.__all__)
+@pytest.mark.parametrize("name", learners.__all__)
+def test_every_export_has_a_docstring_in_its_source(name):
+    # Not `__doc__`, which dataclasses and named tuples make up.
+    (definition,) = ast.parse(inspect.getsource(getattr(learners, name))).body
+    assert ast.get_docstring(definition)
+
+
+def test_the_comparisons_see_structure_and_shape():
+    one = np.ones(2, np.float32)
+    for compare in (assert_close, assert_identical):
+        compare({"a": [one]}, {"a": [one]})
+        for other in ({"b": [one]}, {"a": one}, [one], {"a": [one[0]]}, {"a": [one[None]]}, {"a": [2 * one]}, {}):
+            with pytest.raises(AssertionError):
+                compare({"a": [one]}, other)

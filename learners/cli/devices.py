@@ -1,6 +1,7 @@
 """From command-line options to a mesh, across one host or several."""
 
 import math
+import os
 from typing import NamedTuple
 
 import jax
@@ -24,8 +25,7 @@ def start(mesh: str | None, simulate: bool, cluster: Cluster) -> Mesh | None:
     if simulate:
         if sizes is None or count % hosts:
             raise ConfigError("--simulate needs a --mesh whose devices divide evenly among the processes.")
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", count // hosts)
+        _simulate(count // hosts)
     if cluster.detect or cluster != Cluster(None, None, None, False):
         _join(cluster)
     if sizes is None:
@@ -36,6 +36,14 @@ def start(mesh: str | None, simulate: bool, cluster: Cluster) -> Mesh | None:
             "Change the mesh, or add --simulate to try it on the CPU."
         )
     return make_mesh(sizes, jax.devices()[:count])
+
+
+def _simulate(devices: int) -> None:
+    # A device that waits in a collective blocks a thread, and it may wait in several at once. With XLA's default of
+    # one thread for each device or core, none may be left to run the device that all the others are waiting for.
+    os.environ.setdefault("PJRT_NPROC", str(max(32, 4 * devices)))
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
 
 
 def _join(cluster: Cluster) -> None:

@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.core import metrics
-from tests.helpers import *
-from tests.models import *
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, both_meshes, compilations, mesh_of, put, single
+from tests.models import LinenNet, NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 MOMENTUM = {"name": "sgd", "learning_rate": 0.1, "momentum": 0.9}
 FULL = {"own": {"lookahead": {"period": 2}}, "averages": {"ema": {"decay": 0.5}}, "clip_global_norm": 1}
@@ -63,7 +63,10 @@ def test_a_frozen_backbone_keeps_its_statistics_but_draws_new_masks(how):
         nnx.jit(how)(model, optimizer, batch)
         masks.add(tuple(nnx.clone(model).dropout(jnp.ones(32)).tolist()))
     assert len(masks) == 3
-    assert_identical([as_linen(model)["batch_stats"], model.stem], [before["batch_stats"], before["params"]["stem"]])
+    assert_identical(
+        [as_linen(model)["batch_stats"], as_linen(model)["params"]["stem"]],
+        [before["batch_stats"], before["params"]["stem"]],
+    )
     assert optimizer.eval_model(model, average="ema").dropout.rngs.count[...] == 3
 
 
@@ -103,8 +106,8 @@ def test_lora_trains_alone():
     kernel = model.kernel[...]
     grads = nnx.grad(nnx_loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, X)
     optimizer.update(model, grads)
-    assert_identical(model.kernel, kernel)
-    assert_close(model.lora.lora_b, jax.tree.map(jnp.negative, grads["lora"]["lora_b"]))
+    assert_identical(model.kernel[...], kernel)
+    assert_close(model.lora.lora_b[...], -grads["lora"]["lora_b"][...])
 
 
 def test_parameters_still_train_under_nnx_transforms_and_sown_values():
@@ -182,7 +185,8 @@ def test_batch_statistics_are_estimated_anew():
 
     model, batches = NnxNet(), [X, 3 * X[:4] + 1]
     outputs = [np.asarray(model.stem(batch)) for batch in batches]
-    expected = [np.average([f(out, axis=0) for out in outputs], axis=0, weights=[8, 4]) for f in (np.mean, np.var)]
+    mean, var = (np.average([f(out, axis=0) for out in outputs], axis=0, weights=[8, 4]) for f in (np.mean, np.var))
+    expected = {"norm": {"mean": mean, "var": var}}
     variables, optimizer = as_linen(model), learners.Optimizer(model, single())
     assert_close(learners.reestimate_batch_stats(variables, forward, iter(batches))["batch_stats"], expected, 1e-4)
     learners.reestimate_batch_stats(model, lambda model, batch: model(batch), batches, learner=optimizer)

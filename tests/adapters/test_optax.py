@@ -5,8 +5,8 @@ import pytest
 from flax import nnx
 
 import learners
-from tests.helpers import *
-from tests.models import *
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, run_optax, single
+from tests.models import NnxNet, X, as_linen, nnx_loss
 
 TREE = random_tree(a=(3, 3), b=(3,), c=(2,))
 SCHEDULE = {"init_value": 0.1, "end_value": 0.0, "transition_steps": 20}
@@ -22,7 +22,8 @@ def test_as_optax_gives_exact_deltas():
 
 def test_as_optax_equals_update_and_serves_nnx():
     learner = single(ADAM, {"lookahead": {"period": 2}}, averages={"ema": {"decay": 0.5}}, clip_global_norm=1)
-    assert_close(run_optax(learner.as_optax(), TREE, 5), run(learner, {"params": TREE}, 5))
+    variables, state = run(learner, {"params": TREE}, 5)
+    assert_close(run_optax(learner.as_optax(), TREE, 5), (variables["params"], state))
     ours, theirs = NnxNet(), NnxNet()
     for model, tx in ((ours, single(SGD).as_optax()), (theirs, optax.sgd(1.0))):
         nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.grad(nnx_loss)(model, X))
@@ -81,7 +82,7 @@ def test_an_adopted_state_goes_on_the_same(tx, config):
     tree, opt_state = run_optax(tx, TREE, 5)
     state = learner.adopt({"params": tree}, opt_state)
     assert state.step == 5
-    assert_close(run(learner, {"params": tree}, 5, state, first=5)[0], run_optax(tx, TREE, 10)[0])
+    assert_close(run(learner, {"params": tree}, 5, state, first=5)[0]["params"], run_optax(tx, TREE, 10)[0])
 
 
 def test_a_state_that_does_not_fit_is_not_adopted():

@@ -12,8 +12,19 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.checkpoint.checksums import checksums
 from learners.checkpoint.store import Store
-from tests.helpers import *
-from tests.models import *
+from tests.helpers import (
+    ADAM,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    mesh_of,
+    params,
+    put,
+    random_tree,
+    run,
+    single,
+)
+from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 RATE = {"name": "cosine_decay_schedule", "init_value": 0.1, "decay_steps": 20}
 RICH = {
@@ -58,7 +69,7 @@ def test_new_hyperparameters_apply_to_the_old_moments(tmp_path):
     chain = [{"name": "clip", "max_delta": 9}, {"name": "adamw", "learning_rate": RATE | {"init_value": 0}}]
     changed = single(chain, clip_global_norm=1)
     restored = restore(tmp_path, changed, params(w=0))
-    assert_identical(restored.state, state)
+    assert_identical(jax.tree.leaves(restored.state), jax.tree.leaves(state))  # Adam is now the second stage
     assert_identical(run(changed, restored.variables, 1, restored.state)[0], restored.variables)
 
 

@@ -8,7 +8,7 @@ import learners
 from learners.checkpoint.manifest import describe
 from learners.checkpoint.migration import variable_slot
 from learners.core import blueprint
-from tests.helpers import *
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single
 
 TREE = params(a=[1, 2], b=[3, 4])
 A_ALONE = [{"match": "b", "update": "none"}, {"learner": "main"}]
@@ -56,7 +56,7 @@ def test_a_clip_in_the_chain_still_spans_all_cohorts(tmp_path):
     old, new, tree = single(chain, rules=A_ALONE), single(chain), params(a=0, b=0)
     restored = carry(tmp_path, old.update(tree, old.init(tree), {"a": 0.0})[:2], old, new)
     assert len(restored.state.plan.cohorts) == 1
-    assert_close(new.update(restored.variables, restored.state, {"a": 3.0, "b": 4.0})[0], [-0.6, -0.8])
+    assert_close(new.update(restored.variables, restored.state, {"a": 3.0, "b": 4.0})[0], params(a=-0.6, b=-0.8))
 
 
 DECAYING = ADAM | {

@@ -5,7 +5,7 @@ import pytest
 
 import learners
 from learners.config import files
-from tests.helpers import *
+from tests.helpers import assert_close, random_like, random_tree, run
 
 LAYERS = ["stem", "blocks/0", "blocks/1", "head", "actor/0", "critic/0", "generator/0", "discriminator/0"]
 OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:]}

@@ -9,7 +9,7 @@ import yaml
 import learners
 from learners.config import files
 from learners.config.schema import json_schema
-from tests.helpers import *
+from tests.helpers import ADAM, SGD, assert_close, random_tree, run, run_optax, single
 
 
 def rates(schedule, steps, **config):
@@ -63,7 +63,7 @@ def test_any_hyperparameter_follows_a_schedule():
         optax.inject_hyperparams(optax.adamw)(**{name: optax.linear_schedule(**x) for name, x in values.items()}),
     )
     tree = random_tree(w=(6,))
-    assert_close(run(learner, {"params": tree}, 10)[0], run_optax(tx, tree, 10)[0])
+    assert_close(run(learner, {"params": tree}, 10)[0]["params"], run_optax(tx, tree, 10)[0])
 
 
 LINE = {"name": "linear_schedule", "init_value": 0.5, "end_value": 0.9, "transition_steps": 5}

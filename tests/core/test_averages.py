@@ -5,7 +5,7 @@ import pytest
 
 import learners
 from learners.config import schedules
-from tests.helpers import *
+from tests.helpers import assert_close, assert_identical, params, single
 
 
 def follow(average, values, start=0.0, dtype=jnp.float32):
@@ -85,7 +85,7 @@ def test_an_off_step_does_no_averaging_work():
 def test_the_free_functions():
     new, old = {"w": jnp.ones(2), "n": 7}, {"w": jnp.zeros(2, jnp.bfloat16), "n": 0}
     periodic = jax.jit(lambda steps: learners.periodic_incremental_update(new, old, steps, 2, 0.25))
-    assert_identical(periodic(4), [jnp.int32(7), jnp.full(2, 0.25, jnp.bfloat16)])
+    assert_identical(periodic(4), {"n": jnp.int32(7), "w": jnp.full(2, 0.25, jnp.bfloat16)})
     assert_close(periodic(5), old)
     assert_close([learners.delayed_update(new, old, steps, 3) for steps in (2, 3)], [old, new])
     with pytest.raises(ValueError, match="update_period"):

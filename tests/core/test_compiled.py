@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from scripts import workloads
-from tests.helpers import *
+from tests.helpers import ADAM, single
 
 TREE = workloads.transformer(1, 256)
 SIZE = 4 * sum(x.size for x in jax.tree.leaves(TREE))

@@ -5,7 +5,19 @@ import optax
 import pytest
 
 import learners
-from tests.helpers import *
+from tests.helpers import (
+    ADAM,
+    SGD,
+    assert_close,
+    assert_identical,
+    compilations,
+    params,
+    random_like,
+    random_tree,
+    run,
+    run_optax,
+    single,
+)
 
 WARMUP = {"init_value": 0.0, "peak_value": 0.05, "warmup_steps": 5, "decay_steps": 40}
 EVERYTHING = {
@@ -56,7 +68,7 @@ def test_a_composite_equals_its_parts():
     }
     tx = optax.chain(optax.clip_by_global_norm(2), optax.partition(parts, {"w1": "a", "w2": "a", "b": "b"}))
     tree = random_tree(w1=(3, 4), w2=(4,), b=(5,))
-    assert_close(run(learner, {"params": tree}, 60)[0], run_optax(tx, tree, 60)[0])
+    assert_close(run(learner, {"params": tree}, 60)[0]["params"], run_optax(tx, tree, 60)[0])
 
 
 def test_one_compilation_with_donation_and_an_equal_learner():
@@ -176,7 +188,7 @@ def test_rate_scales():
     learner = single(lr_scales=scales, rules=[{"match": "blocks/3", "update": "none"}, {"learner": "main"}])
     variables = {"params": {"blocks": [jnp.zeros(())] * 4, "head": jnp.zeros(()), "stack": jnp.zeros((2, 3))}}
     new, _, _ = learner.update(variables, learner.init(variables), jax.tree.map(lambda x: x - 1, variables["params"]))
-    assert_close(new, [1.25, 0.25, 0.5, 0, 10, jnp.array([[0.25, 0.5, 1]] * 2)])
+    assert_close(new["params"], {"blocks": [1.25, 0.25, 0.5, 0], "head": 10, "stack": jnp.array([[0.25, 0.5, 1]] * 2)})
 
 
 def test_lookahead():
@@ -186,7 +198,7 @@ def test_lookahead():
         fast, state = variables, learner.init(variables)
         for pair in expected:
             fast, state, _ = learner.update(fast, state, {"w": 1.0})
-            assert_close((fast, learner.eval_variables(fast, state)), pair)
+            assert_close((fast, learner.eval_variables(fast, state)), [params(w=w) for w in pair])
 
 
 def test_lookahead_equals_optax():
@@ -198,7 +210,7 @@ def test_lookahead_equals_optax():
         updates, opt_state = tx.update(random_like(tree, step + 1), opt_state, pair)
         pair = optax.apply_updates(pair, updates)
     variables, state = run(learner, {"params": tree}, 11)
-    assert_close((variables, learner.eval_variables(variables, state)), pair)
+    assert_close((variables, learner.eval_variables(variables, state)), [{"params": each} for each in pair])
 
 
 @pytest.mark.parametrize(
@@ -209,7 +221,7 @@ def test_a_state_update_reaches_every_copy(optimizer, own):
     learner, variables = single(optimizer, own), {"params": {"w": jnp.ones((), jnp.bfloat16)}}
     variables, state, _ = learner.update(variables, learner.init(variables), {"w": 1.0}, state_updates=params(w=3))
     variables, state, _ = learner.update(variables, state, {"w": 0.0})
-    assert_close((variables, learner.eval_variables(variables, state)), (3, 3))
+    assert_close((variables, learner.eval_variables(variables, state)), [params(w=3)] * 2)
 
 
 def test_half_precision():
@@ -217,7 +229,7 @@ def test_half_precision():
     variables = {"params": {"w": jnp.ones(2, jnp.bfloat16)}}
     learner = single(ADAM | {"b2": b2})
     new, state, _ = learner.update(variables, learner.init(variables), variables["params"])
-    assert_close(new, jnp.full(2, 0.9), 2e-3)
+    assert_close(new["params"]["w"], jnp.full(2, 0.9), 2e-3)
     assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"int32", "float32"}
 
     _, state = run(single(ADAM, {"state_dtype": "bfloat16"}), params(w=[1, 2]), 2)
@@ -228,7 +240,7 @@ def test_half_precision():
         new, state = variables, learner.init(variables)
         for _ in range(100):
             new, state, _ = learner.update(new, state, variables["params"])
-        assert_identical(new, jnp.full(2, expected, jnp.bfloat16))
+        assert_identical(new["params"]["w"], jnp.full(2, expected, jnp.bfloat16))
 
 
 def test_requested_metrics():

@@ -8,7 +8,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import *
+from tests.helpers import SGD, assert_close, params, random_tree, run, run_optax, single
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -56,7 +56,7 @@ def test_equals_plain_optax_beside_another_learner(name):
     tx = getattr(optax if hasattr(optax, name) else optax.contrib, name)(**theirs)
     extra = {"value": jnp.float32(1.5)} if any(word in name for word in ("polyak", "momo", "plateau")) else {}
     expected, _ = run_optax(tx, {"a": tree["a"], "b": tree["b"]}, 4, **extra)
-    assert_close([variables["params"][key] for key in "ab"], expected, 1e-4)
+    assert_close({key: variables["params"][key] for key in "ab"}, expected, 1e-4)
 
     for dtype in (jnp.float32, jnp.bfloat16):
         variables = {"params": optax.tree.cast(tree, dtype)}
@@ -92,7 +92,7 @@ def test_schedule_free_in_a_chain_gives_its_evaluation_weights():
     tree = random_tree(a=(5,), b=(2,))
     variables, state = run(learner, {"params": tree}, 8)
     live, opt_state = run_optax(optax.chain(optax.clip(0.5), optax.contrib.schedule_free_adamw(0.1)), tree["a"], 8)
-    expected = [optax.contrib.schedule_free_eval_params(opt_state[1], live), variables["params"]["b"]]
+    expected = params(a=optax.contrib.schedule_free_eval_params(opt_state[1], live), b=variables["params"]["b"])
     assert_close(learner.eval_variables(variables, state), expected)
 
 

@@ -6,7 +6,17 @@ from flax import linen
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import *
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    both_meshes,
+    collectives,
+    mesh_of,
+    params,
+    put,
+    random_tree,
+    single,
+)
 
 VARIABLES = {"params": random_tree(w=(3,)), "stats": {"calls": jnp.zeros(())}}
 X = random_tree(1, x=(16, 3))["x"]
@@ -28,8 +38,10 @@ def test_microbatches_equal_the_whole_batch(mask, calls):
     batch = {"x": X, "mask": jnp.float32(mask), "temperature": 1.0}
     new, _, metrics = step(4, batch)
     x, w = np.asarray(X)[mask], np.asarray(VARIABLES["params"]["w"])
-    assert_close(new["params"], w - 2 * x.T @ (x @ w) / len(x))
-    assert_close([metrics["loss"], metrics["mean"], new["stats"]], [np.mean((x @ w) ** 2), np.mean(x @ w), calls])
+    assert_close(new["params"]["w"], w - 2 * x.T @ (x @ w) / len(x))
+    assert_close(
+        [metrics["loss"], metrics["mean"], new["stats"]["calls"]], [np.mean((x @ w) ** 2), np.mean(x @ w), calls]
+    )
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -9,7 +9,7 @@ from flax import linen, nnx
 from flax.core import FrozenDict
 
 import learners
-from tests.helpers import *
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, run, single
 
 TREE = {"params": {"a": {"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}, "b": {"kernel": jnp.ones((2, 2))}}}
 REST = {"learner": "main"}
@@ -108,7 +108,7 @@ def test_global_and_own_clips(whole, each, expected):
     learner = learners.CompositeLearner({"rules": rules, "learners": {"a": own, "b": own}, "clip_global_norm": whole})
     variables = params(a=0, b=0)
     new, _, metrics = learner.update(variables, learner.init(variables), {"a": 3.0, "b": 4.0})
-    assert_close(new, expected)
+    assert_close(new, params(a=expected[0], b=expected[1]))
     assert [metrics[name] for name in ("grad_norm", "a/grad_norm", "b/grad_norm", "a/learning_rate")] == [5, 3, 4, 1]
 
 
@@ -140,7 +140,7 @@ def test_integer_parameters_skip_the_optimizer():
     new, _, _ = learner.step(
         lambda v, *_: v["params"]["w"] * v["params"]["index"].sum(), variables, learner.init(variables)
     )
-    assert_close(new, [jnp.arange(3), 0.9])
+    assert_close(new, params(index=[0, 1, 2], w=0.9))
 
 
 def test_axlearns_softmax_figures():
@@ -150,7 +150,7 @@ def test_axlearns_softmax_figures():
         lambda v, *_: -jax.nn.log_softmax(v["params"]["v"])[1], variables, learner.init(variables)
     )
     assert_close([metrics["loss"], metrics["grad_norm"]], [1.412078, 1.0093285], 1e-6)
-    assert_close(new, jnp.array([-0.00896288, 1.0756264, 1.9337528, -3.0004163]), 1e-6)
+    assert_close(new, params(v=[-0.00896288, 1.0756264, 1.9337528, -3.0004163]), 1e-6)
 
 
 def test_axlearns_trajectory():
@@ -196,6 +196,6 @@ def test_hyperparameters_come_from_the_learner_not_from_the_state():
     variables = params(w=0)
     state = single(ADAM).init(variables)
     new, _, _ = single(ADAM | {"learning_rate": 0.5}).update(variables, state, {"w": 1.0})
-    assert_close(new, -0.5)
+    assert_close(new, params(w=-0.5))
     with pytest.raises(learners.ConfigError, match="keeps other state for: main"):
         single({"name": "adamax", "learning_rate": 0.1}).update(variables, state, {"w": 1.0})

@@ -6,7 +6,19 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import *
+from tests.helpers import (
+    ADAM,
+    assert_close,
+    both_meshes,
+    compilations,
+    is_split_as,
+    mesh_of,
+    put,
+    random_like,
+    random_tree,
+    run,
+    single,
+)
 
 EMA = {"ema": {"decay": 0.9}}
 TREE = {"params": random_tree(w=(16, 8), v=(8, 24), b=(8,))}

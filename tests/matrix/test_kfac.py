@@ -9,8 +9,20 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import *
-from tests.models import *
+from tests.helpers import (
+    SGD,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    compilations,
+    mesh_of,
+    plain,
+    put,
+    random_like,
+    random_tree,
+    single,
+)
+from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 PLAIN = {"damping": 0.1, "kl_clip": None, "inverse_period": 1}
 LAYERS = [{"match": "norm/.*", "learner": "rest"}, {"learner": "main"}]
@@ -110,7 +122,7 @@ DENSE = {"params": random_tree(kernel=(4, 2), bias=(2,))}
 def test_running_factors_stale_eigenpairs_a_new_damping_and_kl_clip():
     damping = {"name": "multi_step", "init_value": 0.4, "factor": 0.5, "milestones": [1, 3]}
     learner = kfac(0.1, damping=damping, factor_decay=0.8, inverse_period=2, kl_clip=1e-3)
-    variables, state = DENSE, learner.init(DENSE)
+    variables, state, running, used = DENSE, learner.init(DENSE), None, None
     for step, damping in enumerate([0.4, 0.2, 0.2, 0.1]):
         x = random_like(X, step)
         *batch, gradient = by_hand(x, variables["params"], 8)
@@ -193,7 +205,7 @@ def test_singular_factors_give_finite_updates(x):
     learner = kfac(damping=1e-4)
     new, state, metrics = learner.step(dense_loss, DENSE, learner.init(DENSE), x)
     assert metrics["skipped"] == 0
-    assert all(np.isfinite(leaf).all() for leaf in plain((new, state)))
+    assert all(np.isfinite(leaf).all() for leaf in plain((new, state)).values())
 
 
 @pytest.mark.parametrize(

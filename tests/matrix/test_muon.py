@@ -7,7 +7,19 @@ from optax.contrib import MuonDimensionNumbers as Axes
 
 import learners
 from learners.matrix import spread
-from tests.helpers import *
+from tests.helpers import (
+    assert_close,
+    both_meshes,
+    collectives,
+    is_split_as,
+    mesh_of,
+    put,
+    random_like,
+    random_tree,
+    run,
+    run_optax,
+    single,
+)
 
 MUON = {"name": "muon", "learning_rate": 0.02}
 
@@ -25,7 +37,7 @@ MUON = {"name": "muon", "learning_rate": 0.02}
 def test_equals_optax_on_matrices(arguments):
     tree = random_tree(embedding=(20, 6), wide=(6, 20), square=(6, 6), twin=(6, 6))
     expected, _ = run_optax(optax.contrib.muon(0.02, **arguments), tree, 4)
-    assert_close(run(single(MUON | arguments), {"params": tree}, 4)[0], expected, 1e-4)
+    assert_close(run(single(MUON | arguments), {"params": tree}, 4)[0]["params"], expected, 1e-4)
 
 
 def test_axes_say_what_the_matrices_are():
@@ -37,7 +49,7 @@ def test_axes_say_what_the_matrices_are():
     learner = single(MUON | {"stack_axis": 0, "muon_weight_dimension_numbers": entries})
     numbers = {"stacked": Axes(1, 2), "attention": Axes(0, (1, 2)), "conv": Axes((0, 1, 2), 3)}
     expected, _ = run_optax(optax.contrib.muon(0.02, muon_weight_dimension_numbers=numbers), tree, 3)
-    assert_close(run(learner, {"params": tree}, 3)[0], expected, 1e-4)
+    assert_close(run(learner, {"params": tree}, 3)[0]["params"], expected, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +90,7 @@ def test_eight_devices_equal_one(kind, spec, count, state_axes):
     tree = random_tree(**{f"w{index}": (16, 8) for index in range(count)})
     compiled, args = compile_on(mesh_of(kind, x=4, y=2), spec, tree, single(MUON, sharding={"state_axes": state_axes}))
     variables, state, _ = compiled(*args)
-    assert_close(variables, run_optax(optax.contrib.muon(0.02), tree, 1)[0], 1e-4)
+    assert_close(variables["params"], run_optax(optax.contrib.muon(0.02), tree, 1)[0], 1e-4)
     assert is_split_as(variables["params"]["w0"], spec)
     assert is_split_as(state.learners["main"].optimizer[0][0].mu["w0"], P("x") if state_axes else spec)
 
@@ -90,7 +102,9 @@ def test_stacked_layers_in_bounded_chunks(spec, monkeypatch):
     compiled, args = compile_on(mesh_of(x=4, y=2), spec, tree, single(MUON | {"stack_axis": 0}))
     numbers = dict.fromkeys(tree, Axes(1, 2))
     assert_close(
-        compiled(*args)[0], run_optax(optax.contrib.muon(0.02, muon_weight_dimension_numbers=numbers), tree, 1)[0], 1e-4
+        compiled(*args)[0]["params"],
+        run_optax(optax.contrib.muon(0.02, muon_weight_dimension_numbers=numbers), tree, 1)[0],
+        1e-4,
     )
     assert collectives(compiled).count("all-to-all") >= 6
 

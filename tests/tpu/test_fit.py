@@ -5,7 +5,7 @@ import pytest
 import learners
 from learners.cli.tasks import digits, text
 from scripts.workloads import shapes, transformer
-from tests.helpers import *
+from tests.helpers import ADAM, single
 
 needs_tpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the `tpu` extra")
 pytestmark = pytest.mark.xdist_group("libtpu")  # one process at a time may load it

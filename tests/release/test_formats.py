@@ -1,6 +1,6 @@
 """A checkpoint of every format version must stay readable. The stored ones are never written again.
 
-For a new version, run `python -m tests.checkpoint.test_formats` and commit what it writes.
+For a new version, run `python -m tests.release.test_formats` and commit what it writes.
 """
 
 import json
