@@ -7,50 +7,60 @@ if TYPE_CHECKING:
     from learners.adapters.linen import TrainState as TrainState
     from learners.adapters.nnx import Optimizer as Optimizer
     from learners.adapters.statistics import reestimate_batch_stats as reestimate_batch_stats
-    from learners.adapters.task import Task as Task
     from learners.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from learners.checkpoint.checkpointer import Restored as Restored
+    from learners.checkpoint.report import MigrationReport as MigrationReport
     from learners.checkpoint.weights import load_variables as load_variables
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
-    from learners.core.averages import delayed_update as delayed_update
-    from learners.core.averages import periodic_incremental_update as periodic_incremental_update
-    from learners.core.gradients import Loss as Loss
-    from learners.core.state import LearnerState as LearnerState
+    from learners.core.parts.averages import delayed_update as delayed_update
+    from learners.core.parts.averages import periodic_incremental_update as periodic_incremental_update
+    from learners.core.updating.inputs import Loss as Loss
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
+    from learners.jobs.task import Task as Task
     from learners.learner import CompositeLearner as CompositeLearner
+    from learners.reports.explanation import Explanation as Explanation
     from learners.tpu.fit import fit as fit
+    from learners.tpu.report import FitReport as FitReport
+    from learners.variables.state import LearnerState as LearnerState
+
+__version__ = "0.1.0"
 
 # Imported on first use: JAX and Orbax take seconds to load, which `learners --help` should not wait for.
-_HOMES = {
+_MODULES = {
     "CheckpointError": "errors",
     "Checkpointer": "checkpoint.checkpointer",
     "CompositeLearner": "learner",
     "Config": "config.schema",
     "ConfigError": "errors",
-    "LearnerState": "core.state",
-    "Loss": "core.gradients",
+    "Explanation": "reports.explanation",
+    "FitReport": "tpu.report",
+    "LearnerState": "variables.state",
+    "Loss": "core.updating.inputs",
+    "MigrationReport": "checkpoint.report",
     "Optimizer": "adapters.nnx",
-    "Task": "adapters.task",
+    "Restored": "checkpoint.checkpointer",
+    "Task": "jobs.task",
     "TrainState": "adapters.linen",
-    "delayed_update": "core.averages",
+    "delayed_update": "core.parts.averages",
     "fit": "tpu.fit",
     "load_config": "config.load",
     "load_variables": "checkpoint.weights",
-    "periodic_incremental_update": "core.averages",
+    "periodic_incremental_update": "core.parts.averages",
     "reestimate_batch_stats": "adapters.statistics",
     "register": "config.registry",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'learners' has no attribute '{name}'")
-    value = globals()[name] = getattr(importlib.import_module(f"learners.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"learners.{_MODULES[name]}"), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

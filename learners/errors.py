@@ -20,7 +20,8 @@ def nearest(word: object, candidates: Iterable[str], cutoff: float = 0.0) -> str
 def suggest(word: object, candidates: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or lists them when none is near."""
     names = list(candidates)
-    if match := nearest(word, names, cutoff=0.55):
+    match = nearest(word, names, cutoff=0.55)
+    if match:
         return f"Did you mean '{match}'?"
     return f"Valid names: {listing(names, limit=16)}." if names else "There are none."
 

@@ -243,7 +243,7 @@ def compile_for_tpu(title, topology, sides, tree, spec):
         compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
         hlo, temporaries = compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
         cycles = tpu.estimated_cycles(hlo, trips=5)  # the only loop is Newton-Schulz
-        counts = {kind: found["count"] for kind, found in tpu.collectives(hlo).items()}
+        counts = {kind: found.count for kind, found in tpu.collectives(hlo).items()}
         print(f"  {name:<8}{cycles / 1e6:8.2f}M cycles, temporaries {temporaries / 1e6:.1f} MB, {counts}")
 
 

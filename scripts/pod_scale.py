@@ -24,11 +24,11 @@ SETUPS = {
 def row(model, tpu, setup):
     learner, averages = SETUPS[setup]
     config = {"rules": [{"learner": "all"}], "learners": {"all": learner}, "averages": averages, "clip_global_norm": 1}
-    facts = learners.fit(config, {"params": llama(model)}, tpu=tpu).to_dict()
-    parts = facts["bytes"]
+    report = learners.fit(config, {"params": llama(model)}, tpu=tpu)
+    parts = report.bytes
     state = parts["learner all"] + parts.get("average ema", 0)
-    found = ", ".join(f"{x['count']} {kind} ≤ {size(x['largest_bytes'])}" for kind, x in facts["collectives"].items())
-    sizes = (parts["variables"], state, parts["temporaries"], facts["total_bytes"])
+    found = ", ".join(f"{x.count} {kind} ≤ {size(x.largest_bytes)}" for kind, x in report.collectives.items())
+    sizes = (parts["variables"], state, parts["temporaries"], report.total_bytes)
     print("|", " | ".join([model, tpu, setup, *map(size, sizes), found]), "|", flush=True)
 
 

@@ -19,21 +19,10 @@ from tests.models import LinenNet, NnxNet, X, as_linen, linen_loss
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
-LAYERS = [
-    "errors",
-    "matrix",
-    "config",
-    "core",
-    "variables",
-    "reports",
-    "learner",
-    "adapters",
-    "checkpoint",
-    "tpu",
-    "__init__",
-    "cli",
-    "__main__",
-]
+LAYERS = """
+    errors optimizers config core core.placing core.parts core.planning core.updating variables reports adapters.optax
+    learner adapters jobs checkpoint tpu __init__ cli __main__
+""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,6 +31,8 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tmp_path, monkeypat
     scope = {"jax": jax, "jnp": jnp, "np": np, "optax": optax, "nnx": nnx, "learners": learners}
     scope |= {"model": LinenNet(), "net": NnxNet(), "variables": as_linen(NnxNet()), "batch": X, "loss_fn": linen_loss}
     for language, code in re.findall(r"```(python|yaml)\n(.*?)```", page.read_text(), re.DOTALL):
+        if code.startswith("# learners/"):
+            continue  # a file of the package: see test_new_part.py
         if language == "python":
             exec(compile(code, page.name, "exec"), scope)
         else:
@@ -87,7 +78,7 @@ def test_imports_run_one_way():
             if top == "learners":
                 exported = rest in ("", *learners.__all__)
                 assert layer_of("__init__" if exported else rest) <= layer, f"{module} imports {name}"
-            if module.startswith(("core.", "matrix.")):
+            if module.startswith(("core.", "optimizers.")):
                 assert top not in ("flax", "orbax", "yaml", "rich"), f"{module} imports {name}"
 
 

@@ -1,1 +1,1 @@
-"""`TrainState` for Linen, `Optimizer` for NNX, and what serves both."""
+"""`TrainState` for Linen, `Optimizer` for NNX, and plain optax."""

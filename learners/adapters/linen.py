@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from flax.training import train_state
+from jax.typing import ArrayLike
 
-from learners.core import metrics as core_metrics
-from learners.core.plan import FP8, PARAMS
-from learners.core.state import LearnerState
+from learners.core.plan import FP8, PARAMS, PyTree
+from learners.core.updating import metrics as core_metrics
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Names
+from learners.variables.state import LearnerState
 
 _OWN_METRICS = 64
 _NAME_BYTES = 2048
@@ -26,13 +27,13 @@ class _Packed(NamedTuple):
     second compilation, and break `scan`, `out_shardings` and restoring into a new TrainState.
     """
 
-    values: Any
+    values: jax.Array
     """The learner's metrics in the plan's order, then the loss function's."""
-    names: Any
+    names: jax.Array | np.ndarray
     """The loss function's names in UTF-8, each ended by a zero."""
 
     @classmethod
-    def of(cls, state: LearnerState, metrics: Mapping[str, Any]) -> Self:
+    def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
         fixed = _fixed_names(state)
         own = sorted(metrics.keys() - {*fixed})
         text = "".join(f"{name}\0" for name in own).encode()
@@ -71,7 +72,7 @@ class TrainState(train_state.TrainState):
 
     tx: CompositeLearner = struct.field(pytree_node=False)  # type: ignore[assignment]
     opt_state: LearnerState  # type: ignore[assignment]
-    collections: Any
+    collections: PyTree
     """The variables other than `params`."""
     packed_metrics: _Packed
 
@@ -82,7 +83,7 @@ class TrainState(train_state.TrainState):
         apply_fn: Callable[..., Any],
         variables: Mapping[str, Any],
         learner: CompositeLearner,
-        shardings: Any = None,
+        shardings: PyTree = None,
         **fields: Any,
     ) -> Self:
         """`shardings` is passed on to `learner.init`, and `fields` are a subclass's own."""
@@ -96,7 +97,7 @@ class TrainState(train_state.TrainState):
         return self.tx
 
     @property
-    def variables(self) -> Any:
+    def variables(self) -> PyTree:
         """All collections, ready for `apply_fn`."""
         return type(self.collections)({**self.collections, PARAMS: self.params})
 
@@ -106,10 +107,11 @@ class TrainState(train_state.TrainState):
         return self.packed_metrics.unpack(self.opt_state)
 
     def apply_gradients(  # type: ignore[override]
-        self, *, grads: Any, state_updates: Any = None, only: Names | None = None, **kwargs: Any
+        self, *, grads: PyTree, state_updates: PyTree = None, only: Names | None = None, **kwargs: Any
     ) -> Self:
         """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to optax."""
-        if named := {name: kwargs.pop(name) for name in self.collections if name in kwargs}:
+        named = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
+        if named:
             state_updates = {**(state_updates or {}), **named}
         if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
             grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
@@ -122,7 +124,7 @@ class TrainState(train_state.TrainState):
     def train_step(
         self,
         loss_fn: LossFunction,
-        batch: Any = None,
+        batch: PyTree = None,
         *,
         key: jax.Array | None = None,
         only: Names | None = None,
@@ -134,10 +136,10 @@ class TrainState(train_state.TrainState):
             *self.tx.step(loss_fn, self.variables, self.opt_state, batch, key=key, only=only, **extra), fields
         )
 
-    def eval_variables(self, *, average: str | None = None) -> Any:
+    def eval_variables(self, *, average: str | None = None) -> PyTree:
         return self.tx.eval_variables(self.variables, self.opt_state, average=average)
 
-    def with_state(self, variables: Any, state: LearnerState, **fields: Any) -> Self:
+    def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
         """This TrainState around other variables and another learner state, such as from `reset` or `adopt`."""
         return self.replace(**_fields(variables, state) | {"packed_metrics": _Packed.blank(state)} | fields)
 
@@ -145,11 +147,13 @@ class TrainState(train_state.TrainState):
         fields = {name: value for name, value in kwargs.items() if name in self.__dataclass_fields__}
         return fields, {name: value for name, value in kwargs.items() if name not in fields}
 
-    def _after(self, variables: Any, state: LearnerState, metrics: dict[str, Any], fields: dict[str, Any]) -> Self:
+    def _after(
+        self, variables: PyTree, state: LearnerState, metrics: Mapping[str, ArrayLike], fields: dict[str, Any]
+    ) -> Self:
         return self.with_state(variables, state, packed_metrics=_Packed.of(state, metrics), **fields)
 
 
-def _fields(variables: Any, state: LearnerState) -> dict[str, Any]:
+def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
     others = type(variables)({name: tree for name, tree in variables.items() if name != PARAMS})
     # The step is copied, because one buffer cannot be donated twice.
     return {"step": jnp.copy(state.step), "params": variables[PARAMS], "collections": others, "opt_state": state}

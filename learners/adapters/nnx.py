@@ -1,37 +1,38 @@
 """An optimizer for NNX models, which changes them in place."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from learners.core.gradients import Loss, as_loss
 from learners.core.paths import names
-from learners.core.plan import FP8, PARAMS, Flat, Plan, by_collection
-from learners.core.state import LearnerState
+from learners.core.plan import FP8, PARAMS, Flat, Plan, PyTree, by_collection
+from learners.core.updating.inputs import Loss, as_loss
+from learners.core.updating.metrics import Metrics
 from learners.errors import ConfigError
-from learners.learner import CompositeLearner, LossFunction, Metrics, Names
+from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables.containers import Variables
+from learners.variables.state import LearnerState
 
 M = TypeVar("M", bound=nnx.Module)
-ModelLoss = Callable[[Any, Any], Loss | jax.Array]
+ModelLoss = Callable[[Any, PyTree], Loss | jax.Array]
 _Ties = tuple[tuple[str, str], ...]
 """Pairs of a further path to a shared variable, and the path that it is known by."""
 
 _SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)
 
 
-def _joined(path: Any) -> str:
+def _joined(path: Iterable[object]) -> str:
     return "/".join(map(str, path))
 
 
 def _find_ties(model: nnx.Module) -> _Ties:
     known = {id(node): _joined(path) for path, node in nnx.to_flat_state(nnx.state(model))}
     nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    pairs = (("/".join(names(at)), known.get(id(node))) for at, node in nodes if isinstance(node, nnx.Variable))
+    pairs = (("/".join(names(path)), known.get(id(node))) for path, node in nodes if isinstance(node, nnx.Variable))
     return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
 
 
@@ -42,7 +43,9 @@ class ModelView:
     """
 
     def __init__(self, model: nnx.Module, ties: _Ties = (), plan: Plan | None = None) -> None:
-        def late_cache(path: Any, node: Any) -> bool:  # such as attention's, made for sampling during training
+        def late_cache(
+            path: tuple[object, ...], node: object
+        ) -> bool:  # such as attention's, made for sampling during training
             return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.by_key
 
         self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
@@ -52,24 +55,24 @@ class ModelView:
         self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if _joined(x[0]) not in self._ties])
         self.split_state = [path for kind, path in self._whole.leaves if path in self._ties and kind != PARAMS]
 
-    def merge(self, variables: Any) -> Any:
+    def merge(self, variables: nnx.State) -> Any:
         """A new model around these variables."""
         flat = nnx.to_flat_state(self._untie(variables))
         nodes = {_joined(path): node for path, node in flat}
         state = nnx.from_flat_state([(path, nodes[self._ties.get(_joined(path), _joined(path))]) for path, _ in flat])
         return nnx.merge(self._graphdef, jax.tree.map(lambda x: x, self._others), state, copy=False)
 
-    def write(self, variables: Any) -> None:
+    def write(self, variables: nnx.State) -> None:
         nnx.update(self._model, self._untie(variables))
 
-    def _untie(self, variables: Any) -> Any:
+    def _untie(self, variables: nnx.State) -> nnx.State:
         leaves = Variables(variables).leaves
         return self._whole.rebuild({k: leaves[k[0], self._ties.get(k[1], k[1])] for k in self._whole.leaves})
 
     def functional(self, loss_fn: ModelLoss, plan: Plan) -> LossFunction:
         """`loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
 
-        def pure(variables: Any, batch: Any, key: None) -> Loss:
+        def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
             before, model = Variables(variables).leaves, self.merge(variables)
             loss, writes = as_loss(loss_fn(model, batch)), {}
             for (collection, path), value in Variables(nnx.state(model, nnx.Not(self._aside))).leaves.items():
@@ -88,7 +91,7 @@ class ModelView:
 class Optimizer(nnx.Pytree):
     """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`."""
 
-    def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: Any = None) -> None:
+    def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
         self.learner = nnx.static(learner)
         self._ties = nnx.static(_find_ties(model))
         # One variable for the whole state: NNX's Python time per step grows with the number of variables.
@@ -112,7 +115,7 @@ class Optimizer(nnx.Pytree):
     def view(self, model: nnx.Module) -> ModelView:
         return ModelView(model, self._ties, self.state.plan)
 
-    def update(self, model: nnx.Module, grads: Any, *, only: Names | None = None, **extra: Any) -> Metrics:
+    def update(self, model: nnx.Module, grads: PyTree, *, only: Names | None = None, **extra: Any) -> Metrics:
         """Applies gradients from `nnx.grad`. Statistics that its forward pass wrote are kept only if accepted."""
         view = self.view(model)
         if view.split_state:
@@ -136,7 +139,7 @@ class Optimizer(nnx.Pytree):
         return self._commit(model, view, *result)
 
     def train_step(
-        self, model: nnx.Module, loss_fn: ModelLoss, batch: Any = None, *, only: Names | None = None, **extra: Any
+        self, model: nnx.Module, loss_fn: ModelLoss, batch: PyTree = None, *, only: Names | None = None, **extra: Any
     ) -> Metrics:
         """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update."""
         view = self.view(model)
@@ -159,7 +162,7 @@ class Optimizer(nnx.Pytree):
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
         self._accepted.set_value(self._statistics(model))
 
-    def _statistics(self, model: nnx.Module) -> Any:
+    def _statistics(self, model: nnx.Module) -> dict[str, dict[str, jax.Array]]:
         """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""
         leaves = Variables(self.view(model).variables).leaves
         kept = (
@@ -170,7 +173,7 @@ class Optimizer(nnx.Pytree):
         return by_collection({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
 
     def _commit(
-        self, model: nnx.Module, view: ModelView, variables: Any, state: LearnerState, metrics: Metrics
+        self, model: nnx.Module, view: ModelView, variables: nnx.State, state: LearnerState, metrics: Metrics
     ) -> Metrics:
         view.write(variables)
         self.set_state(state)

@@ -1,16 +1,15 @@
 """Batch statistics for weights that were never trained with any, such as an average."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.core import routing
 from learners.core.numerics import widen
-from learners.core.plan import RNGS, Flat
+from learners.core.plan import RNGS, Flat, PyTree
+from learners.core.planning import routing
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
 from learners.variables.containers import Variables
@@ -20,12 +19,12 @@ _FAR = 2.0**40  # a power of two that dwarfs any statistic, so that the momentum
 
 
 def reestimate_batch_stats(
-    variables: Any,
-    forward: Callable[[Any, Any], Any],
-    batches: Iterable[Any],
+    variables: PyTree,
+    forward: Callable[[PyTree, PyTree], PyTree],
+    batches: Iterable[PyTree],
     *,
     learner: CompositeLearner | Optimizer | None = None,
-) -> Any:
+) -> PyTree:
     """Sets each batch statistic to its mean over `batches`, whatever the layers' momentum.
 
     Args:
@@ -40,8 +39,9 @@ def reestimate_batch_stats(
         return _reestimate(variables, forward, batches, learner)
     view = learner.view(variables) if isinstance(learner, Optimizer) else ModelView(variables)
 
-    def pure(state: Any, batch: Any) -> Any:
-        forward(model := view.merge(state), batch)
+    def pure(state: PyTree, batch: PyTree) -> PyTree:
+        model = view.merge(state)
+        forward(model, batch)
         return nnx.state(model)
 
     view.write(_reestimate(view.variables, pure, batches, learner))
@@ -50,22 +50,28 @@ def reestimate_batch_stats(
     return variables
 
 
-def _reestimate(tree: Any, forward: Callable[[Any, Any], Any], batches: Iterable[Any], learner: Any) -> Any:
+def _reestimate(
+    tree: PyTree,
+    forward: Callable[[PyTree, PyTree], PyTree],
+    batches: Iterable[PyTree],
+    learner: CompositeLearner | Optimizer | None,
+) -> PyTree:
     view = Variables(tree)
     leaves = dict(view.leaves)
     shapes = [leaf for leaf in view.shapes() if leaf.collection == STATISTICS and leaf.floating]
     if learner is not None:
-        plan = routing.route(getattr(learner, "learner", learner).config, view.shapes())
+        config = learner.learner.config if isinstance(learner, Optimizer) else learner.config
+        plan = routing.route(config, view.shapes())
         shapes = [leaf for leaf in shapes if plan.by_key[leaf.key].takes_state_updates]
     if not shapes:
         return tree
 
-    def run(leaves: Flat, batch: Any) -> Flat:
+    def run(leaves: Flat, batch: PyTree) -> Flat:
         written = Variables(forward(view.rebuild(leaves), batch), "result of `forward`").leaves
         return {key: value for key, value in written.items() if key in leaves and value is not leaves[key]}
 
     @jax.jit
-    def measure(leaves: Flat, batch: Any) -> tuple[Flat, Flat]:
+    def measure(leaves: Flat, batch: PyTree) -> tuple[Flat, Flat]:
         # A layer writes momentum * old + (1 - momentum) * batch, so two starting values show both unknowns.
         written = jax.eval_shape(run, leaves, batch)
         keys = [leaf.key for leaf in shapes if leaf.key in written]

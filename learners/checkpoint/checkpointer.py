@@ -10,24 +10,29 @@ from flax import nnx
 
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.checkpoint.migration import FIELDS, Migration, Renames, Report, variable_slot
+from learners.checkpoint.migration import FIELDS, Migration, variable_slot
+from learners.checkpoint.report import MigrationReport
 from learners.checkpoint.store import Directory, Store
-from learners.core import blueprint
-from learners.core.plan import Flat, label
-from learners.core.state import LearnerState
+from learners.checkpoint.stored import Renames
+from learners.core.plan import Flat, PyTree, label
+from learners.core.planning import blueprint
 from learners.errors import CheckpointError, listing
 from learners.learner import CompositeLearner
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import Variables, as_array, type_of
+from learners.variables.state import LearnerState, assemble
 
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    variables: Any
+    """What `Checkpointer.restore` returns."""
+
+    variables: PyTree
     state: LearnerState
     extra: Any
-    report: Report
-    train_state: Any = None
+    """The JSON data that was saved with the step."""
+    report: MigrationReport
+    train_state: TrainState | None = None
     """If a TrainState was given: that one with everything restored."""
 
 
@@ -66,7 +71,7 @@ class Checkpointer:
     def close(self) -> None:
         self._store.close()
 
-    def save(self, variables: Any, state: LearnerState | Optimizer | None = None, *, extra: Any = None) -> None:
+    def save(self, variables: PyTree, state: LearnerState | Optimizer | None = None, *, extra: Any = None) -> None:
         """Saves `(variables, state)`, a TrainState, or `(model, optimizer)`, under the state's step.
 
         It returns once the arrays are copied to the host, so they may be donated at once, and writes in the
@@ -81,16 +86,16 @@ class Checkpointer:
             raise TypeError("Call save(variables, state), save(train_state) or save(model, optimizer).")
         view = Variables(variables)
         view.check(state.plan)
-        drawing = blueprint.of(state.plan)
+        entries = blueprint.of(state.plan).entries
         arrays = {variable_slot(state.plan, key): as_array(value) for key, value in (view.leaves | fields).items()}
-        arrays |= {e.slot: as_array(x) for e, x in zip(drawing.entries, jax.tree.leaves(state), strict=True)}
+        arrays |= {e.slot: as_array(x) for e, x in zip(entries, jax.tree.leaves(state), strict=True)}
         if state.step.shape:
             raise CheckpointError("This state is batched, as by `vmap`. Save each member into a directory of its own.")
         self._store.write(int(state.step), self._learner.config.to_dict(), _as_json(extra), arrays, self._keep)
 
     def restore(
         self,
-        variables_like: Any,
+        variables_like: PyTree,
         step: int | None = None,
         migrate: bool = False,
         *,
@@ -112,15 +117,13 @@ class Checkpointer:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
         self.wait()
         train_state = variables_like if isinstance(variables_like, TrainState) else None
-        model = (
-            (optimizer.view if optimizer else ModelView)(variables_like)
-            if isinstance(variables_like, nnx.Module)
-            else None
-        )
-        like = train_state.variables if train_state else model.variables if model else variables_like
+        like, model = train_state.variables if train_state else variables_like, None
+        if isinstance(variables_like, nnx.Module):
+            model = optimizer.view(variables_like) if optimizer else ModelView(variables_like)
+            like = model.variables
         binding, fields = bind(self._learner.config, like), _fields_of(train_state)
 
-        def load(step: int) -> tuple[Flat, LearnerState, Any, Report]:
+        def load(step: int) -> tuple[Flat, LearnerState, Any, MigrationReport]:
             manifest = self._store.manifest(step)
             migration = Migration(
                 manifest.records, binding.plan, binding.variables.leaves | fields.leaves, rename or {}
@@ -149,23 +152,25 @@ class Checkpointer:
         return Restored(variables, state, extra, report, train_state)
 
     def _load(self, step: int, migration: Migration, binding: Binding, fields: Flat) -> tuple[Flat, LearnerState]:
-        like, drawing = binding.variables.leaves | fields, blueprint.of(binding.plan)
+        like, entries = binding.variables.leaves | fields, blueprint.of(binding.plan).entries
         shardings = binding.variable_shardings() | {key: binding.sharding_for(x) for key, x in fields.items()}
         slots = {key: variable_slot(binding.plan, key) for key in like}
         targets = {slots[key]: (type_of(value)[1], shardings[key]) for key, value in like.items()}
-        targets |= {e.slot: (e.dtype, blueprint.place(e, binding.home)) for e in drawing.entries}
+        targets |= {e.slot: (e.dtype, e.sharding(binding.replicated)) for e in entries}
 
         new = {key: value for key, value in like.items() if slots[key] not in migration.sources}
-        if abstract := [label(key) for key, value in new.items() if isinstance(value, jax.ShapeDtypeStruct)]:
+        abstract = [label(key) for key, value in new.items() if isinstance(value, jax.ShapeDtypeStruct)]
+        if abstract:
             raise CheckpointError(f"The checkpoint lacks {listing(abstract)}. Give real values in `variables_like`.")
-        wishes = [(record, *targets[slot]) for slot, record in migration.sources.items()]
-        arrays = dict(zip(migration.sources, self._store.read(step, wishes), strict=True))
+        requests = [(record, *targets[slot]) for slot, record in migration.sources.items()]
+        arrays = dict(zip(migration.sources, self._store.read(step, requests), strict=True))
         leaves = {key: jax.device_put(new[key], shardings[key]) if key in new else arrays[slots[key]] for key in like}
 
-        if missing := tuple(index for index, entry in enumerate(drawing.entries) if entry.slot not in arrays):
-            fresh = _copying(binding).fresh(missing, leaves)
-            arrays |= zip((drawing.entries[index].slot for index in missing), fresh, strict=True)
-        return leaves, drawing.assemble(arrays[entry.slot] for entry in drawing.entries)
+        missing = tuple(index for index, entry in enumerate(entries) if entry.slot not in arrays)
+        if missing:
+            fresh = _copying(binding).first_values(missing, leaves)
+            arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
+        return leaves, assemble(binding.plan, (arrays[entry.slot] for entry in entries))
 
 
 def _copying(binding: Binding) -> Binding:
@@ -192,9 +197,12 @@ def _as_json(extra: Any) -> Any:
         raise TypeError(f"it holds a {type(value).__name__}")
 
     def check_keys(node: Any) -> None:
-        if isinstance(node, dict) and (bad := [key for key in node if not isinstance(key, str)]):
-            raise TypeError(f"the key {bad[0]!r} would come back as text")
-        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():
+        if isinstance(node, dict):
+            for key in node:
+                if not isinstance(key, str):
+                    raise TypeError(f"the key {key!r} would come back as text")
+            node = list(node.values())
+        for child in node if isinstance(node, list | tuple) else ():
             check_keys(child)
 
     try:

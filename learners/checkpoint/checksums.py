@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from learners.core import placement
+from learners.core.placing.arrays import fetch, mesh_of, on_mesh
 
 
 def checksums(arrays: Iterable[jax.Array]) -> list[int]:
@@ -17,12 +17,12 @@ def checksums(arrays: Iterable[jax.Array]) -> list[int]:
 @jax.jit
 def _checksum(array: jax.Array) -> jax.Array:
     """The sum, modulo 2³², of each word mixed with its position. The mix is invertible: no flipped bit hides."""
-    mesh = placement.mesh_of(array)
-    return placement.on_mesh(mesh, _sum, array, out_specs=jax.sharding.PartitionSpec)
+    mesh = mesh_of(array)
+    return on_mesh(mesh, _sum, array, out_specs=jax.sharding.PartitionSpec)
 
 
 def _sum(array: jax.Array) -> jax.Array:
-    words = _words(placement.fetch(array))
+    words = _words(fetch(array))
     stride = 0x9E3779B1
     for axis in reversed(range(words.ndim)):
         words += lax.broadcasted_iota(jnp.uint32, words.shape, axis) * jnp.uint32(stride)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from learners.core.plan import label
+from learners.core import parts
+from learners.core.plan import Shape, label
 from learners.core.slots import Slot
 from learners.errors import CheckpointError
 
@@ -23,7 +25,7 @@ class Record(NamedTuple):
     array: str
     """Its name in the Orbax tree."""
     slot: Slot
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     prng: str | None
     """The implementation behind typed PRNG keys, which are stored as their uint32 data."""
@@ -34,7 +36,7 @@ class Record(NamedTuple):
         return math.prod(self.shape)
 
     @property
-    def type(self) -> Any:
+    def type(self) -> np.dtype:
         return jax.eval_shape(lambda: jax.random.key(0, impl=self.prng)).dtype if self.prng else jnp.dtype(self.dtype)
 
     @property
@@ -59,7 +61,8 @@ class Manifest(NamedTuple):
     def from_json(cls, text: bytes, where: str) -> Self:
         try:
             body = json.loads(text)
-            if (version := body["format_version"]) > FORMAT_VERSION:
+            version = body["format_version"]
+            if version > FORMAT_VERSION:
                 raise CheckpointError(
                     f"{where} has format version {version}, and this release reads versions up to {FORMAT_VERSION}. "
                     "Upgrade composite-learners."
@@ -82,10 +85,13 @@ def _digest(body: dict[str, Any]) -> str:
 
 def describe(slot: Slot) -> str:
     """A slot in words, for reports and errors."""
-    if slot.kind == "variable":
+    if slot.is_variable:
         assert slot.leaf is not None
         return label(slot.leaf)
-    what = {"optimizer": f"{slot.algorithm} ", "kfac": "K-FAC ", "spike": "spike "}.get(slot.kind, "") + slot.name
-    owner = f" of {'average' if slot.kind == 'average' else 'learner'} '{slot.owner}'" if slot.owner else ""
-    cohort = f", cohort {slot.cohort}" if slot.cohort and not slot.leaf else ""
-    return (f"{label(slot.leaf)}: " if slot.leaf else "") + (what or f"{slot.kind} weights") + owner + cohort
+    context = slot.algorithm or parts.title(slot.kind)
+    what = " ".join(filter(None, (context, slot.name)))
+    if slot.leaf:
+        what = f"{label(slot.leaf)}: {what}"
+    if slot.owner:
+        what += f" of {'average' if slot.of_average else 'learner'} '{slot.owner}'"
+    return f"{what}, cohort {slot.cohort}" if slot.cohort and not slot.leaf else what

@@ -59,7 +59,9 @@ class Store:
             raise Damaged(f"{self.path(step)} has no manifest: it is damaged, or no Checkpointer wrote it.") from None
         return Manifest.from_json(text, str(self.path(step)))
 
-    def write(self, step: int, config: Any, extra: Any, arrays: Mapping[Slot, Any], keep: int | None) -> None:
+    def write(
+        self, step: int, config: dict[str, Any], extra: Any, arrays: Mapping[Slot, jax.Array], keep: int | None
+    ) -> None:
         """Returns once the arrays are copied to the host."""
         self.wait()
         stored = [_storable(array) for array in arrays.values()]
@@ -124,11 +126,11 @@ class Store:
             self._writer.close()
             self._writer = None
 
-    def read(self, step: int, wishes: Sequence[tuple[Record, Any, Sharding]]) -> list[jax.Array]:
-        """One array of its own for each (record, dtype, sharding). A record may serve several wishes."""
-        first = {record: sharding for record, _, sharding in reversed(wishes)}
+    def read(self, step: int, requests: Sequence[tuple[Record, np.dtype, Sharding]]) -> list[jax.Array]:
+        """One array of its own for each (record, dtype, sharding). A record may serve several requests."""
+        first = {record: sharding for record, _, sharding in reversed(requests)}
         arrays, used, results = self._read_verified(step, first), set(), []
-        for record, dtype, sharding in wishes:
+        for record, dtype, sharding in requests:
             array = arrays[record]
             if record in used or array.dtype != dtype:
                 array = jax.device_put(array, sharding.with_memory_kind("device"))
@@ -151,11 +153,12 @@ class Store:
         if _on_any_host(failure is not None):
             raise Damaged(f"{self.path(step)} is damaged: a file is missing, cut short or corrupt. {_cause(failure)}")
         found = checksums(tree[record.array] for record in stored)
-        if bad := [describe(record.slot) for record, x in zip(stored, found, strict=True) if x != record.checksum]:
+        bad = [describe(record.slot) for record, x in zip(stored, found, strict=True) if x != record.checksum]
+        if bad:
             raise Damaged(f"{self.path(step)} is damaged: the checksum fails for {listing(bad, separator='; ')}.")
         return {record: _revive(record, tree.get(record.array), sharding) for record, sharding in wanted.items()}
 
-    def _restore(self, step: int, shardings: dict[str, Sharding]) -> Any:
+    def _restore(self, step: int, shardings: dict[str, Sharding]) -> dict[str, jax.Array]:
         if not shardings:
             return {}
         targets = {name: ocp.ArrayRestoreArgs(sharding=sharding) for name, sharding in shardings.items()}
@@ -208,20 +211,20 @@ def _cause(error: BaseException | None) -> str:
     return "Another host reported it." if error is None else str(error).split(" [")[0][:400] or type(error).__name__
 
 
-def _prng(array: Any) -> str | None:
+def _prng(array: jax.Array) -> str | None:
     return str(jax.random.key_impl(array)) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else None
 
 
-def _storable(array: Any) -> Any:
+def _storable(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if _prng(array) else array
 
 
-def _for_orbax(array: jax.Array) -> Any:
+def _for_orbax(array: jax.Array) -> jax.Array | np.ndarray:
     """Among several hosts Orbax refuses an array that is local to one, but takes it as a NumPy array."""
     return np.asarray(array) if jax.process_count() > 1 and array.is_fully_addressable else array
 
 
-def _revive(record: Record, array: Any, sharding: Sharding) -> jax.Array:
-    if record.size:
+def _revive(record: Record, array: jax.Array | None, sharding: Sharding) -> jax.Array:
+    if array is not None:
         return jax.random.wrap_key_data(array, impl=record.prng) if record.prng else array
     return jax.device_put(jnp.zeros(record.shape, record.type), sharding)

@@ -1,33 +1,41 @@
 """Reading weights out of a checkpoint, without its config and without its optimizer state."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 from flax import nnx
 
 from learners.adapters.nnx import ModelView
 from learners.checkpoint.manifest import Manifest, Record
-from learners.checkpoint.migration import FIELDS, conflict
+from learners.checkpoint.migration import FIELDS
 from learners.checkpoint.store import Directory, Store
-from learners.config import registry
+from learners.checkpoint.stored import Stored, conflict
 from learners.config.load import load_config
-from learners.core.chain import schedule_free_weights
+from learners.core import parts
 from learners.core.numerics import widen
-from learners.core.plan import RNGS, Flat, Key, label
+from learners.core.plan import RNGS, Flat, Key, PyTree, label
 from learners.errors import CheckpointError, bullets, suggest
 from learners.variables.binding import bind
-from learners.variables.containers import type_of
+from learners.variables.containers import Value, type_of
+
+
+class _Source(NamedTuple):
+    """The record of a leaf; or the records that it is computed from, and how."""
+
+    records: list[Record]
+    compute: Callable[..., jax.Array] | None = None
 
 
 def load_variables(
     directory: Directory,
-    variables_like: Any,
+    variables_like: PyTree,
     *,
     average: str | None = None,
     slow: bool = False,
     step: int | None = None,
-) -> Any:
+) -> PyTree:
     """Reads the live weights of a step, by default the newest sound one.
 
     Args:
@@ -45,59 +53,57 @@ def load_variables(
 
     def load(step: int) -> Flat:
         sources = _sources(store.manifest(step), like, average, slow)
-        wishes = [(record, key) for key, records in sources.items() for record in records]
-        arrays: dict[Key, list[jax.Array]] = defaultdict(list)
-        targets = [
+        dtypes = {key: type_of(like[key])[1] for key in sources}
+        requests = [
             (
-                r,
-                type_of(like[key])[1] if len(sources[key]) == 1 else r.dtype,
-                shardings[key] if r.slot.leaf else binding.home,
+                record,
+                record.type if source.compute else dtypes[key],
+                shardings[key] if record.slot.leaf else binding.replicated,
             )
-            for r, key in wishes
+            for key, source in sources.items()
+            for record in source.records
         ]
-        for (_, key), array in zip(wishes, store.read(step, targets), strict=True):
-            arrays[key].append(array)
-        return {
-            key: parts[0] if len(parts) == 1 else schedule_free_weights(*map(widen, parts)).astype(like[key].dtype)
-            for key, parts in arrays.items()
-        }
+        arrays, leaves = iter(store.read(step, requests)), {}
+        for key, (records, compute) in sources.items():
+            own = [next(arrays) for _ in records]
+            leaves[key] = compute(*map(widen, own)).astype(dtypes[key]) if compute else own[0]
+        return leaves
 
     variables = binding.variables.rebuild(store.newest_sound(step, load, set_aside=False))
     return model.merge(variables) if model else variables
 
 
-def _sources(manifest: Manifest, like: Flat, average: str | None, slow: bool) -> dict[Key, list[Record]]:
-    """For each leaf one record, or for schedule-free weights the three that they are computed from."""
-    by_slot = {record.slot: record for record in manifest.records}
-    live = {slot.leaf: record for slot, record in by_slot.items() if slot.kind == "variable"}
-    problems = []
+def _sources(manifest: Manifest, like: Mapping[Key, Value], average: str | None, slow: bool) -> dict[Key, _Source]:
+    stored = Stored(manifest.records, {})
+    sources = {key: _Source([record]) for key, record in _live_records(stored, like).items()}
+    if average is not None:
+        names = {slot.owner for slot in stored.by_slot if slot.of_average}
+        if average not in names:
+            raise CheckpointError(f"The checkpoint has no average '{average}'. {suggest(average, sorted(names))}")
+        for slot, record in stored.by_slot.items():
+            if slot.of_average and slot.owner == average and slot.leaf and slot.leaf in sources:
+                sources[slot.leaf] = _Source([record])
+    for key, formula in parts.evaluation_weights(list(stored.by_slot)).items() if slow else ():
+        live, records = stored.weights(key), [stored.by_slot[slot] for slot in formula.slots]
+        if live and key in sources:
+            sources[key] = _Source([live, *records], formula.compute) if formula.compute else _Source(records)
+    return sources
+
+
+def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record]:
+    records, problems = {}, []
     for key, value in like.items():
-        shape, dtype = type_of(value)
-        if key not in live:
+        record, (shape, dtype) = stored.variable(key), type_of(value)
+        if record is None:
             problems += [] if key[0] == RNGS else [f"{label(key)}: not in the checkpoint"]
-        elif mismatch := conflict(live[key], shape, dtype):
-            problems.append(f"{label(key)}: {mismatch}")
-        elif live[key].dtype != str(dtype):
-            problems.append(f"{label(key)}: stored as {live[key].dtype}, not {dtype}. Cast it after loading.")
+        elif (record.shape, record.dtype) != (shape, str(dtype)):
+            cast = f"stored as {record.dtype}, not {dtype}. Cast it after loading."
+            problems.append(f"{label(key)}: {conflict(record, shape, dtype) or cast}")
+        else:
+            records[key] = record
     if problems:
         raise CheckpointError(f"These variables do not fit the checkpoint:{bullets(problems)}")
-    names = {slot.owner for slot in by_slot if slot.kind == "average"}
-    if average is not None and average not in names:
-        raise CheckpointError(f"The checkpoint has no average '{average}'. {suggest(average, sorted(names))}")
-
-    sources = {key: [live[key]] for key in like if key in live}
-    masters = {slot.leaf: record for slot, record in by_slot.items() if slot.kind == "master"}
-    for slot, record in by_slot.items():
-        if slot.leaf is None or slot.leaf not in sources:
-            continue
-        if (slot.kind == "average" and slot.owner == average) or (slow and slot.kind == "slow"):
-            sources[slot.leaf] = [record]
-        elif (
-            slow and slot.name.split(".")[-1] == "z" and any(name in slot.algorithm for name in registry.SCHEDULE_FREE)
-        ):
-            b1 = by_slot[slot._replace(name=slot.name[:-1] + "b1", leaf=None)]
-            sources[slot.leaf] = [masters.get(slot.leaf, live[slot.leaf]), record, b1]
-    return sources
+    return records
 
 
 def stored_shapes(directory: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
@@ -105,6 +111,6 @@ def stored_shapes(directory: Directory) -> dict[str, dict[str, jax.ShapeDtypeStr
     store = Store(directory)
     shapes: dict[str, dict[str, jax.ShapeDtypeStruct]] = defaultdict(dict)
     for record in store.newest_sound(None, store.manifest, set_aside=False).records:
-        if record.slot.kind == "variable" and record.slot.leaf and record.slot.leaf[0] not in (RNGS, FIELDS):
+        if record.slot.is_variable and record.slot.leaf and record.slot.leaf[0] not in (RNGS, FIELDS):
             shapes[record.slot.leaf[0]][record.slot.leaf[1]] = jax.ShapeDtypeStruct(record.shape, record.type)
     return dict(shapes)

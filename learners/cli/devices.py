@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from learners.adapters.task import make_mesh, parse_mesh
 from learners.errors import ConfigError
+from learners.jobs.meshes import make_mesh, parse_mesh
 
 
 class Cluster(NamedTuple):

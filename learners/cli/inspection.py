@@ -1,59 +1,89 @@
 """`learners inspect`: what a checkpoint directory holds, from its manifests."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
-from learners.checkpoint.manifest import Manifest
+from learners.checkpoint.manifest import Record
 from learners.checkpoint.store import Store
 from learners.errors import CheckpointError
 from learners.reports import render
+from learners.reports.render import Document, Table, size
 
 
-def inspect(directory: str) -> render.Report:
+@dataclasses.dataclass(frozen=True)
+class StoredStep:
+    step: int
+    bytes: int
+    problem: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredOwner:
+    algorithms: list[str]
+    leaves: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Inspection(render.Report):
+    directory: str
+    steps: list[StoredStep]
+    set_aside: list[str]
+    step: int
+    """The newest sound one, which the fields below describe."""
+    learners: dict[str, StoredOwner]
+    averages: dict[str, StoredOwner]
+    extra: Any
+    config: dict[str, Any]
+
+    def _document(self) -> Document:
+        steps = [[each.step, size(each.bytes), each.problem or ""] for each in self.steps]
+        owners = [
+            [name, " > ".join(owner.algorithms) or kind, owner.leaves, size(owner.bytes)]
+            for kind, group in (("stateless", self.learners), ("average", self.averages))
+            for name, owner in group.items()
+        ]
+        return [
+            Table(f"Steps in {self.directory}", ["step", "size in memory", ""], steps),
+            *(f"Set aside: {name}" for name in self.set_aside),
+            Table(f"State at step {self.step}", ["owner", "kind", "leaves", "size"], owners),
+            *([f"\nExtra: {self.extra}"] if self.extra is not None else []),
+            "\nConfig\n" + yaml.safe_dump(self.config, sort_keys=False, default_flow_style=None, allow_unicode=True),
+        ]
+
+
+def inspect(directory: str) -> Inspection:
     store = Store(directory)
     newest = store.newest_sound(None, store.manifest, set_aside=False)
-    facts: dict[str, Any] = {
-        "directory": str(store.directory),
-        "steps": [_step(store, step) for step in store.steps()],
-        "set_aside": sorted(path.name for path in store.directory.glob("*.damaged*")),
-        "step": newest.step,
-        "learners": _owners(newest, average=False),
-        "averages": _owners(newest, average=True),
-        "extra": newest.extra,
-        "config": newest.config,
-    }
-    steps = [[s["step"], render.size(s["bytes"]), s["problem"] or ""] for s in facts["steps"]]
-    owners = [
-        [name, " > ".join(x["algorithms"]) or kind, x["leaves"], render.size(x["bytes"])]
-        for kind, group in (("stateless", facts["learners"]), ("average", facts["averages"]))
-        for name, x in group.items()
-    ]
-    document: render.Document = [
-        render.Table(f"Steps in {store.directory}", ["step", "size in memory", ""], steps),
-        *(f"Set aside: {name}" for name in facts["set_aside"]),
-        render.Table(f"State at step {newest.step}", ["owner", "kind", "leaves", "size"], owners),
-        *([f"\nExtra: {newest.extra}"] if newest.extra is not None else []),
-        "\nConfig\n" + yaml.safe_dump(newest.config, sort_keys=False, default_flow_style=None, allow_unicode=True),
-    ]
-    return render.Report(facts, document)
+    return Inspection(
+        directory=str(store.directory),
+        steps=[_step(store, step) for step in store.steps()],
+        set_aside=sorted(path.name for path in store.directory.glob("*.damaged*")),
+        step=newest.step,
+        learners=_owners([record for record in newest.records if not record.slot.of_average]),
+        averages=_owners([record for record in newest.records if record.slot.of_average]),
+        extra=newest.extra,
+        config=newest.config,
+    )
 
 
-def _step(store: Store, step: int) -> dict[str, Any]:
+def _step(store: Store, step: int) -> StoredStep:
     try:
-        return {"step": step, "bytes": sum(record.bytes for record in store.manifest(step).records), "problem": None}
+        return StoredStep(step, sum(record.bytes for record in store.manifest(step).records), None)
     except CheckpointError as error:
-        return {"step": step, "bytes": 0, "problem": str(error)}
+        return StoredStep(step, 0, str(error))
 
 
-def _owners(manifest: Manifest, average: bool) -> dict[str, dict[str, Any]]:
-    records = [r for r in manifest.records if r.slot.owner and (r.slot.kind == "average") == average]
+def _owners(records: Sequence[Record]) -> dict[str, StoredOwner]:
     owners = {}
-    for name in sorted({record.slot.owner for record in records}):
-        mine = [record for record in records if record.slot.owner == name]
-        owners[name] = {
-            "algorithms": list(dict.fromkeys(record.slot.algorithm for record in mine if record.slot.algorithm)),
-            "leaves": len({record.slot.leaf for record in mine} - {None}),
-            "bytes": sum(record.bytes for record in mine if record.slot.kind != "variable"),
-        }
+    for name in sorted({record.slot.owner for record in records} - {""}):
+        own = [record for record in records if record.slot.owner == name]
+        owners[name] = StoredOwner(
+            algorithms=list(dict.fromkeys(record.slot.algorithm for record in own if record.slot.algorithm)),
+            leaves=len({record.slot.leaf for record in own} - {None}),
+            bytes=sum(record.bytes for record in own if not record.slot.is_variable),
+        )
     return owners

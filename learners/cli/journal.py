@@ -22,7 +22,8 @@ class Journal:
         self._records: list[dict[str, Any]] = []
         for line in self._path.read_text().splitlines() if self._path.exists() else ():
             with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line short
-                if (record := json.loads(line))["step"] <= resumed_at:
+                record = json.loads(line)
+                if record["step"] <= resumed_at:
                     self._records.append(record)
         scratch = workdir / "metrics.jsonl.tmp"
         scratch.write_text("".join(json.dumps(record) + "\n" for record in self._records))

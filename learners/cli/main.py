@@ -3,11 +3,14 @@
 import json
 import os
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from learners.errors import CheckpointError, ConfigError, MissingExtra
+
+if TYPE_CHECKING:
+    from learners.reports.render import Report
 
 app = typer.Typer(
     help="Train, explain and size JAX models from an optimizer config.",
@@ -60,13 +63,14 @@ def train(
 ) -> None:
     """Train a task, and resume by itself if the workdir has a checkpoint."""
     from learners import CompositeLearner, load_config
-    from learners.adapters.task import Job
     from learners.cli import devices, sources, training
+    from learners.jobs.job import Job
 
     grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
     work = sources.task(task, data, batch_size)  # before the config, which may name what its module registers
     learner = CompositeLearner(load_config(config, overrides or ()))
-    if (steps := steps or learner.config.total_steps) is None:
+    steps = steps or learner.config.total_steps
+    if steps is None:
         raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
     options = training.Options(
         workdir or sources.default_workdir(config, task), steps, seed, log_every, eval_every, save_every, keep,
@@ -88,9 +92,10 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Show who owns each parameter, what happens to it, and what its state costs."""
-    from learners import CompositeLearner, load_config
-    from learners.adapters.task import Job, Task, sharded_shapes
+    from learners import CompositeLearner, Task, load_config
     from learners.cli import devices, sources
+    from learners.jobs.job import Job
+    from learners.jobs.meshes import sharded_shapes
 
     grid, target = devices.imagined(mesh), sources.target(task, data, None, weights, checkpoint)
     learner = CompositeLearner(load_config(config, overrides or ()))
@@ -143,7 +148,7 @@ def schema() -> None:
     print(json.dumps(json_schema(), indent=2))
 
 
-def _show(report: Any, as_json: bool) -> None:
+def _show(report: "Report", as_json: bool) -> None:
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
 
 

@@ -7,14 +7,13 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from etils import epath
 
-from learners.adapters.task import Task
 from learners.errors import ConfigError, MissingExtra, suggest
+from learners.jobs.task import Task
 
 _BUILT_IN = {"text": "learners.cli.tasks.text:task", "digits": "learners.cli.tasks.digits:task"}
 _SAFETENSORS_TYPES = {
@@ -36,7 +35,8 @@ def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
         raise
     except ImportError as error:
         raise ConfigError(f"--task {name}: {error}.") from None
-    if not callable(factory := getattr(imported, attribute, None)):
+    factory = getattr(imported, attribute, None)
+    if not callable(factory):
         functions = [key for key, value in vars(imported).items() if inspect.isfunction(value)]
         raise ConfigError(f"--task {name}: {module} has no function '{attribute}'. {suggest(attribute, functions)}")
     given = {key: value for key, value in {"data": data, "batch_size": batch_size}.items() if value is not None}
@@ -46,14 +46,15 @@ def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
         raise ConfigError(
             f"--task {name}: {error}. A task gets `data` and `batch_size` if those options are given."
         ) from None
-    if not isinstance(result := factory(**given), Task):
+    result = factory(**given)
+    if not isinstance(result, Task):
         raise ConfigError(f"--task {name} returned a {type(result).__name__}, not a learners.Task.")
     return result
 
 
 def target(
     name: str | None, data: str | None, batch_size: int | None, weights: str | None, checkpoint: str | None
-) -> Any:
+) -> Task | dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """A task, or abstract variables."""
     if sum(source is not None for source in (name or data or batch_size, weights, checkpoint)) > 1:
         raise ConfigError("Give only one of --task (with its options), --weights and --checkpoint.")

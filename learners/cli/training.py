@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,15 +14,16 @@ from rich import progress
 from rich.console import Console
 
 from learners.adapters.statistics import STATISTICS, reestimate_batch_stats
-from learners.adapters.task import Job
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.cli.journal import Journal
-from learners.config import registry
-from learners.core.gradients import as_loss
-from learners.core.state import LearnerState
+from learners.core.plan import PyTree
+from learners.core.updating import evaluation
+from learners.core.updating.inputs import as_loss
 from learners.errors import ConfigError
+from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.reports import render
+from learners.variables.state import LearnerState
 
 _STATISTICS_BATCHES = 32
 
@@ -83,7 +84,8 @@ def train(job: Job, options: Options) -> int:
                     # In a run of skips nothing is learnt, and a save would only push a good step out.
                     if last or (saving and not metrics["consecutive_skips"]):
                         checkpointer.save(variables, state)
-                if not last and (number := _agreed(signals, sync=logging)):
+                number = 0 if last else _agreed(signals, sync=logging)
+                if number:
                     checkpointer.save(variables, state)
                     checkpointer.wait()
                     _say(f"{signal.Signals(number).name}: saved step {step}. Run the same command to resume.")
@@ -96,7 +98,7 @@ def train(job: Job, options: Options) -> int:
     return 0
 
 
-def _start(job: Job, checkpointer: Checkpointer, options: Options) -> tuple[Any, LearnerState]:
+def _start(job: Job, checkpointer: Checkpointer, options: Options) -> tuple[PyTree, LearnerState]:
     if checkpointer.latest_step is None:
         variables = job.create(options.seed)
         return variables, job.learner.init(variables)
@@ -107,14 +109,13 @@ def _start(job: Job, checkpointer: Checkpointer, options: Options) -> tuple[Any,
 
 
 def _evaluate(
-    job: Job, variables: Any, state: LearnerState, options: Options, final: bool
+    job: Job, variables: PyTree, state: LearnerState, options: Options, final: bool
 ) -> dict[str, dict[str, float]]:
     """Scores the live weights, the slow ones and each average, holding only one further copy at a time."""
-    config = job.learner.config
-    slow = any(each.lookahead or each.optimizer.among(registry.SCHEDULE_FREE) for each in config.learners.values())
+    averages: dict[str, str | None] = {"slow": None} if evaluation.formulas(job.plan) else {}
     scorable = job.task.evaluate is not None and len(job.task.held_out) > 0
     scores = {"live": job.evaluate(variables)} if scorable else {}
-    for name, average in [("slow", None)] * slow + [(name, name) for name in config.averages]:
+    for name, average in [*averages.items(), *((name, name) for name in job.learner.config.averages)]:
         weights = job.learner.eval_variables(variables, state, average=average)
         if final and any(leaf.collection == STATISTICS and not leaf.frozen for leaf in job.plan.leaves):
             weights = _finish(job, weights, state, options, name)
@@ -123,10 +124,10 @@ def _evaluate(
     return scores
 
 
-def _finish(job: Job, weights: Any, state: LearnerState, options: Options, name: str) -> Any:
+def _finish(job: Job, weights: PyTree, state: LearnerState, options: Options, name: str) -> PyTree:
     """Gives slow or averaged weights batch statistics of their own, and saves the result as a final model."""
 
-    def forward(variables: Any, batch: Any) -> Any:
+    def forward(variables: PyTree, batch: PyTree) -> PyTree:
         return as_loss(job.loss(variables, batch, jax.random.key(options.seed))).state_updates or {}
 
     batches = map(job.batch, range(_STATISTICS_BATCHES))
@@ -141,7 +142,7 @@ def _finish(job: Job, weights: Any, state: LearnerState, options: Options, name:
     return weights
 
 
-def _gave_up(step: int, metrics: dict[str, Any], saved: int | None) -> str:
+def _gave_up(step: int, metrics: dict[str, float], saved: int | None) -> str:
     checkpoint = "No checkpoint was written." if saved is None else f"The checkpoint of step {saved} is intact."
     return (
         f"Stopped at step {step}: the last {metrics['consecutive_skips']} steps were skipped "

@@ -1,19 +1,15 @@
 """Reads `{name: ...}` mappings, checking each argument against the factory's signature."""
 
 import inspect
-import re
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from learners.config import registry, trial, values
+from learners.config import kinds, registry, trial, values
 from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
+from learners.config.kinds import Kind
 from learners.config.selector import MatrixAxes, Selector
 from learners.config.values import Bounds, Calendar, Problems, read_each
 
-# optax annotates most counts as arrays, so their names have to tell.
-_DURATIONS = {"transition_begin", "update_proj_gap", "patience", "cooldown", "start_step", "period", "sync_period"}
-_INTEGERS = {"k", "key", "seed", "ns_steps", "accumulation_size", "decay_offset", "step_offset", "stack_axis"}
 _NONZERO = {"transition_steps", "decay_steps", "update_proj_gap", "period", "sync_period", "k", "ns_steps"}
 _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
@@ -46,7 +42,8 @@ def read_chain(raw: Any, calendar: Calendar) -> Chain:
 
 def _read_stage(raw: Any, calendar: Calendar) -> Stage:
     name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
-    return trial.try_stage(Stage(name, _Reader(name, factory, calendar, None).read(raw), factory))
+    arguments = _Reader(name, factory, calendar, None).read(raw)
+    return trial.try_stage(Stage(name, arguments, factory, registry.traits_of(name)))
 
 
 def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
@@ -65,7 +62,7 @@ class _Reader:
     def __init__(self, name: str, factory: registry.Factory, calendar: Calendar, levels: Bounds | None) -> None:
         self.name, self.calendar, self.levels = name, calendar, levels
         self.built_in = name in registry.OPTIMIZERS or name in registry.SCHEDULES
-        everything = inspect.signature(factory).parameters.values()
+        everything = kinds.parameters(factory)
         self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
         self.parameters = {
             p.name: p for p in everything if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name[0] != "_"
@@ -83,54 +80,60 @@ class _Reader:
             if self.name == "muon" and str(name).startswith("adam_"):
                 raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
             raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.name}"))
-        hint = str(parameter.annotation)
-        if self.built_in and _is_function(parameter):
+        kind = kinds.of(name, parameter, self.built_in)
+        if kind is Kind.FUNCTION:
             raise ValueError("this takes a Python function. Wrap the factory and add it with `learners.register`.")
         if raw is inspect.Parameter.empty:
             raise ValueError(f"{self.name} needs this argument.")
-        nullable = parameter.default is None or "None" in hint or "Optional" in hint or not self.built_in
-        if nullable and values.is_none(raw):
+        if values.is_none(raw) and (kinds.takes_none(parameter) or kind is Kind.MASK or not self.built_in):
             return None
-        return self._by_kind(name, raw, hint, parameter.default)
+        single = kind in (Kind.NUMBER, Kind.TEXT, Kind.SCALES_BY_STEP) and not kinds.takes_list(parameter)
+        if single and self.built_in and isinstance(raw, list):
+            raise ValueError(f"expected {'a number' if kind is Kind.NUMBER else 'one value'}, got the list {raw!r}.")
+        return self._by_kind(kind, name, raw, parameter.default)
 
-    def _by_kind(self, name: str, raw: Any, hint: str, default: Any) -> Any:
+    def _by_kind(self, kind: Kind, name: str, raw: Any, default: object) -> Any:
         # Given no steps to warm up in, optax's warm-up-then-constant schedules stay at their first value.
         least = int(name in _NONZERO or (name == "warmup_steps" and "decay" not in self.name and self.built_in))
-        if name.endswith("mask"):
-            return raw if isinstance(raw, bool) else Selector.model_validate(raw)
-        if name == "muon_weight_dimension_numbers":
-            return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
-        if "dtype" in name:
-            return values.float_type(raw)
-        if "GradientTransformation" in hint:
-            return read_chain(raw, self.calendar)
-        if isinstance(default, bool) or hint in ("bool", "<class 'bool'>"):
-            return values.boolean(raw)
-        if name in _INTEGERS:
-            return values.integer(raw, least=1) if least else values.integer(raw)
-        if name in _DURATIONS or name.endswith("_steps"):
-            return self.calendar.steps(raw, least)
-        if hint in ("int", "<class 'int'>"):
-            return values.integer(raw)
-        if name in ("boundaries", "milestones"):
-            return _each(raw, self.calendar.steps)
-        if name == "schedules":
-            return _each(raw, self._piece)
-        if name == "boundaries_and_scales" and isinstance(raw, Mapping):
-            scales = read_each(raw.items(), lambda step, scale: (self.calendar.steps(step), values.number(scale)))
-            if len(dict(scales.values())) < len(scales):
-                raise ValueError("two boundaries fall on the same step. Merge them into one.")
-            return Pairs(sorted(scales.values()))
-        takes_text = not self.built_in or "'str'" in hint or "Literal" in hint or ", str]" in hint or "| str" in hint
-        if isinstance(raw, list) and self.built_in and hint and not re.search("tuple|Sequence|Iterable", hint):
-            raise ValueError(f"expected a number, got the list {raw!r}.")
-        return self._value(name, raw, takes_text, default)
+        match kind:
+            case Kind.MASK:
+                return raw if isinstance(raw, bool) else Selector.model_validate(raw)
+            case Kind.MATRIX_AXES:
+                return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
+            case Kind.DTYPE:
+                return values.float_type(raw)
+            case Kind.OPTIMIZER:
+                return read_chain(raw, self.calendar)
+            case Kind.BOOLEAN:
+                return values.boolean(raw)
+            case Kind.INTEGER:
+                return values.integer(raw, least=1) if least and self.built_in else values.integer(raw)
+            case Kind.DURATION:
+                return self.calendar.steps(raw, least)
+            case Kind.NUMBER_OR_DURATION if values.is_duration(raw):
+                return self.calendar.steps(raw)
+            case Kind.DURATIONS:
+                return _each(raw, self.calendar.steps)
+            case Kind.SCHEDULES:
+                return _each(raw, self._piece)
+            case Kind.SCALES_BY_STEP if isinstance(raw, Mapping):
+                return self._scales_by_step(raw)
+        return self._value(name, raw, kind is Kind.TEXT or not self.built_in, default)
 
-    def _value(self, name: str, raw: Any, takes_text: bool, default: Any) -> Any:
+    def _scales_by_step(self, raw: Mapping[Any, Any]) -> Pairs:
+        scales = read_each(raw.items(), lambda step, scale: (self.calendar.steps(step), values.number(scale)))
+        if len(dict(scales.values())) < len(scales):
+            raise ValueError("two boundaries fall on the same step. Merge them into one.")
+        return Pairs(sorted(scales.values()))
+
+    def _value(self, name: str, raw: Any, takes_text: bool, default: object) -> Any:
+        def entry(key: object, item: Any) -> Any:
+            return self._by_kind(kinds.by_name(str(key)), str(key), item, None)
+
         if isinstance(raw, list):
             return _each(raw, lambda item: self._value(name, item, takes_text, default))
         if isinstance(raw, Mapping) and "name" not in raw and (name == "cosine_kwargs" or not self.built_in):
-            return Pairs(read_each(raw.items(), lambda key, item: self._by_kind(str(key), item, "", None)).items())
+            return Pairs(read_each(raw.items(), entry).items())
         if isinstance(raw, bool) and not self.built_in:
             return raw
         if isinstance(raw, str) and takes_text:
@@ -142,7 +145,7 @@ class _Reader:
             return self._bounds(name, default).check(values.number(raw))
         return read_scalar(raw, self.calendar, self._bounds(name, default))
 
-    def _bounds(self, name: str, default: Any) -> Bounds:
+    def _bounds(self, name: str, default: object) -> Bounds:
         if self.levels is not None and name in _LEVELS:
             return self.levels
         if not self.built_in or (name == "beta" and "optimistic" in self.name):  # there it is no decay rate
@@ -154,11 +157,6 @@ class _Reader:
         """One of `join_schedules`' schedules, where a bare number is a constant."""
         piece = raw if isinstance(raw, Mapping) else {"name": "constant_schedule", "value": raw}
         return read_scalar(piece, self.calendar, self.levels or values.ANY)
-
-
-def _is_function(parameter: inspect.Parameter) -> bool:
-    kind = typing.get_origin(parameter.annotation) or parameter.annotation
-    return kind is Callable or (inspect.isclass(kind) and "__call__" in vars(kind))
 
 
 def _each(raw: Any, read: Callable[[Any], Any]) -> tuple[Any, ...]:

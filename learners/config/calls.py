@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from learners.config import registry
 from learners.config.selector import Section, Selector
+from learners.optimizers.traits import Traits
 
 
 class Pairs(tuple[tuple[Any, Any], ...]):
@@ -19,7 +20,9 @@ class Pairs(tuple[tuple[Any, Any], ...]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Invocation:
+    """A factory, with the arguments to call it with."""
+
     name: str
     arguments: Pairs
     factory: registry.Factory = dataclasses.field(repr=False)
@@ -31,7 +34,7 @@ class Call:
         return dict(self.arguments).get(name, default)
 
 
-class Schedule(Call):
+class Schedule(Invocation):
     def __call__(self, count: ArrayLike) -> jax.Array:
         schedule = self.factory(**_thaw(self.arguments, lambda value: value))
         return jnp.asarray(schedule(count), jnp.float32)
@@ -40,18 +43,18 @@ class Schedule(Call):
 Scalar = float | Schedule
 
 
-def at(value: Scalar, count: ArrayLike) -> Any:
-    """A hyperparameter's value at a step."""
+def value_at(value: Scalar, count: ArrayLike) -> jax.Array | float:
+    """A hyperparameter's value at a step. Every hyperparameter is read through here."""
     return value(count) if isinstance(value, Schedule) else value
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage(Call):
+class Stage(Invocation):
     """One optimizer or transformation of a chain."""
 
+    traits: Traits = dataclasses.field(repr=False)
     has_state: bool = True
-    needs_value: bool = False
-    """Whether its update needs the loss. A trial run sets both flags for built-in factories."""
+    """A trial run finds that out for built-in factories."""
 
     @property
     def built_in(self) -> bool:
@@ -65,7 +68,7 @@ class Stage(Call):
         """
 
         def resolve(value: Any) -> Any:
-            return value.build(count, bind) if isinstance(value, Chain) else at(value, count)
+            return value.build(count, bind) if isinstance(value, Chain) else value_at(value, count)
 
         return self.factory(**_thaw(self.arguments, resolve) | bind(self))
 
@@ -74,6 +77,12 @@ class Stage(Call):
             if isinstance(value, Chain):
                 yield from value.stages
 
+    def walk(self) -> Iterator["Stage"]:
+        """This stage, and then those that it holds."""
+        yield self
+        for stage in self.nested():
+            yield from stage.walk()
+
     def masks(self) -> dict[str, Selector]:
         return {name: value for name, value in self.arguments if isinstance(value, Selector)}
 
@@ -81,10 +90,15 @@ class Stage(Call):
         return [part for part in jax.tree.leaves([value for _, value in self.arguments]) if isinstance(part, Selector)]
 
     @property
+    def weight_decay(self) -> Scalar | None:
+        decay: Scalar | None = self.argument("weight_decay") or self.argument("weight_decay_rate")
+        return decay
+
+    @property
     def algorithm(self) -> str:
         """What its state means, such as `adam` or `schedule_free(sgd)`."""
         inner = ",".join(stage.algorithm for stage in self.nested() if stage.has_state)
-        return registry.family(self.name) + (f"({inner})" if inner else "")
+        return (self.traits.family or self.name) + (f"({inner})" if inner else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +111,11 @@ class Chain:
     def walk(self) -> Iterator[Stage]:
         """Every stage, nested ones after the stage that holds them."""
         for stage in self.stages:
-            yield stage
-            yield from Chain(tuple(stage.nested())).walk()
+            yield from stage.walk()
 
-    def among(self, names: frozenset[str]) -> str | None:
-        """The first of `names` that this chain uses."""
-        return next((stage.name for stage in self.walk() if stage.name in names), None)
+    def first_with(self, trait: str) -> str | None:
+        """The name of the first stage that is known to have a trait."""
+        return next((stage.name for stage in self.walk() if getattr(stage.traits, trait)), None)
 
     @property
     def rate(self) -> Scalar | None:
@@ -118,6 +131,21 @@ def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
     return resolve(value)
 
 
+def find_schedules(node: object, place: str = "") -> Iterator[tuple[str, Schedule]]:
+    """The schedules in any part of a config, each with its dotted key."""
+    if isinstance(node, Schedule):
+        yield place.lstrip("."), node
+    elif isinstance(node, Chain):
+        for stage in node.stages:
+            yield from find_schedules(stage.arguments, f"{place}.{stage.name}")
+    elif isinstance(node, Section | Pairs | dict):
+        for key, child in dict(node).items():
+            yield from find_schedules(child, f"{place}.{key}")
+    elif isinstance(node, tuple):
+        for index, child in enumerate(node):
+            yield from find_schedules(child, f"{place}.{index}")
+
+
 def to_plain(value: Any) -> Any:
     """Any part of a config as the dicts, lists and scalars that would read back to it."""
     if isinstance(value, Section):
@@ -127,7 +155,7 @@ def to_plain(value: Any) -> Any:
         }
     if isinstance(value, Chain):
         return to_plain(value.stages if len(value.stages) > 1 else value.stages[0])
-    if isinstance(value, Call):
+    if isinstance(value, Invocation):
         return {"name": value.name, **to_plain(value.arguments)}
     if isinstance(value, Pairs | dict):
         return {key: to_plain(item) for key, item in dict(value).items()}

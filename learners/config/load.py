@@ -16,7 +16,7 @@ from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
-Layer = tuple[str, dict[Any, Any]]
+Source = tuple[str, dict[Any, Any]]
 """One of the mappings that merge into a config, with its name for messages."""
 
 
@@ -36,49 +36,51 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
             raise ConfigError("A loaded config has its variables and durations resolved. Override its file instead.")
         return source
     if isinstance(source, Mapping):
-        layers = _layers("config", source, Path(), ())
+        sources = _sources("config", source, Path(), ())
     elif isinstance(source, str | os.PathLike):
-        layers = _file_layers(files.find(os.fspath(source)), ())
+        sources = _file_sources(files.find(os.fspath(source)), ())
     else:
         raise ConfigError(f"A config is a file name or a mapping, not a {type(source).__name__}.")
 
-    name = layers[-1][0]
+    name = sources[-1][0]
     raw: dict[Any, Any] = {}
-    for _, layer in layers:
-        raw = _merge(raw, layer)
-    layers += [_override(raw, text) for text in overrides]
+    for _, mapping in sources:
+        raw = _merge(raw, mapping)
+    sources += [_override(raw, text) for text in overrides]
     resolved = interpolate(raw, name)
 
     try:
         config = Config.model_validate(resolved, context=_context(resolved))
     except pydantic.ValidationError as error:
-        lines = [f"{_origin(layers, place) or name}: {_dotted(place)}: {text}" for place, text in values.located(error)]
+        lines = [
+            f"{_origin(sources, place) or name}: {_dotted(place)}: {text}" for place, text in values.located(error)
+        ]
         raise ConfigError(listing(lines, limit=50, separator="\n")) from None
     config._source = name
     return config
 
 
-def _file_layers(path: Path, children: tuple[Path, ...]) -> list[Layer]:
+def _file_sources(path: Path, children: tuple[Path, ...]) -> list[Source]:
     if path.resolve() in children:
         raise ConfigError(f"`extends` runs in a cycle: {' -> '.join(p.name for p in (*children, path))}.")
     if len(children) > files.MAX_DEPTH:
         raise ConfigError(f"{path}: `extends` is {files.TOO_DEEP}")
-    return _layers(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
+    return _sources(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
 
 
-def _layers(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[Path, ...]) -> list[Layer]:
+def _sources(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[Path, ...]) -> list[Source]:
     """The mapping and those that it extends, base first."""
-    layer = _plain(data, name, ())
-    layer.pop("$schema", None)  # editors read it from JSON files
-    if values.is_none(base := layer.pop("extends", None)):
-        return [(name, layer)]
+    mapping = _plain(data, name, ())
+    mapping.pop("$schema", None)  # editors read it from JSON files
+    if values.is_none(base := mapping.pop("extends", None)):
+        return [(name, mapping)]
     try:
         if not isinstance(base, str):
             raise ConfigError(f"expected the name of one file or recipe, got {base!r}.")
         path = files.find(base, folder)
     except ConfigError as error:
         raise ConfigError(f"{name}: extends: {error}") from None
-    return [*_file_layers(path, children), (name, layer)]
+    return [*_file_sources(path, children), (name, mapping)]
 
 
 def _plain(value: Any, name: str, place: values.Location) -> Any:
@@ -107,7 +109,7 @@ def _merge(base: Any, top: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in top.items()}
 
 
-def _override(raw: dict[Any, Any], text: str) -> Layer:
+def _override(raw: dict[Any, Any], text: str) -> Source:
     """Sets one value in place."""
     name = f"override '{text}'"
     dotted, equals, written = text.partition("=")
@@ -152,9 +154,9 @@ def _context(raw: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _origin(layers: list[Layer], place: values.Location) -> str | None:
-    """The last layer that sets this key."""
-    for name, node in reversed(layers):
+def _origin(sources: list[Source], place: values.Location) -> str | None:
+    """The last source that sets this key."""
+    for name, node in reversed(sources):
         try:
             for key in place:
                 node = node[key]

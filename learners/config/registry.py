@@ -1,15 +1,16 @@
-"""The names that a config may use, and what is known about the factories behind them."""
+"""The names that a config may use, and the factories behind them."""
 
 import inspect
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 
 import optax
 
-from learners.config import schedules
 from learners.errors import ConfigError, suggest
-from learners.matrix import muon
+from learners.optimizers import muon, schedules, traits
+from learners.optimizers.roles import Role
+from learners.optimizers.traits import Traits
 
 Factory = Callable[..., Any]
 F = TypeVar("F", bound=Factory)
@@ -45,6 +46,7 @@ SCHEDULES: dict[str, Factory] = {
     },
 }
 _registered: dict[str, Factory] = {}
+_registered_traits: dict[str, Traits] = {}
 
 _REFUSED = {
     ("chain", "named_chain"): "write a chain as a list under `optimizer`",
@@ -61,32 +63,10 @@ _REFUSED = {
 }
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
 
-SCHEDULE_FREE = frozenset({"schedule_free", "schedule_free_adamw", "schedule_free_sgd"})
-# Their update is the way to a point that they compute from their state, so nothing else may move the weights.
-STEERING = SCHEDULE_FREE | {"cocob", "scale_by_cocob", "madgrad", "scale_by_madgrad", "mechanize", "sam"}
 
-# A leaf's update depends on the other leaves, so their state holds for exactly the leaves that made it.
-COUPLED = frozenset(
-    {"prodigy", "dadapt_adamw", "lbfgs", "scale_by_lbfgs", "dog", "dowg", "mechanize", "momo", "momo_adam", "sam"}
-    | {"flatten", "clip_by_global_norm", "normalize", "normalize_by_update_norm", "polyak_sgd", "scale_by_polyak"}
-)
-
-# Factories whose state means the same. Beyond these, `scale_by_X` is of the family `X`.
-_FAMILIES = {
-    "adam": ("adamw", "nadam", "nadamw"),
-    "adamax": ("adamaxw",),
-    "adabelief": ("scale_by_belief",),
-    "adafactor": ("scale_by_factored_rms",),
-    "adagrad": ("scale_by_rss",),
-    "rmsprop": ("scale_by_rms", "scale_by_stddev"),
-    "sgd": ("trace",),
-}
-_FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names}
-
-
-def family(name: str) -> str:
-    """The algorithm's identity in a checkpoint."""
-    return _FAMILY_OF.get(name, name.removeprefix("scale_by_")) if name in OPTIMIZERS else name
+def traits_of(name: str) -> Traits:
+    """A name that this process has not registered, as in another program's checkpoint, gets the careful ones."""
+    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits.get(name, Traits())
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
@@ -102,22 +82,58 @@ def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
     raise ValueError(f"unknown {noun} {name!r}. {suggest(name, usable)} Add your own with `learners.register`.")
 
 
+class _Declared(TypedDict, total=False):
+    family: str
+    elementwise: bool
+    couples_leaves: bool
+    tracks_weights: bool
+    needs_loss: bool
+    wants_matrices: bool
+    stays_finite: bool
+    evaluation_weights: str
+    roles: Mapping[str, Role]
+
+
 @overload
-def register(name: str, factory: F) -> F: ...
+def register(name: str, factory: F, **declared: Unpack[_Declared]) -> F: ...
 @overload
-def register(name: str) -> Callable[[F], F]: ...
-def register(name: str, factory: Factory | None = None) -> Any:
+def register(name: str, **declared: Unpack[_Declared]) -> Callable[[F], F]: ...
+def register(name: str, factory: Factory | None = None, **declared: Unpack[_Declared]) -> Any:
     """Lets configs name your own optax optimizer or schedule factory. Also works as a decorator.
 
-    The name identifies the algorithm in checkpoints: register a new one when its state changes meaning.
+    Args:
+        name: identifies the algorithm in checkpoints. Register a new one when its state changes meaning.
+        factory: returns the transformation or the schedule. Its arguments become config keys.
+        **declared: an optimizer's traits, such as `elementwise=True` or `roles={"left": "factor"}`.
+            One that is left out has its careful value. docs/architecture.md lists them.
+
+    >>> @register("halved_sgd", elementwise=True, stays_finite=True)
+    ... def halved_sgd(learning_rate: float):
+    ...     return optax.sgd(learning_rate / 2)
     """
     if not isinstance(name, str):
         raise TypeError("register takes a name first: `register('my_name', factory)` or `@register('my_name')`.")
+    own_traits = _read_traits(declared)
     if factory is None:
-        return lambda decorated: register(name, decorated)
+        return lambda decorated: register(name, decorated, **declared)
     if not callable(factory):
         raise TypeError(f"Register a function that returns the optimizer or schedule, not a {type(factory).__name__}.")
     if name.lower() in {*OPTIMIZERS, *SCHEDULES, *REFUSED}:
         raise ConfigError(f"'{name}' is built in, and checkpoints rely on what it means. Choose another name.")
-    _registered[name.lower()] = factory
+    _registered[name.lower()], _registered_traits[name.lower()] = factory, own_traits
     return factory
+
+
+def _read_traits(declared: Mapping[str, Any]) -> Traits:
+    types = _Declared.__annotations__ | {"roles": Mapping}
+    for trait, value in declared.items():
+        if trait not in types:
+            raise TypeError(f"There is no trait '{trait}'. {suggest(trait, types)}")
+        if not isinstance(value, types[trait]):
+            raise TypeError(f"The trait `{trait}` takes a {types[trait].__name__}, not {value!r}.")
+    roles = declared.get("roles", {})
+    for role in roles.values():
+        if role not in get_args(Role):
+            raise ConfigError(f"There is no role '{role}'. {suggest(role, get_args(Role))}")
+    implied = {"couples_leaves": False} if declared.get("elementwise") else {}
+    return Traits(**{**implied, **declared, "roles": tuple(sorted(roles.items()))})

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from learners.config import registry, values
 from learners.config.arguments import read_chain, read_scalar
 from learners.config.calls import Chain, Scalar, to_plain
-from learners.config.selector import Flag, Section, Selector, reader
+from learners.config.selector import Boolean, Section, Selector, reader
 from learners.config.values import Bounds, Calendar
 from learners.errors import suggest
 
@@ -72,7 +72,7 @@ def _switch(raw: Any) -> Any:
 
 Count = Annotated[int, reader(lambda raw: values.integer(raw, least=1), int | str)]
 Axis = Annotated[int, reader(lambda raw: values.integer(raw), int | str)]
-Step = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw), int | str)]
+StepNumber = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw), int | str)]
 Period = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw, 1), int | str)]
 ScheduledPeriod = Annotated[Scalar, _timed(_read_period, int | str | Named)]
 Fraction = Annotated[Scalar, _scalar(values.UNIT)]
@@ -103,7 +103,7 @@ class Lookahead(Section):
     """The learner's updates between two slow steps."""
     step_size: Fraction = 0.5
     """How far the slow weights move towards the fast ones."""
-    sync: Flag = True
+    sync: Boolean = True
     """Whether the fast weights restart from the slow ones."""
 
 
@@ -129,7 +129,7 @@ class Learner(Section):
     """Clips the norm of this learner's gradients."""
     lookahead: Annotated[Lookahead | None, pydantic.BeforeValidator(_switch)] = None
     kfac: Annotated[Kfac | None, pydantic.BeforeValidator(_switch)] = None
-    start_step: Step = 0
+    start_step: StepNumber = 0
     """The first step on which it runs."""
     stop_step: Period | None = None
     """The first step on which it no longer runs."""
@@ -137,19 +137,20 @@ class Learner(Section):
     """It runs on every `period`-th step."""
     state_dtype: FloatType | None = None
     """The type in which the optimizer's state for each leaf is stored; float32 by default."""
-    master_weights: Flag = False
+    master_weights: Boolean = False
     """Keeps a float32 copy of half-precision leaves."""
     offload: Offload = False
     """Keeps its state in pinned host memory."""
-    optional: Flag = False
+    optional: Boolean = False
     """Whether it may own no leaf."""
 
     def conflicts(self) -> list[tuple[str, str]]:
         found = []
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
-        if self.lookahead and (name := self.optimizer.among(registry.STEERING)):
-            found.append(("lookahead", f"{name} keeps its own track of the weights, which lookahead would break."))
+        tracker = self.optimizer.first_with("tracks_weights")
+        if self.lookahead and tracker:
+            found.append(("lookahead", f"{tracker} keeps its own track of the weights, which lookahead would break."))
         if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:
             found.append(
                 ("kfac", "`kl_clip` needs an optimizer with a `learning_rate`. Add one, or set `kl_clip: null`.")
@@ -187,7 +188,7 @@ class Spike(Section):
 
 
 class Skip(Section):
-    nonfinite: Flag = True
+    nonfinite: Boolean = True
     """Skips a step whose gradients or state updates hold a NaN or an infinity."""
     max_norm: Limit = None
     """Skips a step whose gradient norm is above this."""
@@ -197,7 +198,7 @@ class Skip(Section):
 class Average(Selector):
     period: Period = 1
     """The copy moves on every `period`-th step."""
-    start_step: Step = 0
+    start_step: StepNumber = 0
     """The first step on which the copy moves."""
     decay: Annotated[Scalar, reader(_read_decay, float | str | Named)]
     """The weight of the old copy; 0 makes a hard copy."""
@@ -207,7 +208,7 @@ class Average(Selector):
     """Counts this learner's updates as its steps."""
     init: Literal["copy", "zeros"] = "copy"
     """The copy's first value."""
-    debias: Flag = False
+    debias: Boolean = False
     """Gives the first value no weight."""
     collections: Literal["average", "copy", "live"] = "average"
     """What becomes of leaves outside `params`."""
@@ -235,11 +236,11 @@ class Sharding(Section):
 
 
 class Metrics(Section):
-    update_norm: Flag = False
+    update_norm: Boolean = False
     """Reports the norm of each learner's update."""
-    param_norm: Flag = False
+    param_norm: Boolean = False
     """Reports the norm of each learner's leaves."""
-    per_leaf: Flag = False
+    per_leaf: Boolean = False
     """Reports the gradient norm, and the norms asked for above, for each leaf too."""
 
 

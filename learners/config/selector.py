@@ -18,7 +18,7 @@ def reader(read: Any, json_type: Any) -> pydantic.PlainValidator:
     return pydantic.PlainValidator(read, json_schema_input_type=json_type)
 
 
-Flag = Annotated[bool, reader(values.boolean, bool | str)]
+Boolean = Annotated[bool, reader(values.boolean, bool | str)]
 Regex = Annotated[str, reader(values.regex, str)]
 Integers = Annotated[tuple[int, ...], reader(_integers, int | list[int])]
 
@@ -63,7 +63,7 @@ class Selector(Section):
     """The number of axes that the leaf must have, or a list of such numbers."""
     collection: str | None = None
     """The collection that the leaf must be in, such as `params` or `batch_stats`."""
-    optional: Flag = False
+    optional: Boolean = False
     """Whether it may select no leaf."""
 
     def fits(self, collection: str, path: str, ndim: int) -> bool:

@@ -7,19 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config import registry
 from learners.config.calls import Schedule, Stage
 from learners.config.values import Problems
 
 _COUNT = jax.ShapeDtypeStruct((), jnp.int32)
 _LOSS = jax.ShapeDtypeStruct((), jnp.float32)
 _PARAMS = {"matrix": jax.ShapeDtypeStruct((4, 4), jnp.float32)}
-# Read once, to make the state, or baked into what the state means.
-_UNSCHEDULABLE = {
-    *(f"{name}.b1" for name in registry.SCHEDULE_FREE),
-    *("rprop.learning_rate", "scale_by_rprop.learning_rate", "ns_coeffs", "s_init", "reps_rel", "estim_lr0"),
-    *("initial_accumulator_value", "initial_scale", "init_estim_sq_dist", "init_step"),
-}
 
 
 def try_schedule(schedule: Schedule) -> None:
@@ -53,10 +46,8 @@ def try_stage(stage: Stage) -> Stage:
         if not stage.built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
             jax.eval_shape(lambda count: build(count) and None, _COUNT)
             return stage
-        try:
-            state, needs_value = jax.eval_shape(step, _COUNT, _PARAMS), False
-        except (TypeError, ValueError):
-            state, needs_value = jax.eval_shape(step, _COUNT, _PARAMS, value=_LOSS), True
+        extra = {"value": _LOSS} if any(each.traits.needs_loss for each in stage.walk()) else {}
+        state = jax.eval_shape(step, _COUNT, _PARAMS, **extra)
     except jax.errors.ConcretizationTypeError:
         scheduled = ", ".join(name for name, value in stage.arguments if isinstance(value, Schedule))
         raise ValueError(
@@ -64,7 +55,7 @@ def try_stage(stage: Stage) -> Stage:
         ) from None
     except Exception as error:
         raise ValueError(f"{stage.name} refuses these arguments: {_first_line(error)}") from None
-    return dataclasses.replace(stage, has_state=bool(jax.tree.leaves(state)), needs_value=needs_value)
+    return dataclasses.replace(stage, has_state=bool(jax.tree.leaves(state)))
 
 
 def _check_known_limits(stage: Stage) -> None:
@@ -77,7 +68,7 @@ def _check_known_limits(stage: Stage) -> None:
         raise ValueError("sam's opaque mode takes gradients inside the update. Set `opaque_mode: false`.")
     for name, value in stage.arguments:
         scheduled = any(isinstance(part, Schedule) for part in jax.tree.leaves(value))
-        if scheduled and {name, f"{stage.name}.{name}"} & _UNSCHEDULABLE:
+        if scheduled and name in stage.traits.fixed_arguments:
             raise Problems([((name,), f"{stage.name} cannot follow a schedule in this argument. Give a number.")])
 
 

@@ -68,6 +68,10 @@ def is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.lower() in ("none", "null"))
 
 
+def is_duration(value: object) -> bool:
+    return isinstance(value, str) and _DURATION.fullmatch(value.strip()) is not None
+
+
 def number(value: object) -> int | float:
     if isinstance(value, str):
         text = value.strip().lower().replace(".inf", "inf")

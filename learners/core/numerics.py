@@ -2,37 +2,54 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from learners.core.plan import PyTree
 
 T = TypeVar("T")
-Flag = bool | jax.Array
-"""A condition. A Python bool is known while tracing, and costs nothing in the compiled step."""
+Condition = bool | jax.Array
+"""A Python bool is known while tracing, and costs nothing in the compiled step."""
 
 
-def all_of(*flags: Flag) -> Flag:
-    if any(flag is False for flag in flags):
+def all_of(*conditions: Condition) -> Condition:
+    if any(condition is False for condition in conditions):
         return False
-    return functools.reduce(jnp.logical_and, traced) if (traced := [f for f in flags if f is not True]) else True
+    traced = [condition for condition in conditions if condition is not True]
+    return functools.reduce(jnp.logical_and, traced) if traced else True
 
 
-def when(flag: Flag, function: Callable[[T], T], operand: T) -> T:
-    """`function(operand) if flag else operand`. A branch, not a select: the side not taken does no work."""
-    if isinstance(flag, bool):
-        return function(operand) if flag else operand
-    result: T = jax.lax.cond(flag, function, lambda unchanged: unchanged, operand)
+def negate(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool) else ~condition
+
+
+def any_of(*conditions: Condition) -> Condition:
+    return negate(all_of(*map(negate, conditions)))
+
+
+def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
+    """`function(operand) if condition else operand`. A branch, not a select: the side not taken does no work."""
+    if isinstance(condition, bool):
+        return function(operand) if condition else operand
+    result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
     return result
 
 
-def wide(dtype: Any) -> Any:
+def wide(dtype: DTypeLike) -> np.dtype:
     """The type to compute in: float32, unless the leaf is wider."""
-    return dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.dtype(jnp.float32)
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
 
 
-def widen(array: Any) -> Any:
-    return array if (dtype := wide(array.dtype)) == array.dtype else array.astype(dtype)
+def widen(array: jax.Array) -> jax.Array:
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
+
+
+def is_inexact(array: ArrayLike) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
 
 
 @jax.jit  # traced once for each shape
@@ -46,18 +63,20 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
 
 
-def finite(tree: Any) -> Flag:
-    floats = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)]
-    return all_of(*(jnp.all(jnp.isfinite(leaf)) for leaf in floats))
+def finite(tree: PyTree) -> Condition:
+    return all_of(*(jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)))
 
 
-def finite_where_changed(new: dict[Any, Any], old: dict[Any, Any]) -> Flag:
-    """Lets a buffer keep the infinities that it had, as an attention mask does."""
-    floats = [key for key, value in new.items() if jnp.issubdtype(value.dtype, jnp.inexact)]
-    return all_of(*(jnp.all(jnp.isfinite(new[k].astype(old[k].dtype)) | (new[k] == old[k])) for k in floats))
+def finite_where_changed(new: PyTree, old: PyTree) -> Condition:
+    """Whether `new` is finite in `old`'s types. A buffer may keep the infinities that it had, as a mask does."""
+
+    def check(new: jax.Array, old: jax.Array) -> Condition:
+        return jnp.all(jnp.isfinite(jnp.astype(new, old.dtype)) | (new == old)) if is_inexact(new) else True
+
+    return all_of(*jax.tree.leaves(jax.tree.map(check, new, old)))
 
 
-def clip_factor(norm: jax.Array, limit: Any) -> jax.Array:
+def clip_factor(norm: jax.Array, limit: ArrayLike) -> jax.Array:
     return jnp.where(norm > limit, limit / norm, 1.0)
 
 

@@ -1,29 +1,28 @@
 """Between flat dicts and the masked trees that optax sees."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import optax
 from jax.tree_util import DictKey, KeyPath, keystr
 
-from learners.core.plan import Flat, Leaf, Plan
+from learners.core.plan import Flat, Leaf, Plan, PyTree
 
 
 def names(key_path: KeyPath) -> tuple[str, ...]:
     return tuple(keystr((key,), simple=True) for key in key_path)
 
 
-def masked(plan: Plan, values: Flat) -> Any:
+def masked(plan: Plan, values: Flat) -> PyTree:
     """The tree of `params`, with `optax.MaskedNode` wherever `values` has nothing."""
     absent = optax.MaskedNode()
 
-    def fill(node: Any) -> Any:
+    def fill(node: PyTree) -> PyTree:
         return values.get(node.key, absent) if isinstance(node, Leaf) else {k: fill(v) for k, v in node.items()}
 
     return fill(plan.skeleton)
 
 
-def unmasked(tree: Any, leaves: Iterable[Leaf]) -> Flat:
+def unmasked(tree: PyTree, leaves: Iterable[Leaf]) -> Flat:
     values = {}
     for leaf in leaves:
         node = tree
@@ -36,10 +35,11 @@ def unmasked(tree: Any, leaves: Iterable[Leaf]) -> Flat:
 def locate(plan: Plan, key_path: KeyPath) -> tuple[KeyPath, Leaf | None, KeyPath]:
     """Finds the parameter that a leaf of an optax state belongs to, and the keys before and after its path."""
     for start in range(len(key_path)):
-        node: Any = plan.skeleton
+        node: PyTree = plan.skeleton
         for stop, key in enumerate(key_path[start:], start + 1):
-            if not isinstance(key, DictKey) or (node := node.get(key.key)) is None:
+            if not isinstance(key, DictKey) or key.key not in node:
                 break
+            node = node[key.key]
             if isinstance(node, Leaf):
                 return key_path[:start], node, key_path[stop:]
     return key_path, None, ()

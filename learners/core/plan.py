@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from learners.config.schema import Config, UpdateType
@@ -20,14 +22,17 @@ FP8 = "_overwrite_with_gradient"
 
 Key = tuple[str, str]
 """A leaf's collection and path."""
-Flat = dict[Key, Any]
+Flat = dict[Key, jax.Array]
+Shape = tuple[int, ...]
+PyTree = Any
+T = TypeVar("T")
 
 
 class Leaf(NamedTuple):
     collection: str
     keys: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: Any
+    shape: Shape
+    dtype: np.dtype
     rule: int | None = None
     update: UpdateType = "state"
     learner: str | None = None
@@ -67,9 +72,9 @@ class Leaf(NamedTuple):
         return selector.fits(self.collection, self.path, len(self.shape))
 
 
-def by_collection(leaves: Flat) -> dict[str, dict[str, Any]]:
+def by_collection(leaves: Mapping[Key, T]) -> dict[str, dict[str, T]]:
     """Flat leaves as variables: a path may serve as a single key."""
-    tree: dict[str, dict[str, Any]] = {}
+    tree: dict[str, dict[str, T]] = {}
     for (collection, path), value in leaves.items():
         tree.setdefault(collection, {})[path] = value
     return tree
@@ -80,7 +85,7 @@ def label(key: Key) -> str:
     return key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}"
 
 
-def type_name(shape: tuple[int, ...], dtype: Any) -> str:
+def type_name(shape: Shape, dtype: np.dtype | str) -> str:
     return f"{dtype}{list(shape)}"
 
 
@@ -159,9 +164,9 @@ class Plan:
                 parent[leaf.keys[-1]] = leaf
         return root
 
-    def abstract(self) -> Flat:
+    def abstract(self) -> dict[Key, jax.ShapeDtypeStruct]:
         return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves}
 
-    def moving(self, leaves: Flat) -> Flat:
+    def moving(self, leaves: Mapping[Key, T]) -> dict[Key, T]:
         """The leaves that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
         return {key: leaves[key] for key, leaf in self.by_key.items() if not leaf.frozen}

@@ -1,14 +1,14 @@
 """Pictures of schedules and of runs. Importing this needs the `plot` extra."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from learners.config.calls import Chain, Pairs, Schedule
+from learners.config.calls import find_schedules
 from learners.config.schema import Config
-from learners.config.selector import Section
 from learners.errors import ConfigError, missing_extra
 
 try:
@@ -16,10 +16,10 @@ try:
 except ImportError:
     raise missing_extra("Plotting", "plot") from None
 
-Curves = Mapping[str, tuple[Any, Any]]
+Curves = Mapping[str, tuple[ArrayLike, ArrayLike]]
 
 
-def _draw(panels: Mapping[str, Curves], path: str | IO[Any] | None, log: Sequence[str] = ()) -> Figure:
+def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Sequence[str] = ()) -> Figure:
     figure = Figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
@@ -34,26 +34,15 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[Any] | None, log: Sequenc
     return figure
 
 
-def _find_schedules(node: Any, place: str) -> Iterator[tuple[str, Schedule]]:
-    if isinstance(node, Schedule):
-        yield place.lstrip("."), node
-    elif isinstance(node, Chain):
-        for stage in node.stages:
-            yield from _find_schedules(stage.arguments, f"{place}.{stage.name}")
-    elif isinstance(node, Section | Pairs | dict | tuple):
-        for key, child in enumerate(node) if type(node) is tuple else dict(node).items():
-            yield from _find_schedules(child, f"{place}.{key}")
-
-
 def schedules(config: Config, path: str | None) -> Figure:
-    found = dict(_find_schedules(config, ""))
+    found = dict(find_schedules(config))
     if not found:
         raise ConfigError(f"{config.source}: there is no schedule to plot; every hyperparameter is a constant.")
     steps = np.unique(np.linspace(0, config.total_steps or 10_000, 1000).astype(np.int32))
     return _draw({name: {name: (steps, jax.vmap(schedule)(steps))} for name, schedule in found.items()}, path)
 
 
-def run(records: Sequence[Mapping[str, Any]], path: IO[Any]) -> Figure:
+def run(records: Sequence[Mapping[str, Any]], path: IO[bytes]) -> Figure:
     """The loss, and each learner's rate and gradient norm, from the lines of `metrics.jsonl`."""
 
     def curves(suffix: str) -> Curves:
@@ -61,5 +50,5 @@ def run(records: Sequence[Mapping[str, Any]], path: IO[Any]) -> Figure:
         points = {name: [(r["step"], r[name]) for r in records if r.get(name) is not None] for name in names}
         return {name: ([x for x, _ in pairs], [y for _, y in pairs]) for name, pairs in points.items()}
 
-    panels = {title: found for title in ("loss", "learning_rate", "grad_norm") if (found := curves(title))}
-    return _draw(panels, path, log=["grad_norm"])
+    panels = {title: curves(title) for title in ("loss", "learning_rate", "grad_norm")}
+    return _draw({title: found for title, found in panels.items() if found}, path, log=["grad_norm"])

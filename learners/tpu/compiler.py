@@ -1,12 +1,13 @@
 """The TPU compiler, run without a TPU."""
 
+import dataclasses
 import importlib.util
 import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 from jax.experimental import topologies
 
 from learners.errors import ConfigError, listing, missing_extra
@@ -24,7 +25,7 @@ _COLLECTIVE = re.compile(
 )
 
 
-def devices(topology: str) -> Sequence[Any]:
+def devices(topology: str) -> Sequence[jax.Device]:
     """Devices to compile for, such as the 256 of `v5e:16x16`. Nothing can run on them."""
     if not re.fullmatch(rf"({'|'.join(HBM_BYTES)}):\d+(x\d+){{1,2}}", topology):
         raise ConfigError(f"Cannot read the TPU '{topology}'. Write v5e:16x16 or v5p:4x4x4, for {listing(HBM_BYTES)}.")
@@ -33,21 +34,30 @@ def devices(topology: str) -> Sequence[Any]:
     for name, value in _OFFLINE.items():
         os.environ.setdefault(name, value)
     try:
-        found: Sequence[Any] = topologies.get_topology_desc(topology, "tpu").devices
+        found: Sequence[jax.Device] = topologies.get_topology_desc(topology, "tpu").devices
     except RuntimeError as error:
         raise ConfigError(f"The TPU compiler refuses '{topology}': {str(error).splitlines()[0]}") from None
     return found
 
 
-def collectives(hlo: str) -> dict[str, dict[str, int]]:
-    """For each kind: how many the program holds (one in a loop counts once), and the largest result on a chip."""
+@dataclasses.dataclass(frozen=True)
+class Collectives:
+    count: int
+    """One in a loop counts once."""
+    largest_bytes: int
+    """Of a result on one chip."""
+
+
+def collectives(hlo: str) -> dict[str, Collectives]:
+    """The program's collectives, by kind."""
     sizes: dict[str, dict[str, int]] = {}
     for index, line in enumerate(hlo.splitlines()):
-        if match := _COLLECTIVE.search(line):
+        match = _COLLECTIVE.search(line)
+        if match:
             # An asynchronous collective is printed once for each of its phases.
             channel = re.search(r"channel_id=\d+", line) if "async_collective" in line else None
             sizes.setdefault(match["name"], {})[channel[0] if channel else str(index)] = _bytes(match["type"])
-    return {name: {"count": len(found), "largest_bytes": max(found.values())} for name, found in sorted(sizes.items())}
+    return {name: Collectives(len(found), max(found.values())) for name, found in sorted(sizes.items())}
 
 
 def _bytes(hlo_type: str) -> int:

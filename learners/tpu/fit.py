@@ -4,24 +4,29 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import PartitionSpec
 
-from learners.adapters.task import Job, Task, make_mesh, parse_mesh, sharded_shapes
 from learners.config.load import ConfigLike
-from learners.core import sharding
-from learners.core.plan import Plan
+from learners.core.placing import specs
+from learners.core.plan import Plan, PyTree
 from learners.errors import ConfigError
+from learners.jobs.job import Job
+from learners.jobs.meshes import make_mesh, parse_mesh, sharded_shapes
+from learners.jobs.task import Task
 from learners.learner import CompositeLearner
-from learners.reports import render
 from learners.reports.explain import explain
 from learners.tpu import compiler
+from learners.tpu.report import FitReport, Saving
 from learners.variables.binding import bind
-from learners.variables.containers import Variables
+from learners.variables.containers import Value, Variables
 
 
-def fit(config: ConfigLike, target: Any, *, tpu: str, mesh: str | Mapping[str, int] | None = None) -> render.Report:
+def fit(
+    config: ConfigLike, target: Task | PyTree, *, tpu: str, mesh: str | Mapping[str, int] | None = None
+) -> FitReport:
     """Compiles for a TPU slice, with no TPU and without allocating the model, and reports the memory per chip.
 
     Args:
@@ -42,27 +47,48 @@ def fit(config: ConfigLike, target: Any, *, tpu: str, mesh: str | Mapping[str, i
         inputs = {leaf.path: view.leaves[leaf.key] for leaves in owned.values() for leaf in leaves}, 0.0
         function = jax.jit(lambda v, s, x: learner.update(v, s, x[0], value=x[1]), donate_argnums=(0, 1))
 
-    binding, state = bind(learner.config, variables), learner.init(variables)
-    known, capacity = explain(binding.plan).to_dict(), compiler.HBM_BYTES[tpu.split(":")[0]]
+    plan = bind(learner.config, variables).plan
+    known, capacity, whole_step = explain(plan), compiler.HBM_BYTES[tpu.split(":")[0]], isinstance(target, Task)
     parts = {
-        "variables": known["variable_bytes_per_device"],
-        **{f"learner {name}": x["state_bytes_per_device"] for name, x in known["learners"].items()},
-        **{f"average {name}": x["state_bytes_per_device"] for name, x in known["averages"].items()},
-        "batch" if isinstance(target, Task) else "gradients": sum(map(_local_bytes, jax.tree.leaves(inputs))),
+        "variables": known.variable_bytes_per_device,
+        **{f"learner {name}": costs.state_bytes_per_device for name, costs in known.learners.items()},
+        **{f"average {name}": costs.state_bytes_per_device for name, costs in known.averages.items()},
+        "batch" if whole_step else "gradients": sum(map(_local_bytes, jax.tree.leaves(inputs))),
     }
-    facts = {"config": known["config"], "tpu": tpu, "chips": len(chips), "mesh": sizes, "capacity_bytes": capacity}
-    facts |= {"compiled": "train step" if isinstance(target, Task) else "update", "parameters": known["parameters"]}
-    facts |= _compile(function.lower(variables, state, inputs), parts, capacity)
-    facts |= {"offloaded_bytes": known["offloaded_bytes_per_device"], "replicated": known["replicated"]}
-    facts["savings"] = [] if facts["fits"] else _savings(binding.plan, facts)
-    return render.Report(facts, render.fit(facts))
+    program = _compile(function.lower(variables, learner.init(variables), inputs), parts)
+    total = sum(program.bytes.values())
+    fits = program.hlo is not None and total <= capacity
+    return FitReport(
+        config=known.config,
+        tpu=tpu,
+        chips=len(chips),
+        mesh=sizes,
+        capacity_bytes=capacity,
+        compiled="train step" if whole_step else "update",
+        parameters=known.parameters,
+        bytes=program.bytes,
+        total_bytes=total,
+        fits=fits,
+        collectives=None if program.hlo is None else compiler.collectives(program.hlo),
+        cycles=None if program.hlo is None else compiler.estimated_cycles(program.hlo),
+        offloaded_bytes=known.offloaded_bytes_per_device,
+        replicated=known.replicated,
+        savings=[] if fits else _savings(plan, program.bytes, whole_step),
+    )
 
 
-def _local_bytes(array: Any) -> int:
+def _local_bytes(array: Value) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize if hasattr(array, "shape") else 0
 
 
-def _compile(lowered: Any, parts: dict[str, int], capacity: int) -> dict[str, Any]:
+class _Program(NamedTuple):
+    bytes: dict[str, int]
+    hlo: str | None
+    """None if it is too large to compile."""
+
+
+def _compile(lowered: jax.stages.Lowered, parts: dict[str, int]) -> _Program:
+    """`parts` are the bytes that are known from shapes."""
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
@@ -72,33 +98,30 @@ def _compile(lowered: Any, parts: dict[str, int], capacity: int) -> dict[str, An
         used = re.search(r"(?:Used|temporaries \()\s*([\d.]+)G", str(error))
         figure = int(float(used[1]) * 2**30) if used else 0
         temporaries = figure if used and "temporaries" in used[0] else max(figure - sum(parts.values()), 0)
-        parts = parts | {"temporaries": temporaries}
-        return {"bytes": parts, "total_bytes": sum(parts.values()), "fits": False, "collectives": None, "cycles": None}
-    memory, hlo = compiled.memory_analysis(), compiled.as_text()
+        return _Program(parts | {"temporaries": temporaries}, None)
+    memory: Any = compiled.memory_analysis()
     arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    parts = parts | {"temporaries": memory.temp_size_in_bytes}
-    parts["padding and code"] = max(arguments + memory.temp_size_in_bytes - sum(parts.values()), 0)
-    parts["padding and code"] += memory.generated_code_size_in_bytes
-    total = sum(parts.values())
-    found = {"collectives": compiler.collectives(hlo), "cycles": compiler.estimated_cycles(hlo)}
-    return {"bytes": parts, "total_bytes": total, "fits": total <= capacity, **found}
+    rest = max(arguments - sum(parts.values()), 0) + memory.generated_code_size_in_bytes
+    return _Program(parts | {"temporaries": memory.temp_size_in_bytes, "padding and code": rest}, compiled.as_text())
 
 
-def _savings(plan: Plan, facts: dict[str, Any]) -> list[dict[str, Any]]:
+def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]:
     """Changes to the config, by the bytes of a chip that they free. Worked out from shapes, not compiled."""
     assert plan.layout is not None
     config, mesh = plan.config, plan.layout.mesh
 
     def resident(plan: Plan) -> int:
-        known = explain(plan).to_dict()
-        return int(known["variable_bytes_per_device"] + known["state_bytes_per_device"])
+        known = explain(plan)
+        return known.variable_bytes_per_device + known.state_bytes_per_device
 
-    def with_key(section: str, name: str | None, **change: Any) -> Plan:
+    def with_key(section: str, name: str | None, **change: object) -> Plan:
         old = getattr(config, section)
         new = old.model_copy(update=change) if name is None else old | {name: old[name].model_copy(update=change)}
         return dataclasses.replace(plan, config=config.model_copy(update={section: new}))
 
-    everywhere = [sharding.split_over(mesh, plan.specs[x.key], x.shape, mesh.axis_names) for x in plan.leaves]  # type: ignore[arg-type]
+    everywhere = [
+        specs.split_over(mesh, plan.specs[x.key] or PartitionSpec(), x.shape, mesh.axis_names) for x in plan.leaves
+    ]
     options = {
         f"sharding.state_axes=[{','.join(mesh.axis_names)}]": with_key("sharding", None, state_axes=mesh.axis_names),
         "split the variables over every mesh axis, with sharding.rules or an `fsdp` axis": dataclasses.replace(
@@ -111,9 +134,7 @@ def _savings(plan: Plan, facts: dict[str, Any]) -> list[dict[str, Any]]:
     options |= {f"averages.{name}.offload=true": with_key("averages", name, offload=True) for name in plan.averaged}
     now = resident(plan)
     saved = {change: now - resident(option) for change, option in options.items()}
-    if facts["compiled"] == "train step":  # a guess: halves the activations, and may add an accumulator
-        accumulator = facts["bytes"]["variables"] * (config.microbatches == 1)
-        saved[f"microbatches={2 * config.microbatches}"] = facts["bytes"]["temporaries"] // 2 - accumulator
-    return [
-        {"change": change, "bytes": size} for change, size in sorted(saved.items(), key=lambda x: -x[1]) if size > 0
-    ]
+    if whole_step:  # a guess: halves the activations, and may add an accumulator
+        accumulator = used["variables"] if config.microbatches == 1 else 0
+        saved[f"microbatches={2 * config.microbatches}"] = used["temporaries"] // 2 - accumulator
+    return [Saving(change, size) for change, size in sorted(saved.items(), key=lambda item: -item[1]) if size > 0]

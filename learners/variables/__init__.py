@@ -1,1 +1,1 @@
-"""Between the containers that users hold, such as Flax variables and optax states, and the core's flat dicts."""
+"""Between the containers that users hold, such as Flax variables and the learner's state, and the core's."""

@@ -5,17 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, serialization
+import numpy as np
+from flax import nnx
 from flax.core.meta import AxisMetadata
 
 from learners.core.paths import names
-from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, label, type_name
-from learners.core.state import ARRAY_FIELDS, LearnerState
+from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
 from learners.errors import ConfigError, bullets
 
+Box = nnx.Variable | AxisMetadata
+Value = Any
+"""A leaf as users pass it: an array of JAX or NumPy, a Python scalar, or a `ShapeDtypeStruct` that stands for one."""
 
-def _is_box(node: Any) -> bool:
-    return isinstance(node, nnx.Variable | AxisMetadata)
+
+def _is_box(node: object) -> bool:
+    return isinstance(node, Box)
 
 
 def collection_of(kind: type) -> str:
@@ -33,41 +37,42 @@ def collection_of(kind: type) -> str:
     return kind.__name__
 
 
-def _walk(tree: Any) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+def _walk(tree: PyTree) -> Iterator[tuple[tuple[str, ...], Value, Box | None]]:
     """Each leaf in pytree order, with its keys (less any box's own) and its outermost box."""
-    for at, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         if not _is_box(node):
-            yield names(at), node, None
+            yield names(path), node, None
             continue
         for content in jax.tree.leaves(node, is_leaf=lambda child, box=node: child is not box):  # type: ignore[misc]
             for keys, value, _ in _walk(content):
-                yield names(at) + keys, value, node
+                yield names(path) + keys, value, node
 
 
 class Variables:
     """A flat view of `{collection: tree}`, or of an `nnx.State`, whose variable types stand for collections."""
 
-    def __init__(self, tree: Any, what: str = "variables") -> None:
+    def __init__(self, tree: PyTree, what: str = "variables") -> None:
         tree = nnx.state(tree) if isinstance(tree, nnx.Module) else tree
         if not isinstance(tree, Mapping):
             raise ConfigError(
                 f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."
             )
         self.structure = jax.tree.structure(tree)
-        self.leaves: Flat = {}
+        self.leaves: dict[Key, Value] = {}
         self.keys: dict[Key, tuple[str, ...]] = {}
-        self.boxes: dict[Key, Any] = {}
+        self.boxes: dict[Key, Box | None] = {}
         typed = isinstance(tree, nnx.State)
         for keys, value, box in _walk(tree):
             if typed:
                 collection = collection_of(type(box))
             else:
                 collection, keys = RNGS if isinstance(box, nnx.RngState) else keys[0], keys[1:] or ("",)
-            if (key := (collection, "/".join(keys))) in self.leaves:
+            key = collection, "/".join(keys)
+            if key in self.leaves:
                 raise ConfigError(f"Two leaves of the {what} have the path '{label(key)}'. Rename one.")
             self.leaves[key], self.keys[key], self.boxes[key] = value, keys, box
 
-    def rebuild(self, leaves: Flat) -> Any:
+    def rebuild(self, leaves: Mapping[Key, Value]) -> PyTree:
         """The same containers and boxes around these leaves, and around the old ones where there is no new one."""
         return jax.tree.unflatten(self.structure, [leaves.get(key, old) for key, old in self.leaves.items()])
 
@@ -90,13 +95,14 @@ class Variables:
             )
 
 
-def type_of(value: Any) -> tuple[tuple[int, ...], Any]:
+def type_of(value: Value) -> tuple[Shape, np.dtype]:
     if not hasattr(value, "dtype"):
         return (), jnp.result_type(value)
-    return tuple(value.shape), jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)  # that of a PRNG key too
+    return tuple(value.shape), dtype
 
 
-def read_grads(plan: Plan, grads: Any, only: tuple[str, ...]) -> Flat:
+def read_grads(plan: Plan, grads: PyTree, only: tuple[str, ...]) -> Flat:
     """The gradients of the included learners' leaves. Those of other leaves may be absent, and are ignored."""
     given = Variables({PARAMS: grads}, "gradients").leaves
     wanted = {leaf.key: leaf for name in only for leaf in plan.owned[name]}
@@ -108,7 +114,7 @@ def read_grads(plan: Plan, grads: Any, only: tuple[str, ...]) -> Flat:
     return {key: given[key] for key in wanted}
 
 
-def read_state_updates(plan: Plan, leaves: Flat, state_updates: Any) -> Flat:
+def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
     """The state updates that the rules let through."""
     given = {} if state_updates is None else Variables(state_updates, "state updates").leaves
     problems = [f"{label(key)}: no such variable" for key in given if key not in leaves]
@@ -118,22 +124,11 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: Any) -> Flat:
     return {k: as_array(x) for k, x in given.items() if k[0] == RNGS or plan.by_key[k].takes_state_updates}
 
 
-def as_array(value: Any) -> jax.Array:
+def as_array(value: Value) -> jax.Array:
     """Unlike `jnp.asarray`, this keeps a tracer's identity, by which the adapters tell what a model has written."""
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
-def _shape_problems(given: Flat, expected: Flat) -> list[str]:
+def _shape_problems(given: Flat, expected: Mapping[Key, Value]) -> list[str]:
     shapes = {key: (type_of(value)[0], type_of(expected[key])[0]) for key, value in given.items()}
     return [f"{label(key)}: shape {a}, but the variable has {b}" for key, (a, b) in shapes.items() if a != b]
-
-
-def _to_state_dict(state: LearnerState) -> dict[str, Any]:
-    return {name: serialization.to_state_dict(getattr(state, name)) for name in ARRAY_FIELDS}
-
-
-def _from_state_dict(state: LearnerState, saved: dict[str, Any]) -> LearnerState:
-    return state.replace(**{n: serialization.from_state_dict(getattr(state, n), saved[n], n) for n in ARRAY_FIELDS})
-
-
-serialization.register_serialization_state(LearnerState, _to_state_dict, _from_state_dict)

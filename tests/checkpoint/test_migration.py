@@ -7,7 +7,7 @@ import pytest
 import learners
 from learners.checkpoint.manifest import describe
 from learners.checkpoint.migration import variable_slot
-from learners.core import blueprint
+from learners.core.planning import blueprint
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single
 
 TREE = params(a=[1, 2], b=[3, 4])

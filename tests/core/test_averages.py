@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import learners
-from learners.config import schedules
+from learners.optimizers import schedules
 from tests.helpers import assert_close, assert_identical, params, single
 
 

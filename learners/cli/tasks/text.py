@@ -57,7 +57,8 @@ def task(data: str | None = None, batch_size: int = 16) -> learners.Task:
     # Some of the manual's topics repeat others, which would leak into the held-out part.
     manual = "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
     text = np.frombuffer(Path(data).read_bytes() if data else manual.encode(), np.uint8)
-    if len(text) < (least := 3 * (CONTEXT + 1)):
+    least = 3 * (CONTEXT + 1)
+    if len(text) < least:
         raise learners.ConfigError(f"{data} has {len(text)} bytes, and the text task needs at least {least}.")
     cut = len(text) - max(len(text) // 10, CONTEXT + 1)
     train, held_out = (np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1) for part in (text[:cut], text[cut:]))

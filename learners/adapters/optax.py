@@ -1,0 +1,128 @@
+"""Working with plain optax: handing out deltas, and taking over an existing state."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from learners.config.schema import Config
+from learners.core.parts import PARTS
+from learners.core.parts.optimizer import Optimizer
+from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
+from learners.core.planning import blueprint
+from learners.errors import ConfigError, bullets, listing
+from learners.variables.binding import Binding
+from learners.variables.containers import Value, Variables
+from learners.variables.state import LearnerState, assemble
+
+
+def refuse_what_deltas_cannot_express(config: Config) -> None:
+    reasons = [
+        f"rules[{index}].update: optax has no way to pass state updates"
+        for index, rule in enumerate(config.rules)
+        if rule.update == "state"
+    ]
+    if config.microbatches > 1:
+        reasons.append("microbatches: optax never sees the batch")
+    for name, learner in config.learners.items():
+        reasons += [f"learners.{name}.{x.not_in_optax}" for x in PARTS if x.not_in_optax and x.wanted(config, learner)]
+    if reasons:
+        raise ConfigError(f"{config.source}: `as_optax` cannot express:{bullets(reasons)}\nUse `update` or `step`.")
+
+
+def complete(params: Flat, deltas: Flat) -> Flat:
+    """A delta for every leaf. Those that stand still get -0.0, the only number that changes no bit of any other."""
+    return {key: deltas[key] if key in deltas else -jnp.zeros_like(value) for key, value in params.items()}
+
+
+# Injected hyperparameters and skip counters: the config takes their place.
+_NOT_STATE = ("InjectHyperparamsState", "InjectStatefulHyperparamsState", "ApplyIfFiniteState")
+_Name = tuple[str, str, Key | None, str]
+"""A state class, one of its fields, the parameter, and any keys below that."""
+
+
+def _arrays(plan: Plan, node: PyTree) -> Iterator[tuple[_Name, int, Value]]:
+    """The arrays of an optax state in pytree order, each with the identity of the state tuple that holds it."""
+
+    def is_state(node: object) -> bool:
+        return hasattr(node, "_fields") and not isinstance(node, optax.MaskedNode)
+
+    for holder in filter(is_state, jax.tree.leaves(node, is_leaf=is_state)):
+        for field, value in zip(holder._fields, holder, strict=True):
+            if any(map(is_state, jax.tree.leaves(value, is_leaf=is_state))):
+                yield from _arrays(plan, value)
+                continue
+            view = Variables({PARAMS: value}, "optax state")
+            for key, array in view.leaves.items():
+                keys = view.keys[key]
+                stop = next((n for n in range(len(keys), 0, -1) if (PARAMS, "/".join(keys[:n])) in plan.by_key), 0)
+                leaf = (PARAMS, "/".join(keys[:stop])) if stop else None
+                yield (type(holder).__name__, field, leaf, "/".join(keys[stop:])), id(holder), array
+
+
+def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> LearnerState:
+    plan, entries = binding.plan, blueprint.of(binding.plan).entries
+    theirs: dict[_Name, list[tuple[int, Value]]] = defaultdict(list)
+    for name, holder, array in _arrays(plan, opt_state):
+        theirs[name].append((holder, array))
+    if step is None:
+        counts = {int(x) for name, found in theirs.items() if name[1:3] == ("count", None) for _, x in found}
+        if len(counts) != 1:
+            raise ConfigError(f"The optax state does not tell the step (it counts {sorted(counts)}). Pass `step=`.")
+        (step,) = counts
+
+    # With each array replaced by its index, our own state can be walked in the same way as theirs.
+    numbered = assemble(plan, range(len(entries)))
+    ours = [item for sub in numbered.learners.values() for item in _arrays(plan, getattr(sub, Optimizer.name))]
+    values, problems = _pair(ours, theirs)
+    problems += [
+        f"{_describe(name)} has no place in this config"
+        for name, left in theirs.items()
+        if left and name[0] not in _NOT_STATE and (plan.by_key[name[2]].learner if name[2] else name[3])
+    ]
+    abstract = binding.abstract_entries()
+    problems += [
+        f"{_describe(name)} has shape {np.shape(values[index])}, not {abstract[index].shape}"
+        for name, _, index in ours
+        if index in values and np.shape(values[index]) != abstract[index].shape
+    ]
+    if problems:
+        raise ConfigError(f"The optax state is not that of this config's optimizers:{bullets(problems)}")
+
+    for index, entry in enumerate(entries):
+        if entry.slot.name in ("step", "applied", "clock", "updates") and not entry.slot.algorithm:
+            values[index] = step
+    wanted = tuple(index for index in range(len(abstract)) if index not in values)
+    # Copies, so that donating our state leaves theirs alive.
+    values = {i: jax.device_put(jnp.array(x, abstract[i].dtype), abstract[i].sharding) for i, x in values.items()}
+    values |= zip(wanted, binding.first_values(wanted), strict=True)
+    return assemble(plan, (values[index] for index in range(len(abstract))))
+
+
+def _pair(
+    ours: list[tuple[_Name, int, int]], theirs: dict[_Name, list[tuple[int, Value]]]
+) -> tuple[dict[int, Value], list[str]]:
+    """Their array for each of our indices. Arrays that belong to a parameter are taken out of `theirs`."""
+    values, problems = {}, []
+    donors: dict[int, set[int]] = defaultdict(set)
+    for name, holder, index in sorted(ours, key=lambda item: item[0][2] is None):
+        if name[2] is not None:
+            found = [theirs[name].pop(0)] if theirs[name] else []
+            donors[holder].update(donor for donor, _ in found)
+        else:  # a count belongs to the tuples that gave the moments beside it
+            found = [(donor, x) for donor, x in theirs[name] if donor in donors[holder] or not donors[holder]]
+        if not found:
+            problems.append(f"{_describe(name)} is missing")
+        elif any(not np.array_equal(x, found[0][1]) for _, x in found[1:]):
+            problems.append(f"{_describe(name)} differs ({listing(x for _, x in found)}) among one learner's leaves")
+        else:
+            values[index] = found[0][1]
+    return values, problems
+
+
+def _describe(name: _Name) -> str:
+    kind, field, leaf, rest = name
+    return f"{kind}.{field}" + (f" of {leaf[1] if leaf else rest}" if leaf or rest else "")

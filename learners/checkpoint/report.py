@@ -1,0 +1,27 @@
+"""What a restore did with each array."""
+
+import dataclasses
+
+from learners.errors import bullets
+
+
+@dataclasses.dataclass
+class MigrationReport:
+    """What a restore did with each array, one line for each."""
+
+    kept: list[str] = dataclasses.field(default_factory=list)
+    """Bit-identical, and in the same role."""
+    moved: list[str] = dataclasses.field(default_factory=list)
+    """Carried over to another path, learner or dtype."""
+    fresh: list[str] = dataclasses.field(default_factory=list)
+    """Started afresh."""
+    dropped: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.moved or self.fresh or self.dropped)
+
+    def __str__(self) -> str:
+        parts = {"Moved": self.moved, "Started afresh": self.fresh, "Dropped": self.dropped}
+        lists = [f"{title} ({len(lines)}):{bullets(lines)}" for title, lines in parts.items() if lines]
+        return "\n".join([f"Kept {len(self.kept)} arrays.", *lists])

@@ -1,0 +1,34 @@
+"""Guesses why a selector picks nothing."""
+
+import re
+from collections.abc import Sequence
+
+from learners.config.selector import Selector
+from learners.core.plan import PARAMS, Leaf
+from learners.errors import listing, nearest
+
+
+def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> str:
+    """Says that a selector picks nothing, and guesses why."""
+    pattern, paths = selector.match, [leaf.path for leaf in leaves]
+
+    def fits(candidate: str) -> bool:
+        try:
+            return any(re.fullmatch(candidate, path) for path in paths)
+        except re.error:
+            return False
+
+    if fits(pattern):
+        others = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
+        return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}."
+    hint = "Add `optional: true` if that is intended."
+    collection, _, rest = pattern.partition("/")
+    wider = (f".*/{pattern}", f"{pattern}/.*", f".*/{pattern}/.*", f".*(?:{pattern}).*")
+    candidate = next(filter(fits, (*wider, ".*" + pattern.replace("/", "/(.*/)?"))), None)
+    if rest and collection in {PARAMS, *(leaf.collection for leaf in leaves)}:
+        hint = f"Paths do not start with '{collection}/': they leave out the collection. Did you mean '{rest}'?"
+    elif candidate:
+        hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
+        paths = [path for path in paths if re.fullmatch(candidate, path)]
+    near = nearest(pattern.replace(".*", ""), paths)
+    return f"'{pattern}' matches no {noun}.\n{hint}" + (f" Nearest path: {near}" if near else "")

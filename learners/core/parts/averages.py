@@ -1,0 +1,118 @@
+"""EMAs, target networks, SWA and power EMAs: named slow copies of some leaves.
+
+An average may span several learners, so it is no part of one. But it declares its state in the same way.
+"""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from learners.config.calls import value_at
+from learners.core.numerics import Condition, all_of, counter, is_inexact, when, wide, widen
+from learners.core.placing import arrays, offload
+from learners.core.plan import PARAMS, Flat, Plan, by_collection
+from learners.core.slots import AVERAGE, Slot
+from learners.core.state import AverageState
+from learners.optimizers.roles import Role
+
+T = TypeVar("T")
+
+
+def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
+    average = plan.config.averages[name]
+    first = {}
+    for leaf in plan.averaged[name]:
+        copy = leaves[leaf.key]
+        if leaf.floating:
+            copy = copy.astype(average.dtype or wide(leaf.dtype))
+        if average.init == "zeros" and leaf.floating:
+            copy = jnp.zeros_like(copy)
+        first[leaf.key] = copy
+    return AverageState(counter(), jnp.float32(0 if average.debias else 1), by_collection(first))
+
+
+def describe(name: str, state: AverageState) -> Iterator[tuple[Slot, Role]]:
+    yield Slot(AVERAGE, name, "clock"), "counter"
+    yield Slot(AVERAGE, name, "weight"), "other"
+    yield from ((Slot(AVERAGE, name, "copy", key), "weights") for key in sorted(copies(state)))
+
+
+def _ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
+    """Whether a call advances an average's clock."""
+    follows = plan.config.averages[name].follows
+    if follows is not None:
+        return ran.get(follows, False)
+    owners = {leaf.learner for leaf in plan.averaged[name]} - {None}
+    return not owners or not owners.isdisjoint(ran)
+
+
+def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str, Condition]) -> AverageState:
+    """`ran` says for each learner that the call included whether it has run."""
+    average, tick = plan.config.averages[name], _ticks(plan, name, ran)
+    t = state.clock + 1
+    due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
+    rate = 1 - value_at(average.decay, state.clock)
+    if average.before_start == "copy":
+        due, rate = due | (t < average.start_step), jnp.where(t < average.start_step, 1.0, rate)
+
+    def move(state: AverageState) -> AverageState:
+        weight = state.weight + rate * (1 - state.weight)
+        share = jnp.where(weight > 0, rate / weight, 0.0) if average.debias else rate
+        stored = copies(state)
+
+        def blend(group: tuple[Flat, Flat]) -> Flat:
+            old, new = arrays.fetch(group)
+            averaged = {key for key in old if key[0] == PARAMS or average.collections == "average"}
+            return arrays.store({k: _blend(old[k], new[k], share if k in averaged else 1) for k in old}, group[0])
+
+        groups = offload.groups(plan.averaged[name]) if average.offload else [list(stored)]
+        pairs = (({key: stored[key] for key in keys}, {key: live[key] for key in keys}) for keys in groups)
+        moved = {key: copy for group in offload.in_turns(blend, pairs) for key, copy in group.items()}
+        return state._replace(weight=weight, copies=by_collection(moved))
+
+    return when(all_of(tick, due), move, state)._replace(clock=state.clock + tick)
+
+
+def copies(state: AverageState) -> Flat:
+    return {(collection, path): copy for collection, leaves in state.copies.items() for path, copy in leaves.items()}
+
+
+def _blend(old: jax.Array, new: jax.Array, share: ArrayLike) -> jax.Array:
+    """`old + share * (new - old)`, which unlike the two-weight form does not drift when 1 - share is rounded."""
+    if not is_inexact(old) or (isinstance(share, int | float) and share == 1):
+        return new
+    old, new = widen(old), widen(new)
+    # Equal infinities, as in an attention mask, have no difference.
+    return jnp.where((old == new) | (share == 1), new, old + share * (new - old))
+
+
+def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period: int, step_size: ArrayLike) -> T:
+    """Moves `old` by `step_size` towards `new` when `steps` is a multiple of `update_period`.
+
+    Other steps do no work. Integer leaves and keys are copied, and the result keeps `old`'s dtypes.
+
+    >>> float(periodic_incremental_update(1.0, 0.0, steps=4, update_period=2, step_size=0.25))
+    0.25
+    """
+    if isinstance(update_period, int) and update_period < 1:
+        raise ValueError(f"update_period must be at least 1, got {update_period}.")
+    if isinstance(step_size, int | float) and not 0 <= step_size <= 1:
+        raise ValueError(f"step_size must lie in [0, 1], got {step_size}.")
+    return _update_when(jnp.asarray(steps) % update_period == 0, new, old, step_size)
+
+
+def delayed_update(new: T, old: T, steps: ArrayLike, start_step: ArrayLike) -> T:
+    """`old` while `steps < start_step`, and `new` from then on, in `old`'s dtypes.
+
+    >>> float(delayed_update(1.0, 0.0, steps=3, start_step=10))
+    0.0
+    """
+    return _update_when(jnp.asarray(steps) >= start_step, new, old, 1)
+
+
+def _update_when(due: jax.Array, new: T, old: T, share: ArrayLike) -> T:
+    new, old = jax.tree.map(jnp.asarray, (new, old))
+    return when(due, lambda old: arrays.store(jax.tree.map(lambda o, n: _blend(o, n, share), old, new), old), old)

@@ -1,0 +1,64 @@
+"""A learner's optax chain, built for one step from the config and the plan."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from learners.config.calls import Stage
+from learners.core import paths
+from learners.core.parts import matrices
+from learners.core.plan import Plan, PyTree
+
+
+def build(plan: Plan, learner: str, count: ArrayLike, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
+    """`keywords` are the caller's further ones, such as `value`."""
+    cohorts = {each.stage: each.groups for each in plan.cohorts if each.learner == learner}
+    stages = []
+    for index, stage in enumerate(plan.config.learners[learner].optimizer.stages):
+        tx = _with_keywords(stage.build(count, lambda each: _bind(plan, each)), stage, keywords)
+        stages.append(_by_cohort(plan, tx, cohorts[index]) if index in cohorts else tx)
+    return optax.chain(*stages)
+
+
+def _bind(plan: Plan, stage: Stage) -> dict[str, Any]:
+    """The arguments that depend on the model."""
+
+    def mask(picked: frozenset[str]) -> Callable[[PyTree], PyTree]:
+        return lambda tree: jax.tree.map_with_path(lambda path, _: paths.leaf_at(plan, path).path in picked, tree)
+
+    bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in stage.masks().items()}
+    if stage.traits.wants_matrices and stage.built_in:
+        bound["_view"] = lambda path: matrices.matrix_view(plan, stage, paths.leaf_at(plan, path))
+    return bound
+
+
+def _with_keywords(
+    tx: optax.GradientTransformation, stage: Stage, keywords: Mapping[str, Any]
+) -> optax.GradientTransformation:
+    if stage.built_in:  # some of optax's reject keywords that they have no use for
+        needs_loss = any(each.traits.needs_loss for each in stage.walk())
+        keywords = {name: value for name, value in keywords.items() if name == "value" and needs_loss}
+    open_to_keywords = optax.with_extra_args_support(tx)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        updates, state = open_to_keywords.update(grads, state, params, **keywords)
+        if stage.built_in and isinstance(state, optax.contrib.ScheduleFreeState) and stage.argument("b1") is not None:
+            # optax stores b1 once, but a resumed run may have another.
+            state = state._replace(b1=jnp.full_like(state.b1, stage.argument("b1")))
+        return updates, state
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+def _by_cohort(
+    plan: Plan, tx: optax.GradientTransformation, groups: tuple[tuple[str, ...], ...]
+) -> optax.GradientTransformation:
+    cohort = {path: str(index) for index, group in enumerate(groups) for path in group}
+    return optax.partition(
+        {str(index): tx for index in range(len(groups))},
+        lambda tree: jax.tree.map_with_path(lambda path, _: cohort[paths.leaf_at(plan, path).path], tree),
+    )

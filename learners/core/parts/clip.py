@@ -1,0 +1,26 @@
+"""Clipping by norm: that of all gradients first, then the learner's own."""
+
+import jax.numpy as jnp
+
+from learners.config.calls import value_at
+from learners.config.schema import Config, Learner
+from learners.core.numerics import clip_factor
+from learners.core.parts.base import Part, Update
+
+
+class Clip(Part):
+    name = "clip"
+    leaf_by_leaf = True  # the norms are known beforehand
+
+    @staticmethod
+    def wanted(config: Config, options: Learner) -> bool:
+        return config.clip_global_norm is not None or options.clip_global_norm is not None
+
+    def apply(self, state: None, update: Update) -> tuple[None, Update]:
+        context, factor = update.context, jnp.float32(1)
+        shared_limit, own_limit = self.plan.config.clip_global_norm, self.options.clip_global_norm
+        if shared_limit is not None:
+            factor = clip_factor(context.total_norm, value_at(shared_limit, context.applied))
+        if own_limit is not None:
+            factor *= clip_factor(factor * context.norm, value_at(own_limit, context.clock))
+        return state, update.along({key: grad * factor for key, grad in update.direction.items()})

@@ -1,0 +1,143 @@
+"""The optax chain as a part: it turns gradients into changes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath, SequenceKey
+
+from learners.config import registry
+from learners.config.calls import Chain, Stage, value_at
+from learners.config.schema import Config, Learner
+from learners.core import paths
+from learners.core.hints import misses
+from learners.core.numerics import counter
+from learners.core.parts import chain, matrices
+from learners.core.parts.base import Formula, Metric, Part, Update
+from learners.core.plan import Flat, Key, Leaf, PyTree
+from learners.core.slots import Slot
+from learners.optimizers import roles
+from learners.optimizers.roles import Role
+
+ChainState = tuple[optax.OptState, ...]
+"""One state for each stage, with `optax.MaskedNode` at the leaves of other learners."""
+
+
+class Optimizer(Part):
+    name = "optimizer"
+
+    @staticmethod
+    def wanted(config: Config, options: Learner) -> bool:
+        return True
+
+    def problems(self) -> Iterator[str]:
+        where = f"learners.{self.learner}.optimizer"
+        for stage in self.options.optimizer.walk():
+            for selector in stage.selectors():
+                if not selector.optional and self.plan.masks[selector].isdisjoint(leaf.path for leaf in self.leaves):
+                    cause = misses(selector, self.leaves, "leaf of this learner")
+                    yield f"{where}: a selector of {stage.name}: {cause}"
+        # A built-in one says so as it reads its leaves. A nested one may get only some of them.
+        for stage in self.options.optimizer.stages:
+            vector = next((leaf for leaf in self.leaves if len(leaf.shape) < 2), None)
+            if vector and stage.traits.wants_matrices and not stage.built_in:
+                yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
+
+    def init(self, weights: Flat) -> PyTree:
+        return chain.build(self.plan, self.learner, counter(), {}).init(paths.masked(self.plan, weights))
+
+    def describe(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
+        optimizer = self.options.optimizer
+        for index, (stage, algorithm) in enumerate(zip(optimizer.stages, algorithms(optimizer), strict=True)):
+            if any((each.learner, each.stage) == (self.learner, index) for each in self.plan.cohorts):
+                cohorts = sorted(state[index].inner_states.items())  # type: ignore[union-attr]
+            else:
+                cohorts = [("0", state[index])]
+            for cohort, own in cohorts:
+                for name, leaf, role in self._describe_stage(stage, own):
+                    yield Slot(self.name, self.learner, name, leaf and leaf.key, algorithm, int(cohort)), role
+
+    def _describe_stage(self, stage: Stage, state: optax.OptState) -> Iterator[tuple[str, Leaf | None, Role | None]]:
+        declared = {field: role for each in stage.walk() for field, role in each.traits.roles}
+        places: dict[str, list[KeyPath]] = defaultdict(list)
+        for (path, _), role in zip(jax.tree.leaves_with_path(state), roles.of_optax_state(state), strict=True):
+            before, leaf, after = paths.locate(self.plan, path)
+            # Positions in a chain and the wrappers of masks are optax's layout, and change with hyperparameters.
+            fields = paths.names(tuple(key for key in before if not isinstance(key, SequenceKey)))
+            name = ".".join(field for field in fields if field != "inner_state") or "state"
+            if before not in places[name]:
+                places[name].append(before)
+            name = _numbered(name, places[name].index(before) + 1)
+            for field in (*fields, *paths.names(after)):
+                role = declared.get(field, role)
+            yield ".".join((name, *paths.names(after))), leaf, role
+
+    def divisible(self) -> bool:
+        """An optimizer that draws noise is not, since it would draw the same for every few leaves."""
+        return all(
+            stage.traits.elementwise
+            or (stage.built_in and not stage.traits.couples_leaves and not stage.traits.draws_noise)
+            for stage in self.options.optimizer.walk()
+        )
+
+    def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:
+        def owner(path: KeyPath) -> Leaf | None:
+            return paths.locate(self.plan, path)[1]
+
+        def keep(path: KeyPath, node: PyTree) -> PyTree:
+            leaf = owner(path)
+            return node if leaf is None or leaf.key in keys else optax.MaskedNode()
+
+        return jax.tree.map_with_path(keep, state, is_leaf=lambda path, _: bool(owner(path)), is_leaf_takes_path=True)
+
+    def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
+        plan, context = self.plan, update.context
+        tx = chain.build(plan, self.learner, context.clock, context.keywords)
+        changes, new = tx.update(paths.masked(plan, update.direction), state, paths.masked(plan, update.weights))
+        return new, update.along(paths.unmasked(changes, (plan.by_key[key] for key in update.weights)))
+
+    def metrics(self) -> dict[str, Metric]:
+        rate = self.options.optimizer.rate
+        return {} if rate is None else {"learning_rate": lambda _, clock: jnp.float32(value_at(rate, clock))}
+
+    @staticmethod
+    def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:
+        # By the names of fields and not of optimizers, so that a registered wrapper is seen through.
+        formulas, known = {}, set(slots)
+        for slot in slots:
+            if slot.leaf is None:
+                continue
+            field = slot.name.rpartition(".")[2].partition("#")[0]
+            b1 = _beside(slot, field, "b1")
+            if field == "z" and b1 in known:
+                formulas[slot.leaf] = Formula((slot, b1), _schedule_free_weights)
+            elif field == registry.traits_of(slot.algorithm.partition("(")[0].partition("#")[0]).evaluation_weights:
+                formulas[slot.leaf] = Formula((slot,))
+        return formulas
+
+
+def algorithms(optimizer: Chain) -> list[str]:
+    """The identity of each stage of a chain in a checkpoint. A repeated one is numbered."""
+    seen: Counter[str] = Counter()
+    names = []
+    for stage in optimizer.stages:
+        seen[stage.algorithm] += 1
+        names.append(_numbered(stage.algorithm, seen[stage.algorithm]))
+    return names
+
+
+def _numbered(name: str, occurrence: int) -> str:
+    return name if occurrence == 1 else f"{name}#{occurrence}"
+
+
+def _beside(slot: Slot, field: str, other: str) -> Slot:
+    """The slot of a scalar in the same state tuple as this field."""
+    before, _, number = slot.name.rpartition(field)
+    return slot._replace(name=before + other + number, leaf=None)
+
+
+def _schedule_free_weights(live: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
+    """The weights to evaluate, x, from those that gradients are taken at: live = b1 x + (1 - b1) z."""
+    return (live - (1 - b1) * z) / b1

@@ -1,0 +1,61 @@
+"""Rate scales: factors on the update of some leaves, such as layer-wise decay."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from learners.config.calls import Scalar, value_at
+from learners.config.schema import Config, Learner
+from learners.core.parts.base import Part, Update
+from learners.core.plan import Leaf
+
+Factor = float | np.ndarray | jax.Array
+
+
+def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Factor]) -> Factor:
+    """What multiplies a leaf's update: a number, or one for each layer of a stack. `read` evaluates schedules."""
+    result: Factor = 1.0
+    for index, depth in leaf.scales:
+        entry = config.lr_scales[index]
+        if entry.scale is not None:
+            result = result * read(entry.scale)
+        if entry.layer_decay is not None:
+            result = result * read(entry.layer_decay) ** _depths(leaf, entry.stack_axis, depth)
+    return result
+
+
+def _depths(leaf: Leaf, stack_axis: int | None, depth: int) -> int | np.ndarray:
+    """The distance from the last layer: the leaf's own, or that of each layer in it."""
+    if stack_axis is None:
+        return depth
+    shape = [1] * len(leaf.shape)
+    shape[stack_axis] = leaf.shape[stack_axis]
+    return np.arange(leaf.shape[stack_axis])[::-1].reshape(shape)
+
+
+class Scales(Part):
+    name = "scales"
+    leaf_by_leaf = True
+
+    @staticmethod
+    def wanted(config: Config, options: Learner) -> bool:
+        return bool(config.lr_scales)
+
+    def problems(self) -> Iterator[str]:
+        scaled = next((leaf for leaf in self.leaves if leaf.scales), None)
+        tracker = self.options.optimizer.first_with("tracks_weights")
+        if scaled and tracker:
+            yield (
+                f"lr_scales[{scaled.scales[0][0]}]: fits {scaled.path}, but {tracker} (learner '{self.learner}') keeps "
+                "its own track of the weights, which a scaled update would break. Give these leaves their own learner."
+            )
+
+    def apply(self, state: None, update: Update) -> tuple[None, Update]:
+        config = self.plan.config
+        hyperparameters = [x for entry in config.lr_scales for x in (entry.scale, entry.layer_decay) if x is not None]
+        values = {value: value_at(value, update.context.clock) for value in hyperparameters}
+        scaled = [leaf for leaf in self.leaves if leaf.scales and leaf.key in update.direction]
+        return state, update.along(
+            {leaf.key: update.direction[leaf.key] * factor(config, leaf, values.__getitem__) for leaf in scaled}
+        )

@@ -1,0 +1,1 @@
+"""Where arrays lie: on the mesh, and in device or host memory."""

@@ -1,0 +1,103 @@
+"""Keeps traced arrays where the plan wants them: on the mesh, and in device or host memory."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from learners.core.placing.specs import axes_of, work_spec
+from learners.core.plan import Flat, Plan, PyTree
+
+T = TypeVar("T")
+
+
+def mesh_of(tree: PyTree) -> AbstractMesh | None:
+    """The mesh that traced arrays live on. None inside `shard_map`, where the caller does the splitting."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+        mesh = next((each for each in meshes if not each.empty), mesh)
+    return None if mesh.empty or mesh.manual_axes else mesh
+
+
+def seen_from(plan: Plan, mesh: AbstractMesh | None) -> Plan:
+    """The plan, less its layout if the arrays have since been moved off that mesh."""
+    if plan.layout is None or (mesh is not None and mesh.shape == plan.layout.mesh.shape):
+        return plan
+    return dataclasses.replace(plan, layout=None)
+
+
+def type_specs(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
+
+
+def on_mesh(mesh: AbstractMesh | None, function: Callable[..., T], *args: PyTree, out_specs: Callable[[], PyTree]) -> T:
+    """Runs `function` with every mesh axis Auto, so that one code path, optax's included, serves both kinds.
+
+    Results on an Explicit mesh need a type, which `out_specs` gives.
+    """
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.explicit_axes:
+            return function(*args)
+        specs = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs())
+        result: T = jax.sharding.auto_axes(function, out_sharding=specs)(*args)
+        return result
+
+
+def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> PartitionSpec:
+    entries = axes_of(spec, len(spec))
+    return PartitionSpec(*(tuple(axis for axis in axes if axis in mesh.explicit_axes) or None for axes in entries))
+
+
+def constrain(array: jax.Array, plan: Plan, spec: PartitionSpec | None) -> jax.Array:
+    mesh = None if plan.layout is None or spec is None else mesh_of(array)
+    if mesh is None or spec is None:
+        return array
+    if mesh.explicit_axes:
+        return jax.sharding.reshard(array, NamedSharding(mesh, _explicit_part(mesh, spec)))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+
+def like_variables(plan: Plan, leaves: Flat) -> Flat:
+    """Splits arrays like their leaves."""
+    return {key: constrain(value, plan, plan.specs[key]) for key, value in leaves.items()}
+
+
+def like_state(plan: Plan, leaves: Flat) -> Flat:
+    """Splits arrays like their leaves' state, so that under ZeRO-1 each device works on its own part."""
+    return {key: constrain(value, plan, work_spec(plan, plan.by_key[key])) for key, value in leaves.items()}
+
+
+def move(array: jax.Array, space: object) -> jax.Array:
+    return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
+
+
+def fetch(tree: T) -> T:
+    """Brings offloaded arrays to the device."""
+    fetched: T = jax.tree.map(lambda array: move(array, jax.memory.Space.Device), tree)
+    return fetched
+
+
+def store(new: T, old: T) -> T:
+    """Gives arrays the dtypes and memory spaces of those that they replace."""
+
+    def like(array: jax.Array, before: jax.Array) -> jax.Array:
+        if jax.typeof(array).dtype != before.dtype or jax.typeof(array).weak_type:
+            array = jnp.asarray(array).astype(before.dtype)
+        return move(array, jax.typeof(before).memory_space)
+
+    stored: T = jax.tree.map(like, new, old)
+    return stored
+
+
+def replicated(tree: T, mesh: AbstractMesh | None) -> T:
+    """Types fresh arrays as living on an Explicit mesh, as those that are computed from the model do."""
+    if mesh is None or not mesh.explicit_axes:
+        return tree
+    typed: T = jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec()))
+    return typed

@@ -1,0 +1,39 @@
+"""Passes offloaded state through the device a few leaves at a time.
+
+Left alone, the TPU compiler starts every transfer at once, and the device ends up holding the whole state after all.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import jax
+
+from learners.core.plan import Key, Leaf
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_GROUPS = 32
+
+
+def groups(leaves: Sequence[Leaf]) -> list[list[Key]]:
+    """Runs of leaves, each about a 32nd of the whole or else a single leaf."""
+    limit, filled = sum(leaf.size for leaf in leaves) / _GROUPS, 0
+    runs: list[list[Key]] = []
+    for leaf in leaves:
+        if not runs or filled + leaf.size > limit:
+            runs.append([])
+            filled = 0
+        runs[-1].append(leaf.key)
+        filled += leaf.size
+    return runs
+
+
+def in_turns(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map(work, items)`, where no item starts before the one before it is done."""
+    done: list[R] = []
+    for item in items:
+        if done:
+            item, done[-1] = jax.lax.optimization_barrier((item, done[-1]))
+        done.append(work(item))
+    return done

@@ -1,0 +1,166 @@
+"""The state that a plan calls for: the meaning, role, type and place of each of its arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
+
+from learners.core.numerics import counter, widen
+from learners.core.parts import averages, parts_of
+from learners.core.placing import arrays, specs
+from learners.core.plan import Flat, Plan, PyTree, Shape
+from learners.core.planning import axes
+from learners.core.slots import CLOCK, COUNTER, Slot
+from learners.core.state import State, SubState, sub_state
+from learners.optimizers.roles import Role
+
+
+class Entry(NamedTuple):
+    slot: Slot
+    role: Role | None
+    """None in a registered optimizer's state, unless that says it."""
+    shape: Shape
+    dtype: np.dtype
+    spec: PartitionSpec | None
+    """None without a mesh, and where it follows a leaf whose spec traced code could not see."""
+    offloaded: bool
+
+    @property
+    def bytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+    def sharding(self, replicated: Sharding) -> Sharding:
+        """Its sharding on the devices of a replicated one."""
+        if isinstance(replicated, NamedSharding):
+            replicated = NamedSharding(replicated.mesh, self.spec or PartitionSpec())
+        return replicated.with_memory_kind("pinned_host") if self.offloaded else replicated
+
+
+class Blueprint(NamedTuple):
+    structure: PyTreeDef
+    entries: tuple[Entry, ...]
+    """One for each leaf of the state."""
+
+    def assemble(self, leaves: Iterable[PyTree]) -> State:
+        state: State = jax.tree.unflatten(self.structure, leaves)
+        return state
+
+    def map(self, function: Callable[[Entry, jax.Array], jax.Array], state: State) -> State:
+        return self.assemble(map(function, self.entries, jax.tree.leaves(state)))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that finding the shapes and making the arrays share one trace
+def first_state(plan: Plan, leaves: Flat) -> State:
+    learners = {name: _first_sub_state(plan, name, leaves) for name in plan.owned}
+    copies = {name: averages.init(plan, name, leaves) for name in plan.averaged}
+    return State(counter(), counter(), counter(), learners, copies)
+
+
+def _first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
+    weights, fields = {leaf.key: widen(leaves[leaf.key]) for leaf in plan.owned[name]}, {}
+    for part in parts_of(plan, name):
+        state = part.init(weights)
+        if state is None:
+            continue
+        values, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, state))
+        types = [
+            _storage_type(plan, *meaning, x.dtype) for meaning, x in zip(part.describe(state), values, strict=True)
+        ]
+        # The cast also drops a weak type.
+        fields[part.name] = jax.tree.unflatten(structure, [x.astype(t) for x, t in zip(values, types, strict=True)])
+    return sub_state(clock=counter(), updates=counter(), **fields)
+
+
+def _storage_type(plan: Plan, slot: Slot, role: Role | None, dtype: np.dtype) -> np.dtype:
+    wanted = plan.config.learners[slot.owner].state_dtype
+    if (
+        wanted
+        and slot.leaf
+        and (slot.algorithm or role in ("moment", "second_moment"))
+        and jnp.issubdtype(dtype, jnp.floating)
+    ):
+        return jnp.dtype(wanted)
+    return dtype
+
+
+def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
+    for name in ("step", "applied", "consecutive_skips"):
+        yield Slot(COUNTER, name=name), "counter"
+    for learner, own in sorted(state.learners.items()):
+        yield from ((Slot(CLOCK, learner, name), "counter") for name in ("clock", "updates"))
+        parts = {part.name: part for part in parts_of(plan, learner)}
+        for name in own._fields:
+            if name in parts:
+                yield from parts[name].describe(getattr(own, name))
+    for name, average in sorted(state.averages.items()):
+        yield from averages.describe(name, average)
+
+
+def _outline(plan: Plan) -> Blueprint:
+    """A blueprint that does not yet say where the arrays lie."""
+    state = first_state.eval_shape(plan, plan.moving(plan.abstract()))
+    shapes, structure = jax.tree.flatten(state)
+    described = zip(_describe(plan, state), shapes, strict=True)
+    return Blueprint(structure, tuple(Entry(*meaning, x.shape, x.dtype, None, False) for meaning, x in described))
+
+
+@functools.lru_cache(maxsize=32)
+def _probed_shapes(plan: Plan) -> dict[Slot, Shape]:
+    try:
+        return {entry.slot: entry.shape for entry in _outline(axes.with_distinct_sizes(plan)).entries}
+    except Exception:  # a registered optimizer may insist on the real shapes
+        return {}
+
+
+def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
+    """For each axis of an array of state, the axis of its leaf that it runs along."""
+    if entry.slot.leaf is None or entry.role == "factor" or not entry.shape:
+        return (None,) * len(entry.shape)
+    shape = plan.by_key[entry.slot.leaf].shape
+    # With two axes of one size, an array of the leaf's shape may as well be a factor for one of them.
+    in_doubt = entry.role is None and len(set(shape)) < len(shape)
+    if entry.shape == shape and not in_doubt:
+        return tuple(range(len(shape)))
+    return axes.trace(shape, entry.shape, _probed_shapes(plan).get(entry.slot))
+
+
+def _placed(plan: Plan, entry: Entry) -> Entry:
+    slot = entry.slot
+    if slot.leaf is None or not entry.shape:
+        return entry._replace(spec=PartitionSpec() if plan.layout else None)
+    owner = plan.config.averages[slot.owner] if slot.of_average else plan.config.learners[slot.owner]
+    if plan.layout is None:
+        return entry._replace(offloaded=owner.offload)
+    leaf = plan.by_key[slot.leaf]
+    spec = PartitionSpec() if entry.role == "factor" else plan.specs[leaf.key]
+    if spec is not None:
+        spec = specs.split_further(plan, axes.project(spec, len(leaf.shape), leaf_axes(plan, entry)), entry.shape)
+    return entry._replace(spec=spec, offloaded=owner.offload)
+
+
+@functools.lru_cache(maxsize=32)
+def of(plan: Plan) -> Blueprint:
+    structure, entries = _outline(plan)
+    return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
+
+
+def offloaded(entry: Entry, array: jax.Array) -> jax.Array:
+    return arrays.move(array, jax.memory.Space.Host) if entry.offloaded else array
+
+
+def offload_state(plan: Plan, state: State) -> State:
+    """Offloads what the config offloads, in case the state was loaded onto the device by other code."""
+    return of(plan).map(offloaded, state) if any(entry.offloaded for entry in of(plan).entries) else state
+
+
+def constrain_state(plan: Plan, state: State) -> State:
+    """Holds each array to its sharding."""
+    if plan.layout is None:
+        return state
+    return of(plan).map(lambda entry, array: arrays.constrain(array, plan, entry.spec), state)

@@ -1,0 +1,113 @@
+"""Makes a plan: gives every leaf its owner and scales, and refuses a config that does not fit the model."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+
+from learners.config.schema import Config, LrScale
+from learners.core.hints import misses
+from learners.core.parts import parts_of
+from learners.core.plan import PARAMS, Leaf, Plan, label
+from learners.errors import ConfigError, bullets, listing
+
+
+def route(config: Config, shapes: Sequence[Leaf]) -> Plan:
+    """`shapes` are leaves of which only the collection, keys, shape and dtype are read."""
+    leaves = [_own(config, leaf) for leaf in sorted(shapes, key=lambda leaf: leaf.key)]
+    _refuse(config, list(_rule_problems(config, leaves)))
+    for index, scale in enumerate(config.lr_scales):
+        leaves = _scale(config, index, scale, leaves)
+    plan = Plan(config, tuple(leaves))
+    _refuse(config, [*_learner_problems(plan), *_selection_problems(plan)])
+    return plan
+
+
+def _refuse(config: Config, problems: list[str]) -> None:
+    if problems:
+        raise ConfigError(listing((f"{config.source}: {problem}" for problem in problems), 20, "\n"))
+
+
+def _own(config: Config, leaf: Leaf) -> Leaf:
+    for index, rule in enumerate(config.rules):
+        if leaf.fits(rule):
+            learner = rule.learner if leaf.collection == PARAMS and leaf.floating else None
+            return Leaf(*leaf[:4], index, rule.update, learner)
+    return Leaf(*leaf[:4])
+
+
+def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> list[Leaf]:
+    # Frozen layers count too, so that freezing one does not change the rates of the others.
+    layers = {leaf.key: 0 for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)}
+    if scale.layer_decay is not None and scale.stack_axis is None:
+        for key in layers:
+            text = re.fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
+            if not (text and text.isdecimal()):
+                _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
+            layers[key] = int(text)
+    last = max(layers.values(), default=0)
+    return [
+        leaf._replace(scales=(*leaf.scales, (index, last - layers[leaf.key])))
+        if leaf.learner and leaf.key in layers
+        else leaf
+        for leaf in leaves
+    ]
+
+
+def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
+    params = [leaf for leaf in leaves if leaf.collection == PARAMS]
+    used = {leaf.rule for leaf in leaves}
+    for index, rule in enumerate(config.rules):
+        if index in used or rule.optional:
+            continue
+        taken = [leaf for leaf in leaves if leaf.fits(rule)]
+        if taken:
+            earlier = listing(f"rules[{i}]" for i in sorted({leaf.rule or 0 for leaf in taken}))
+            yield (
+                f"rules[{index}]: '{rule.match}' fits only leaves that earlier rules already took ({earlier}), such as "
+                f"{label(taken[0].key)}. The first rule that fits owns a leaf: move this one up, or remove it."
+            )
+        else:
+            yield f"rules[{index}]: {misses(rule, leaves)}"
+    unowned = [leaf.path for leaf in params if leaf.rule is None]
+    if unowned:
+        yield f"rules: no rule fits these parameters:{bullets(unowned)}\nEnd with a rule whose `match` is '.*'."
+    for index, rule in enumerate(config.rules):
+        mine = [leaf for leaf in params if leaf.rule == index and rule.update in ("all", "optimizer")]
+        paths = [leaf.path for leaf in mine if leaf.floating]
+        if paths and rule.learner is None:
+            yield f"rules[{index}]: names no `learner` for {listing(paths)}. Name one, or say `update: none`."
+        paths = [leaf.path for leaf in mine if jnp.issubdtype(leaf.dtype, jnp.complexfloating)]
+        if paths:
+            yield f"rules[{index}]: complex parameters cannot be trained: {listing(paths)}. Store two real arrays."
+
+
+def _learner_problems(plan: Plan) -> Iterator[str]:
+    for name, learner in plan.config.learners.items():
+        if name not in plan.owned:
+            if not learner.optional:
+                yield f"learners.{name}: gets no floating leaf of params. Add a rule for it, or `optional: true`."
+            continue
+        for part in parts_of(plan, name):
+            yield from part.problems()
+
+
+def _selection_problems(plan: Plan) -> Iterator[str]:
+    config = plan.config
+    trainable = [leaf for leaf in plan.leaves if leaf.learner]
+    for index, scale in enumerate(config.lr_scales):
+        mine = [leaf for leaf in trainable if index in dict(leaf.scales)]
+        if not mine and not scale.optional:
+            yield f"lr_scales[{index}]: {misses(scale, trainable, 'trainable leaf')}"
+        axis = scale.stack_axis
+        flat = [x.path for x in mine if axis is not None and not -len(x.shape) <= axis < len(x.shape)]
+        if flat:
+            yield f"lr_scales[{index}].stack_axis: there is no axis {axis} in {listing(flat)}."
+    for name, average in config.averages.items():
+        if not plan.averaged[name] and not average.optional:
+            yield f"averages.{name}: {misses(average, [x for x in plan.leaves if not x.frozen], 'leaf that changes')}"
+        if average.follows is not None and average.follows not in plan.owned and plan.averaged[name]:
+            yield f"averages.{name}.follows: learner '{average.follows}' has no leaves, so the copy would never move."
+    for index, rule in enumerate(config.sharding.rules):
+        if not rule.optional and not any(leaf.fits(rule) for leaf in plan.leaves):
+            yield f"sharding.rules[{index}]: {misses(rule, plan.leaves)}"

@@ -1,0 +1,158 @@
+"""One update of all learners and averages."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from learners.core.numerics import Condition, norm, when, widen
+from learners.core.parts import averages
+from learners.core.parts.base import Context
+from learners.core.placing import arrays
+from learners.core.plan import Flat, Key, Plan, PyTree
+from learners.core.planning import blueprint
+from learners.core.state import State
+from learners.core.updating import evaluation, metrics, sublearner, verdict
+from learners.core.updating.inputs import UpdateInputs
+from learners.core.updating.metrics import Metrics
+
+
+class Call(NamedTuple):
+    """The static side of a call."""
+
+    only: tuple[str, ...]
+    """The learners that it includes."""
+    keywords: tuple[tuple[str, Any], ...] = ()
+    """Those for optax that are no arrays."""
+    wants_changes: bool = False
+
+
+class Outcome(NamedTuple):
+    leaves: Flat
+    state: State
+    changes: Flat
+    """The change in each trained leaf, if the call or a metric wants it."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def update(
+    plan: Plan, call: Call, leaves: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
+) -> tuple[Outcome, Metrics]:
+    """`leaves` are `plan.moving` ones. Jitted, so that an eager caller too compiles the branches only once."""
+
+    def out_specs() -> PyTree:
+        changes = {key: leaves[key] for key in inputs.grads if call.wants_changes}
+        return arrays.type_specs(Outcome(leaves, state, changes)), PartitionSpec()
+
+    mesh = arrays.mesh_of((leaves, state, inputs))
+    function = functools.partial(_update, arrays.seen_from(plan, mesh), call)
+    return arrays.on_mesh(mesh, function, leaves, state, inputs, keywords, out_specs=out_specs)
+
+
+def _update(
+    plan: Plan, call: Call, leaves: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
+) -> tuple[Outcome, Metrics]:
+    # 1. Gradients, and the one pass that measures them.
+    grads = arrays.like_state(plan, inputs.grads)
+    running = {name: sublearner.runs(plan.config.learners[name], state.learners[name].clock) for name in call.only}
+    norms = _norms(plan, grads, running)
+    total_norm = norm(norms.values())
+    contexts = {
+        name: Context(
+            clock=state.learners[name].clock,
+            updates=state.learners[name].updates,
+            applied=state.applied,
+            consecutive_skips=state.consecutive_skips,
+            norm=norms[name],
+            total_norm=total_norm,
+            statistics=inputs.statistics.get(name, {}),
+            keywords={**keywords, **dict(call.keywords)},
+        )
+        for name in call.only
+    }
+
+    # 2. One verdict, and one branch on it around everything that follows.
+    accepted = verdict.accepts(plan, leaves, state, inputs, contexts, total_norm)
+
+    def accept(outcome: Outcome) -> Outcome:
+        # 3. Each learner.
+        for name in call.only:
+            outcome = _run(plan, name, contexts[name], grads, running[name], outcome)
+        # 4. State updates overwrite.
+        outcome = _overwrite(plan, inputs.state_updates, leaves, outcome)
+        # 5. Averages.
+        return _average(plan, running, outcome)
+
+    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
+    tracked = grads if call.wants_changes or plan.config.metrics.update_norm else {}
+    no_change = {key: jnp.full_like(widen(leaves[key]), -0.0) for key in tracked}
+    new = when(accepted, accept, Outcome(leaves, blueprint.offload_state(plan, state), no_change))
+
+    counted = new.state._replace(
+        step=state.step + 1,
+        applied=state.applied + accepted,
+        consecutive_skips=jnp.where(accepted, 0, state.consecutive_skips + 1),
+    )
+    report = metrics.compute(
+        plan, metrics.Observed(state, counted, accepted, total_norm, norms, grads, new.changes, new.leaves)
+    )
+    changes = arrays.like_variables(plan, new.changes) if call.wants_changes else {}
+    return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
+
+
+def _norms(plan: Plan, grads: Flat, running: dict[str, Condition]) -> dict[str, jax.Array]:
+    """Each learner's gradient norm. That of a learner outside its phase is 0, so that it counts nowhere."""
+    # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
+    grads = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
+    return {name: jnp.where(runs, norm(_own(plan, name, grads).values()), 0) for name, runs in running.items()}
+
+
+def _own(plan: Plan, name: str, values: Flat) -> Flat:
+    return {leaf.key: values[leaf.key] for leaf in plan.owned[name] if leaf.key in values}
+
+
+def _run(plan: Plan, name: str, context: Context, grads: Flat, running: Condition, outcome: Outcome) -> Outcome:
+    def run(old: sublearner.Result) -> sublearner.Result:
+        new = sublearner.update(plan, name, context, old.state, old.leaves, grads)
+        return new._replace(changes={key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()})
+
+    leaves, state, changes = outcome
+    own = when(
+        running, run, sublearner.Result(state.learners[name], _own(plan, name, leaves), _own(plan, name, changes))
+    )
+    learners = state.learners | {name: own.state._replace(clock=own.state.clock + 1)}
+    return Outcome(leaves | own.leaves, state._replace(learners=learners), changes | own.changes)
+
+
+def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) -> Outcome:
+    """Writes the state updates into the leaves, and into every copy of the weights that would otherwise undo them."""
+    if not state_updates:
+        return outcome
+    # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
+    trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
+    handed_back = trained if state_updates.keys() >= {*trained} else []
+    unchanged = {key: jnp.all(state_updates[key] == before[key]) for key in handed_back}
+
+    def write(key: Key | None, old: jax.Array) -> jax.Array:
+        if key not in state_updates:
+            return old
+        new = (
+            jnp.where(unchanged[key], arrays.fetch(old), state_updates[key]) if key in unchanged else state_updates[key]
+        )
+        return arrays.store(new, old)
+
+    def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
+        return write(entry.slot.leaf, old) if entry.role == "weights" and entry.slot.learner else old
+
+    leaves = {key: write(key, old) for key, old in outcome.leaves.items()}
+    return Outcome(leaves, blueprint.of(plan).map(write_copy, outcome.state), outcome.changes)
+
+
+def _average(plan: Plan, ran: dict[str, Condition], outcome: Outcome) -> Outcome:
+    state = outcome.state
+    live = evaluation.precise_leaves(plan, outcome.leaves, state)
+    moved = {name: averages.update(plan, name, average, live, ran) for name, average in state.averages.items()}
+    return outcome._replace(state=state._replace(averages=moved))

@@ -1,0 +1,59 @@
+"""The weights to evaluate: an average, or those that a part keeps beside the live ones."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from learners.core import parts
+from learners.core.numerics import widen
+from learners.core.parts import averages
+from learners.core.parts.base import Formula
+from learners.core.placing import arrays
+from learners.core.plan import Flat, Key, Plan, PyTree
+from learners.core.planning import blueprint
+from learners.core.state import State
+from learners.core.updating import sublearner
+
+
+@functools.lru_cache(maxsize=32)
+def formulas(plan: Plan) -> dict[Key, Formula]:
+    """For the leaves whose weights to evaluate are not the live ones."""
+    return parts.evaluation_weights([entry.slot for entry in blueprint.of(plan).entries])
+
+
+def precise_leaves(plan: Plan, leaves: Flat, state: State) -> Flat:
+    """The leaves, or the more precise copies that stand for them. Those may be offloaded."""
+    for name, own in state.learners.items():
+        leaves = leaves | sublearner.precise_weights(plan, name, own)
+    return leaves
+
+
+def compute(plan: Plan, wanted: dict[Key, Formula], live: Flat, state: State) -> Flat:
+    by_slot = dict(zip((entry.slot for entry in blueprint.of(plan).entries), jax.tree.leaves(state), strict=True))
+    found = {}
+    for key, formula in wanted.items():
+        stored = [widen(arrays.fetch(by_slot[slot])) for slot in formula.slots]
+        found[key] = formula.compute(widen(arrays.fetch(live[key])), *stored) if formula.compute else stored[0]
+    return found
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def weights(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat:
+    """Only the leaves that differ from the live ones, in the live ones' dtypes and shardings."""
+    mesh = arrays.mesh_of((leaves, state))
+    keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
+
+    def gather(leaves: Flat, state: State) -> Flat:
+        if average is None:
+            found = compute(plan, formulas(plan), precise_leaves(plan, leaves, state), state)
+        else:
+            found = arrays.fetch(averages.copies(state.averages[average]))
+        # Copies, so that they outlive a state that is donated to the next step.
+        found = arrays.store(jax.tree.map(jnp.copy, found), {key: leaves[key] for key in keys})
+        return arrays.like_variables(arrays.seen_from(plan, mesh), found)
+
+    def out_specs() -> PyTree:
+        return arrays.type_specs({key: leaves[key] for key in keys})
+
+    return arrays.on_mesh(mesh, gather, leaves, state, out_specs=out_specs)

@@ -1,0 +1,83 @@
+"""The scalars that every update reports. Their names depend on the plan alone."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from learners.core.numerics import Condition, norm
+from learners.core.parts import parts_of
+from learners.core.parts.base import Metric, Part
+from learners.core.plan import Flat, Leaf, Plan
+from learners.core.state import STORED_FIELDS, State
+from learners.core.updating.sublearner import state_of
+
+Metrics = dict[str, jax.Array]
+
+
+class Observed(NamedTuple):
+    """What metrics are computed from."""
+
+    before: State
+    after: State
+    accepted: Condition
+    total_norm: jax.Array
+    norms: dict[str, jax.Array]
+    grads: Flat
+    changes: Flat
+    leaves: Flat
+
+
+Reading = Callable[[Observed], jax.Array]
+
+
+def names(plan: Plan) -> list[str]:
+    """In the order in which a TrainState stores them, which must not change."""
+    return [name for name, _ in _readings(plan)]
+
+
+def compute(plan: Plan, step: Observed) -> Metrics:
+    return {name: read(step) for name, read in _readings(plan)}
+
+
+def _readings(plan: Plan) -> Iterator[tuple[str, Reading]]:
+    yield "grad_norm", lambda step: step.total_norm
+    yield "skipped", lambda step: jnp.int32(1 - step.accepted)
+    yield "consecutive_skips", lambda step: step.after.consecutive_skips
+    for learner in plan.owned:
+        for name, read in _of_learner(plan, learner):
+            yield f"{learner}/{name}", read
+
+
+def _of_learner(plan: Plan, learner: str) -> Iterator[tuple[str, Reading]]:
+    """A learner that the call left out reports no gradient and no update."""
+    asked, leaves = plan.config.metrics, plan.owned[learner]
+    # These cost another pass over memory.
+    sources = {"update_norm": "changes", "param_norm": "leaves"}
+    sources = {name: source for name, source in sources.items() if getattr(asked, name)}
+
+    yield "grad_norm", lambda step: step.norms.get(learner, jnp.float32(0))
+    for name, source in sources.items():
+        yield name, functools.partial(_norm_of, source, leaves)
+    for part in sorted(parts_of(plan, learner), key=_stored_position):
+        for name, metric in part.metrics().items():
+            yield name, functools.partial(_of_part, part, metric)
+    if asked.per_leaf:
+        for name, source in ({"grad_norm": "grads"} | sources).items():
+            for leaf in leaves:
+                yield f"{name}/{leaf.path}", functools.partial(_norm_of, source, [leaf])
+
+
+def _stored_position(part: Part) -> int:
+    return STORED_FIELDS.index(part.name) if part.name in STORED_FIELDS else len(STORED_FIELDS)
+
+
+def _of_part(part: Part, metric: Metric, step: Observed) -> jax.Array:
+    return metric(state_of(part, step.after.learners[part.learner]), step.before.learners[part.learner].clock)
+
+
+def _norm_of(source: str, leaves: Sequence[Leaf], step: Observed) -> jax.Array:
+    values = getattr(step, source)
+    return norm(values[leaf.key] for leaf in leaves if leaf.key in values)

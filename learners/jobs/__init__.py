@@ -1,0 +1,1 @@
+"""A task, and running it on a mesh: what `learners train`, `explain` and `fit` share."""

@@ -1,1 +1,0 @@
-"""Optimizers that treat a weight as a matrix."""

@@ -1,0 +1,95 @@
+"""All that the library knows about an optimizer by its name."""
+
+import dataclasses
+from typing import Any
+
+from learners.optimizers.roles import Role
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """How an optimizer behaves. The defaults are the careful values; None leaves it to what its state shows."""
+
+    family: str | None = None
+    """Optimizers of one family have state that means the same, and take over each other's in a checkpoint."""
+    elementwise: bool = False
+    """An element's update depends on that element alone, and on no random draw."""
+    couples_leaves: bool | None = None
+    """A leaf's update depends on other leaves, so the state holds for exactly the leaves that made it."""
+    tracks_weights: bool | None = None
+    """Its update leads to a point that it computes from its state, so nothing else may move the weights."""
+    needs_loss: bool | None = None
+    """Its update takes `value=`."""
+    wants_matrices: bool = False
+    """It cannot serve vectors and scalars."""
+    stays_finite: bool = False
+    """With ordinary arguments, it cannot turn finite gradients into a NaN or an infinity."""
+    evaluation_weights: str | None = None
+    """The field of its state that holds the weights to evaluate."""
+    roles: tuple[tuple[str, Role], ...] = ()
+    """The role of each field of its state. Those of optax's own state classes are known."""
+    draws_noise: bool = False
+    fixed_arguments: tuple[str, ...] = ()
+    """Arguments that cannot follow a schedule, because they only seed the state or are part of its meaning."""
+
+
+_TABLE: dict[str, Traits] = {}
+
+
+def built_in(name: str) -> Traits:
+    """One that the table does not list, such as LAMB, works on each leaf by itself, and on the leaf as a whole."""
+    plain = Traits(family=name.removeprefix("scale_by_"), couples_leaves=False, tracks_weights=False, needs_loss=False)
+    return _TABLE.get(name, plain)
+
+
+def _declare(names: str, **traits: Any) -> None:
+    for name in names.split():
+        _TABLE[name] = dataclasses.replace(built_in(name), **traits)
+
+
+_SCHEDULE_FREE = "schedule_free schedule_free_adamw schedule_free_sgd"
+
+_declare("adamw nadam nadamw", family="adam")
+_declare("adamaxw", family="adamax")
+_declare("scale_by_belief", family="adabelief")
+_declare("scale_by_factored_rms", family="adafactor")
+_declare("scale_by_rss", family="adagrad")
+_declare("scale_by_rms scale_by_stddev", family="rmsprop")
+_declare("trace", family="sgd")
+
+_declare(
+    """adam adamw nadam nadamw scale_by_adam adamax adamaxw scale_by_adamax amsgrad scale_by_amsgrad radam
+    scale_by_radam rmsprop scale_by_rms lion scale_by_lion sgd trace sign_sgd scale_by_sign clip add_decayed_weights
+    scale scale_by_learning_rate scale_by_schedule identity set_to_zero zero_nans keep_params_nonnegative masked
+    with_extra_args_support reduce_on_plateau""",
+    elementwise=True,
+    stays_finite=True,
+)
+_declare(
+    f"""acprop scale_by_acprop adabelief scale_by_belief adadelta scale_by_adadelta adagrad scale_by_rss adan
+    scale_by_adan ademamix scale_by_ademamix simplified_ademamix scale_by_simplified_ademamix adopt scale_by_adopt
+    apply_every cocob scale_by_cocob ema madgrad scale_by_madgrad optimistic_adam optimistic_adam_v2
+    optimistic_gradient_descent scale_by_optimistic_gradient rprop scale_by_rprop scale_by_stddev signum yogi
+    scale_by_yogi split_real_and_imaginary {_SCHEDULE_FREE}""",
+    elementwise=True,
+)
+_declare(
+    """prodigy dadapt_adamw lbfgs scale_by_lbfgs dog dowg mechanize momo momo_adam sam flatten clip_by_global_norm
+    normalize normalize_by_update_norm polyak_sgd scale_by_polyak""",
+    couples_leaves=True,
+)
+_declare(f"cocob scale_by_cocob madgrad scale_by_madgrad mechanize sam {_SCHEDULE_FREE}", tracks_weights=True)
+_declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_loss=True)
+_declare("add_noise noisy_sgd", draws_noise=True)
+_declare("clip_by_global_norm muon", stays_finite=True)
+_declare("muon", wants_matrices=True, fixed_arguments=("ns_coeffs",))
+
+_declare(_SCHEDULE_FREE, fixed_arguments=("b1",))
+_declare("rprop scale_by_rprop", fixed_arguments=("learning_rate",))
+_declare("mechanize", fixed_arguments=("s_init",))
+_declare("prodigy dadapt_adamw", fixed_arguments=("estim_lr0",))
+_declare("adagrad scale_by_rss scale_by_yogi", fixed_arguments=("initial_accumulator_value",))
+_declare("rmsprop scale_by_rms scale_by_stddev", fixed_arguments=("initial_scale",))
+_declare("dog", fixed_arguments=("init_step",))
+_declare("dowg", fixed_arguments=("init_estim_sq_dist",))
+_declare("scale_by_distance_over_gradients", fixed_arguments=("reps_rel",))

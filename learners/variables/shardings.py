@@ -1,0 +1,81 @@
+"""Reads what variables say about their sharding: the arrays themselves, and Flax's metadata."""
+
+import contextlib
+from collections.abc import Iterable
+
+import jax
+from flax import linen, nnx
+from flax.core import meta, spmd
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from learners.core.placing.layout import Sources
+from learners.core.plan import Key, PyTree
+from learners.errors import ConfigError, listing
+from learners.variables.containers import Box, Value, Variables
+
+AnyMesh = Mesh | AbstractMesh
+
+
+def find(variables: Variables, shardings: PyTree = None) -> tuple[AnyMesh | None, dict[Key, Sources]]:
+    """The variables' mesh, and what each says of its spec. `shardings` stand in for those of the arrays."""
+    given = {} if shardings is None else Variables(shardings, "shardings").leaves
+    unknown = given.keys() - variables.leaves.keys()
+    if unknown:
+        raise ConfigError(f"`shardings` must be shaped like the variables, which lack {listing(sorted(unknown))}.")
+    meshes, sources = [], {}
+    for key, value in variables.leaves.items():
+        spec, mesh = _spec_and_mesh(given[key]) if key in given else _of_array(value)
+        metadata, metadata_mesh = _of_box(variables.boxes[key])
+        meshes += [mesh, metadata_mesh]
+        hidden = is_traced(value) and (mesh is None or mesh.empty or not mesh.are_all_axes_explicit)
+        sources[key] = Sources(spec, metadata, visible=not hidden)
+    return _one_mesh(meshes), sources
+
+
+def is_traced(value: Value) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def own_sharding(value: Value) -> Sharding | None:
+    """None for NumPy arrays and traced ones."""
+    return None if is_traced(value) else getattr(value, "sharding", None)
+
+
+def _spec_and_mesh(sharding: object) -> tuple[PartitionSpec | None, AnyMesh | None]:
+    if isinstance(sharding, NamedSharding):
+        return sharding.spec, sharding.mesh
+    return sharding if isinstance(sharding, PartitionSpec) else None, None
+
+
+def _of_array(value: Value) -> tuple[PartitionSpec | None, AnyMesh | None]:
+    spec, mesh = _spec_and_mesh(jax.typeof(value).sharding if is_traced(value) else own_sharding(value))
+    # Every array made under `jax.set_mesh` is replicated, so being replicated says nothing.
+    return spec if spec and any(spec) else None, mesh
+
+
+def _of_box(box: Box | None) -> tuple[PartitionSpec | None, AnyMesh | None]:
+    """The spec that Flax's annotations ask for, with logical axis rules applied, and their mesh if they name one."""
+    if isinstance(box, meta.Partitioned):
+        rules = getattr(box, "rules", None) or linen.get_logical_axis_rules()
+        if any(name in box.names for name, _ in rules) or isinstance(box, linen.LogicallyPartitioned):
+            return linen.logical_to_mesh_axes(box.names, rules) if rules else None, box.mesh  # type: ignore[arg-type]
+        return box.get_partition_spec(), box.mesh
+    if isinstance(box, nnx.Variable) and box.get_metadata("out_sharding", None):
+        annotation = spmd.get_pspec(box.get_metadata("out_sharding"), box.get_metadata("sharding_rules", None))
+        spec, mesh = _spec_and_mesh(getattr(annotation, "sharding", annotation))  # a layout holds a sharding
+        return spec, mesh or box.get_metadata("mesh", None)
+    return None, None
+
+
+def _one_mesh(candidates: Iterable[AnyMesh | None]) -> AnyMesh | None:
+    """The mesh of the arrays, or else the current one; with its devices, if those can be known."""
+    meshes = list(dict.fromkeys(mesh for mesh in candidates if mesh is not None and not mesh.empty))
+    if len({mesh.shape_tuple for mesh in meshes}) > 1:
+        raise ConfigError(f"The variables lie on different meshes: {listing(meshes)}. Put them all on one.")
+    current = jax.sharding.get_abstract_mesh()
+    with contextlib.suppress(ValueError):  # JAX refuses to name the devices inside `jit`
+        meshes.append(jax.sharding.get_mesh())
+    meshes = [mesh for mesh in (*meshes, current) if not mesh.empty]
+    if not meshes or current.manual_axes:
+        return None
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.shape == meshes[0].shape), meshes[0])
