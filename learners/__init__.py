@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from learners.config.schema import Config as Config
     from learners.core.parts.averages import delayed_update as delayed_update
     from learners.core.parts.averages import periodic_incremental_update as periodic_incremental_update
+    from learners.core.reasons import SkipReason as SkipReason
     from learners.core.updating.inputs import Loss as Loss
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
@@ -42,6 +43,7 @@ _MODULES = {
     "MigrationReport": "checkpoint.report",
     "Optimizer": "adapters.nnx",
     "Restored": "checkpoint.checkpointer",
+    "SkipReason": "core.reasons",
     "Task": "jobs.task",
     "TrainState": "adapters.linen",
     "delayed_update": "core.parts.averages",

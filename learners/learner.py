@@ -14,16 +14,19 @@ from learners.core.parts import observers
 from learners.core.plan import RNGS, Flat, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.slots import CLOCK, Slot
-from learners.core.updating import composite, evaluation, microbatches
+from learners.core.updating import composite, evaluation, keywords, microbatches, replicas
+from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Loss, UpdateInputs, as_loss
-from learners.core.updating.metrics import Metrics
-from learners.errors import ConfigError, listing, nearest, suggest
+from learners.core.updating.metrics import DERIVED, Metrics
+from learners.core.updating.replicas import AxisName
+from learners.errors import ConfigError, listing, suggest
 from learners.reports.explain import explain
 from learners.reports.explanation import Explanation
+from learners.variables import replication
 from learners.variables import shardings as variable_shardings
 from learners.variables.binding import Binding, bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
-from learners.variables.state import LearnerState, arrays_of, assemble
+from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
 
 Names = str | Iterable[str]
 LossFunction = Callable[[PyTree, PyTree, Any], Loss | jax.Array]
@@ -85,6 +88,7 @@ class CompositeLearner:
         *,
         state_updates: PyTree = None,
         only: Names | None = None,
+        axis_name: AxisName = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Makes one update from your gradients, and returns the new variables, the new state and the metrics.
@@ -93,6 +97,8 @@ class CompositeLearner:
             grads: shaped like `variables["params"]`. Leaves that do not train in this call may be None or absent.
             state_updates: new values for a part of the variables, such as batch statistics.
             only: the learner, or learners, to include. The others stand still, clocks and all.
+            axis_name: the axis, or axes, of `pmap`, `shard_map` or `vmap` along which replicas share a batch. They
+                all make the update of their mean. `()` says that there is nothing to average.
             **extra: for optimizers that take more than gradients, such as `value=loss`.
         """
         view, state = self._open(variables, state)
@@ -102,8 +108,9 @@ class CompositeLearner:
                 f"{self._config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
                 "Call `step` or `train_step`."
             )
-        inputs = UpdateInputs(read_grads(plan, grads, names), read_state_updates(plan, view.leaves, state_updates), {})
-        return _apply(view, state, inputs, names, extra)
+        return _apply(
+            view, state, _given_inputs(view, state, grads, state_updates, names, axis_name, extra), names, extra
+        )
 
     def step(
         self,
@@ -114,12 +121,13 @@ class CompositeLearner:
         *,
         key: jax.Array | None = None,
         only: Names | None = None,
+        axis_name: AxisName = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Differentiates `loss_fn(variables, batch, key)` by the leaves that train, and makes one update.
 
-        `loss_fn` returns a scalar or a `Loss`. Its key differs for each call and microbatch, so the same `key`
-        can serve a whole run. The other arguments and the results are those of `update`.
+        `loss_fn` returns a scalar or a `Loss`. Its key differs for each call, microbatch and replica, so the same
+        `key` can serve a whole run. The other arguments and the results are those of `update`.
         """
         view, state = self._open(variables, state)
         plan, names = state.plan, _included(state.plan, only)
@@ -130,9 +138,12 @@ class CompositeLearner:
             return dataclasses.replace(loss, state_updates=writes)
 
         leaves = {name: as_array(value) for name, value in view.leaves.items()}
-        inputs, measured = microbatches.measure(plan, flat_loss, leaves, arrays_of(state), batch, key, names)
+        replicas.warn_if_unnamed(axis_name)
+        backward = Backward(plan, flat_loss, arrays_of(state), names, replicas.read(axis_name))
+        inputs, measured = microbatches.measure(backward, leaves, batch, key)
+        replicas.refuse_shards(plan, leaves, state.step, inputs.grads, axis_name)
         variables, state, metrics = _apply(view, state, inputs, names, {"value": measured["loss"], **extra})
-        taken = measured.keys() & metrics.keys()
+        taken = measured.keys() & metrics.keys() - {*DERIVED}
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
         return variables, state, metrics | measured
@@ -171,21 +182,28 @@ class CompositeLearner:
         """This learner as an optax transformation of `params`. Its state is a `LearnerState`."""
         optax_adapter.refuse_what_deltas_cannot_express(self._config)
 
+        def init(params: PyTree) -> LearnerState:
+            return optax_adapter.init(bind(self._config, {"params": params}))
+
         def update(
-            grads: PyTree, state: LearnerState, params: PyTree = None, *, only: Names | None = None, **extra: Any
+            grads: PyTree,
+            state: LearnerState,
+            params: PyTree = None,
+            *,
+            only: Names | None = None,
+            axis_name: AxisName = None,
+            **extra: Any,
         ) -> tuple[PyTree, LearnerState]:
             if params is None:
                 raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
-            view, state = self._open({"params": params}, state)
-            names = _included(state.plan, only)
-            outcome, _ = _run(
-                view, state, UpdateInputs(read_grads(state.plan, grads, names), {}, {}), names, extra, True
-            )
-            return view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"], LearnerState(
-                *outcome.state, state.plan
-            )
+            view, opened = self._open({"params": params}, state)
+            names = _included(opened.plan, only)
+            inputs = _given_inputs(view, opened, grads, None, names, axis_name, extra)
+            outcome, _ = _run(view, opened, inputs, names, extra, as_optax=True)
+            changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
+            return changes, with_arrays(state.replace(plan=opened.plan), outcome.state)
 
-        return optax.GradientTransformationExtraArgs(lambda params: self.init({"params": params}), update)  # type: ignore[arg-type]
+        return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
     def explain(self, variables: PyTree) -> Explanation:
         """Says what this config does to these variables. Print it, show it in a notebook, or call `to_dict`."""
@@ -198,6 +216,7 @@ class CompositeLearner:
         view.check(state.plan)
         if state.plan.config != self._config:  # hyperparameters come from this learner, whoever made the state
             state = assemble(replan(self._config, state.plan), jax.tree.leaves(state))
+        replication.check_arrays(state.plan, state, view.leaves)
         return view, state
 
 
@@ -211,12 +230,32 @@ def _included(plan: Plan, only: Names | None) -> tuple[str, ...]:
     return tuple(name for name in plan.owned if name in names)
 
 
+def _given_inputs(
+    view: Variables,
+    state: LearnerState,
+    grads: PyTree,
+    state_updates: PyTree,
+    only: tuple[str, ...],
+    axis_name: AxisName,
+    extra: dict[str, Any],
+) -> UpdateInputs:
+    """What the caller has computed, averaged over the replicas. The loss in `extra` is replaced by its mean."""
+    plan, axes = state.plan, replicas.read(axis_name)
+    flat = read_grads(plan, grads, only)
+    replicas.refuse_shards(plan, view.leaves, state.step, flat, axis_name)
+    replicas.refuse_summed_gradients(flat, axes)
+    if "value" in extra:
+        extra["value"] = replicas.mean(extra["value"], axes)
+    written = replicas.agree(read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
+    return UpdateInputs(replicas.mean(flat, axes), written, {})
+
+
 def _apply(
     view: Variables, state: LearnerState, inputs: UpdateInputs, only: tuple[str, ...], extra: dict[str, Any]
 ) -> tuple[PyTree, LearnerState, Metrics]:
     rngs = {key: value for key, value in inputs.state_updates.items() if key[0] == RNGS}
     others = {key: value for key, value in inputs.state_updates.items() if key[0] != RNGS}
-    outcome, metrics = _run(view, state, inputs._replace(state_updates=others), only, extra, wants_changes=False)
+    outcome, metrics = _run(view, state, inputs._replace(state_updates=others), only, extra, as_optax=False)
     return view.rebuild(outcome.leaves | rngs), LearnerState(*outcome.state, state.plan), metrics
 
 
@@ -226,22 +265,11 @@ def _run(
     inputs: UpdateInputs,
     only: tuple[str, ...],
     extra: dict[str, Any],
-    wants_changes: bool,
+    as_optax: bool,
 ) -> tuple[composite.Outcome, Metrics]:
     plan = state.plan
-    for keyword in extra:  # optax ignores keywords that it does not know, which would hide a typo
-        if any(keyword == collection for collection, _ in view.leaves):
-            raise TypeError(f"Unexpected keyword '{keyword}'. Pass it as state_updates={{'{keyword}': ...}}.")
-        meant = nearest(keyword, ("state_updates", "only", "key"), cutoff=0.85)
-        if meant:
-            raise TypeError(
-                f"Unexpected keyword '{keyword}'. " + (f"Did you mean '{meant}'?" if meant != keyword else "")
-            )
-    for name in only:
-        needy = plan.config.learners[name].optimizer.first_with("needs_loss")
-        if needy and extra.get("value") is None:
-            raise ConfigError(f"{needy} (learner '{name}') needs the loss. Pass `value=loss`, or call `step`.")
-    static = {k: x for k, x in extra.items() if any(callable(y) or isinstance(y, str) for y in jax.tree.leaves(x))}
-    arrays = {keyword: value for keyword, value in extra.items() if keyword not in static}
-    call = composite.Call(only, tuple(static.items()), wants_changes)
-    return composite.update(plan, call, plan.moving(view.leaves), arrays_of(state), inputs, arrays)
+    # An optax chain hands the keywords of its line searches to all of its members.
+    keywords.check(plan, only, extra, expected=("value", "grad", "value_fn") if as_optax else ("value",))
+    static, traced = keywords.split(extra)
+    call = composite.Call(only, static, wants_changes=as_optax)
+    return composite.update(plan, call, plan.moving(view.leaves), arrays_of(state), inputs, traced)

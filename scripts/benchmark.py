@@ -24,6 +24,7 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.cli.tasks import text
 from learners.tpu import compiler as tpu
+from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import adam_groups, filled, optax_adam_groups, ours, peer, shapes, single, transformer
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -166,6 +167,34 @@ def text_task():
     compare("The text task, whole step, with clip, skip, AdamW and EMA", sides, make, batch, 101)
 
 
+def checked():
+    """The same AdamW, once with an `eps` so small that its results are checked."""
+    tree, guards = transformer(8, 512), {"clip_global_norm": 1, "averages": {"ema": {"decay": 0.999}}}
+    sides = {"ours": ours(single(ADAMW | {"eps": 1e-19}, **guards))}
+    sides["ours, checked"] = ours(single(ADAMW | {"eps": 1e-21}, **guards))
+    compare("Checking the results of AdamW with an EMA; 27M", sides, lambda: filled(tree), filled(tree, 1), 41)
+
+
+def td3():
+    batches = td3_batches(200)
+    sides = {"ours": our_td3(), "optax": optax_td3(branch=True), "optax, with a select": optax_td3(branch=False)}
+
+    def scanned(side):
+        init, step = side
+        return init, lambda carry, batches: jax.lax.scan(step, carry, batches)
+
+    def for_eight_seeds(side):
+        init, step = scanned(side)
+        return jax.vmap(init), jax.vmap(step, (0, None))
+
+    def eight():
+        return jax.tree.map(lambda *seeds: jnp.stack(seeds), *map(td3_networks, range(8)))
+
+    alone = {name: scanned(side) for name, side in sides.items()}
+    compare("200 steps of TD3 in `scan`, width 64", alone, td3_networks, batches, 41)
+    compare("The same for 8 seeds under `vmap`", {n: for_eight_seeds(x) for n, x in sides.items()}, eight, batches, 11)
+
+
 def compilation():
     tree = transformer(48, 32)
 
@@ -252,6 +281,12 @@ def tpu_guarded():
     compile_for_tpu("Clip, skip, Adam groups and EMA; 840M", "v5e:2x4", sides, transformer(16, 2048), P("x"))
 
 
+def tpu_checked():
+    for name, eps in (("unchecked", 1e-19), ("checked", 1e-21)):
+        sides = {"ours": ours(single(ADAMW | {"eps": eps}, clip_global_norm=1, averages={"ema": {"decay": 0.999}}))}
+        compile_for_tpu(f"AdamW and EMA, {name}; 840M", "v5e:2x4", sides, transformer(16, 2048), P("x"))
+
+
 def tpu_muon():
     for topology, count in (("v5e:2x4", 32), ("v5e:16x16", 32), ("v5e:16x16", 128)):
         tree = shapes({str(index): (2048, 2048) for index in range(count)})
@@ -296,10 +331,23 @@ def checkpoints():
             show(title, {name: values[1:] for name, values in sides.items()}, first)
 
 
-ROWS = [guarded, plain, muon, microbatches, frozen, text_task, compilation, planning, python_time, checkpoints]
+ROWS = [
+    guarded,
+    plain,
+    muon,
+    microbatches,
+    frozen,
+    text_task,
+    checked,
+    td3,
+    compilation,
+    planning,
+    python_time,
+    checkpoints,
+]
 
 if __name__ == "__main__":
-    by_name = {row.__name__: row for row in (*ROWS, tpu_guarded, tpu_muon)}
+    by_name = {row.__name__: row for row in (*ROWS, tpu_guarded, tpu_checked, tpu_muon)}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"No such row: {', '.join(unknown)}. The rows: {', '.join(by_name)}.")
     print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")

@@ -1,5 +1,6 @@
 """A Flax `TrainState` that is driven by a `CompositeLearner`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,11 +11,16 @@ from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
 
+from learners.core.numerics import is_inexact
 from learners.core.plan import FP8, PARAMS, PyTree
 from learners.core.updating import metrics as core_metrics
+from learners.core.updating import replicas
+from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Names
-from learners.variables.state import LearnerState
+from learners.variables import replication
+from learners.variables.containers import Variables
+from learners.variables.state import LearnerState, is_newly_placed
 
 _OWN_METRICS = 64
 _NAME_BYTES = 2048
@@ -28,14 +34,18 @@ class _Packed(NamedTuple):
     """
 
     values: jax.Array
-    """The learner's metrics in the plan's order, then the loss function's."""
+    """The learner's metrics in the plan's order, then the loss function's. `skipped` holds the reason."""
     names: jax.Array | np.ndarray
     """The loss function's names in UTF-8, each ended by a zero."""
 
     @classmethod
     def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
         fixed = _fixed_names(state)
-        own = sorted(metrics.keys() - {*fixed})
+        # The learner's derived metrics are integers. A float of such a name is the loss function's.
+        derived = {name for name in core_metrics.DERIVED if name in metrics and not is_inexact(metrics[name])}
+        own = sorted(metrics.keys() - {*fixed} - derived)
+        if "skip_reason" in derived:
+            metrics = {**metrics, "skipped": metrics["skip_reason"]}
         text = "".join(f"{name}\0" for name in own).encode()
         if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
             raise ConfigError(
@@ -54,10 +64,18 @@ class _Packed(NamedTuple):
         return cls(*(jnp.zeros(x.shape, x.dtype) + zero.astype(x.dtype) for x in cls.of(state, {})))
 
     def unpack(self, state: LearnerState) -> dict[str, Any]:
-        values, names = (x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in self)
+        values, names = map(_as_read, self)
         text = b"" if isinstance(names, jax.core.Tracer) else names.reshape(-1, _NAME_BYTES)[0].tobytes()
         own = filter(None, text.decode().split("\0"))
-        return {name: values[..., index][()] for index, name in enumerate((*_fixed_names(state), *own))}
+        stored = {name: values[..., index][()] for index, name in enumerate((*_fixed_names(state), *own))}
+        reason, total = stored["skipped"], _as_read(state.step) - _as_read(state.applied)
+        derived = {"skip_reason": reason, "total_skips": total.astype(np.float32)}
+        return derived | stored | {"skipped": (reason != 0).astype(np.float32)}
+
+
+def _as_read(array: ArrayLike) -> jax.Array | np.ndarray:
+    """On the host, unless it is traced."""
+    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
 def _fixed_names(state: LearnerState) -> list[str]:
@@ -67,7 +85,8 @@ def _fixed_names(state: LearnerState) -> list[str]:
 class TrainState(train_state.TrainState):
     """Flax's TrainState with all of a model's collections, and the last step's metrics.
 
-    `tx` is the learner, and `opt_state` its state. Subclasses can add fields as usual.
+    `tx` is the learner, and `opt_state` its state. Subclasses can add fields as usual. A field that has the name of a
+    collection, such as `batch_stats`, is kept equal to it.
     """
 
     tx: CompositeLearner = struct.field(pytree_node=False)  # type: ignore[assignment]
@@ -75,6 +94,14 @@ class TrainState(train_state.TrainState):
     collections: PyTree
     """The variables other than `params`."""
     packed_metrics: _Packed
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.replace = _replace_with_mirrors  # type: ignore[assignment, method-assign]  # Flax gives each subclass its own
+
+    def __post_init__(self) -> None:
+        if is_newly_placed(self.opt_state) and isinstance(self.collections, Mapping):
+            replication.check_arrays(self.opt_state.plan, self.opt_state, Variables(self.variables).leaves)
 
     @classmethod
     def create(  # type: ignore[override]
@@ -88,9 +115,10 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """`shardings` is passed on to `learner.init`, and `fields` are a subclass's own."""
         state = learner.init(variables, shardings=shardings)
-        return cls(
+        made = cls(
             apply_fn=apply_fn, tx=learner, packed_metrics=_Packed.blank(state), **_fields(variables, state), **fields
         )
+        return made.replace(collections=made.collections)
 
     @property
     def learner(self) -> CompositeLearner:
@@ -107,7 +135,13 @@ class TrainState(train_state.TrainState):
         return self.packed_metrics.unpack(self.opt_state)
 
     def apply_gradients(  # type: ignore[override]
-        self, *, grads: PyTree, state_updates: PyTree = None, only: Names | None = None, **kwargs: Any
+        self,
+        *,
+        grads: PyTree,
+        state_updates: PyTree = None,
+        only: Names | None = None,
+        axis_name: AxisName = None,
+        **kwargs: Any,
     ) -> Self:
         """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to optax."""
         named = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
@@ -117,9 +151,10 @@ class TrainState(train_state.TrainState):
             grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
         fields, extra = self._sort(kwargs)
         variables, state, metrics = self.tx.update(
-            self.variables, self.opt_state, grads, state_updates=state_updates, only=only, **extra
+            self.variables, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
         )
-        return self._after(variables, state, {"loss": extra.get("value", 0), **metrics}, fields)
+        loss = replicas.mean(extra.get("value", 0.0), replicas.read(axis_name))
+        return self._after(variables, state, {"loss": loss, **metrics}, fields)
 
     def train_step(
         self,
@@ -128,12 +163,16 @@ class TrainState(train_state.TrainState):
         *,
         key: jax.Array | None = None,
         only: Names | None = None,
+        axis_name: AxisName = None,
         **kwargs: Any,
     ) -> Self:
         """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords replace fields, or go to optax."""
         fields, extra = self._sort(kwargs)
         return self._after(
-            *self.tx.step(loss_fn, self.variables, self.opt_state, batch, key=key, only=only, **extra), fields
+            *self.tx.step(
+                loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
+            ),
+            fields,
         )
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
@@ -157,3 +196,18 @@ def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
     others = type(variables)({name: tree for name, tree in variables.items() if name != PARAMS})
     # The step is copied, because one buffer cannot be donated twice.
     return {"step": jnp.copy(state.step), "params": variables[PARAMS], "collections": others, "opt_state": state}
+
+
+def _replace_with_mirrors(self: TrainState, **changes: Any) -> TrainState:
+    """`replace`, where a field that mirrors a collection and that collection change together."""
+    collections: PyTree = changes.get("collections", self.collections)
+    own_fields = self.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
+    for name in own_fields & (collections.keys() if isinstance(collections, Mapping) else set()):
+        field = changes.get(name, getattr(self, name))
+        is_mirror = len({jax.tree.structure(field), jax.tree.structure(collections[name])}) == 1
+        if is_mirror and (name in changes or "collections" in changes):
+            source = field if name in changes else collections[name]
+            collections = changes["collections"] = type(collections)({**collections, name: source})
+            # A copy, because one buffer cannot be donated twice.
+            changes[name] = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, source)
+    return dataclasses.replace(self, **changes)

@@ -1,17 +1,20 @@
 """An optimizer for NNX models, which changes them in place."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.core import spmd
 
 from learners.core.paths import names
 from learners.core.plan import FP8, PARAMS, Flat, Plan, PyTree, by_collection
 from learners.core.updating.inputs import Loss, as_loss
 from learners.core.updating.metrics import Metrics
+from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables.containers import Variables
@@ -88,15 +91,40 @@ class ModelView:
         return pure
 
 
+class _Arrays(nnx.OptState):
+    """Many arrays in one variable, because NNX's Python time for a step grows with the number of variables.
+
+    NNX's sharding helpers expect one array in each. These two members answer them for all.
+    """
+
+    def replace(self, *value: Any, **metadata: Any) -> Any:
+        # `nnx.get_partition_spec` calls `replace(spec)`, with None for a value that has no shape.
+        return super().replace(*([self._specs()] if len(value) == 1 and value[0] is None else value), **metadata)
+
+    @property
+    def sharding(self) -> PyTree:
+        """Without it, `nnx.eval_shape` under a mesh would try to give the value a shape."""
+        return jax.tree.map(lambda array: getattr(array, "sharding", None), self.get_value())
+
+    def _specs(self) -> PyTree:
+        value = self.get_value()
+        if isinstance(value, LearnerState):
+            return jax.tree.map(spmd.get_pspec, value.get_partition_spec())
+        annotations = dict(self.get_metadata("annotations"))
+        return by_collection({key: spmd.get_pspec(annotations.get(key, jax.P())) for key in Variables(value).leaves})
+
+
 class Optimizer(nnx.Pytree):
     """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`."""
 
     def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
         self.learner = nnx.static(learner)
         self._ties = nnx.static(_find_ties(model))
-        # One variable for the whole state: NNX's Python time per step grows with the number of variables.
-        self._state = nnx.OptState(learner.init(ModelView(model).variables, shardings=shardings))
-        self._accepted = nnx.OptState(self._statistics(model))
+        self._state = _Arrays(learner.init(ModelView(model).variables, shardings=shardings))
+        statistics = self._statistics(model)
+        kept = Variables(statistics).leaves
+        annotations = tuple((key, x.variable) for key, x in self.state.plan.annotations if key in kept and x.variable)
+        self._accepted = _Arrays(statistics, annotations=annotations)
 
     @property
     def state(self) -> LearnerState:
@@ -115,7 +143,9 @@ class Optimizer(nnx.Pytree):
     def view(self, model: nnx.Module) -> ModelView:
         return ModelView(model, self._ties, self.state.plan)
 
-    def update(self, model: nnx.Module, grads: PyTree, *, only: Names | None = None, **extra: Any) -> Metrics:
+    def update(
+        self, model: nnx.Module, grads: PyTree, *, only: Names | None = None, axis_name: AxisName = None, **extra: Any
+    ) -> Metrics:
         """Applies gradients from `nnx.grad`. Statistics that its forward pass wrote are kept only if accepted."""
         view = self.view(model)
         if view.split_state:
@@ -134,18 +164,29 @@ class Optimizer(nnx.Pytree):
         writes |= Variables(extra.pop("state_updates", None) or {}, "state updates").leaves
         grads, writes = by_collection(summed).get(PARAMS, {}), by_collection(writes)  # type: ignore[assignment]
         result = self.learner.update(
-            current.rebuild(accepted), self.state, grads, state_updates=writes, only=only, **extra
+            current.rebuild(accepted), self.state, grads, state_updates=writes, only=only, axis_name=axis_name, **extra
         )
         return self._commit(model, view, *result)
 
     def train_step(
-        self, model: nnx.Module, loss_fn: ModelLoss, batch: PyTree = None, *, only: Names | None = None, **extra: Any
+        self,
+        model: nnx.Module,
+        loss_fn: ModelLoss,
+        batch: PyTree = None,
+        *,
+        only: Names | None = None,
+        axis_name: AxisName = None,
+        **extra: Any,
     ) -> Metrics:
         """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update."""
+        if extra.get("key") is not None:
+            warnings.warn("`key` has no effect here: an NNX model draws from its own `nnx.Rngs`.", stacklevel=2)
         view = self.view(model)
         loss = view.functional(loss_fn, self.state.plan)
         return self._commit(
-            model, view, *self.learner.step(loss, view.variables, self.state, batch, only=only, **extra)
+            model,
+            view,
+            *self.learner.step(loss, view.variables, self.state, batch, only=only, axis_name=axis_name, **extra),
         )
 
     def eval_model(self, model: M, *, average: str | None = None) -> M:

@@ -1,5 +1,6 @@
 """Working with plain optax: handing out deltas, and taking over an existing state."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -7,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
+from jax.sharding import PartitionSpec
 
 from learners.config.schema import Config
-from learners.core.parts import PARTS
+from learners.core.parts import PARTS, averages
 from learners.core.parts.optimizer import Optimizer
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.errors import ConfigError, bullets, listing
+from learners.variables import annotations
 from learners.variables.binding import Binding
 from learners.variables.containers import Value, Variables
 from learners.variables.state import LearnerState, assemble
@@ -31,6 +35,21 @@ def refuse_what_deltas_cannot_express(config: Config) -> None:
         reasons += [f"learners.{name}.{x.not_in_optax}" for x in PARTS if x.not_in_optax and x.wanted(config, learner)]
     if reasons:
         raise ConfigError(f"{config.source}: `as_optax` cannot express:{bullets(reasons)}\nUse `update` or `step`.")
+
+
+def init(binding: Binding) -> LearnerState:
+    """For an annotated NNX model, the split arrays come in variables with their annotation, as optax's do.
+
+    `nnx.Optimizer` and NNX's sharding helpers look for it nowhere else.
+    """
+    state, plan = binding.init(), binding.plan
+    if not any(isinstance(binding.variables.boxes[key], nnx.Variable) for key in plan.annotated):
+        return state
+
+    def annotate(array: jax.Array, spec: PartitionSpec) -> PyTree:
+        return nnx.Variable(array, out_sharding=tuple(spec), eager_sharding=False) if any(spec) else array
+
+    return assemble(plan, map(annotate, jax.tree.leaves(state), annotations.partition_specs(plan)))
 
 
 def complete(params: Flat, deltas: Flat) -> Flat:
@@ -98,7 +117,8 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
     # Copies, so that donating our state leaves theirs alive.
     values = {i: jax.device_put(jnp.array(x, abstract[i].dtype), abstract[i].sharding) for i, x in values.items()}
-    values |= zip(wanted, binding.first_values(wanted), strict=True)
+    joining = dataclasses.replace(binding, plan=averages.joining(plan))
+    values |= zip(wanted, joining.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
 from learners.core.numerics import widen
-from learners.core.plan import RNGS, Flat, PyTree
+from learners.core.plan import RNGS, Flat, Key, PyTree
 from learners.core.planning import routing
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
@@ -25,7 +25,7 @@ def reestimate_batch_stats(
     *,
     learner: CompositeLearner | Optimizer | None = None,
 ) -> PyTree:
-    """Sets each batch statistic to its mean over `batches`, whatever the layers' momentum.
+    """Sets each running average in `batch_stats` to its mean over `batches`, whatever the layers' momentum.
 
     Args:
         variables: Linen variables, for which new ones are returned; or an NNX model, changed in place and returned.
@@ -72,11 +72,14 @@ def _reestimate(
 
     @jax.jit
     def measure(leaves: Flat, batch: PyTree) -> tuple[Flat, Flat]:
-        # A layer writes momentum * old + (1 - momentum) * batch, so two starting values show both unknowns.
+        # A running average writes momentum * old + (1 - momentum) * batch, so two starting values show both unknowns.
         written = jax.eval_shape(run, leaves, batch)
-        keys = [leaf.key for leaf in shapes if leaf.key in written]
-        new, far = (run(leaves | {k: jnp.full_like(widen(leaves[k]), x) for k in keys}, batch) for x in (0, _FAR))
-        rates = {key: 1 - (far[key] - new[key]) / _FAR for key in keys}
+        old = {leaf.key: widen(jnp.asarray(leaves[leaf.key])) for leaf in shapes if leaf.key in written}
+        far = run(leaves | {key: jnp.full_like(x, _FAR) for key, x in old.items()}, batch)
+        # The others, such as SpectralNorm's `u`, feed the forward pass, and must be right while the rest is measured.
+        averages = {key: _is_running_average(key, far[key]) for key in old}
+        new = run(leaves | {key: jnp.where(averages[key], 0, x) for key, x in old.items()}, batch)
+        rates = {key: jnp.where(averages[key], 1 - (far[key] - new[key]) / _FAR, 0) for key in old}
         found = {key: jnp.where(rate == 0, leaves[key], new[key] / rate) for key, rate in rates.items()}
         return found, {key: value for key, value in new.items() if key[0] == RNGS}
 
@@ -92,3 +95,9 @@ def _reestimate(
         cause = "`forward` wrote no batch statistics: run the model in training mode" if seen else "`batches` is empty"
         raise ConfigError(f"Nothing to estimate from. {cause}.")
     return view.rebuild({key: mean.astype(leaves[key].dtype) for key, mean in means.items()})
+
+
+def _is_running_average(key: Key, from_far: jax.Array) -> jax.Array | bool:
+    """Whether a part of the old value stays in the new one. With a momentum of 0, the name has to tell."""
+    momentum = from_far / _FAR
+    return key[1].rpartition("/")[2] in ("mean", "var") or jnp.all((momentum > 1e-4) & (momentum < 1))

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.core import parts
-from learners.core.plan import Shape, label
+from learners.core.plan import Shape
 from learners.core.slots import Slot
 from learners.errors import CheckpointError
 
@@ -81,17 +80,3 @@ def _record(raw: dict[str, Any]) -> Record:
 
 def _digest(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def describe(slot: Slot) -> str:
-    """A slot in words, for reports and errors."""
-    if slot.is_variable:
-        assert slot.leaf is not None
-        return label(slot.leaf)
-    context = slot.algorithm or parts.title(slot.kind)
-    what = " ".join(filter(None, (context, slot.name)))
-    if slot.leaf:
-        what = f"{label(slot.leaf)}: {what}"
-    if slot.owner:
-        what += f" of {'average' if slot.of_average else 'learner'} '{slot.owner}'"
-    return f"{what}, cohort {slot.cohort}" if slot.cohort and not slot.leaf else what

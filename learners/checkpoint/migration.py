@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from learners.checkpoint import cohorts
-from learners.checkpoint.manifest import Record, describe
+from learners.checkpoint.manifest import Record
 from learners.checkpoint.report import MigrationReport
 from learners.checkpoint.stored import Renames, Stored, conflict
-from learners.core.parts import parts_of
+from learners.core.parts import describe, parts_of
 from learners.core.parts.optimizer import Optimizer, algorithms
 from learners.core.plan import RNGS, Cohorts, Key, Plan, label
 from learners.core.planning import blueprint
@@ -166,6 +166,11 @@ class Migration:
         own = self._stored.counter(owners.pop(), "clock") if len(owners) == 1 else None
         return own or self._stored.by_slot[_APPLIED]
 
+    def _keeps_its_type(self, record: Record, dtype: np.dtype) -> bool:
+        """The first release let `state_dtype` narrow more than moments. Widening those again is no migration."""
+        options = self.plan.config.learners.get(record.slot.learner or "")
+        return record.dtype in (str(dtype), options.state_dtype if options else None)
+
     def _report(self, records: Sequence[Record], dtypes: dict[Slot, np.dtype]) -> MigrationReport:
         # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
         never_stored = {RNGS} - set(map(_collection, self._stored.by_slot))
@@ -175,7 +180,7 @@ class Migration:
             record = self.sources.get(slot)
             if record is None or slot in self._seeded:
                 report.fresh += [] if _collection(slot) in never_stored else [describe(slot)]
-            elif record.slot._replace(cohort=0) == slot._replace(cohort=0) and record.dtype == str(dtype):
+            elif record.slot._replace(cohort=0) == slot._replace(cohort=0) and self._keeps_its_type(record, dtype):
                 report.kept.append(describe(slot))
             else:
                 report.moved.append(f"{describe(slot)}, {_origin(record, slot, dtype)}")

@@ -10,7 +10,7 @@ class MigrationReport:
     """What a restore did with each array, one line for each."""
 
     kept: list[str] = dataclasses.field(default_factory=list)
-    """Bit-identical, and in the same role."""
+    """The same values, in the same role."""
     moved: list[str] = dataclasses.field(default_factory=list)
     """Carried over to another path, learner or dtype."""
     fresh: list[str] = dataclasses.field(default_factory=list)

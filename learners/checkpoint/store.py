@@ -19,7 +19,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from learners.checkpoint.checksums import checksums
-from learners.checkpoint.manifest import Damaged, Manifest, Record, describe
+from learners.checkpoint.manifest import Damaged, Manifest, Record
+from learners.core.parts import describe
 from learners.core.slots import Slot
 from learners.errors import CheckpointError, listing
 

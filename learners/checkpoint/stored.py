@@ -1,16 +1,17 @@
 """The records of a manifest, under their new paths, to be looked up by meaning."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
+import regex
 
 from learners.checkpoint.manifest import Record
+from learners.config import patterns
 from learners.core.parts.master import MasterWeights
 from learners.core.plan import Key, Shape, label, type_name
 from learners.core.slots import CLOCK, VARIABLE, Slot
-from learners.errors import CheckpointError, listing
+from learners.errors import CheckpointError, ConfigError, listing
 
 Renames = Mapping[str, str | None]
 
@@ -80,10 +81,12 @@ def _new_paths(stored: set[str], renames: Renames) -> dict[str, str | None]:
     paths: dict[str, str | None] = {}
     for pattern, replacement in renames.items():
         try:
-            matches = [re.fullmatch(pattern, path) for path in stored - paths.keys()]
+            matches = [patterns.fullmatch(pattern, path) for path in stored - paths.keys()]
             renamed = {match[0]: replacement and match.expand(replacement) for match in matches if match}
-        except (re.error, IndexError) as error:
-            raise CheckpointError(f"rename: '{pattern}' -> '{replacement}' is not valid: {error}.") from None
+        except (regex.error, IndexError, ConfigError) as error:
+            raise CheckpointError(
+                f"rename: '{pattern}' -> '{replacement}' is not valid: {str(error).rstrip('.')}."
+            ) from None
         if not renamed:
             raise CheckpointError(f"rename: '{pattern}' matches no whole path. Stored: {listing(sorted(stored))}.")
         paths |= renamed

@@ -17,6 +17,7 @@ from learners.adapters.statistics import STATISTICS, reestimate_batch_stats
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.cli.journal import Journal
 from learners.core.plan import PyTree
+from learners.core.reasons import SkipReason
 from learners.core.updating import evaluation
 from learners.core.updating.inputs import as_loss
 from learners.errors import ConfigError
@@ -144,9 +145,10 @@ def _finish(job: Job, weights: PyTree, state: LearnerState, options: Options, na
 
 def _gave_up(step: int, metrics: dict[str, float], saved: int | None) -> str:
     checkpoint = "No checkpoint was written." if saved is None else f"The checkpoint of step {saved} is intact."
+    reason = SkipReason(int(metrics["skip_reason"])).name.lower().replace("_", " ")
     return (
         f"Stopped at step {step}: the last {metrics['consecutive_skips']} steps were skipped "
-        f"(loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g}). {checkpoint}\n"
+        f"(reason: {reason}; loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g}). {checkpoint}\n"
         "Check the data, lower the learning rate, or loosen `skip`; then run the same command to resume."
     )
 

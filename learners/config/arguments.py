@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from learners.config import kinds, registry, trial, values
+from learners.config import kinds, ranges, registry, trial, values
 from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
 from learners.config.kinds import Kind
 from learners.config.selector import MatrixAxes, Selector
@@ -17,7 +17,6 @@ _BOUNDS = {
     **dict.fromkeys(("decay", "rho"), values.UNIT),
     "max_norm": Bounds(0, open_low=True),
 }
-_LEVELS = ("value", "init_value", "peak_value", "end_value")
 
 
 def read_scalar(raw: Any, calendar: Calendar, bounds: Bounds = values.ANY, **implied: int) -> Scalar:
@@ -93,8 +92,8 @@ class _Reader:
         return self._by_kind(kind, name, raw, parameter.default)
 
     def _by_kind(self, kind: Kind, name: str, raw: Any, default: object) -> Any:
-        # Given no steps to warm up in, optax's warm-up-then-constant schedules stay at their first value.
-        least = int(name in _NONZERO or (name == "warmup_steps" and "decay" not in self.name and self.built_in))
+        may_be_left_out = name == "transition_steps" and self.name in ("linear_schedule", "polynomial_schedule")
+        least = int(name in _NONZERO and not may_be_left_out)
         match kind:
             case Kind.MASK:
                 return raw if isinstance(raw, bool) else Selector.model_validate(raw)
@@ -146,10 +145,12 @@ class _Reader:
         return read_scalar(raw, self.calendar, self._bounds(name, default))
 
     def _bounds(self, name: str, default: object) -> Bounds:
-        if self.levels is not None and name in _LEVELS:
+        if self.levels is not None and name in ranges.LEVELS:
             return self.levels
         if not self.built_in or (name == "beta" and "optimistic" in self.name):  # there it is no decay rate
             return values.ANY
+        if self.name == "add_decayed_weights":  # after the rate, it takes a negative one to decay
+            return values.FINITE
         bounds = _BOUNDS.get(name, values.ANY)
         return values.UNIT if bounds is values.BELOW_ONE and default == 1 else bounds
 

@@ -43,6 +43,11 @@ class Schedule(Invocation):
 Scalar = float | Schedule
 
 
+def counts_snapshots(decay: Scalar) -> bool:
+    """Whether an average's decay weighs each snapshot by how many came before it."""
+    return isinstance(decay, Schedule) and decay.name in ("uniform_average", "power_ema")
+
+
 def value_at(value: Scalar, count: ArrayLike) -> jax.Array | float:
     """A hyperparameter's value at a step. Every hyperparameter is read through here."""
     return value(count) if isinstance(value, Schedule) else value

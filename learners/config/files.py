@@ -134,10 +134,14 @@ def _screen(text: str) -> bool:
 
 
 def _screen_scalar(event: yaml.ScalarEvent, where: str, siblings: set[str] | None) -> None:
-    if event.style is None and re.fullmatch(r"[-+]?0\d+", event.value):
+    if event.style is None and re.fullmatch(r"[-+]?0[\d_]+", event.value):
         raise ValueError(
             f"{where}: '{event.value}' would be read as an octal number. Write decimals with a point (0.001), "
             "group digits with '_' (10_000), and leave out leading zeros."
+        )
+    if event.style is None and re.fullmatch(r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?", event.value):
+        raise ValueError(
+            f"{where}: '{event.value}' would be read as a number in base 60. Write a plain number, or quote the text."
         )
     if siblings is not None and event.value != "<<":
         if event.value in siblings:

@@ -45,9 +45,14 @@ def parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
     scope = getattr(inspect.unwrap(getattr(factory, "func", factory)), "__globals__", {})
 
     def evaluated(parameter: inspect.Parameter) -> inspect.Parameter:
-        holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+        if not isinstance(parameter.annotation, str):
+            return parameter
+
+        def holder() -> None: ...
+
+        holder.__annotations__ = {"it": parameter.annotation}
         try:
-            return parameter.replace(annotation=typing.get_type_hints(holder, scope)["it"])
+            return parameter.replace(annotation=inspect.get_annotations(holder, globals=scope, eval_str=True)["it"])
         except (NameError, AttributeError, SyntaxError, TypeError):  # such as a name imported for type checkers alone
             wraps_optimizer = "GradientTransformation" in str(parameter.annotation)
             return parameter.replace(annotation=optax.GradientTransformation if wraps_optimizer else parameter.empty)

@@ -1,6 +1,7 @@
 """From a file or a mapping to a `Config`: extends, overrides, interpolation, validation."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import files, values
+from learners.config import files, ranges, values
 from learners.config.interpolation import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
@@ -57,6 +58,9 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         ]
         raise ConfigError(listing(lines, limit=50, separator="\n")) from None
     config._source = name
+    for learner, options in config.learners.items():
+        for doubt in ranges.growing_decays(options.optimizer):
+            warnings.warn(f"{name}: learners.{learner}.optimizer: {doubt}", stacklevel=2)
     return config
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 import optax
 
 from learners.errors import ConfigError, suggest
-from learners.optimizers import muon, schedules, traits
+from learners.optimizers import corrected, muon, schedules, traits
 from learners.optimizers.roles import Role
 from learners.optimizers.traits import Traits
 
@@ -34,12 +34,13 @@ def _optax_factories(returning: str) -> dict[str, Factory]:
 _UNANNOTATED = (optax.scale_by_factored_rms, optax.contrib.dog, optax.contrib.dowg)
 OPTIMIZERS: dict[str, Factory] = {
     **_optax_factories(returning="GradientTransformation"),
-    **{factory.__name__: factory for factory in _UNANNOTATED},
+    **{factory.__name__: factory for factory in (*_UNANNOTATED, *corrected.OPTIMIZERS)},
     "scale_by_schedule": _scale_by_schedule,
     "muon": muon.muon,
 }
 SCHEDULES: dict[str, Factory] = {
     **{name: f for name, f in vars(optax.schedules).items() if re.fullmatch(r"\w+_(schedules?|decay)", name)},
+    **{factory.__name__: factory for factory in corrected.SCHEDULES},
     **{
         f.__name__: f
         for f in (schedules.multi_step, schedules.ema_warmup, schedules.uniform_average, schedules.power_ema)

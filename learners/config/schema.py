@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from learners.config import registry, values
 from learners.config.arguments import read_chain, read_scalar
 from learners.config.calls import Chain, Scalar, to_plain
+from learners.config.frozen import FrozenDict, freeze
 from learners.config.selector import Boolean, Section, Selector, reader
 from learners.config.values import Bounds, Calendar
 from learners.errors import suggest
@@ -70,6 +71,7 @@ def _switch(raw: Any) -> Any:
     return {} if raw is True else None if raw is False else raw
 
 
+_FROZEN = pydantic.AfterValidator(freeze)
 Count = Annotated[int, reader(lambda raw: values.integer(raw, least=1), int | str)]
 Axis = Annotated[int, reader(lambda raw: values.integer(raw), int | str)]
 StepNumber = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw), int | str)]
@@ -136,7 +138,7 @@ class Learner(Section):
     period: Period = 1
     """It runs on every `period`-th step."""
     state_dtype: FloatType | None = None
-    """The type in which the optimizer's state for each leaf is stored; float32 by default."""
+    """The type in which moments are stored; float32 by default."""
     master_weights: Boolean = False
     """Keeps a float32 copy of half-precision leaves."""
     offload: Offload = False
@@ -181,7 +183,7 @@ class Spike(Section):
     """How many standard deviations above its running mean a learner's gradient norm may lie."""
     decay: Fraction = 0.99
     """The decay of the running mean and variance."""
-    warmup_steps: Period = 20
+    warmup_steps: StepNumber = 20
     """Updates to watch before any is judged."""
     patience: Period = 10
     """After this many skips in a row, a high norm is taken for the new normal."""
@@ -189,7 +191,7 @@ class Spike(Section):
 
 class Skip(Section):
     nonfinite: Boolean = True
-    """Skips a step whose gradients or state updates hold a NaN or an infinity."""
+    """Skips a step that would store a NaN or an infinity."""
     max_norm: Limit = None
     """Skips a step whose gradient norm is above this."""
     spike: Annotated[Spike | None, pydantic.BeforeValidator(_switch)] = None
@@ -247,7 +249,7 @@ class Metrics(Section):
 class Config(Section):
     """A validated config. It is immutable, and equal to any other that means the same."""
 
-    vars: dict[str, Any] = pydantic.Field(default_factory=dict)
+    vars: Annotated[dict[str, Any], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     """Free values, to be used as ${vars.name}."""
     total_steps: Count | None = None
     """Lets a duration be written `5%`."""
@@ -255,7 +257,7 @@ class Config(Section):
     """Lets a duration be written `2 epochs`."""
     rules: tuple[Rule, ...]
     """The first rule that fits a leaf owns it."""
-    learners: dict[str, Learner] = pydantic.Field(default_factory=dict)
+    learners: Annotated[dict[str, Learner], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     lr_scales: tuple[LrScale, ...] = ()
     """Multiply a leaf's update; all that fit apply."""
     clip_global_norm: Limit = None
@@ -263,7 +265,7 @@ class Config(Section):
     skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
     microbatches: Count = 1
     """`step` splits its batch into this many parts, and makes one update from them."""
-    averages: dict[str, Average] = pydantic.Field(default_factory=dict)
+    averages: Annotated[dict[str, Average], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     """Named slow copies: EMAs, target networks, SWA."""
     sharding: Sharding = pydantic.Field(default_factory=Sharding.model_construct)
     metrics: Metrics = pydantic.Field(default_factory=Metrics.model_construct)

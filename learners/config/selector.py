@@ -1,12 +1,11 @@
 """The base of every config section, and the selector that many of them extend."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
 
-from learners.config import values
+from learners.config import patterns, values
 
 
 def _integers(value: object) -> tuple[int, ...]:
@@ -70,8 +69,8 @@ class Selector(Section):
         return (
             self.collection in (None, collection)
             and (self.ndim is None or ndim in self.ndim)
-            and re.fullmatch(self.match, path) is not None
-            and (self.exclude is None or re.fullmatch(self.exclude, path) is None)
+            and patterns.fullmatch(self.match, path) is not None
+            and (self.exclude is None or patterns.fullmatch(self.exclude, path) is None)
         )
 
 

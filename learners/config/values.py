@@ -9,7 +9,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import pydantic
+from regex import error as RegexError
 
+from learners.config import patterns
 from learners.errors import suggest
 
 Location = tuple[str | int, ...]
@@ -118,8 +120,9 @@ def regex(value: object) -> str:
     if any(character < " " for character in value):
         raise ValueError(f"{value!r} holds a control character. Use single quotes, or double each backslash.")
     try:
-        re.compile(value)
-    except (re.error, OverflowError, RecursionError) as error:
+        re.compile(value)  # the syntax is Python's own
+        patterns.compiled(value)
+    except (re.error, RegexError, OverflowError, RecursionError) as error:
         hint = " Patterns are regexes, not globs: write '.*' for '*'." if value.startswith("*") else ""
         raise ValueError(f"'{value}' is not a valid regex: {error}.{hint}") from None
     return value
@@ -142,6 +145,7 @@ class Bounds:
 
 
 ANY = Bounds()
+FINITE = Bounds(open_low=True, open_high=True)
 UNIT = Bounds(0, 1)
 BELOW_ONE = Bounds(0, 1, open_high=True)
 POSITIVE = Bounds(0, open_low=True, open_high=True)

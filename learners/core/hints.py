@@ -1,11 +1,13 @@
 """Guesses why a selector picks nothing."""
 
-import re
 from collections.abc import Sequence
 
+import regex
+
+from learners.config import patterns
 from learners.config.selector import Selector
 from learners.core.plan import PARAMS, Leaf
-from learners.errors import listing, nearest
+from learners.errors import ConfigError, listing, nearest
 
 
 def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> str:
@@ -14,8 +16,8 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
 
     def fits(candidate: str) -> bool:
         try:
-            return any(re.fullmatch(candidate, path) for path in paths)
-        except re.error:
+            return any(patterns.fullmatch(candidate, path) for path in paths)
+        except (regex.error, ConfigError):  # a guess may be no regex, or a slow one
             return False
 
     if fits(pattern):
@@ -29,6 +31,6 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
         hint = f"Paths do not start with '{collection}/': they leave out the collection. Did you mean '{rest}'?"
     elif candidate:
         hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
-        paths = [path for path in paths if re.fullmatch(candidate, path)]
+        paths = [path for path in paths if patterns.fullmatch(candidate, path)]
     near = nearest(pattern.replace(".*", ""), paths)
     return f"'{pattern}' matches no {noun}.\n{hint}" + (f" Nearest path: {near}" if near else "")

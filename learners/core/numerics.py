@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from learners.core import varying
 from learners.core.plan import PyTree
 
 T = TypeVar("T")
@@ -35,8 +36,18 @@ def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
     """`function(operand) if condition else operand`. A branch, not a select: the side not taken does no work."""
     if isinstance(condition, bool):
         return function(operand) if condition else operand
-    result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
+    if not varying.is_tracked():
+        result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
+        return result
+    function = jax.jit(function)  # so that finding its types and running it share one trace
+    operand = varying.settle(function, varying.along(operand, varying.axes_of(condition)))
+    result = jax.lax.cond(condition, lambda x: varying.like(function(x), x), lambda unchanged: unchanged, operand)
     return result
+
+
+def either(condition: Condition, chosen: T, otherwise: T) -> T:
+    """One of two pytrees as a whole, wherever their arrays lie."""
+    return when(condition, lambda _: chosen, otherwise)
 
 
 def wide(dtype: DTypeLike) -> np.dtype:
@@ -60,7 +71,9 @@ def _squares(array: jax.Array) -> jax.Array:
 def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     """The norm of all the arrays together: NaN or infinite if any element is, or if the sum overflows."""
     squares = [_squares(array) for array in arrays]
-    return jnp.sqrt(jnp.sum(jnp.stack(squares))) if squares else jnp.zeros((), jnp.float32)
+    total = jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32)
+    # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
+    return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
 
 
 def finite(tree: PyTree) -> Condition:
@@ -77,8 +90,14 @@ def finite_where_changed(new: PyTree, old: PyTree) -> Condition:
 
 
 def clip_factor(norm: jax.Array, limit: ArrayLike) -> jax.Array:
-    return jnp.where(norm > limit, limit / norm, 1.0)
+    over = norm > limit
+    return jnp.where(over, limit, 1.0) / jnp.where(over, norm, 1.0)
 
 
 def counter() -> jax.Array:
     return jnp.zeros((), jnp.int32)
+
+
+def increment(count: jax.Array, condition: Condition = True) -> jax.Array:
+    """It stays at the largest value. Wrapping around would send every schedule back before its start."""
+    return count + jnp.logical_and(condition, count < jnp.iinfo(jnp.int32).max)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import jax
 import optax
 from jax.tree_util import DictKey, KeyPath, keystr
 
@@ -50,3 +51,9 @@ def leaf_at(plan: Plan, key_path: KeyPath) -> Leaf:
     _, leaf, _ = locate(plan, key_path)
     assert leaf is not None
     return leaf
+
+
+def merge(whole: PyTree, shares: Iterable[PyTree]) -> PyTree:
+    """`whole`, with each array that a share has at the same path taken from there."""
+    by_path = {path: array for share in shares for path, array in jax.tree.leaves_with_path(share)}
+    return jax.tree.map_with_path(by_path.get, whole)

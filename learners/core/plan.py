@@ -94,6 +94,15 @@ class Layout(NamedTuple):
 
     mesh: AbstractMesh
     specs: tuple[PartitionSpec | None, ...]
+    state_specs: tuple[PartitionSpec | None, ...]
+    """For the leaves whose metadata asks for their state to lie otherwise, as NNX's `optimizer_sharding` does."""
+
+
+class Annotation(NamedTuple):
+    """The specs in a leaf's Flax metadata, as they are written: their axis names may be logical ones."""
+
+    variable: PartitionSpec | None
+    state: PartitionSpec | None
 
 
 class Cohorts(NamedTuple):
@@ -110,6 +119,7 @@ class Plan:
     leaves: tuple[Leaf, ...] = dataclasses.field(repr=False)
     layout: Layout | None = dataclasses.field(default=None, repr=False)
     cohorts: tuple[Cohorts, ...] = ()
+    annotations: tuple[tuple[Key, Annotation], ...] = dataclasses.field(default=(), repr=False)
 
     def __hash__(self) -> int:
         return hash((self.config, len(self.leaves)))
@@ -126,6 +136,16 @@ class Plan:
     def specs(self) -> dict[Key, PartitionSpec | None]:
         specs = self.layout.specs if self.layout else [None] * len(self.leaves)
         return dict(zip(self.by_key, specs, strict=True))
+
+    @functools.cached_property
+    def state_specs(self) -> dict[Key, PartitionSpec | None]:
+        """How state with the shape of each leaf is split, before `state_axes`."""
+        own = zip(self.by_key, self.layout.state_specs, strict=True) if self.layout else ()
+        return self.specs | {key: spec for key, spec in own if spec is not None}
+
+    @functools.cached_property
+    def annotated(self) -> dict[Key, Annotation]:
+        return dict(self.annotations)
 
     @functools.cached_property
     def owned(self) -> dict[str, tuple[Leaf, ...]]:

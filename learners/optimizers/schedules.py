@@ -44,7 +44,7 @@ def power_ema(
     first = -(-max(start_step, 1) // period) * period
 
     def schedule(count: ArrayLike) -> jax.Array:
-        snapshot = jnp.maximum(count + 1 - first, 0) // period + 1
+        snapshot = jnp.maximum(count - (first - 1), 0) // period + 1.0
         return jnp.exp((exponent + 1) * jnp.log1p(-1.0 / snapshot))
 
     return schedule

@@ -29,6 +29,8 @@ class Traits:
     roles: tuple[tuple[str, Role], ...] = ()
     """The role of each field of its state. Those of optax's own state classes are known."""
     draws_noise: bool = False
+    bounds_weights: bool = False
+    """It cuts the update short at a bound on the weights, which a larger step would cross."""
     fixed_arguments: tuple[str, ...] = ()
     """Arguments that cannot follow a schedule, because they only seed the state or are part of its meaning."""
 
@@ -80,6 +82,7 @@ _declare(
 )
 _declare(f"cocob scale_by_cocob madgrad scale_by_madgrad mechanize sam {_SCHEDULE_FREE}", tracks_weights=True)
 _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_loss=True)
+_declare("keep_params_nonnegative", bounds_weights=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon", stays_finite=True)
 _declare("muon", wants_matrices=True, fixed_arguments=("ns_coeffs",))

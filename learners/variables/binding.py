@@ -12,7 +12,7 @@ from learners.core.placing import layout
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint, creation, routing
 from learners.errors import ConfigError, listing
-from learners.variables import shardings
+from learners.variables import replication, shardings
 from learners.variables.containers import Value, Variables
 from learners.variables.state import LearnerState, assemble
 
@@ -59,6 +59,7 @@ class Binding:
         return creation.first_values(self.plan, leaves, self.replicated, wanted)
 
     def init(self) -> LearnerState:
+        replication.check_plan(self.plan)
         return assemble(self.plan, self.first_values(tuple(range(len(blueprint.of(self.plan).entries)))))
 
 
@@ -71,7 +72,7 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
             "Pass {'params': params}, the result of Linen's `init`, or `nnx.state(model)`."
         )
     mesh, sources = shardings.find(variables, given_shardings)
-    plan = routing.route(config, variables.shapes())
+    plan = dataclasses.replace(routing.route(config, variables.shapes()), annotations=shardings.annotations(variables))
     return Binding(variables, layout.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
 
 

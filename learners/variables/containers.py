@@ -12,6 +12,7 @@ from flax.core.meta import AxisMetadata
 from learners.core.paths import names
 from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
 from learners.errors import ConfigError, bullets
+from learners.variables.state import LearnerState
 
 Box = nnx.Variable | AxisMetadata
 Value = Any
@@ -19,7 +20,7 @@ Value = Any
 
 
 def _is_box(node: object) -> bool:
-    return isinstance(node, Box)
+    return isinstance(node, Box) and not isinstance(node, LearnerState)
 
 
 def collection_of(kind: type) -> str:

@@ -1,7 +1,8 @@
 """Reads what variables say about their sharding: the arrays themselves, and Flax's metadata."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 from flax import linen, nnx
@@ -9,7 +10,7 @@ from flax.core import meta, spmd
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.core.placing.layout import Sources
-from learners.core.plan import Key, PyTree
+from learners.core.plan import RNGS, Annotation, Key, PyTree
 from learners.errors import ConfigError, listing
 from learners.variables.containers import Box, Value, Variables
 
@@ -25,11 +26,29 @@ def find(variables: Variables, shardings: PyTree = None) -> tuple[AnyMesh | None
     meshes, sources = [], {}
     for key, value in variables.leaves.items():
         spec, mesh = _spec_and_mesh(given[key]) if key in given else _of_array(value)
-        metadata, metadata_mesh = _of_box(variables.boxes[key])
+        box = variables.boxes[key]
+        metadata, metadata_mesh = _of_box(box)
         meshes += [mesh, metadata_mesh]
         hidden = is_traced(value) and (mesh is None or mesh.empty or not mesh.are_all_axes_explicit)
-        sources[key] = Sources(spec, metadata, visible=not hidden)
+        # `nnx.vmap` without `transform_metadata` adds an axis to the array, and none to its annotation.
+        short = hidden and metadata is not None and 0 < len(metadata) < value.ndim
+        in_doubt = short and isinstance(box, nnx.Variable) and box.get_metadata("eager_sharding", True)
+        sources[key] = Sources(spec, metadata, not hidden, _of_nnx(box, "optimizer_sharding")[0], in_doubt)
     return _one_mesh(meshes), sources
+
+
+def annotations(variables: Variables) -> tuple[tuple[Key, Annotation], ...]:
+    """What Flax's own helpers would find on each variable, before the axis rules of their context."""
+    found = []
+    for key, box in sorted(variables.boxes.items()):
+        if _nnx_metadata(box):
+            with linen.logical_axis_rules(()):
+                annotation = Annotation(_of_nnx(box, "out_sharding")[0], _of_nnx(box, "optimizer_sharding")[0])
+        else:
+            annotation = Annotation(box.get_partition_spec() if isinstance(box, meta.Partitioned) else None, None)
+        if annotation != (None, None) and key[0] != RNGS:
+            found.append((key, annotation))
+    return tuple(found)
 
 
 def is_traced(value: Value) -> bool:
@@ -60,11 +79,22 @@ def _of_box(box: Box | None) -> tuple[PartitionSpec | None, AnyMesh | None]:
         if any(name in box.names for name, _ in rules) or isinstance(box, linen.LogicallyPartitioned):
             return linen.logical_to_mesh_axes(box.names, rules) if rules else None, box.mesh  # type: ignore[arg-type]
         return box.get_partition_spec(), box.mesh
-    if isinstance(box, nnx.Variable) and box.get_metadata("out_sharding", None):
-        annotation = spmd.get_pspec(box.get_metadata("out_sharding"), box.get_metadata("sharding_rules", None))
-        spec, mesh = _spec_and_mesh(getattr(annotation, "sharding", annotation))  # a layout holds a sharding
-        return spec, mesh or box.get_metadata("mesh", None)
-    return None, None
+    return _of_nnx(box, "out_sharding")
+
+
+def _of_nnx(box: Box | None, name: str) -> tuple[PartitionSpec | None, AnyMesh | None]:
+    metadata = _nnx_metadata(box)
+    if not metadata.get(name):
+        return None, None
+    annotation = spmd.get_pspec(metadata[name], metadata.get("sharding_rules"))
+    spec, mesh = _spec_and_mesh(getattr(annotation, "sharding", annotation))  # a layout holds a sharding
+    return spec, mesh or metadata.get("mesh")
+
+
+def _nnx_metadata(box: Box | None) -> Mapping[str, Any]:
+    if isinstance(box, nnx.bridge.NNXMeta):  # an NNX variable inside a Linen model
+        return box.metadata
+    return box.get_metadata() if isinstance(box, nnx.Variable) else {}
 
 
 def _one_mesh(candidates: Iterable[AnyMesh | None]) -> AnyMesh | None:

@@ -5,19 +5,28 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-from flax import serialization
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, serialization
+from flax.core import meta
+from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import GetAttrKey
 
 from learners.core.placing.specs import axes_of
-from learners.core.plan import Plan, PyTree
+from learners.core.plan import Layout, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.state import AverageState, State, SubState
+from learners.variables import annotations, replication
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
-class LearnerState:
-    """What `CompositeLearner.init` returns. The plan rides along as static metadata and is never saved."""
+class LearnerState(meta.AxisMetadata[Any]):
+    """What `CompositeLearner.init` returns. The plan rides along as static metadata and is never saved.
+
+    To Linen the whole state is one box, so `get_partition_spec` and `get_sharding` split each array like its parameter.
+    A box around each array would change the paths under which the state is stored.
+    """
 
     step: jax.Array
     """Calls so far."""
@@ -32,7 +41,8 @@ class LearnerState:
         return dataclasses.replace(self, **changes)
 
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], "_Metadata"]:
-        return (self.step, self.applied, self.consecutive_skips, self.learners, self.averages), _Metadata(self.plan)
+        children = self.step, self.applied, self.consecutive_skips, self.learners, self.averages
+        return children, _Metadata(self.plan, _is_concrete(self.step))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], "_Metadata"]:
         children, metadata = self.tree_flatten()
@@ -40,11 +50,61 @@ class LearnerState:
 
     @classmethod
     def tree_unflatten(cls, metadata: "_Metadata", children: State) -> Self:
-        return cls(*children, metadata.plan)
+        state = cls(*children, metadata.plan)
+        # Traced code cannot see what `out_shardings` does, so a compiled function's first results are looked at.
+        if metadata.checks_left and _is_on_several_devices(state.step):
+            metadata.checks_left -= 1
+            object.__setattr__(state, "_newly_placed", True)
+            replication.check_arrays(state.plan, children)
+        return state
+
+    def get_partition_spec(self) -> "LearnerState":
+        """For `flax.linen.get_partition_spec`."""
+        return assemble(self.plan, annotations.partition_specs(self.plan))
+
+    def get_sharding(self, mesh: Mesh) -> "LearnerState":
+        """For `flax.linen.get_sharding`."""
+        specs = zip(
+            blueprint.of(self.plan).entries, annotations.partition_specs(self.plan, mesh.abstract_mesh), strict=True
+        )
+        return assemble(self.plan, (e._replace(spec=spec).sharding(NamedSharding(mesh, jax.P())) for e, spec in specs))
+
+    # The rest of Linen's protocol. There is nothing to take off, and no lifted transform changes the state's axes.
+
+    def unbox(self) -> "_Unboxed":
+        return _Unboxed(self)
+
+    def replace_boxed(self, val: Any) -> Any:
+        return val
+
+    def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
+        return self
+
+    def remove_axis(self, index: int, params: dict[Any, Any]) -> Self:
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unboxed:
+    """`flax.linen.unbox` maps over what `unbox` returns, for inner boxes. Mapping over this gives the state back."""
+
+    state: LearnerState
+
+
+jax.tree_util.register_pytree_node(_Unboxed, lambda x: x.state.tree_flatten(), LearnerState.tree_unflatten)  # type: ignore[arg-type]
 
 
 def arrays_of(state: LearnerState) -> State:
-    return State(state.step, state.applied, state.consecutive_skips, state.learners, state.averages)
+    """Without the plan, and without the variables that `nnx.Optimizer` puts around each array."""
+    arrays = State(*state.tree_flatten()[0])
+    unboxed: State = jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, arrays, is_leaf=_is_variable)
+    return unboxed
+
+
+def with_arrays(state: LearnerState, arrays: State) -> LearnerState:
+    """The reverse of `arrays_of`."""
+    structure = jax.tree.structure(State(*state.tree_flatten()[0]))
+    return LearnerState(*jax.tree.unflatten(structure, jax.tree.leaves(arrays)), state.plan)  # type: ignore[call-arg]
 
 
 def assemble(plan: Plan, leaves: Iterable[PyTree]) -> LearnerState:
@@ -52,16 +112,36 @@ def assemble(plan: Plan, leaves: Iterable[PyTree]) -> LearnerState:
     return LearnerState(*blueprint.of(plan).assemble(leaves), plan)
 
 
-class _Metadata:
-    """A plan as pytree metadata, where a spec that a traced `init` could not see agrees with any other.
+def is_newly_placed(state: object) -> bool:
+    """Whether this state is on several devices, and among the first results of a compiled function."""
+    return getattr(state, "_newly_placed", False)
 
-    That lets the trees from `shardings`, `eval_shape(init)`, `jit(init)` and a plain `init` stand for each other.
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _is_concrete(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def _is_on_several_devices(value: object) -> bool:
+    return _is_concrete(value) and isinstance(value, jax.Array) and value.sharding.num_devices > 1
+
+
+class _Metadata:
+    """A plan as pytree metadata.
+
+    A compiled step holds the weights to its plan's layout, so two states of arrays are equal only if their layouts are.
+    A tree of shardings, shapes or tracers only describes a state, often without knowing the layout. There, what is
+    not known agrees with anything, so that `shardings` and `eval_shape(init)` fit the state from any `init`.
     """
 
-    __slots__ = ("plan",)
+    __slots__ = ("checks_left", "holds_arrays", "plan")
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, holds_arrays: bool) -> None:
+        self.plan, self.holds_arrays = plan, holds_arrays
+        self.checks_left = 8  # several, because `jit`s of one function with other shardings share this object
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Metadata):
@@ -71,12 +151,7 @@ class _Metadata:
             return True
         if (a.config, a.leaves, a.cohorts) != (b.config, b.leaves, b.cohorts):
             return False
-        if a.layout is None or b.layout is None or a.layout.mesh != b.layout.mesh:
-            return a.layout is b.layout
-        return all(
-            x is None or y is None or axes_of(x, len(leaf.shape)) == axes_of(y, len(leaf.shape))
-            for leaf, x, y in zip(a.leaves, a.layout.specs, b.layout.specs, strict=True)
-        )
+        return _layouts_agree(a, a.layout, b.layout, strict=self.holds_arrays and other.holds_arrays)
 
     def __hash__(self) -> int:
         return hash(self.plan)
@@ -85,14 +160,33 @@ class _Metadata:
         return repr(self.plan)
 
 
+def _layouts_agree(plan: Plan, a: Layout | None, b: Layout | None, strict: bool) -> bool:
+    if a is None or b is None:
+        return a is b or not strict
+    if a.mesh != b.mesh:
+        return False
+    for leaf, x, y in zip(plan.leaves * 2, a.specs + a.state_specs, b.specs + b.state_specs, strict=True):
+        if x is None or y is None:
+            if strict and x is not y:
+                return False
+        elif axes_of(x, len(leaf.shape)) != axes_of(y, len(leaf.shape)):
+            return False
+    return True
+
+
 def _to_state_dict(state: LearnerState) -> dict[str, Any]:
     stored: dict[str, Any] = serialization.to_state_dict(arrays_of(state))
     return stored
 
 
 def _from_state_dict(state: LearnerState, stored: dict[str, Any]) -> LearnerState:
-    restored: State = serialization.from_state_dict(arrays_of(state), stored)
-    return LearnerState(*restored, state.plan)
+    def in_its_type(value: np.ndarray, like: jax.Array) -> np.ndarray:
+        # The first release let `state_dtype` narrow arrays that need their digits.
+        narrow = getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16)
+        return value.astype(np.float32) if narrow and getattr(like, "dtype", None) == jnp.float32 else value
+
+    like = arrays_of(state)
+    return with_arrays(state, jax.tree.map(in_its_type, serialization.from_state_dict(like, stored), like))
 
 
 serialization.register_serialization_state(LearnerState, _to_state_dict, _from_state_dict)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from flax.training.train_state import TrainState as FlaxTrainState
 from jax.sharding import PartitionSpec as P
 
@@ -162,7 +162,7 @@ def test_train_state_is_flaxs_and_can_be_extended():
     assert_close(manual.variables, ts.train_step(linen_loss, X).variables)
 
     _, _, expected = learner.step(linen_loss, ts.variables, ts.opt_state, X)
-    assert set(expected) == {"loss", "größe", *metrics.names(ts.opt_state.plan)}
+    assert set(expected) == {"loss", "größe", *metrics.DERIVED, *metrics.names(ts.opt_state.plan)}
     last, inside = jax.lax.scan(lambda ts, x: (ts := ts.train_step(linen_loss, x), ts.metrics), ts, X[None])
     assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])
 
@@ -230,3 +230,40 @@ def test_shared_state_that_jax_jit_splits():
     assert after.dropout.rngs.count[...] == after.again.rngs.count[...] == 2
     with pytest.raises(learners.ConfigError, match="nnx.jit"):
         drive(by_gradients, "jax.jit")(model, optimizer, X)
+
+
+def test_a_field_with_the_name_of_a_collection_agrees_with_it():
+    class WithStats(learners.TrainState):
+        batch_stats: dict
+
+    variables = as_linen(NnxNet())
+    ts = WithStats.create(apply_fn=None, variables=variables, learner=single(), batch_stats=variables["batch_stats"])
+    old, new = jax.tree.map(jnp.copy, ts.batch_stats), jax.tree.map(lambda x: x + 1, ts.batch_stats)
+    outcomes = [
+        (ts.apply_gradients(grads=ts.params, batch_stats=new), new),
+        (ts.apply_gradients(grads=jax.tree.map(lambda x: x * jnp.nan, ts.params), batch_stats=new), old),
+        (ts.replace(batch_stats=new), new),
+    ]
+    for after, expected in outcomes:
+        assert_identical([after.batch_stats, after.variables["batch_stats"]], [expected] * 2)
+    expected = linen_loss(ts.variables, X).state_updates["batch_stats"]
+    after = jax.jit(lambda ts: ts.train_step(linen_loss, X), donate_argnums=0)(ts)
+    assert_close([after.batch_stats, after.variables["batch_stats"]], [expected] * 2)
+
+
+@pytest.mark.parametrize("momentum", [0.9, 0.0])
+def test_only_running_averages_are_estimated_anew(momentum):
+    class Critic(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.SpectralNorm(linen.Dense(6, name="dense"), name="spectral")(x, update_stats=True)
+            return linen.BatchNorm(use_running_average=False, momentum=momentum, name="norm")(x), x
+
+    def forward(variables, batch):
+        return Critic().apply(variables, batch, mutable=["batch_stats"])
+
+    variables = Critic().init(jax.random.key(0), X)
+    new = learners.reestimate_batch_stats(variables, lambda *args: forward(*args)[1], [X, X])["batch_stats"]
+    (_, inputs), _ = forward(variables, X)
+    assert_identical(new["spectral"], variables["batch_stats"]["spectral"])
+    assert_close(new["norm"], {"mean": inputs.mean(0), "var": inputs.var(0)}, 1e-4)

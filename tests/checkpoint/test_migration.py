@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import learners
-from learners.checkpoint.manifest import describe
 from learners.checkpoint.migration import variable_slot
+from learners.core.parts import describe
 from learners.core.planning import blueprint
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single
 

@@ -81,6 +81,8 @@ ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}
         ("a.yaml", CLEAN.replace("blocks", "*"), "not globs"),
         ("a.yaml", CLEAN.replace("0.0001", "'${vars.lr}'"), "learning_rate: .*vars.lr"),
         ("a.yaml", CLEAN.encode() + b"# \xe9", "line 7: .*UTF-8"),
+        ("a.yaml", CLEAN.replace("10000", "010_000"), "line 1: '010_000' would be read as an octal"),
+        ("a.yaml", CLEAN.replace("10000", "1:30"), "line 1: '1:30' would be read as a number in base 60"),
         ("a.yaml", "", "empty"),
         ("a.yaml", "# nothing\n", "empty"),
         ("a.yaml", "words", "expected a mapping"),

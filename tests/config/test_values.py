@@ -88,7 +88,7 @@ LINE = {"name": "linear_schedule", "init_value": 0.5, "end_value": 0.9, "transit
         ({"optimizer": ADAM | {"learning_rate": True}}, "expected a number"),
         ({"optimizer": ADAM | {"learning_rate": float("nan")}}, "expected a number"),
         ({"optimizer": ADAM | {"learning_rate": [0.1]}}, "learning_rate: expected a number"),
-        ({"optimizer": ADAM | {"learning_rate": LINE | {"transition_steps": 0}}}, "at least 1"),
+        ({"optimizer": ADAM | {"learning_rate": LINE | {"transition_steps": -1}}}, "at least 0"),
         ({"optimizer": {"name": "rprop", "learning_rate": LINE}}, "cannot follow a schedule"),
         ({"optimizer": {"name": "schedule_free_sgd"}, "own": {"lookahead": True}}, "lookahead: schedule_free_sgd"),
         ({"own": {"period": 0}}, "period: must be at least 1"),

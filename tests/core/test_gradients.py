@@ -124,3 +124,30 @@ def test_fp8_scales_are_overwritten_with_their_gradients(count):
     new, _, _ = learner.step(loss_fn, variables, learner.init(variables), X)
     each = [jax.grad(loss_fn)(variables, X[index::count])["_overwrite_with_gradient"] for index in range(count)]
     assert_close(new["_overwrite_with_gradient"], jax.tree.map(lambda *x: jnp.stack(x).max(0), *each))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_an_idle_step_does_no_backward_pass(transform, count):
+    passes = []
+
+    @jax.custom_vjp
+    def watched(x):
+        return x
+
+    watched.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(lambda: passes.append(1)), g)[1:])
+
+    def loss_fn(variables, batch, key):
+        calls = variables["stats"]["calls"] + 1
+        return learners.Loss(watched(3 * variables["params"]["w"]), state_updates={"stats": {"calls": calls}})
+
+    learner, variables = (
+        single(own={"period": 3}, microbatches=count),
+        params(w=1) | {"stats": {"calls": jnp.zeros(())}},
+    )
+    step, state, seen = transform(lambda *args: learner.step(loss_fn, *args)), learner.init(variables), []
+    for _ in range(4):
+        variables, state, metrics = step(variables, state, jnp.zeros(2))
+        jax.effects_barrier()
+        seen.append((len(passes) // count, metrics["loss"], variables["stats"]["calls"] // count))
+    assert seen == [(1, 3, 1), (1, -6, 2), (1, -6, 3), (2, -6, 4)]

@@ -246,3 +246,11 @@ def test_gradients_alone_are_refused():
         kfac().update(DENSE, kfac().init(DENSE), DENSE["params"])
     with pytest.raises(learners.ConfigError, match="kl_clip"):
         single({"name": "scale", "step_size": -1}, {"kfac": True})
+
+
+def test_two_learners_with_kfac_equal_one():
+    own = {"optimizer": SGD, "kfac": PLAIN}
+    rules = [{"match": "norm/.*", "update": "none"}, {"match": "stem/.*", "learner": "a"}, {"learner": "main"}]
+    two = learners.CompositeLearner({"rules": rules, "learners": {"a": own, "main": own}})
+    one = kfac(config={"rules": [rules[0], rules[2]]})
+    assert_close(*(train_state(learner).train_step(linen_loss, X).params for learner in (two, one)))

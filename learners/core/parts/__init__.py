@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from learners.core.parts import clip, lookahead, master, optimizer, scales, spike
 from learners.core.parts.base import Formula, Observer, Part
 from learners.core.parts.kfac.part import Kfac
-from learners.core.plan import Key, Plan
+from learners.core.plan import Key, Plan, label
 from learners.core.slots import Slot
 
 # In the order in which they act on an update.
@@ -31,9 +31,18 @@ def observers(plan: Plan, learners: Sequence[str]) -> list[Observer]:
     return [part for name in learners for part in parts_of(plan, name) if isinstance(part, Observer)]
 
 
-def title(kind: str) -> str:
-    """How messages name the state of a part. Nothing for other kinds of slot."""
-    return next((part.title or part.name for part in PARTS if part.name == kind), "")
+def describe(slot: Slot) -> str:
+    """A slot in words, for reports and errors."""
+    if slot.is_variable:
+        assert slot.leaf is not None
+        return label(slot.leaf)
+    context = slot.algorithm or next((part.title or part.name for part in PARTS if part.name == slot.kind), "")
+    what = " ".join(filter(None, (context, slot.name)))
+    if slot.leaf:
+        what = f"{label(slot.leaf)}: {what}"
+    if slot.owner:
+        what += f" of {'average' if slot.of_average else 'learner'} '{slot.owner}'"
+    return f"{what}, cohort {slot.cohort}" if slot.cohort and not slot.leaf else what
 
 
 def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:

@@ -3,6 +3,7 @@
 An average may span several learners, so it is no part of one. But it declares its state in the same way.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -10,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.config.calls import value_at
-from learners.core.numerics import Condition, all_of, counter, is_inexact, when, wide, widen
+from learners.config.calls import counts_snapshots, value_at
+from learners.core.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
 from learners.core.placing import arrays, offload
 from learners.core.plan import PARAMS, Flat, Plan, by_collection
 from learners.core.slots import AVERAGE, Slot
@@ -34,13 +35,32 @@ def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
     return AverageState(counter(), jnp.float32(0 if average.debias else 1), by_collection(first))
 
 
+def joining(plan: Plan, **options: object) -> Plan:
+    """The plan by which to start averages in a run that is under way. `options` replace those of each.
+
+    A decay that counts snapshots would take the first value for the mean of all those that it has missed.
+    """
+    changed = {
+        name: average.model_copy(update={"debias": average.debias or counts_snapshots(average.decay), **options})
+        for name, average in plan.config.averages.items()
+    }
+    return dataclasses.replace(plan, config=plan.config.model_copy(update={"averages": changed}))
+
+
+def can_hold(plan: Plan, values: Flat) -> Condition:
+    """Whether new values of leaves fit into the float16 averages of them."""
+    narrow = (leaves for name, leaves in plan.averaged.items() if plan.config.averages[name].dtype == "float16")
+    keys = sorted({leaf.key for leaves in narrow for leaf in leaves if leaf.floating} & values.keys())
+    return all_of(*(jnp.all(jnp.isinf(values[key].astype(jnp.float16)) == jnp.isinf(values[key])) for key in keys))
+
+
 def describe(name: str, state: AverageState) -> Iterator[tuple[Slot, Role]]:
     yield Slot(AVERAGE, name, "clock"), "counter"
     yield Slot(AVERAGE, name, "weight"), "other"
     yield from ((Slot(AVERAGE, name, "copy", key), "weights") for key in sorted(copies(state)))
 
 
-def _ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
+def ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
     """Whether a call advances an average's clock."""
     follows = plan.config.averages[name].follows
     if follows is not None:
@@ -51,8 +71,8 @@ def _ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
 
 def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str, Condition]) -> AverageState:
     """`ran` says for each learner that the call included whether it has run."""
-    average, tick = plan.config.averages[name], _ticks(plan, name, ran)
-    t = state.clock + 1
+    average, tick = plan.config.averages[name], ticks(plan, name, ran)
+    t = increment(state.clock)
     due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
     rate = 1 - value_at(average.decay, state.clock)
     if average.before_start == "copy":
@@ -60,7 +80,8 @@ def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str
 
     def move(state: AverageState) -> AverageState:
         weight = state.weight + rate * (1 - state.weight)
-        share = jnp.where(weight > 0, rate / weight, 0.0) if average.debias else rate
+        discounts = average.debias or counts_snapshots(average.decay)  # see `joining`
+        share = rate / jnp.where(weight > 0, weight, 1) if discounts else rate
         stored = copies(state)
 
         def blend(group: tuple[Flat, Flat]) -> Flat:
@@ -73,7 +94,7 @@ def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str
         moved = {key: copy for group in offload.in_turns(blend, pairs) for key, copy in group.items()}
         return state._replace(weight=weight, copies=by_collection(moved))
 
-    return when(all_of(tick, due), move, state)._replace(clock=state.clock + tick)
+    return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
 
 
 def copies(state: AverageState) -> Flat:
@@ -85,8 +106,8 @@ def _blend(old: jax.Array, new: jax.Array, share: ArrayLike) -> jax.Array:
     if not is_inexact(old) or (isinstance(share, int | float) and share == 1):
         return new
     old, new = widen(old), widen(new)
-    # Equal infinities, as in an attention mask, have no difference.
-    return jnp.where((old == new) | (share == 1), new, old + share * (new - old))
+    # An infinity, as in an attention mask, has no difference from anything.
+    return jnp.where(jnp.isinf(old) | (share == 1), new, old + share * (new - old))
 
 
 def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period: int, step_size: ArrayLike) -> T:

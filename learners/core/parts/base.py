@@ -12,6 +12,7 @@ from learners.config.schema import Config, Learner
 from learners.core import paths
 from learners.core.numerics import Condition
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
+from learners.core.reasons import SkipReason
 from learners.core.slots import Slot
 from learners.optimizers.roles import Role
 
@@ -27,7 +28,8 @@ class Context(NamedTuple):
     """How often the learner has run before."""
     applied: jax.Array
     """The step at which to read hyperparameters that all learners share."""
-    consecutive_skips: jax.Array
+    consecutive_skips: jax.Array | None
+    """None if the call leaves a learner out. The run's count then says nothing about this one."""
     norm: jax.Array
     """Of the learner's gradients, before any clip."""
     total_norm: jax.Array
@@ -72,6 +74,8 @@ class Formula(NamedTuple):
     slots: tuple[Slot, ...]
     compute: Callable[..., jax.Array] | None = None
     """Takes the live weights and the arrays in the slots. Without it, the one slot holds the result."""
+    is_iterate: bool = False
+    """True if the live weights are only a probe, so that averages too must follow these."""
 
 
 Metric = Callable[[PyTree, jax.Array], jax.Array]
@@ -93,6 +97,8 @@ class Part(abc.ABC):
     """The role of each field of its state. The key is "" if the state has no fields."""
     leaf_by_leaf: ClassVar[bool] = False
     """Whether `apply` gives the same for a few leaves at a time as for all together."""
+    stays_finite: ClassVar[bool] = False
+    """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
     fetches_own_state: ClassVar[bool] = False
     """Whether `apply` takes offloaded state as it lies, to move it only on the steps that need it."""
     not_in_optax: ClassVar[str | None] = None
@@ -114,6 +120,10 @@ class Part(abc.ABC):
 
     def problems(self) -> Iterator[str]:
         """Why its config does not fit the model."""
+        return iter(())
+
+    def doubts(self) -> Iterator[str]:
+        """What to warn of, in a config that may be right all the same."""
         return iter(())
 
     def init(self, weights: Flat) -> PyTree:
@@ -139,9 +149,13 @@ class Part(abc.ABC):
 
         return jax.tree.map_with_path(keep, state)
 
-    def accepts(self, state: PyTree, context: Context) -> Condition:
-        """False has all learners skip the step."""
-        return True
+    def checks(self, state: PyTree, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
+        """Conditions that must hold, or else all learners skip the step."""
+        return iter(())
+
+    def after_verdict(self, state: PyTree, context: Context) -> PyTree:
+        """The one way to change its state on a skipped step. It runs on accepted steps too, ahead of `apply`."""
+        return state
 
     def metrics(self) -> dict[str, Metric]:
         return {}

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 from learners.config.calls import Stage
 from learners.core import paths
+from learners.core.numerics import wide
 from learners.core.parts import matrices
-from learners.core.plan import Plan, PyTree
+from learners.core.plan import Key, Plan, PyTree
 
 
 def build(plan: Plan, learner: str, count: ArrayLike, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
@@ -62,3 +63,8 @@ def _by_cohort(
         {str(index): tx for index in range(len(groups))},
         lambda tree: jax.tree.map_with_path(lambda path, _: cohort[paths.leaf_at(plan, path).path], tree),
     )
+
+
+def abstract_weights(plan: Plan, learner: str) -> dict[Key, jax.ShapeDtypeStruct]:
+    """A learner's leaves as its chain gets them."""
+    return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, wide(leaf.dtype)) for leaf in plan.owned[learner]}

@@ -11,6 +11,7 @@ from learners.core.parts.base import Part, Update
 class Clip(Part):
     name = "clip"
     leaf_by_leaf = True  # the norms are known beforehand
+    stays_finite = True
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:

@@ -1,7 +1,9 @@
 """How a leaf looks to an optimizer that wants matrices."""
 
+import jax
+
 from learners.config.calls import Stage
-from learners.core.placing.specs import axes_of, work_spec
+from learners.core.placing.specs import annotated, axes_of, work_spec
 from learners.core.plan import Leaf, Plan
 from learners.errors import ConfigError
 from learners.optimizers.muon import MatrixView
@@ -40,6 +42,7 @@ def matrix_view(plan: Plan, stage: Stage, leaf: Leaf) -> MatrixView:
     if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
         raise refuse("`reduction_axis` and `output_axis` must name different axes, at least one each.")
     stack = tuple(axis for axis in range(ndim) if axis not in rows + columns)
-    split = axes_of(work_spec(plan, leaf), ndim)
+    mesh = jax.sharding.get_abstract_mesh()
+    split = axes_of(work_spec(plan, leaf) if plan.layout else annotated(plan, leaf, mesh), ndim)
     along = [tuple(name for axis in axes for name in split[axis]) for axes in (stack, rows, columns)]
     return MatrixView(stack, rows, columns, (along[0], along[1], along[2]))

@@ -1,5 +1,7 @@
 """The optax chain as a part: it turns gradients into changes."""
 
+import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -27,6 +29,7 @@ ChainState = tuple[optax.OptState, ...]
 
 class Optimizer(Part):
     name = "optimizer"
+    stays_finite = True  # as far as the part goes: `hazards` judges each stage by its traits and arguments
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:
@@ -45,10 +48,34 @@ class Optimizer(Part):
             if vector and stage.traits.wants_matrices and not stage.built_in:
                 yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
 
+    def doubts(self) -> Iterator[str]:
+        undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
+        moved = self.options.lookahead or any(leaf.scales for leaf in self.leaves)
+        if undeclared and moved and any(self._starts_from_weights):
+            yield (
+                f"learners.{self.learner}: {undeclared[0]} keeps a copy of the weights. If it steers by that, "
+                "`lookahead` and `lr_scales` break it. Say whether it does: `register(..., tracks_weights=...)`."
+            )
+
+    @functools.cached_property
+    def _starts_from_weights(self) -> list[bool]:
+        """For each array of the state, whether its first value depends on the weights."""
+        jaxpr = jax.make_jaxpr(self.init)(chain.abstract_weights(self.plan, self.learner)).jaxpr
+        reached = set(map(id, jaxpr.invars))
+        for equation in jaxpr.eqns:
+            if not reached.isdisjoint(map(id, equation.invars)):
+                reached.update(map(id, equation.outvars))
+        return [id(var) in reached for var in jaxpr.outvars]
+
     def init(self, weights: Flat) -> PyTree:
         return chain.build(self.plan, self.learner, counter(), {}).init(paths.masked(self.plan, weights))
 
     def describe(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
+        for index, (slot, role) in enumerate(self._describe_chain(state)):
+            # What starts from the weights is no moment, whatever else it is.
+            yield slot, "other" if role is None and slot.leaf and self._starts_from_weights[index] else role
+
+    def _describe_chain(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
         optimizer = self.options.optimizer
         for index, (stage, algorithm) in enumerate(zip(optimizer.stages, algorithms(optimizer), strict=True)):
             if any((each.learner, each.stage) == (self.learner, index) for each in self.plan.cohorts):
@@ -93,14 +120,33 @@ class Optimizer(Part):
         return jax.tree.map_with_path(keep, state, is_leaf=lambda path, _: bool(owner(path)), is_leaf_takes_path=True)
 
     def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
+        # Leaves without elements are kept from optax, where a mean over them is NaN and a maximum an error.
         plan, context = self.plan, update.context
+        weights = {key: weight for key, weight in update.weights.items() if weight.size}
+        if not weights:
+            return state, update
+        whole = len(weights) == len(update.weights)
         tx = chain.build(plan, self.learner, context.clock, context.keywords)
-        changes, new = tx.update(paths.masked(plan, update.direction), state, paths.masked(plan, update.weights))
-        return new, update.along(paths.unmasked(changes, (plan.by_key[key] for key in update.weights)))
+        grads = paths.masked(plan, {key: update.direction[key] for key in weights})
+        changes, new = tx.update(grads, state if whole else self.restrict(state, weights), paths.masked(plan, weights))
+        flat = paths.unmasked(changes, (plan.by_key[key] for key in weights))
+        # One of optax's gives a scalar an update of shape (1,).
+        update = update.along({key: x if weights[key].ndim else jnp.reshape(x, ()) for key, x in flat.items()})
+        return new if whole else paths.merge(state, [new]), update
 
     def metrics(self) -> dict[str, Metric]:
         rate = self.options.optimizer.rate
-        return {} if rate is None else {"learning_rate": lambda _, clock: jnp.float32(value_at(rate, clock))}
+        if rate is None:
+            return {}
+
+        def is_plateau(node: object) -> bool:
+            return isinstance(node, optax.contrib.ReduceLROnPlateauState)
+
+        def learning_rate(state: ChainState, clock: jax.Array) -> jax.Array:
+            cuts = (node.scale for node in jax.tree.leaves(state, is_leaf=is_plateau) if is_plateau(node))
+            return jnp.float32(value_at(rate, clock) * math.prod(cuts))
+
+        return {"learning_rate": learning_rate}
 
     @staticmethod
     def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:
@@ -110,9 +156,11 @@ class Optimizer(Part):
             if slot.leaf is None:
                 continue
             field = slot.name.rpartition(".")[2].partition("#")[0]
-            b1 = _beside(slot, field, "b1")
+            b1, phase = _beside(slot, field, "b1"), _beside(slot, field, "steps_since_sync")
             if field == "z" and b1 in known:
                 formulas[slot.leaf] = Formula((slot, b1), _schedule_free_weights)
+            elif field == "cache" and phase in known:
+                formulas[slot.leaf] = Formula((slot, phase), _sam_iterate, is_iterate=True)
             elif field == registry.traits_of(slot.algorithm.partition("(")[0].partition("#")[0]).evaluation_weights:
                 formulas[slot.leaf] = Formula((slot,))
         return formulas
@@ -141,3 +189,8 @@ def _beside(slot: Slot, field: str, other: str) -> Slot:
 def _schedule_free_weights(live: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
     """The weights to evaluate, x, from those that gradients are taken at: live = b1 x + (1 - b1) z."""
     return (live - (1 - b1) * z) / b1
+
+
+def _sam_iterate(live: jax.Array, cache: jax.Array, steps_since_sync: jax.Array) -> jax.Array:
+    """Between two syncs, SAM's live weights are the perturbed point, and its cache holds the true one."""
+    return jnp.where(steps_since_sync == 0, live, cache)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
+from learners.config import ranges
 from learners.config.calls import Scalar, value_at
 from learners.config.schema import Config, Learner
 from learners.core.parts.base import Part, Update
@@ -25,6 +26,11 @@ def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Factor]) -> Fact
     return result
 
 
+def largest(config: Config, leaf: Leaf) -> float:
+    """A bound on `factor`. A registered schedule is taken to stay at or below 1."""
+    return float(np.max(factor(config, leaf, lambda value: float(ranges.largest(value, unknown=1))), initial=0))
+
+
 def _depths(leaf: Leaf, stack_axis: int | None, depth: int) -> int | np.ndarray:
     """The distance from the last layer: the leaf's own, or that of each layer in it."""
     if stack_axis is None:
@@ -37,6 +43,7 @@ def _depths(leaf: Leaf, stack_axis: int | None, depth: int) -> int | np.ndarray:
 class Scales(Part):
     name = "scales"
     leaf_by_leaf = True
+    stays_finite = True
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:
@@ -49,6 +56,13 @@ class Scales(Part):
             yield (
                 f"lr_scales[{scaled.scales[0][0]}]: fits {scaled.path}, but {tracker} (learner '{self.learner}') keeps "
                 "its own track of the weights, which a scaled update would break. Give these leaves their own learner."
+            )
+        enlarged = next((leaf for leaf in self.leaves if largest(self.plan.config, leaf) > 1), None)
+        bound = self.options.optimizer.first_with("bounds_weights")
+        if enlarged and bound:
+            yield (
+                f"lr_scales[{enlarged.scales[0][0]}]: enlarges the update of {enlarged.path} after {bound} (learner "
+                f"'{self.learner}') has cut it, and so past the bound. Give these leaves a learner with a higher rate."
             )
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:

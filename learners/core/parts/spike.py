@@ -1,6 +1,6 @@
 """Skips a step on which a learner's gradient norm leaps above those before it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from learners.config import schema
 from learners.config.calls import value_at
-from learners.core.numerics import counter
+from learners.core.numerics import Condition, counter, increment
 from learners.core.parts.base import Context, Part, Update
 from learners.core.plan import Flat
+from learners.core.reasons import SkipReason
 from learners.optimizers.roles import Role
 
 # A constant norm has no variance, and must not make rounding noise look like a spike.
@@ -21,6 +22,10 @@ class SpikeState(NamedTuple):
     """Running statistics of a learner's accepted gradient norms."""
 
     seen: jax.Array
+    """How many norms they cover. Under `only=`, during a run of spikes, it counts those from 0 downwards instead.
+
+    A field of its own would keep plain Orbax from restoring what earlier releases stored.
+    """
     mean: jax.Array
     variance: jax.Array
 
@@ -29,6 +34,7 @@ class Spike(Part):
     name = "spike"
     roles: ClassVar[Mapping[str, Role]] = {"seen": "counter", "mean": "other", "variance": "other"}
     leaf_by_leaf = True
+    stays_finite = True
 
     @staticmethod
     def wanted(config: schema.Config, options: schema.Learner) -> bool:
@@ -42,16 +48,30 @@ class Spike(Part):
     def init(self, weights: Flat) -> SpikeState:
         return SpikeState(counter(), jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
 
-    def accepts(self, state: SpikeState, context: Context) -> jax.Array:
+    def checks(self, state: SpikeState, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
+        yield SkipReason.GRADIENT, jnp.isfinite(context.total_norm)
+        yield SkipReason.SPIKE, ~self._objects(state, context)
+
+    def _objects(self, state: SpikeState, context: Context) -> jax.Array:
         deviation = jnp.maximum(jnp.sqrt(state.variance), _LEAST_RELATIVE_DEVIATION * state.mean)
         threshold = state.mean + value_at(self.settings.deviations, context.clock) * deviation
-        calm = (state.seen < self.settings.warmup_steps) | (state.mean == 0) | (context.norm <= threshold)
+        warmed_up = ((state.seen >= self.settings.warmup_steps) | (state.seen < 0)) & (state.mean != 0)
+        skips = -state.seen if context.consecutive_skips is None else context.consecutive_skips
         # Skipped steps teach the statistics nothing, so without patience a lasting rise would end the run.
-        return jnp.isfinite(context.total_norm) & (calm | (context.consecutive_skips >= self.settings.patience))
+        return warmed_up & (context.norm > threshold) & (skips < self.settings.patience)
+
+    def after_verdict(self, state: SpikeState, context: Context) -> SpikeState:
+        if context.consecutive_skips is not None:
+            return state
+        spiked = self._objects(state, context) & jnp.isfinite(context.total_norm)
+        return state._replace(seen=jnp.where(spiked, jnp.minimum(state.seen, 0) - 1, state.seen))
 
     def apply(self, state: SpikeState, update: Update) -> tuple[SpikeState, Update]:
+        context = update.context
+        seen = increment(
+            jnp.where(state.seen < 0, jnp.maximum(context.updates, self.settings.warmup_steps), state.seen)
+        )
         # A plain mean at first, so that the statistics need no start value.
-        rate = jnp.maximum(1 - value_at(self.settings.decay, update.context.clock), 1 / (state.seen + 1))
-        gap = update.context.norm - state.mean
-        variance = (1 - rate) * (state.variance + rate * gap * gap)
-        return SpikeState(state.seen + 1, state.mean + rate * gap, variance), update
+        rate = jnp.maximum(1 - value_at(self.settings.decay, context.clock), 1 / seen)
+        gap = context.norm - state.mean
+        return SpikeState(seen, state.mean + rate * gap, (1 - rate) * (state.variance + rate * gap * gap)), update

@@ -76,4 +76,11 @@ def split_further(plan: Plan, spec: PartitionSpec | None, shape: Shape) -> Parti
 
 def work_spec(plan: Plan, leaf: Leaf) -> PartitionSpec | None:
     """How a leaf is split while it is updated: like the state that has its shape."""
-    return split_further(plan, plan.specs[leaf.key], leaf.shape)
+    return split_further(plan, plan.state_specs[leaf.key], leaf.shape)
+
+
+def annotated(plan: Plan, leaf: Leaf, mesh: AbstractMesh) -> PartitionSpec | None:
+    """A leaf's annotation, if it names axes of this mesh. It is all that is known after an `init` outside the mesh."""
+    annotation = plan.annotated.get(leaf.key)
+    spec = annotation.variable if annotation else None
+    return None if spec is None or problem(spec, leaf.shape, mesh) else spec

@@ -79,14 +79,11 @@ def _first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
 
 def _storage_type(plan: Plan, slot: Slot, role: Role | None, dtype: np.dtype) -> np.dtype:
     wanted = plan.config.learners[slot.owner].state_dtype
-    if (
-        wanted
-        and slot.leaf
-        and (slot.algorithm or role in ("moment", "second_moment"))
-        and jnp.issubdtype(dtype, jnp.floating)
-    ):
-        return jnp.dtype(wanted)
-    return dtype
+    if wanted is None or slot.leaf is None or not jnp.issubdtype(dtype, jnp.floating):
+        return dtype
+    # In float16 the square of 1e-4 is 0, and Adam would divide by that. State of unknown role may hold squares too.
+    narrowed = ("moment",) if wanted == "float16" else ("moment", "second_moment", None)
+    return jnp.dtype(wanted) if role in narrowed else dtype
 
 
 def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
@@ -138,7 +135,7 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
     if plan.layout is None:
         return entry._replace(offloaded=owner.offload)
     leaf = plan.by_key[slot.leaf]
-    spec = PartitionSpec() if entry.role == "factor" else plan.specs[leaf.key]
+    spec = PartitionSpec() if entry.role == "factor" else plan.state_specs[leaf.key]
     if spec is not None:
         spec = specs.split_further(plan, axes.project(spec, len(leaf.shape), leaf_axes(plan, entry)), entry.shape)
     return entry._replace(spec=spec, offloaded=owner.offload)

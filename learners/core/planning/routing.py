@@ -1,10 +1,11 @@
 """Makes a plan: gives every leaf its owner and scales, and refuses a config that does not fit the model."""
 
-import re
+import warnings
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 
+from learners.config import patterns
 from learners.config.schema import Config, LrScale
 from learners.core.hints import misses
 from learners.core.parts import parts_of
@@ -20,6 +21,8 @@ def route(config: Config, shapes: Sequence[Leaf]) -> Plan:
         leaves = _scale(config, index, scale, leaves)
     plan = Plan(config, tuple(leaves))
     _refuse(config, [*_learner_problems(plan), *_selection_problems(plan)])
+    for doubt in _doubts(plan):
+        warnings.warn(f"{config.source}: {doubt}", stacklevel=2)
     return plan
 
 
@@ -41,7 +44,7 @@ def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> li
     layers = {leaf.key: 0 for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)}
     if scale.layer_decay is not None and scale.stack_axis is None:
         for key in layers:
-            text = re.fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
+            text = patterns.fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
             if not (text and text.isdecimal()):
                 _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
             layers[key] = int(text)
@@ -86,7 +89,10 @@ def _learner_problems(plan: Plan) -> Iterator[str]:
     for name, learner in plan.config.learners.items():
         if name not in plan.owned:
             if not learner.optional:
-                yield f"learners.{name}: gets no floating leaf of params. Add a rule for it, or `optional: true`."
+                yield (
+                    f"learners.{name}: gets no floating leaf of params, and only `params` train. "
+                    "Add a rule for it, or `optional: true`."
+                )
             continue
         for part in parts_of(plan, name):
             yield from part.problems()
@@ -111,3 +117,23 @@ def _selection_problems(plan: Plan) -> Iterator[str]:
     for index, rule in enumerate(config.sharding.rules):
         if not rule.optional and not any(leaf.fits(rule) for leaf in plan.leaves):
             yield f"sharding.rules[{index}]: {misses(rule, plan.leaves)}"
+
+
+def _doubts(plan: Plan) -> Iterator[str]:
+    """What the config asks for in vain."""
+    config = plan.config
+    for index, rule in enumerate(config.rules):
+        own = [leaf for leaf in plan.leaves if leaf.rule == index]
+        if rule.learner and own and not any(leaf.learner for leaf in own):
+            yield (
+                f"rules[{index}]: gives {listing(label(leaf.key) for leaf in own)} to learner '{rule.learner}', but "
+                "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
+            )
+    rules = config.sharding.rules
+    applied = {next((index for index, rule in enumerate(rules) if leaf.fits(rule)), None) for leaf in plan.leaves}
+    for index, selector in enumerate(rules):
+        if index not in applied and not selector.optional:
+            yield f"sharding.rules[{index}]: '{selector.match}' fits only leaves that earlier rules took. Move it up."
+    for name in plan.owned:
+        for part in parts_of(plan, name):
+            yield from part.doubts()

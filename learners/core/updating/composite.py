@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from learners.core.numerics import Condition, norm, when, widen
+from learners.core.numerics import Condition, all_of, any_of, either, increment, norm, when, widen
 from learners.core.parts import averages
 from learners.core.parts.base import Context
 from learners.core.placing import arrays
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
+from learners.core.reasons import SkipReason
 from learners.core.state import State
-from learners.core.updating import evaluation, metrics, sublearner, verdict
+from learners.core.updating import evaluation, hazards, metrics, sublearner, verdict
 from learners.core.updating.inputs import UpdateInputs
 from learners.core.updating.metrics import Metrics
 
@@ -65,7 +66,7 @@ def _update(
             clock=state.learners[name].clock,
             updates=state.learners[name].updates,
             applied=state.applied,
-            consecutive_skips=state.consecutive_skips,
+            consecutive_skips=state.consecutive_skips if len(call.only) == len(plan.owned) else None,
             norm=norms[name],
             total_norm=total_norm,
             statistics=inputs.statistics.get(name, {}),
@@ -74,31 +75,50 @@ def _update(
         for name in call.only
     }
 
-    # 2. One verdict, and one branch on it around everything that follows.
-    accepted = verdict.accepts(plan, leaves, state, inputs, contexts, total_norm)
+    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
+    tracked = grads if call.wants_changes or plan.config.metrics.update_norm else {}
+    no_change = {key: jnp.full_like(widen(leaves[key]), -0.0) for key in tracked}
+
+    # 2. One verdict. Learners that could make a NaN of their own run ahead of it, beside their old state.
+    checks = list(verdict.check_inputs(plan, leaves, state, inputs, contexts, running, total_norm))
+    inputs_pass = verdict.passes(checks)
+    judged = {name: sublearner.after_verdict(plan, name, contexts[name], state.learners[name]) for name in call.only}
+    old = Outcome(leaves, blueprint.offload_state(plan, state._replace(learners=state.learners | judged)), no_change)
+    ahead: dict[str, sublearner.Result] = {}
+    is_finite: dict[str, Condition] = dict.fromkeys(call.only, True)
+    for name in call.only:
+        if hazards.needs_check(plan, name):
+            unchanged = _share(plan, name, old)._replace(finite=jnp.array(True))
+            result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), unchanged)
+            ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
+            checks.append((SkipReason.RESULT, any_of(is_finite[name], verdict.excuses(plan, name, contexts[name]))))
+    accepted = verdict.passes(checks)
 
     def accept(outcome: Outcome) -> Outcome:
         # 3. Each learner.
         for name in call.only:
-            outcome = _run(plan, name, contexts[name], grads, running[name], outcome)
+            own = _share(plan, name, outcome)
+            if name in ahead:
+                own = either(is_finite[name], ahead[name], own)
+            else:
+                own = _run(plan, name, contexts[name], grads, running[name], own)
+            outcome = _with_share(name, own, outcome)
         # 4. State updates overwrite.
         outcome = _overwrite(plan, inputs.state_updates, leaves, outcome)
         # 5. Averages.
-        return _average(plan, running, outcome)
+        return _average(plan, {name: all_of(running[name], is_finite[name]) for name in call.only}, outcome)
 
-    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    tracked = grads if call.wants_changes or plan.config.metrics.update_norm else {}
-    no_change = {key: jnp.full_like(widen(leaves[key]), -0.0) for key in tracked}
-    new = when(accepted, accept, Outcome(leaves, blueprint.offload_state(plan, state), no_change))
-
+    # One branch around all of it.
+    new = when(accepted, accept, old)
     counted = new.state._replace(
-        step=state.step + 1,
-        applied=state.applied + accepted,
-        consecutive_skips=jnp.where(accepted, 0, state.consecutive_skips + 1),
+        step=increment(state.step),
+        applied=increment(state.applied, accepted),
+        consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips)),
     )
-    report = metrics.compute(
-        plan, metrics.Observed(state, counted, accepted, total_norm, norms, grads, new.changes, new.leaves)
+    observed = metrics.Observed(
+        state, counted, verdict.reason(checks), total_norm, norms, grads, new.changes, new.leaves
     )
+    report = metrics.compute(plan, observed)
     changes = arrays.like_variables(plan, new.changes) if call.wants_changes else {}
     return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
 
@@ -114,17 +134,26 @@ def _own(plan: Plan, name: str, values: Flat) -> Flat:
     return {leaf.key: values[leaf.key] for leaf in plan.owned[name] if leaf.key in values}
 
 
-def _run(plan: Plan, name: str, context: Context, grads: Flat, running: Condition, outcome: Outcome) -> Outcome:
+def _share(plan: Plan, name: str, outcome: Outcome) -> sublearner.Result:
+    leaves, state, changes = outcome
+    return sublearner.Result(state.learners[name], _own(plan, name, leaves), _own(plan, name, changes))
+
+
+def _with_share(name: str, own: sublearner.Result, outcome: Outcome) -> Outcome:
+    """It also advances the learner's clock, which counts the steps outside its phase too."""
+    leaves, state, changes = outcome
+    learners = state.learners | {name: own.state._replace(clock=increment(own.state.clock))}
+    return Outcome(leaves | own.leaves, state._replace(learners=learners), changes | own.changes)
+
+
+def _run(
+    plan: Plan, name: str, context: Context, grads: Flat, running: Condition, unchanged: sublearner.Result
+) -> sublearner.Result:
     def run(old: sublearner.Result) -> sublearner.Result:
-        new = sublearner.update(plan, name, context, old.state, old.leaves, grads)
+        new = sublearner.update(plan, name, context, old.state, old.leaves, grads, check=old.finite is not None)
         return new._replace(changes={key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()})
 
-    leaves, state, changes = outcome
-    own = when(
-        running, run, sublearner.Result(state.learners[name], _own(plan, name, leaves), _own(plan, name, changes))
-    )
-    learners = state.learners | {name: own.state._replace(clock=own.state.clock + 1)}
-    return Outcome(leaves | own.leaves, state._replace(learners=learners), changes | own.changes)
+    return when(running, run, unchanged)
 
 
 def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) -> Outcome:
@@ -153,6 +182,10 @@ def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) 
 
 def _average(plan: Plan, ran: dict[str, Condition], outcome: Outcome) -> Outcome:
     state = outcome.state
+    if not state.averages:
+        return outcome
     live = evaluation.precise_leaves(plan, outcome.leaves, state)
+    iterates = {key: formula for key, formula in evaluation.formulas(plan).items() if formula.is_iterate}
+    live = live | evaluation.compute(plan, iterates, live, state)
     moved = {name: averages.update(plan, name, average, live, ran) for name, average in state.averages.items()}
     return outcome._replace(state=state._replace(averages=moved))

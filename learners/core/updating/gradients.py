@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from learners.core import varying
+from learners.core.numerics import Condition, any_of, when
 from learners.core.parts import observers
 from learners.core.placing import arrays
-from learners.core.plan import FP8, Flat, Plan, PyTree
+from learners.core.plan import FP8, Flat, Key, Plan, PyTree
 from learners.core.state import State
-from learners.core.updating import sublearner
+from learners.core.updating import replicas, sublearner
 from learners.core.updating.inputs import Loss, Statistics
 from learners.core.updating.metrics import Metrics
 
@@ -26,7 +29,8 @@ class Pass(NamedTuple):
     """Advanced RNG state is among them."""
     metrics: Metrics
     """`loss` is among them."""
-    weight: jax.Array | float
+    weight: ArrayLike
+    """The mean over the replicas."""
 
 
 def probes(plan: Plan, only: tuple[str, ...], near: PyTree) -> Statistics:
@@ -37,33 +41,73 @@ def probes(plan: Plan, only: tuple[str, ...], near: PyTree) -> Statistics:
     return arrays.replicated(zeros, arrays.mesh_of(near))
 
 
-def differentiate(
-    plan: Plan,
-    loss_fn: FlatLoss,
-    state: State,
-    only: tuple[str, ...],
-    leaves: Flat,
-    batch: PyTree,
-    key: jax.Array | None,
-) -> Pass:
-    """Leaves that cannot move stay out of the backward pass."""
-    fp8 = [leaf.key for leaf in plan.leaves if leaf.collection == FP8 and leaf.takes_state_updates]
-    wanted = [leaf.key for name in only for leaf in plan.owned[name]] + fp8
+class Backward(NamedTuple):
+    """What stays the same for all microbatches of a step."""
 
-    def plain(chosen: Flat) -> Loss:
-        return loss_fn(leaves | chosen, batch, key)
+    plan: Plan
+    loss_fn: FlatLoss
+    state: State
+    only: tuple[str, ...]
+    axes: replicas.Axes
 
-    def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
-        watched: Callable[[Flat], Loss] = plain
-        for part in observers(plan, only):
-            own = state.learners[part.learner]
+    @property
+    def fp8_scales(self) -> list[Key]:
+        return [leaf.key for leaf in self.plan.leaves if leaf.collection == FP8 and leaf.takes_state_updates]
+
+    @property
+    def trained(self) -> list[Key]:
+        """Leaves that cannot move stay out of the backward pass."""
+        return [leaf.key for name in self.only for leaf in self.plan.owned[name]]
+
+    @property
+    def is_needed(self) -> Condition:
+        """False when all learners are outside their phase. fp8 scales still need it, for their state updates."""
+        options, states = self.plan.config.learners, self.state.learners
+        needed = any_of(bool(self.fp8_scales), *(sublearner.runs(options[x], states[x].clock) for x in self.only))
+        # Outside `jit`, a branch would be compiled on every call.
+        return needed if isinstance(needed, jax.core.Tracer) else bool(needed)
+
+    def run(self, leaves: Flat, batch: PyTree, key: jax.Array | None) -> Pass:
+        """The gradients and statistics are still each replica's own. Their mean is that of the whole batch."""
+
+        def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
+            loss = self._watched(lambda chosen: self.loss_fn(leaves | chosen, batch, key), probes)(chosen)
+            return varying.along(self._share(loss) * jnp.asarray(loss.value), self.axes), loss
+
+        # Typed as varying, or else `shard_map` would sum their gradients over the replicas at once.
+        chosen = {name: leaves[name] for name in self.trained + self.fp8_scales}
+        zero_statistics = varying.along(probes(self.plan, self.only, (leaves, batch)), varying.axes_of(chosen))
+        arguments = varying.along((chosen, zero_statistics), self.axes)
+        value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
+        zeros = jax.tree.map(jnp.zeros_like, arguments)
+        grads, statistics = when(self.is_needed, lambda _: pullback(jnp.ones_like(value)), zeros)
+
+        state_updates = loss.state_updates | {name: grads.pop(name) for name in self.fp8_scales}
+        metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
+        if not self.axes:
+            return Pass(grads, statistics, state_updates, metrics, loss.weight)
+        counts = True if is_known_to_count(loss.weight) else jnp.asarray(loss.weight) != 0
+        return Pass(
+            *replicas.without_padding((grads, statistics), counts),
+            state_updates=replicas.agree(state_updates, leaves, self.axes, counts),
+            metrics=replicas.mean({name: self._share(loss) * x for name, x in metrics.items()}, self.axes, counts),
+            weight=loss.weight if counts is True else replicas.mean(jnp.float32(loss.weight), self.axes),
+        )
+
+    def _share(self, loss: Loss) -> jax.Array | float:
+        """This replica's weight, relative to that of the average replica."""
+        if not self.axes or is_known_to_count(loss.weight):
+            return 1.0
+        weight = jax.lax.stop_gradient(jnp.float32(loss.weight))
+        return jnp.where(weight == 0, 0, weight / replicas.mean(weight, self.axes))
+
+    def _watched(self, loss_fn: Callable[[Flat], Loss], probes: Statistics) -> Callable[[Flat], Loss]:
+        for part in observers(self.plan, self.only):
+            own = self.state.learners[part.learner]
             due = part.due(sublearner.state_of(part, own), own.clock) & sublearner.runs(part.options, own.clock)
-            watched = functools.partial(part.watch, watched, probe=probes[part.learner][part.name], due=due)
-        loss = watched(chosen)
-        return jnp.asarray(loss.value), loss
+            loss_fn = functools.partial(part.watch, loss_fn, probe=probes[part.learner][part.name], due=due)
+        return loss_fn
 
-    arguments = {name: leaves[name] for name in wanted}, probes(plan, only, (leaves, batch))
-    (grads, statistics), loss = jax.grad(objective, (0, 1), has_aux=True)(*arguments)
-    state_updates = loss.state_updates | {name: grads.pop(name) for name in fp8}
-    metrics = {name: jnp.asarray(value, jnp.float32) for name, value in {**loss.metrics, "loss": loss.value}.items()}
-    return Pass(grads, statistics, state_updates, metrics, loss.weight)
+
+def is_known_to_count(weight: ArrayLike) -> bool:
+    return isinstance(weight, int | float) and weight != 0

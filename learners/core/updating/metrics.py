@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from learners.core.numerics import Condition, norm
+from learners.core.numerics import norm
 from learners.core.parts import parts_of
 from learners.core.parts.base import Metric, Part
 from learners.core.plan import Flat, Leaf, Plan
@@ -15,6 +15,8 @@ from learners.core.state import STORED_FIELDS, State
 from learners.core.updating.sublearner import state_of
 
 Metrics = dict[str, jax.Array]
+DERIVED = ("skip_reason", "total_skips")
+"""These came after the first release. So a TrainState has no room for them, and a loss function may use their names."""
 
 
 class Observed(NamedTuple):
@@ -22,7 +24,7 @@ class Observed(NamedTuple):
 
     before: State
     after: State
-    accepted: Condition
+    skip_reason: jax.Array
     total_norm: jax.Array
     norms: dict[str, jax.Array]
     grads: Flat
@@ -34,17 +36,18 @@ Reading = Callable[[Observed], jax.Array]
 
 
 def names(plan: Plan) -> list[str]:
-    """In the order in which a TrainState stores them, which must not change."""
+    """All but `DERIVED`, in the order in which a TrainState stores them, which must not change."""
     return [name for name, _ in _readings(plan)]
 
 
 def compute(plan: Plan, step: Observed) -> Metrics:
-    return {name: read(step) for name, read in _readings(plan)}
+    derived = {"skip_reason": step.skip_reason, "total_skips": step.after.step - step.after.applied}
+    return {name: read(step) for name, read in _readings(plan)} | derived
 
 
 def _readings(plan: Plan) -> Iterator[tuple[str, Reading]]:
     yield "grad_norm", lambda step: step.total_norm
-    yield "skipped", lambda step: jnp.int32(1 - step.accepted)
+    yield "skipped", lambda step: jnp.int32(step.skip_reason != 0)
     yield "consecutive_skips", lambda step: step.after.consecutive_skips
     for learner in plan.owned:
         for name, read in _of_learner(plan, learner):

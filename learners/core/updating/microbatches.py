@@ -1,7 +1,7 @@
 """From a batch to the inputs of one update, in one pass or in several."""
 
 import functools
-from collections.abc import Callable
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -9,18 +9,16 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
-from learners.core.numerics import finite_where_changed, widen
+from learners.core import varying
+from learners.core.numerics import finite_where_changed, when, widen
 from learners.core.parts import observers
-from learners.core.placing import arrays
+from learners.core.placing import arrays, specs
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan, PyTree
-from learners.core.state import State
-from learners.core.updating import gradients
-from learners.core.updating.gradients import FlatLoss, Pass
+from learners.core.updating import gradients, replicas
+from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Statistics, UpdateInputs
 from learners.core.updating.metrics import Metrics
-from learners.errors import ConfigError
-
-OnePass = Callable[[Flat, PyTree, jax.Array | None], Pass]
+from learners.errors import ConfigError, listing
 
 
 class _Running(NamedTuple):
@@ -34,33 +32,33 @@ class _Running(NamedTuple):
     statistics: Statistics
 
 
-def measure(
-    plan: Plan,
-    loss_fn: FlatLoss,
-    leaves: Flat,
-    state: State,
-    batch: PyTree,
-    key: jax.Array | None,
-    only: tuple[str, ...],
-) -> tuple[UpdateInputs, Metrics]:
-    key = None if key is None else jax.random.fold_in(key, state.step)
-    one_pass = functools.partial(gradients.differentiate, plan, loss_fn, state, only)
-    if plan.config.microbatches > 1:
-        return _accumulate(arrays.seen_from(plan, arrays.mesh_of(leaves)), one_pass, leaves, batch, key, only)
-    found = one_pass(leaves, batch, key)
-    known_to_count = isinstance(found.weight, int | float) and found.weight != 0
-    has_weight = None if known_to_count else jnp.asarray(found.weight) != 0
-    return UpdateInputs(found.grads, found.state_updates, found.statistics, None, has_weight), found.metrics
+def measure(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[UpdateInputs, Metrics]:
+    axes = backward.axes
+    key = None if key is None else replicas.own_key(jax.random.fold_in(key, backward.state.step), axes)
+    if backward.plan.config.microbatches > 1:
+        inputs, metrics = _accumulate(backward, leaves, batch, key)
+    else:
+        found = backward.run(leaves, batch, key)
+        has_weight = None if gradients.is_known_to_count(found.weight) else jnp.asarray(found.weight) != 0
+        inputs = UpdateInputs(found.grads, found.state_updates, found.statistics, None, has_weight)
+        metrics = found.metrics
+    if not axes:
+        return inputs, metrics
+    # One exchange for the whole step, and none if nothing was computed.
+    own = inputs.grads, inputs.statistics
+    zeros = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), own)
+    grads, statistics = when(backward.is_needed, lambda _: replicas.mean(own, axes), zeros)
+    return inputs._replace(grads=grads, statistics=statistics), metrics
 
 
-def _accumulate(
-    plan: Plan, one_pass: OnePass, leaves: Flat, batch: PyTree, key: jax.Array | None, only: tuple[str, ...]
-) -> tuple[UpdateInputs, Metrics]:
+def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[UpdateInputs, Metrics]:
+    plan, only = arrays.seen_from(backward.plan, arrays.mesh_of(leaves)), backward.only
+    _warn_of_unequal_rows(plan, batch)
     written: set[Key] = set()
 
     def microbatch(running: _Running, inputs: tuple[jax.Array, PyTree]) -> tuple[_Running, PyTree]:
         index, rows = inputs
-        found = one_pass(leaves | running.leaves, rows, None if key is None else jax.random.fold_in(key, index))
+        found = backward.run(leaves | running.leaves, rows, None if key is None else jax.random.fold_in(key, index))
         weight = jnp.asarray(found.weight, jnp.float32)
         counts = weight != 0
         written.update(found.state_updates)
@@ -83,11 +81,15 @@ def _accumulate(
         )
         is_finite = finite_where_changed(found.state_updates, {name: leaves[name] for name in found.state_updates})
         metrics = {name: add(0.0, weight * value) for name, value in found.metrics.items()}
-        return _Running(threaded, peaks, grads, statistics), (weight, is_finite | ~counts, metrics)
+        return varying.like(_Running(threaded, peaks, grads, statistics), running), (
+            weight,
+            is_finite | ~counts,
+            metrics,
+        )
 
     # Which leaves the loss writes is known only once it is traced. `scan` drops those that it leaves alone.
     writable = {name: x for name, x in leaves.items() if name[0] == RNGS or plan.by_key[name].takes_state_updates}
-    zeros = {leaf.key: widen(jnp.zeros_like(leaves[leaf.key])) for name in only for leaf in plan.owned[name]}
+    zeros = {name: widen(jnp.zeros_like(leaves[name])) for name in backward.trained}
     start = _Running(
         leaves={name: x for name, x in writable.items() if name[0] != FP8},
         peaks={name: jnp.full_like(x, -jnp.inf) for name, x in writable.items() if name[0] == FP8},
@@ -95,6 +97,9 @@ def _accumulate(
         statistics=gradients.probes(plan, only, (leaves, batch)),
     )
     inputs = jnp.arange(plan.config.microbatches), jax.tree.map_with_path(functools.partial(_split, plan), batch)
+    if varying.is_tracked():
+        first = jax.tree.map(lambda x: x[0], inputs)
+        start = varying.settle(lambda running: microbatch(running, first)[0], start)
     end, (weights, is_finite, metrics) = jax.lax.scan(microbatch, start, inputs)
 
     total = jnp.sum(weights)
@@ -115,13 +120,26 @@ def _each_observer(plan: Plan, only: tuple[str, ...], method: str, old: Statisti
     return new
 
 
+def _warn_of_unequal_rows(plan: Plan, batch: PyTree) -> None:
+    shapes = ((keystr(path), jnp.shape(value)) for path, value in jax.tree.leaves_with_path(batch))
+    by_rows = {shape[0]: path for path, shape in shapes if shape}
+    if len(by_rows) > 1:
+        found = listing(f"batch{path} has {rows}" for rows, path in by_rows.items())
+        warnings.warn(
+            f"{plan.config.source}: microbatches: every array of the batch is split, but their rows differ: {found}. "
+            "Give the loss function an array that is not per example, such as a table, by closure instead.",
+            stacklevel=2,
+        )
+
+
 def _split(plan: Plan, path: KeyPath, value: ArrayLike) -> jax.Array:
     """Microbatch i takes rows i, i + count, ...: every device then holds an equal part of each, and no row moves."""
     count, array = plan.config.microbatches, jnp.asarray(value)
     if array.ndim == 0:
         return jnp.broadcast_to(array, (count,))
     rows = len(array)
-    local = jax.typeof(array).sharding.shard_shape(array.shape)[0]
+    sharding = jax.typeof(array).sharding
+    local = rows // specs.ways(sharding.mesh, specs.axes_of(sharding.spec, 1)[0])
     if local % count:
         share = f", {local} on each device," if local != rows else ","
         raise ConfigError(

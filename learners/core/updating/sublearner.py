@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from learners.config.schema import Learner
-from learners.core.numerics import Condition, all_of, widen
-from learners.core.parts import parts_of
+from learners.core import paths
+from learners.core.numerics import Condition, all_of, finite_where_changed, increment, widen
+from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Context, Part, Update
 from learners.core.placing import arrays, offload
 from learners.core.plan import Flat, Key, Plan, PyTree
@@ -18,6 +20,8 @@ class Result(NamedTuple):
     leaves: Flat
     changes: Flat
     """The change in each leaf, before it is rounded into the leaf."""
+    finite: jax.Array | None = None
+    """Whether the state and the leaves are finite, if that was checked."""
 
 
 def runs(options: Learner, clock: jax.Array) -> Condition:
@@ -38,10 +42,10 @@ def precise_weights(plan: Plan, name: str, state: SubState) -> Flat:
     return {key: x for part in parts_of(plan, name) for key, x in part.precise_weights(state_of(part, state)).items()}
 
 
-def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat) -> Result:
+def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat, check: bool) -> Result:
     parts = parts_of(plan, name)
     if not (plan.config.learners[name].offload and all(part.divisible() for part in parts)):
-        return _update(plan, name, context, state, leaves, grads)
+        return _update(plan, name, context, state, leaves, grads, check)
 
     def share(keys: list[Key]) -> tuple[SubState, Flat]:
         stateful = (part for part in parts if state_of(part, state) is not None)
@@ -49,32 +53,45 @@ def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fla
         return state._replace(**restricted), {key: leaves[key] for key in keys}
 
     shares = map(share, offload.groups(plan.owned[name]))
-    results = offload.in_turns(lambda each: _update(plan, name, context, *each, grads), shares)
+    results = offload.in_turns(lambda each: _update(plan, name, context, *each, grads, check), shares)
     # Every share advances the counts that they have in common in the same way, so any one of them serves.
-    by_path = {path: array for result in results for path, array in jax.tree.leaves_with_path(result.state)}
     return Result(
-        jax.tree.map_with_path(lambda path, _: by_path[path], state),
+        paths.merge(state, (result.state for result in results)),
         {key: value for result in results for key, value in result.leaves.items()},
         {key: value for result in results for key, value in result.changes.items()},
+        jnp.all(jnp.array([result.finite for result in results])) if check else None,
     )
 
 
-def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat) -> Result:
+def after_verdict(plan: Plan, name: str, context: Context, state: SubState) -> SubState:
+    stateful = (part for part in parts_of(plan, name) if state_of(part, state) is not None)
+    return state._replace(**{part.name: part.after_verdict(state_of(part, state), context) for part in stateful})
+
+
+def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat, check: bool) -> Result:
     precise = arrays.fetch(precise_weights(plan, name, state))
     weights = arrays.like_state(plan, {key: widen(value) for key, value in (leaves | precise).items()})
     update = Update(context, weights, {key: widen(grads[key]) for key in weights})
 
-    new = {"updates": state.updates + 1}
-    for part in parts_of(plan, name):
-        own = state_of(part, state)
-        own, update = part.apply(own if part.fetches_own_state else _load(part, own), update)
-        if own is not None:
-            new[part.name] = own
-    rounded = arrays.like_variables(plan, arrays.store(update.new_weights, leaves))
-    return Result(arrays.store(state._replace(**new), state), rounded, update.direction)
+    parts = parts_of(plan, name)
+    loaded = {part.name: arrays.fetch(state_of(part, state)) for part in parts if not part.fetches_own_state}
+    new = {}
+    for part in parts:
+        own = _widened(loaded[part.name], part.options.state_dtype) if part.name in loaded else state_of(part, state)
+        new[part.name], update = part.apply(own, update)
+    rounded, finite = arrays.store(update.new_weights, leaves), None
+    if check:
+        # The very values that are stored. Computed a second time, they might round differently.
+        computed = arrays.store({name: new[name] for name in loaded}, loaded)
+        rounded, computed = jax.lax.optimization_barrier((rounded, computed))
+        new |= computed
+        finite = jnp.all(
+            all_of(finite_where_changed((rounded, computed), (leaves, loaded)), averages.can_hold(plan, rounded))
+        )
+    fields = {name: own for name, own in new.items() if own is not None}
+    stored = arrays.store(state._replace(updates=increment(state.updates), **fields), state)
+    return Result(stored, arrays.like_variables(plan, rounded), update.direction, finite)
 
 
-def _load(part: Part, state: PyTree) -> PyTree:
-    """A part's state on the device, and in the type to compute in."""
-    state, stored_as = arrays.fetch(state), part.options.state_dtype
+def _widened(state: PyTree, stored_as: str | None) -> PyTree:
     return jax.tree.map(lambda x: widen(x) if x.dtype == stored_as else x, state) if stored_as else state

@@ -1,35 +1,98 @@
-"""The verdict on a step: one condition for all learners, from norms that are already known."""
+"""The verdict on a step: one for all learners, from norms that are already known."""
+
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 
-from learners.config.calls import value_at
-from learners.core.numerics import Condition, all_of, finite, finite_where_changed
-from learners.core.parts import parts_of
+from learners.config.calls import find_schedules, value_at
+from learners.core.numerics import Condition, all_of, any_of, finite, finite_where_changed, negate
+from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Context
 from learners.core.plan import Flat, Plan
+from learners.core.reasons import SkipReason
 from learners.core.state import State
 from learners.core.updating import sublearner
 from learners.core.updating.inputs import UpdateInputs
 
+Check = tuple[SkipReason, Condition]
+"""The reason to skip a step unless the condition holds."""
 
-def accepts(
-    plan: Plan, leaves: Flat, state: State, inputs: UpdateInputs, contexts: dict[str, Context], total_norm: jax.Array
-) -> Condition:
+_LIMITS = ("clip_global_norm", "max_norm", "kl_clip", "max_delta")  # infinity switches these off
+
+
+def passes(checks: list[Check]) -> Condition:
+    return all_of(*(holds for _, holds in checks))
+
+
+def reason(checks: list[Check]) -> jax.Array:
+    """That of the first check that fails."""
+    found = jnp.int32(SkipReason.NONE)
+    for why, holds in reversed(checks):
+        found = found if holds is True else jnp.where(holds, found, int(why))
+    return found
+
+
+def check_inputs(
+    plan: Plan,
+    leaves: Flat,
+    state: State,
+    inputs: UpdateInputs,
+    contexts: Mapping[str, Context],
+    running: dict[str, Condition],
+    total_norm: jax.Array,
+) -> Iterator[Check]:
+    """Causes come before their effects: an empty batch also has NaN gradients."""
     skip = plan.config.skip
-    checks: list[Condition] = []
-    checks += [] if inputs.has_weight is None else [inputs.has_weight]
+    if inputs.has_weight is not None:
+        yield SkipReason.EMPTY_BATCH, inputs.has_weight
     if skip.nonfinite:
-        checks += [jnp.isfinite(total_norm), finite(inputs.statistics)]
-        checks.append(finite_where_changed(inputs.state_updates, {key: leaves[key] for key in inputs.state_updates}))
-        checks += [] if inputs.always_finite is None else [inputs.always_finite]
+        yield SkipReason.GRADIENT, all_of(jnp.isfinite(total_norm), finite(inputs.statistics))
+        written = inputs.state_updates
+        yield SkipReason.STATE_UPDATE, finite_where_changed(written, {key: leaves[key] for key in written})
+        yield SkipReason.STATE_UPDATE, averages.can_hold(plan, written)
+        if inputs.always_finite is not None:
+            yield SkipReason.STATE_UPDATE, inputs.always_finite
         for name, context in contexts.items():
             if any(stage.traits.needs_loss is not False for stage in plan.config.learners[name].optimizer.walk()):
-                checks.append(finite(context.keywords.get("value")))
+                yield SkipReason.LOSS, finite(context.keywords.get("value"))
+        yield SkipReason.HYPERPARAMETER, all_of(*_hyperparameters(plan, state, running))
     if skip.max_norm is not None:
-        checks.append(total_norm <= value_at(skip.max_norm, state.applied))
+        yield SkipReason.NORM, total_norm <= value_at(skip.max_norm, state.applied)
     for name, context in contexts.items():
-        checks += [
-            part.accepts(sublearner.state_of(part, state.learners[name]), context) for part in parts_of(plan, name)
-        ]
-    return all_of(*checks)
+        for part in parts_of(plan, name):
+            yield from part.checks(sublearner.state_of(part, state.learners[name]), context)
+
+
+def _hyperparameters(plan: Plan, state: State, running: dict[str, Condition]) -> Iterator[Condition]:
+    """Whether the schedules that this step reads have finite values. A config without any costs nothing."""
+    config = plan.config
+    yield _finite_schedules(
+        {"clip_global_norm": config.clip_global_norm, "max_norm": config.skip.max_norm}, state.applied
+    )
+    for name, runs in running.items():
+        scales = sorted({index for leaf in plan.owned[name] for index, _ in leaf.scales})
+        sections = config.learners[name], config.skip.spike, *(config.lr_scales[index] for index in scales)
+        yield _if(runs, _finite_schedules(sections, state.learners[name].clock))
+    for name, average in state.averages.items():
+        yield _if(averages.ticks(plan, name, running), _finite_schedules(config.averages[name], average.clock))
+
+
+def _if(premise: Condition, conclusion: Condition) -> Condition:
+    return conclusion is True or any_of(negate(premise), conclusion)
+
+
+def _finite_schedules(section: object, clock: jax.Array) -> Condition:
+    values = [(place, value_at(schedule, clock)) for place, schedule in find_schedules(section)]
+    return all_of(*(value > -jnp.inf if place.endswith(_LIMITS) else jnp.isfinite(value) for place, value in values))
+
+
+def excuses(plan: Plan, name: str, context: Context) -> Condition:
+    """Whether a learner whose results are not finite may stand still, while the step goes ahead.
+
+    Optimizers that estimate their own step size divide 0 by 0 at a rate of 0 or on a gradient of 0. A skip would hold
+    the clock at that rate for good, or hold back the other learners, whose moving would bring a gradient.
+    """
+    rate = plan.config.learners[name].optimizer.rate
+    no_gradient = (context.norm == 0) & (context.total_norm > 0)
+    return no_gradient if rate is None else no_gradient | (value_at(rate, context.clock) == 0)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from learners.core.numerics import clip_factor
 from learners.optimizers.spread import REPLICATED, spread
 
 # A TPU multiplies float32 in bfloat16 by default, which would drown the small eigenvalues.
@@ -127,5 +128,5 @@ def precondition(state: KfacState, grads: dict[str, jax.Array], now: Settings, r
     if now.kl_clip is None:
         return natural
     change = jnp.abs(rate**2 * sum(jnp.sum(natural[path] * grad) for path, grad in grads.items()))
-    scale = jnp.where(change > now.kl_clip, jnp.sqrt(now.kl_clip / change), 1.0)
+    scale = jnp.sqrt(clip_factor(change, now.kl_clip))
     return {path: scale * grad for path, grad in natural.items()}

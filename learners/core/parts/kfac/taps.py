@@ -16,6 +16,8 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
+from learners.core import varying
+from learners.core.numerics import when
 from learners.core.parts.kfac.factors import Moments, matmul
 from learners.errors import ConfigError
 
@@ -103,6 +105,8 @@ class _Run:
         rows = None if paths[0] else layer(params, *(array.shape for array in args))
         if rows is None:
             raise ConfigError(f"K-FAC cannot serve {path}: its layer is grouped, stacked or transposed. {_FIX}")
+        if varying.axes_of(result) - varying.axes_of(self.probes[path].moments):
+            raise ConfigError(f"K-FAC has to average the statistics of {path} over the replicas. Pass `axis_name`.")
         self.tapped.add(path)
         return [_tap(rows, result, args[0], *self.probes[path])], []
 
@@ -171,7 +175,7 @@ def _backward(rows: Rows, saved: Any, gradient: jax.Array) -> tuple[jax.Array, N
     mesh = jax.typeof(gradient).sharding.mesh
     if mesh.explicit_axes:  # the products sum over a split batch
         moments = jax.sharding.auto_axes(moments, out_sharding=NamedSharding(mesh, PartitionSpec()))
-    return gradient, None, lax.cond(due, moments, lambda *_: zeros, inputs, gradient), None
+    return gradient, None, when(due, lambda _: moments(inputs, gradient), zeros), None
 
 
 _tap.defvjp(_forward, _backward)

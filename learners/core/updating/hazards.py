@@ -1,0 +1,65 @@
+"""Which learners could make a NaN or an infinity out of finite gradients. Only their results are checked.
+
+The check holds a learner's new weights and state beside the old ones, which the others are spared.
+"""
+
+import functools
+import math
+
+import jax.numpy as jnp
+
+from learners.config import ranges, registry
+from learners.config.calls import Chain, Stage
+from learners.core.parts import parts_of, scales
+from learners.core.plan import Plan
+from learners.core.planning import blueprint
+
+# Accepted gradients are below 2e19, and it takes an update of 1e31 to push a float32 weight over the edge.
+_LARGEST_RATE = 1e6
+_LEAST_EPS = 1e-20
+_LARGEST_DECAY = 1 - 1e-7  # above it, a bias correction rounds to 0 / 0
+_SAFE_CHOICES = {"centered": False, "adaptive": False, "ns_coeffs": "standard", "preconditioning": "frobenius"}
+
+
+@functools.lru_cache(maxsize=256)
+def needs_check(plan: Plan, learner: str) -> bool:
+    chain = plan.config.learners[learner].optimizer
+    return plan.config.skip.nonfinite and (
+        not all(part.stays_finite for part in parts_of(plan, learner))
+        or any(map(_is_unsafe, chain.walk()))
+        or _may_diverge(chain, max(scales.largest(plan.config, leaf) for leaf in plan.owned[learner]))
+        or _is_stored_in_float16(plan, learner)
+    )
+
+
+def _is_unsafe(stage: Stage) -> bool:
+    if not stage.traits.stays_finite or stage.name not in registry.OPTIMIZERS:
+        return not stage.traits.stays_finite
+    eps = stage.argument("eps")
+    return (
+        (eps is not None and (ranges.span(eps) or (0, 0))[0] < _LEAST_EPS)
+        or any(ranges.largest(stage.argument(name) or 0, 1) > _LARGEST_DECAY for name in ("b1", "b2", "beta", "decay"))
+        or any(stage.argument(name) not in (None, safe) for name, safe in _SAFE_CHOICES.items())
+        or stage.argument("threshold") not in (None, 5.0)  # RAdam's, which guards a square root
+    )
+
+
+def _may_diverge(chain: Chain, rate_scale: float) -> bool:
+    """A registered schedule is taken to give an ordinary rate."""
+    gain = 1.0
+    for stage in chain.walk():
+        if stage.has_state and gain > 1:  # the stage may square what an earlier one has enlarged
+            return True
+        gain *= ranges.largest(ranges.gain(stage), 1e-3 if ranges.gain(stage) else 1)
+    decay = math.fsum(ranges.largest(stage.weight_decay, 0) for stage in chain.walk())
+    rate = gain * rate_scale
+    # A decay that overshoots, or that has the wrong sign, multiplies the weights on every step.
+    return rate > _LARGEST_RATE or decay * rate > 1 or decay > 1 or any(ranges.growing_decays(chain))
+
+
+def _is_stored_in_float16(plan: Plan, learner: str) -> bool:
+    """Or in another type that has less range than float32. That counts its leaves, its state and their averages."""
+    leaves = {leaf.key for leaf in plan.owned[learner]}
+    types = {plan.by_key[key].dtype for key in leaves}
+    types |= {entry.dtype for entry in blueprint.of(plan).entries if entry.slot.leaf in leaves}
+    return any(jnp.issubdtype(dtype, jnp.floating) and float(jnp.finfo(dtype).max) < 1e38 for dtype in types)

@@ -1,0 +1,97 @@
+"""Checks the caller's further keywords. optax ignores those that it does not know, which would hide a mistake."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from learners.core import paths
+from learners.core.numerics import counter
+from learners.core.parts import chain
+from learners.core.plan import Flat, Plan, PyTree
+from learners.errors import ConfigError, nearest
+
+Static = tuple[tuple[str, Any], ...]
+
+
+def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:
+    """Those that hold functions or text, and those that can be traced."""
+    static = {
+        name: value
+        for name, value in keywords.items()
+        if any(callable(leaf) or isinstance(leaf, str) for leaf in jax.tree.leaves(value))
+    }
+    return tuple(static.items()), {name: value for name, value in keywords.items() if name not in static}
+
+
+def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], expected: Collection[str]) -> None:
+    """`expected` ones may go unused."""
+    collections = {leaf.collection for leaf in plan.leaves}
+    for name in keywords:
+        if name in collections:
+            raise TypeError(f"Unexpected keyword '{name}'. Pass it as state_updates={{'{name}': ...}}.")
+        meant = nearest(name, ("state_updates", "only", "key"), cutoff=0.85)
+        if meant:
+            raise TypeError(f"Unexpected keyword '{name}'." + (f" Did you mean '{meant}'?" if meant != name else ""))
+    for learner in only:
+        needy = plan.config.learners[learner].optimizer.first_with("needs_loss")
+        if needy and keywords.get("value") is None:
+            raise ConfigError(f"{needy} (learner '{learner}') needs the loss. Pass `value=loss`, or call `step`.")
+    in_doubt = keywords.keys() - {*expected}
+    for name in sorted(in_doubt and in_doubt - _used(plan, keywords)):
+        _complain(plan, name, collections)
+
+
+def _complain(plan: Plan, name: str, collections: set[str]) -> None:
+    stages = [stage for learner in plan.owned for stage in plan.config.learners[learner].optimizer.walk()]
+    arguments = {argument for stage in stages for argument in inspect.signature(stage.factory).parameters}
+    if name in {"lr", "learning_rate", *arguments}:
+        raise TypeError(
+            f"Unexpected keyword '{name}'. Hyperparameters come from the config: give it a schedule there, or go on "
+            "with a learner that has another value."
+        )
+    collection = nearest(name, {"batch_stats", *collections}, cutoff=0.8)
+    if collection:
+        raise TypeError(f"Unexpected keyword '{name}'. Did you mean state_updates={{'{collection}': ...}}?")
+    if nearest(name, ["axis_name"], cutoff=0.85):
+        raise TypeError(f"Unexpected keyword '{name}'. Did you mean 'axis_name'?")
+    warnings.warn(f"No optimizer of this config uses the keyword '{name}', so it has no effect.", stacklevel=2)
+
+
+def _used(plan: Plan, keywords: Mapping[str, Any]) -> frozenset[str]:
+    """Only a registered optimizer can use any but `value`."""
+    chains = {name: plan.config.learners[name].optimizer for name in plan.owned}
+    registered = [name for name, each in chains.items() if not all(stage.built_in for stage in each.stages)]
+    if not registered:
+        return frozenset()
+    static, traced = split(keywords)
+    values, structure = jax.tree.flatten(traced)
+    types = tuple(jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype) for x in values)
+    return frozenset(name for learner in registered for name in _used_by(plan, learner, static, structure, types))
+
+
+@functools.lru_cache(maxsize=32)
+def _used_by(
+    plan: Plan, learner: str, static: Static, structure: PyTreeDef, types: tuple[jax.ShapeDtypeStruct, ...]
+) -> set[str]:
+    """An optax chain takes any keyword, so its signature does not tell. Its jaxpr does, for those that are arrays."""
+
+    def update(traced: dict[str, PyTree], weights: Flat) -> PyTree:
+        tx, tree = chain.build(plan, learner, counter(), traced | dict(static)), paths.masked(plan, weights)
+        return tx.update(tree, tx.init(tree), tree)
+
+    traced = jax.tree.unflatten(structure, types)
+    everything = {*traced, *dict(static)}
+    try:
+        jaxpr = jax.make_jaxpr(update)(traced, chain.abstract_weights(plan, learner)).jaxpr
+    except Exception:  # it may need a keyword that only the calls that include it give
+        return everything
+    read = {id(var) for var in (*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars))}
+    inputs = jax.tree.unflatten(structure, [id(var) in read for var in jaxpr.invars[: len(types)]])
+    return everything - {
+        name for name, flags in inputs.items() if jax.tree.leaves(flags) and not any(jax.tree.leaves(flags))
+    }

@@ -1,0 +1,64 @@
+"""optax's factories, where one gives a wrong value at an edge. Each keeps its name, its arguments and its state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+
+def polynomial_schedule(
+    init_value: float, end_value: float, power: float, transition_steps: int, transition_begin: int = 0
+) -> optax.Schedule:
+    """Ends at exactly `end_value`. Under `jit`, optax's overshoots by a rounding error, and a root of that is NaN."""
+    # With no steps to take, optax's stays at its first value for good.
+    during = optax.polynomial_schedule(init_value, end_value, power, max(transition_steps, 1), transition_begin)
+    return lambda count: jnp.where(count - transition_begin >= transition_steps, end_value, during(count))
+
+
+def linear_schedule(
+    init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
+) -> optax.Schedule:
+    return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
+
+
+def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> optax.Schedule:
+    return linear_schedule(init_value, peak_value, warmup_steps)
+
+
+def _without_empty_warmup(factory: Callable[..., optax.GradientTransformation]) -> Callable[..., Any]:
+    """With `warmup_steps=0`, optax's would stay at a rate of 0."""
+
+    @functools.wraps(factory)
+    def corrected(**arguments: Any) -> optax.GradientTransformation:
+        return factory(**arguments | {"warmup_steps": arguments.get("warmup_steps") or None})
+
+    return corrected
+
+
+@functools.wraps(optax.contrib.reduce_on_plateau)
+def reduce_on_plateau(*, rtol: float = 1e-4, **arguments: Any) -> optax.GradientTransformationExtraArgs:
+    # optax's asks for a loss below (1 - rtol) * best, which for a negative best is no improvement at all.
+    inner = optax.contrib.reduce_on_plateau(rtol=rtol, **arguments)
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, *, value: ArrayLike, **_: object
+    ) -> Any:
+        best: jax.Array = state.best_value
+        stand_in = jnp.where(best < 0, best * (1 + rtol) / max(1 - rtol, 1e-9), best)
+        new: Any
+        updates, new = inner.update(updates, state._replace(best_value=stand_in), params, value=value)
+        return updates, new._replace(best_value=jnp.where(new.best_value == stand_in, best, new.best_value))
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)  # type: ignore[arg-type]
+
+
+SCHEDULES = (polynomial_schedule, linear_schedule, warmup_constant_schedule)
+OPTIMIZERS = (
+    reduce_on_plateau,
+    _without_empty_warmup(optax.contrib.schedule_free_sgd),
+    _without_empty_warmup(optax.contrib.schedule_free_adamw),
+)

@@ -1,0 +1,39 @@
+"""What Flax's sharding helpers get from the state: for each array, the annotation of its parameter."""
+
+import warnings
+
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from learners.core.placing import specs
+from learners.core.plan import Plan
+from learners.core.planning import axes, blueprint
+
+
+def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[PartitionSpec]:
+    """One for each entry of the blueprint, in the model's own axis names. `state_axes` needs to know the mesh."""
+    mesh = mesh or (plan.layout.mesh if plan.layout else None)
+    state_axes, found, left_out = plan.config.sharding.state_axes, [], False
+    for entry in blueprint.of(plan).entries:
+        spec = _annotation(plan, entry)
+        if state_axes and entry.slot.leaf and entry.shape:
+            if mesh and {*state_axes} <= {*mesh.axis_names} and not specs.problem(spec, entry.shape, mesh):
+                spec = specs.split_over(mesh, spec, entry.shape, state_axes)
+            else:
+                left_out = True
+        found.append(spec)
+    if left_out:
+        warnings.warn(
+            "These specs leave out `sharding.state_axes`, which needs the mesh and annotations that name its axes. "
+            "Take the state's shardings from `learner.shardings`, under `jax.set_mesh` and your logical axis rules.",
+            stacklevel=2,
+        )
+    return found
+
+
+def _annotation(plan: Plan, entry: blueprint.Entry) -> PartitionSpec:
+    annotation = plan.annotated.get(entry.slot.leaf) if entry.slot.leaf else None
+    if annotation is None or entry.slot.leaf is None or not entry.shape:
+        return PartitionSpec()
+    spec = annotation.variable if annotation.state is None else annotation.state
+    ndim = len(plan.by_key[entry.slot.leaf].shape)
+    return axes.project(spec or PartitionSpec(), ndim, blueprint.leaf_axes(plan, entry))

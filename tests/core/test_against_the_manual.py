@@ -1,0 +1,128 @@
+"""Random configs against a NumPy model of the manual, through skips, `only=`, a restore and a migration.
+
+LEARNERS_SEEDS=200 tries more of them.
+"""
+
+import os
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import learners
+from tests.helpers import assert_close
+from tests.reference import Reference
+
+SHAPES = {"a": (2, 3), "b": (3,), "c": (), "d": (2,), "e": (2,)}
+
+
+def setting(rng, low, high):
+    """A number or a schedule."""
+    first, last = rng.uniform(low, high), rng.uniform(low, high)
+    return rng.choice(
+        [first, {"name": "linear_schedule", "init_value": first, "end_value": last, "transition_steps": 9}]
+    )
+
+
+def selector(rng):
+    return {"match": rng.choice([".*", "a|c|e", "a|b|d"]), "optional": True}
+
+
+def draw_learner(rng):
+    optimizer = rng.choice(
+        [
+            {"name": "sgd", "momentum": rng.choice([0.5, 0.9])},
+            {"name": "adam"},
+            {"name": "adamw", "weight_decay": 0.3, "mask": selector(rng)},
+        ]
+    )
+    lookahead = {"period": rng.randint(1, 3), "step_size": rng.uniform(0.2, 0.8), "sync": rng.random() < 0.7}
+    return {
+        "optimizer": optimizer | {"learning_rate": setting(rng, 0.01, 0.2)},
+        "clip_global_norm": rng.choice([0.5, np.inf]),
+        "start_step": rng.choice([0, 0, 2]),
+        "stop_step": rng.choice([9, 99, 99]),
+        "period": rng.choice([1, 1, 2]),
+        "offload": rng.random() < 0.2,
+        **({"lookahead": lookahead} if rng.random() < 0.5 else {}),
+    }
+
+
+def draw_average(rng):
+    timing = {"period": rng.choice([1, 1, 3]), "start_step": rng.choice([0, 4]), "debias": rng.random() < 0.5}
+    follows = {"follows": rng.choice("xy")} if rng.random() < 0.3 else {}
+    return {**selector(rng), "decay": setting(rng, 0, 0.9), **timing, **follows}
+
+
+def draw_rules(rng):
+    others = [
+        {"learner": "x"},
+        {"learner": "y"},
+        {"learner": "y", "update": "optimizer"},
+        {"update": "none"},
+        {"update": "state"},
+    ]
+    owners = {"a": others[0], "b": others[1]} | {path: rng.choice(others) for path in "cde"}
+    return [{"match": path, **owner} for path, owner in owners.items()]
+
+
+def draw_config(rng):
+    spike = {"spike": {"warmup_steps": 2, "patience": 2}} if rng.random() < 0.6 else {}
+    return {
+        "rules": draw_rules(rng),
+        "learners": {name: draw_learner(rng) for name in "xy"},
+        "lr_scales": [selector(rng) | {"scale": setting(rng, 0.1, 3)} for _ in range(rng.randint(0, 2))],
+        "clip_global_norm": rng.choice([setting(rng, 0.5, 3), np.inf]),
+        "skip": {"max_norm": rng.choice([500, np.inf]), **spike},
+        "averages": {name: draw_average(rng) for name in "pq" if rng.random() < 0.7},
+    }
+
+
+def draw_change(rng, config):
+    """Other owners for some leaves, new options for one learner, and an average more or less."""
+    averages = {name: average for name, average in config["averages"].items() if rng.random() < 0.8}
+    learners = config["learners"] | {rng.choice("xy"): draw_learner(rng)}
+    return config | {"rules": draw_rules(rng), "learners": learners, "averages": averages | {"r": draw_average(rng)}}
+
+
+def train(rng, learner, variables, state, reference):
+    numbers, level = np.random.default_rng(rng.randrange(2**32)), 1
+    calls, written = rng.choice([[("x", "y")], [("x",), ("y",)]]), rng.choice(["", "a", "cd", "be"])
+    update = jax.jit(learner.update, static_argnames="only")
+    for _ in range(16):
+        only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])
+        size = rng.choice([1] * 8 + [1e3, np.nan])
+        grads = {path: np.float32(level * size * numbers.normal(size=shape)) for path, shape in SHAPES.items()}
+        new = {
+            path: np.float32(rng.choice([1] * 19 + [np.nan]) * numbers.normal(size=SHAPES[path])) for path in written
+        }
+        variables, state, metrics = update(variables, state, grads, state_updates={"params": new}, only=only)
+        reason = reference.update(*({path: np.float64(x) for path, x in each.items()} for each in (grads, new)), only)
+        assert learners.SkipReason(int(metrics["skip_reason"])).name == reason
+        assert_close(
+            variables["params"], reference.weights, 2e-4 * max(1, *(abs(x).max() for x in reference.weights.values()))
+        )
+    assert (state.step, state.applied) == (reference.step, reference.applied)
+    for average in (None, *reference.averages):
+        found = learner.eval_variables(variables, state, average=average)["params"]
+        assert_close(found, reference.evaluation_weights(average), 2e-3)
+    return variables, state
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LEARNERS_SEEDS", "10"))))
+def test_a_random_run_follows_the_manual(seed, tmp_path):
+    rng = random.Random(seed)
+    config = draw_config(rng)
+    variables = {"params": {path: np.full(shape, rng.random(), np.float32) for path, shape in SHAPES.items()}}
+    learner, reference = learners.CompositeLearner(config), Reference(config, variables["params"])
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(*train(rng, learner, variables, learner.init(variables), reference))
+
+    migrate = seed % 4 != 0
+    if migrate:
+        config = draw_change(rng, config)
+        reference.migrate(config)
+    learner = learners.CompositeLearner(config)
+    restored = learners.Checkpointer(tmp_path, learner).restore(variables, migrate=migrate)
+    train(rng, learner, restored.variables, restored.state, reference)

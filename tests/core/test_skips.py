@@ -1,0 +1,196 @@
+"""Nothing that is not finite is stored, and a skip says why."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import learners
+from learners import SkipReason
+from learners.core.updating import hazards
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, single
+
+ADAMW = {"name": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1}
+WARMUP = {"name": "linear_schedule", "init_value": 0, "end_value": 1, "transition_steps": 5}
+COSINE = {
+    "name": "warmup_cosine_decay_schedule",
+    "init_value": 0,
+    "peak_value": 0.02,
+    "warmup_steps": 5,
+    "decay_steps": 9,
+}
+learners.register("nan_from", lambda step: lambda count: jnp.where(count >= step, jnp.nan, 0.5))
+learners.register("own_sgd", lambda: optax.sgd(1.0))
+NAN_FROM_1 = {"name": "nan_from", "step": 1}
+
+
+def train(learner, variables, gradients):
+    """The variables and state at the end, and each step's reason. `gradients` has the steps on its first axis."""
+
+    def step(carry, grads):
+        *carry, metrics = learner.update(*carry, grads)
+        return tuple(carry), metrics["skip_reason"]
+
+    (variables, state), reasons = jax.lax.scan(step, (variables, learner.init(variables)), gradients)
+    assert all(np.isfinite(np.float32(x)).all() for x in plain((variables, state)).values())
+    assert state.step - state.applied == np.count_nonzero(reasons)
+    return variables, state, reasons.tolist()
+
+
+@pytest.mark.parametrize(
+    ("reason", "config", "gradient", "loss"),
+    [
+        (SkipReason.NONE, {}, 1, {}),
+        (SkipReason.GRADIENT, {}, np.nan, {}),
+        (SkipReason.STATE_UPDATE, {}, 1, {"state_updates": {"stats": {"mean": np.inf}}}),
+        (SkipReason.RESULT, {"optimizer": ADAM | {"eps": 0}}, 0, {}),
+        (SkipReason.NORM, {"skip": {"max_norm": 2}}, 3, {}),
+        (SkipReason.SPIKE, {"skip": {"spike": {"warmup_steps": 1}}}, 9, {}),
+        (SkipReason.EMPTY_BATCH, {}, np.nan, {"weight": 0}),
+        (SkipReason.HYPERPARAMETER, {"optimizer": SGD | {"learning_rate": NAN_FROM_1}}, 1, {}),
+        (SkipReason.LOSS, {"optimizer": {"name": "polyak_sgd"}}, 1, {"value": np.inf}),
+    ],
+)
+def test_a_skip_says_why_and_is_counted(reason, config, gradient, loss):
+    def loss_fn(gradient, value=0.0, **fields):
+        return lambda v, *_: learners.Loss(gradient * v["params"]["w"] + value, **fields)
+
+    variables = params(w=1) | {"stats": {"mean": jnp.zeros(())}}
+    ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=single(**config))
+    before = ts.train_step(loss_fn(0 if reason is SkipReason.RESULT else 1))
+    after = before.train_step(loss_fn(gradient, **loss))
+    _, _, metrics = ts.learner.step(loss_fn(gradient, **loss), before.variables, before.opt_state)
+    total = {SkipReason.NONE: 0, SkipReason.RESULT: 2}.get(reason, 1)
+    for found in (metrics, after.metrics):
+        assert (found["skip_reason"], found["skipped"], found["total_skips"]) == (reason, bool(reason), total)
+    if reason:
+        assert_identical((after.variables, after.opt_state.learners), (before.variables, before.opt_state.learners))
+
+
+def test_a_loss_may_still_use_the_names_of_newer_metrics():
+    own = {"skip_reason": 0.5, "total_skips": 7.0} | {f"m{index}": 0.0 for index in range(62)}
+    ts = learners.TrainState.create(apply_fn=None, variables=params(w=1), learner=single())
+    ts = ts.train_step(lambda v, *_: learners.Loss(v["params"]["w"], metrics=own))
+    assert ts.metrics.items() >= (own | {"skipped": 0}).items()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"optimizer": ADAM | {"b1": NAN_FROM_1}},
+        {"own": {"lookahead": {"step_size": NAN_FROM_1}}},
+        {"clip_global_norm": NAN_FROM_1},
+        {"lr_scales": [{"scale": NAN_FROM_1}]},
+        {"averages": {"ema": {"decay": NAN_FROM_1}}},
+    ],
+)
+def test_every_scheduled_hyperparameter_is_checked(config):
+    assert train(single(**config), params(w=1), {"w": jnp.ones(2)})[2] == [0, SkipReason.HYPERPARAMETER]
+
+
+@pytest.mark.parametrize(
+    ("config", "weight", "gradient"),
+    [
+        (
+            {"optimizer": {"name": "rmsprop", "learning_rate": 1e-3, "centered": True}},
+            jnp.ones(64),
+            jnp.linspace(1, 9, 64),
+        ),
+        ({"optimizer": ADAM | {"eps": 0}}, jnp.ones(2), jnp.array([0.0, 1.0])),
+        ({"optimizer": ADAM | {"eps": 0}, "own": {"offload": True}}, jnp.ones(2), jnp.array([0.0, 1.0])),
+        ({}, jnp.float16(65_000), jnp.float16(-100)),
+        ({"own": {"master_weights": True}}, jnp.float16(65_000), jnp.float16(-100)),
+        ({"averages": {"ema": {"decay": 0, "dtype": "float16"}}}, jnp.float32(65_000), jnp.float32(-100)),
+        ({"optimizer": SGD | {"momentum": 0.9}, "own": {"state_dtype": "float16"}}, jnp.float32(0), jnp.float32(1e4)),
+        ({"optimizer": ADAMW | {"learning_rate": 10, "weight_decay": 1}}, jnp.float32(1), jnp.float32(1)),
+        ({"optimizer": SGD | {"learning_rate": 1e25}}, jnp.float32(1), jnp.float32(1e15)),
+        ({"optimizer": [{"name": "scale", "step_size": 1e5}, ADAM]}, jnp.float32(1), jnp.float32(1e18)),
+        ({"optimizer": {"name": "own_sgd"}, "lr_scales": [{"scale": 1e25}]}, jnp.float32(1), jnp.float32(1e15)),
+    ],
+)
+def test_a_result_that_is_not_finite_is_not_stored(config, weight, gradient):
+    gradients = {"w": jnp.broadcast_to(gradient, (200, *weight.shape))}
+    assert train(single(**config), {"params": {"w": weight}}, gradients)[2][-1] == SkipReason.RESULT
+
+
+def beside_sgd(optimizer, **config):
+    both = {"risky": {"optimizer": optimizer}, "sgd": {"optimizer": SGD}}
+    return learners.CompositeLearner(
+        {"rules": [{"match": "a", "learner": "risky"}, {"learner": "sgd"}], "learners": both, **config}
+    )
+
+
+def test_one_learners_result_holds_back_all_others():
+    learner, variables = beside_sgd(ADAM | {"eps": 0}, averages={"ema": {"decay": 0.5}}), params(a=[1, 1], b=1)
+    new, state, reasons = train(learner, variables, {"a": jnp.array([[0.0, 1.0]]), "b": jnp.ones(1)})
+    assert reasons == [SkipReason.RESULT]
+    assert_identical((new, state.averages), (variables, learner.init(variables).averages))
+
+
+@pytest.mark.parametrize("name", ["prodigy", "dadapt_adamw"])
+@pytest.mark.parametrize(("rate", "first_gradient"), [(WARMUP, 1), (1, 0)])
+def test_training_goes_on_after_a_rate_or_a_gradient_of_zero(name, rate, first_gradient):
+    gradients = jnp.ones(30).at[0].set(first_gradient)
+    variables, state, _ = train(single({"name": name, "learning_rate": rate}), params(w=0), {"w": gradients})
+    assert variables["params"]["w"] < 0
+    assert state.applied >= 29
+
+
+def test_a_learner_without_a_gradient_does_not_hold_back_the_one_that_will_bring_it():
+    variables, _, reasons = train(
+        beside_sgd({"name": "prodigy"}), params(a=1, b=1), {"a": jnp.zeros(3), "b": jnp.ones(3)}
+    )
+    assert reasons == [0, 0, 0]
+    assert_identical(variables, params(a=1, b=-2))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ADAMW | {"learning_rate": COSINE},
+        SGD | {"momentum": 0.9},
+        {"name": "muon", "learning_rate": COSINE, "weight_decay": 0.1},
+        {"name": "lion", "learning_rate": {"name": "multi_step", "init_value": 1e-4, "factor": 2, "milestones": [5]}},
+        [{"name": "clip_by_global_norm", "max_norm": 1}, {"name": "add_decayed_weights", "weight_decay": 1e-4}, ADAM],
+    ],
+)
+def test_the_usual_optimizers_pay_for_no_check(optimizer):
+    learner = single(optimizer, {"lookahead": True, "state_dtype": "bfloat16"}, averages={"ema": {"decay": 0.9}})
+    assert not hazards.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
+
+
+def test_a_lasting_rise_under_alternating_calls_costs_patience_skips():
+    learner = beside_sgd(SGD, skip={"spike": {"warmup_steps": 5, "patience": 3}})
+
+    def skips(others):
+        def step(carry, norm):
+            *carry, metrics = learner.update(*carry, {"a": norm}, only="risky")
+            for name in others:
+                *carry, _ = learner.update(*carry, {"b": 1.0}, only=name)
+            return tuple(carry), metrics["skipped"]
+
+        variables = params(a=0, b=0)
+        norms = jnp.array([1.0] * 10 + [50, 1] + [9] * 20)
+        return jax.lax.scan(step, (variables, learner.init(variables)), norms)
+
+    (_, state), alternating = skips(["sgd"])
+    assert alternating.tolist() == skips([])[1].tolist() == [0] * 10 + [1, 0] + [1] * 3 + [0] * 17
+    assert state.learners["risky"].spike.seen == 28
+
+
+def test_counters_stay_at_the_largest_integer():
+    largest = np.iinfo(np.int32).max
+    learner = single(
+        SGD | {"learning_rate": WARMUP},
+        averages={"swa": {"decay": {"name": "uniform_average"}}},
+        skip={"spike": {"deviations": 99}},
+    )
+    variables = params(w=0)
+    state = jax.tree.map(lambda x: jnp.full_like(x, largest) if x.dtype == jnp.int32 else x, learner.init(variables))
+    variables, state, _ = learner.update(variables, state, {"w": jnp.nan})
+    assert state.consecutive_skips == largest
+    for _ in range(2):
+        variables, state, _ = learner.update(variables, state, {"w": 1.0})
+    assert_close([variables, learner.eval_variables(variables, state, average="swa")], [params(w=-2), params(w=0)])
+    assert {int(x) for x in jax.tree.leaves(state) if x.dtype == jnp.int32} == {0, largest}

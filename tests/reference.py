@@ -1,0 +1,162 @@
+"""docs/config.md and docs/checkpoints.md as a short NumPy program, which shares no code with the library.
+
+It knows the keys that `test_against_the_manual.py` draws. A new key belongs in both.
+"""
+
+import copy
+import re
+
+import numpy as np
+
+
+def value(setting, n):
+    if not isinstance(setting, dict):
+        return setting
+    share = min(n / setting["transition_steps"], 1)
+    return setting["init_value"] + share * (setting["end_value"] - setting["init_value"])
+
+
+def fits(selector, path):
+    return re.fullmatch(selector.get("match", ".*"), path) is not None
+
+
+def norm(arrays):
+    return float(np.sqrt(sum(np.sum(np.square(x)) for x in arrays)))
+
+
+class Reference:
+    """`weights` are the params by path. Whatever is missing from the dicts below starts afresh."""
+
+    def __init__(self, config, weights):
+        self.config, self.weights = config, {path: np.float64(x) for path, x in weights.items()}
+        self.step = self.applied = self.consecutive_skips = 0
+        self.learners, self.moments, self.slow, self.averages = {}, {}, {}, {}
+        self._fill()
+
+    def rule(self, path):
+        return next(rule for rule in self.config["rules"] if fits(rule, path))
+
+    def leaves(self, learner):
+        return [path for path in self.weights if self.rule(path).get("learner") == learner]
+
+    def covered(self, average):
+        return [path for path in self.weights if fits(average, path) and self.rule(path).get("update") != "none"]
+
+    def _fill(self):
+        for name, options in self.config["learners"].items():
+            self.learners.setdefault(name, {"clock": self.applied, "updates": 0, "spike": [0, 0.0, 0.0], "spikes": 0})
+            for path in self.leaves(name):
+                self.moments.setdefault(path, {"count": 0, "m": 0.0, "v": 0.0})
+                if "lookahead" in options:
+                    self.slow.setdefault(path, self.weights[path])
+        for name, average in self.config["averages"].items():
+            owners = {self.rule(path).get("learner") for path in self.covered(average)} - {None}
+            clock = self.learners[owners.pop()]["clock"] if len(owners) == 1 else self.applied
+            clock = self.learners[average["follows"]]["updates"] if "follows" in average else clock
+            state = self.averages.setdefault(name, {"t": clock, "weight": 1 - average["debias"], "copies": {}})
+            state["copies"] = {path: state["copies"].get(path, self.weights[path]) for path in self.covered(average)}
+
+    def migrate(self, config):
+        """To a config with the same learners, whose leaves, lookahead and averages may differ."""
+        old, self.config = copy.copy(self), config
+        for name, options in config["learners"].items():
+            if self.leaves(name) != old.leaves(name):
+                self.learners[name] |= {"spike": [0, 0.0, 0.0], "spikes": 0}
+            for path in () if "lookahead" in options else self.leaves(name):
+                self.slow.pop(path, None)
+        for path in self.weights:
+            before, after = (each.config["learners"].get(each.rule(path).get("learner")) for each in (old, self))
+            if not (before and after and before["optimizer"]["name"][:4] == after["optimizer"]["name"][:4]):
+                self.moments.pop(path, None)
+            if not after:
+                self.slow.pop(path, None)
+        self.averages = {name: state for name, state in self.averages.items() if name in config["averages"]}
+        self._fill()
+
+    def runs(self, name):
+        options, n = self.config["learners"][name], self.learners[name]["clock"]
+        return (
+            options["start_step"] <= n < options["stop_step"] and (n - options["start_step"]) % options["period"] == 0
+        )
+
+    def update(self, grads, state_updates, only):
+        """Returns why the step was skipped, or NONE."""
+        norms = {name: norm(grads[path] for path in self.leaves(name)) for name in only if self.runs(name)}
+        written = {
+            path: x for path, x in state_updates.items() if self.rule(path).get("update", "all") in ("all", "state")
+        }
+        reason = self._verdict(norms, written, whole=len(only) == len(self.learners))
+        self.step += 1
+        self.consecutive_skips = 0 if reason == "NONE" else self.consecutive_skips + 1
+        if reason != "NONE":
+            return reason
+        total = norm(norms.values())
+        clip = min(1, value(self.config["clip_global_norm"], self.applied) / total) if total else 1
+        for name, own in norms.items():
+            limit = self.config["learners"][name]["clip_global_norm"]
+            self._observe(self.learners[name], own)
+            self._run(name, grads, clip * min(1, limit / (clip * own)))
+        for name in only:
+            self.learners[name]["clock"] += 1
+        self.weights |= written
+        self.slow |= {path: x for path, x in written.items() if path in self.slow}
+        for name, average in self.config["averages"].items():
+            owners = {self.rule(path).get("learner") for path in self.covered(average)} - {None}
+            if average["follows"] in norms if "follows" in average else not owners or owners & {*only}:
+                self._average(average, self.averages[name])
+        self.applied += 1
+        return reason
+
+    def _verdict(self, norms, written, whole):
+        skip, total, spiking = self.config["skip"], norm(norms.values()), False
+        if not np.isfinite(total):
+            return "GRADIENT"
+        for name, own in norms.items() if "spike" in skip else ():
+            state = self.learners[name]
+            seen, mean, variance = state["spike"]
+            high = seen >= skip["spike"]["warmup_steps"] and own > mean + 6 * max(np.sqrt(variance), 0.05 * mean)
+            if high and (self.consecutive_skips if whole else state["spikes"]) < skip["spike"]["patience"]:
+                spiking, state["spikes"] = True, state["spikes"] + (not whole)
+        if not all(np.isfinite(x).all() for x in written.values()):
+            return "STATE_UPDATE"
+        return "NORM" if total > skip["max_norm"] else "SPIKE" if spiking else "NONE"
+
+    def _observe(self, state, own):
+        seen, mean, variance = state["spike"]
+        seen = max(state["updates"], seen) if state["spikes"] else seen
+        rate = max(0.01, 1 / (seen + 1))
+        state["spike"] = [seen + 1, mean + rate * (own - mean), (1 - rate) * (variance + rate * (own - mean) ** 2)]
+        state["spikes"] = 0
+
+    def _run(self, name, grads, clip):
+        options, state = self.config["learners"][name], self.learners[name]
+        optimizer, n = options["optimizer"], state["clock"]
+        state["updates"] += 1
+        for path in self.leaves(name):
+            g, own = clip * grads[path], self.moments[path]
+            own["count"] += 1
+            if optimizer["name"] == "sgd":
+                direction = own["m"] = g + optimizer["momentum"] * own["m"]
+            else:
+                own["m"], own["v"] = 0.9 * own["m"] + 0.1 * g, 0.999 * own["v"] + 0.001 * g**2
+                size = np.sqrt(own["v"] / (1 - 0.999 ** own["count"]))
+                direction = own["m"] / (1 - 0.9 ** own["count"]) / (size + 1e-8)
+                if optimizer["name"] == "adamw" and fits(optimizer["mask"], path):
+                    direction = direction + optimizer["weight_decay"] * self.weights[path]
+            scale = np.prod([value(entry["scale"], n) for entry in self.config["lr_scales"] if fits(entry, path)])
+            self.weights[path] = self.weights[path] - scale * value(optimizer["learning_rate"], n) * direction
+            lookahead = options.get("lookahead")
+            if lookahead and state["updates"] % lookahead["period"] == 0:
+                self.slow[path] = self.slow[path] + lookahead["step_size"] * (self.weights[path] - self.slow[path])
+                self.weights[path] = self.slow[path] if lookahead["sync"] else self.weights[path]
+
+    def _average(self, average, state):
+        state["t"] += 1
+        if state["t"] >= average["start_step"] and state["t"] % average["period"] == 0:
+            rate = 1 - value(average["decay"], state["t"] - 1)
+            state["weight"] += rate * (1 - state["weight"])
+            for path, old in state["copies"].items():
+                state["copies"][path] = old + rate / state["weight"] * (self.weights[path] - old)
+
+    def evaluation_weights(self, average=None):
+        return self.weights | (self.slow if average is None else self.averages[average]["copies"])
