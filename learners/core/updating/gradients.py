@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.core import varying
-from learners.core.numerics import Condition, any_of, when
+from learners.core.numerics import Condition, any_of
 from learners.core.parts import observers
 from learners.core.placing import arrays
 from learners.core.plan import FP8, Flat, Key, Plan, PyTree
@@ -78,9 +78,7 @@ class Backward(NamedTuple):
         chosen = {name: leaves[name] for name in self.trained + self.fp8_scales}
         zero_statistics = varying.along(probes(self.plan, self.only, (leaves, batch)), varying.axes_of(chosen))
         arguments = varying.along((chosen, zero_statistics), self.axes)
-        value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
-        zeros = jax.tree.map(jnp.zeros_like, arguments)
-        grads, statistics = when(self.is_needed, lambda _: pullback(jnp.ones_like(value)), zeros)
+        (grads, statistics), loss = _gradient_if(self.is_needed, objective, arguments)
 
         state_updates = loss.state_updates | {name: grads.pop(name) for name in self.fp8_scales}
         metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
@@ -107,6 +105,27 @@ class Backward(NamedTuple):
             due = part.due(sublearner.state_of(part, own), own.clock) & sublearner.runs(part.options, own.clock)
             loss_fn = functools.partial(part.watch, loss_fn, probe=probes[part.learner][part.name], due=due)
         return loss_fn
+
+
+def _gradient_if(
+    needed: Condition,
+    objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]],
+    arguments: tuple[Flat, Statistics],
+) -> tuple[tuple[Flat, Statistics], Loss]:
+    """The gradients and the loss, or else zeros and the loss."""
+
+    def forward_only() -> tuple[tuple[Flat, Statistics], Loss]:
+        return jax.tree.map(jnp.zeros_like, arguments), objective(*arguments)[1]
+
+    def both_passes() -> tuple[tuple[Flat, Statistics], Loss]:
+        return jax.grad(objective, (0, 1), has_aux=True)(*arguments)
+
+    if isinstance(needed, bool):
+        return both_passes() if needed else forward_only()
+    # Each branch has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
+    objective = jax.jit(objective)  # traced once for both
+    result: tuple[tuple[Flat, Statistics], Loss] = jax.lax.cond(needed, both_passes, forward_only)
+    return result
 
 
 def is_known_to_count(weight: ArrayLike) -> bool:

@@ -43,8 +43,6 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
     for name, value in {"value": loss.value, "weight": loss.weight, **loss.metrics}.items():
         if isinstance(value, Mapping) or jnp.shape(value) != ():
             raise ConfigError(f"The loss's `{name}` must be a scalar. Take its mean or its sum.")
-    if not jnp.issubdtype(jnp.result_type(loss.value), jnp.floating):
-        raise TypeError(f"The loss must be a real floating-point number, not {jnp.result_type(loss.value)}.")
     return loss
 
 
