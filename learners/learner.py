@@ -108,9 +108,8 @@ class CompositeLearner:
                 f"{self._config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
                 "Call `step` or `train_step`."
             )
-        return _apply(
-            view, state, _given_inputs(view, state, grads, state_updates, names, axis_name, extra), names, extra
-        )
+        inputs = _given_inputs(view, state, grads, state_updates, names, axis_name, extra)
+        return _apply(view, state, inputs, names, extra)
 
     def step(
         self,
@@ -143,13 +142,13 @@ class CompositeLearner:
         inputs, measured = microbatches.measure(backward, leaves, batch, key)
         replicas.refuse_shards(plan, leaves, state.step, inputs.grads, axis_name)
         variables, state, metrics = _apply(view, state, inputs, names, {"value": measured["loss"], **extra})
-        taken = measured.keys() & metrics.keys() - {*DERIVED}
+        taken = (measured.keys() & metrics.keys()) - {*DERIVED}
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
         return variables, state, metrics | measured
 
     def eval_variables(self, variables: PyTree, state: LearnerState, *, average: str | None = None) -> PyTree:
-        """The variables to evaluate: a named average, or else lookahead's slow and schedule-free's weights.
+        """The variables to evaluate: a named average, or else those that lookahead, schedule-free or SAM keep.
 
         Leaves that have no such version are the live ones. All keep their dtypes and shardings.
         """

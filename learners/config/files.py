@@ -37,7 +37,8 @@ def find(name: str, beside: Path = Path()) -> Path:
     """The file of that name, or else the shipped recipe."""
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
     try:
-        if (path := beside / Path(name).expanduser()).is_file():
+        path = beside / Path(name).expanduser()
+        if path.is_file():
             return path
     except (OSError, ValueError, RuntimeError):
         pass  # not even a possible file name
@@ -50,7 +51,8 @@ def read_file(path: Path) -> dict[Any, Any]:
     parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
     try:
-        data = parse(text) if (text := _text(path)).strip() else None
+        text = _text(path)
+        data = parse(text) if text.strip() else None
     except RecursionError:
         raise ConfigError(f"{path}: {TOO_DEEP}") from None
     except (ValueError, OSError) as error:
@@ -116,7 +118,8 @@ def _screen(text: str) -> bool:
         where = f"line {event.start_mark.line + 1}" if event.start_mark else "line 1"
         if index > 2 * MAX_NODES:
             raise ValueError(f"holds more than {MAX_NODES:,} values.")
-        if tag := getattr(event, "tag", None):
+        tag = getattr(event, "tag", None)
+        if tag:
             raise ValueError(f"{where}: tags such as '{tag.replace('tag:yaml.org,2002:', '!!')}' are not allowed.")
         if isinstance(event, yaml.ScalarEvent):
             _screen_scalar(event, where, keys[-1] if keys and counts[-1] % 2 == 0 else None)

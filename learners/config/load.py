@@ -76,7 +76,8 @@ def _sources(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[P
     """The mapping and those that it extends, base first."""
     mapping = _plain(data, name, ())
     mapping.pop("$schema", None)  # editors read it from JSON files
-    if values.is_none(base := mapping.pop("extends", None)):
+    base = mapping.pop("extends", None)
+    if values.is_none(base):
         return [(name, mapping)]
     try:
         if not isinstance(base, str):

@@ -50,7 +50,9 @@ def _read_decay(raw: Any, info: pydantic.ValidationInfo) -> Scalar:
 
 
 def _read_axes(raw: Any) -> tuple[str, ...]:
-    axes = () if values.is_none(raw) else tuple(raw) if isinstance(raw, list) else (raw,)
+    if values.is_none(raw):
+        return ()
+    axes = tuple(raw) if isinstance(raw, list) else (raw,)
     if not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
         raise ValueError(f"expected the name of a mesh axis, or a list of different ones; got {raw!r}.")
     return axes
@@ -61,14 +63,17 @@ def _read_offload(raw: Any) -> bool:
 
 
 def _known_learner(name: str, info: pydantic.ValidationInfo) -> str:
-    if name not in (known := (info.context or {})["learners"]):
+    known = (info.context or {})["learners"]
+    if name not in known:
         raise ValueError(f"there is no learner '{name}'. {suggest(name, known)}")
     return name
 
 
 def _switch(raw: Any) -> Any:
     """`true` asks for a section with its defaults."""
-    return {} if raw is True else None if raw is False else raw
+    if isinstance(raw, bool):
+        return {} if raw else None
+    return raw
 
 
 _FROZEN = pydantic.AfterValidator(freeze)

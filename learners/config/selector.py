@@ -44,7 +44,8 @@ class Section(pydantic.BaseModel):
             section = handler(known)
         except pydantic.ValidationError as error:
             raise values.Problems(problems + values.located(error)) from None
-        if problems := problems + [((key,), message) for key, message in section.conflicts()]:
+        problems += [((key,), message) for key, message in section.conflicts()]
+        if problems:
             raise values.Problems(problems)
         return section
 

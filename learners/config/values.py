@@ -35,7 +35,8 @@ def located(error: ValueError) -> list[tuple[Location, str]]:
         return [((), str(error))]
     problems: list[tuple[Location, str]] = []
     for item in error.errors():
-        if isinstance(cause := item.get("ctx", {}).get("error"), ValueError):
+        cause = item.get("ctx", {}).get("error")
+        if isinstance(cause, ValueError):
             problems += [(item["loc"] + place, message) for place, message in located(cause)]
         elif item["type"] == "missing":
             problems.append((item["loc"], "this key is required."))
@@ -161,13 +162,15 @@ class Calendar:
 
     def steps(self, value: object, least: int = 0) -> int:
         """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""
-        if not (isinstance(value, str) and (match := _DURATION.fullmatch(value.strip()))):
+        match = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
+        if match is None:
             return integer(value, least)
         unit = match["unit"].lower()
         if unit.startswith("step"):
             return integer(match["amount"], least)
         key, divisor = ("total_steps", 100) if unit == "%" else ("steps_per_epoch", 1)
-        if (length := getattr(self, key)) is None:
+        length = getattr(self, key)
+        if length is None:
             raise ValueError(f"'{value}' needs `{key}` at the top of the config.")
         steps = math.floor(Bounds(0, 2**31).check(number(match["amount"]) * length / divisor) + 0.5)
         if steps < least:

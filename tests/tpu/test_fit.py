@@ -49,6 +49,7 @@ def test_what_does_not_fit_gets_advice():
 
 
 @needs_tpu
+@pytest.mark.filterwarnings("ignore:2 MiB of state is replicated.*K-FAC")
 @pytest.mark.parametrize(("recipe", "task"), [("default", text.task), ("kfac", digits.task)])
 def test_whole_steps_with_muon_and_kfac_compile(recipe, task):
     report = learners.fit(recipe, task(), tpu="v5e:2x2", mesh={"data": 2, "fsdp": 2})

@@ -97,6 +97,8 @@ class Part(abc.ABC):
     """The role of each field of its state. The key is "" if the state has no fields."""
     leaf_by_leaf: ClassVar[bool] = False
     """Whether `apply` gives the same for a few leaves at a time as for all together."""
+    elementwise: ClassVar[bool] = False
+    """Whether what it does to an element depends on that element alone."""
     stays_finite: ClassVar[bool] = False
     """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
     fetches_own_state: ClassVar[bool] = False
@@ -139,6 +141,10 @@ class Part(abc.ABC):
     def divisible(self) -> bool:
         """`leaf_by_leaf`, for a part where that depends on the config."""
         return self.leaf_by_leaf
+
+    def measure(self) -> str | None:
+        """For messages: what in it looks beyond one element, and so would be wrong on one shard of a leaf."""
+        return None if self.elementwise else f"`{self.name}`"
 
     def restrict(self, state: PyTree, keys: Collection[Key]) -> PyTree:
         """Its state without the arrays of other leaves than these."""

@@ -17,6 +17,9 @@ class Clip(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return config.clip_global_norm is not None or options.clip_global_norm is not None
 
+    def measure(self) -> str:
+        return "`clip_global_norm`"
+
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
         context, factor = update.context, jnp.float32(1)
         shared_limit, own_limit = self.plan.config.clip_global_norm, self.options.clip_global_norm

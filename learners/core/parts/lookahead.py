@@ -22,6 +22,7 @@ class Lookahead(Part):
     title = "slow weights"
     roles: ClassVar[Mapping[str, Role]] = {"": "weights"}
     leaf_by_leaf = True
+    elementwise = True
     stays_finite = True
     fetches_own_state = True
 

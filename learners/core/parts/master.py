@@ -19,6 +19,7 @@ class MasterWeights(Part):
     title = "master weights"
     roles: ClassVar[Mapping[str, Role]] = {"": "weights"}
     leaf_by_leaf = True
+    elementwise = True
     stays_finite = True
     fetches_own_state = True  # `apply` only writes it
     not_in_optax = "master_weights: adding a delta does not give the rounded master weight"

@@ -109,6 +109,9 @@ class Optimizer(Part):
             for stage in self.options.optimizer.walk()
         )
 
+    def measure(self) -> str | None:
+        return next((stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise), None)
+
     def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:
         def owner(path: KeyPath) -> Leaf | None:
             return paths.locate(self.plan, path)[1]

@@ -43,6 +43,7 @@ def _depths(leaf: Leaf, stack_axis: int | None, depth: int) -> int | np.ndarray:
 class Scales(Part):
     name = "scales"
     leaf_by_leaf = True
+    elementwise = True
     stays_finite = True
 
     @staticmethod

@@ -18,7 +18,7 @@ from learners.core.reasons import SkipReason
 from learners.core.state import State
 from learners.core.updating import evaluation, hazards, metrics, sublearner, verdict
 from learners.core.updating.inputs import UpdateInputs
-from learners.core.updating.metrics import Metrics
+from learners.core.updating.metrics import Metrics, Observed
 
 
 class Call(NamedTuple):
@@ -61,35 +61,17 @@ def _update(
     running = {name: sublearner.runs(plan.config.learners[name], state.learners[name].clock) for name in call.only}
     norms = _norms(plan, grads, running)
     total_norm = norm(norms.values())
-    contexts = {
-        name: Context(
-            clock=state.learners[name].clock,
-            updates=state.learners[name].updates,
-            applied=state.applied,
-            consecutive_skips=state.consecutive_skips if len(call.only) == len(plan.owned) else None,
-            norm=norms[name],
-            total_norm=total_norm,
-            statistics=inputs.statistics.get(name, {}),
-            keywords={**keywords, **dict(call.keywords)},
-        )
-        for name in call.only
-    }
-
-    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    tracked = grads if call.wants_changes or plan.config.metrics.update_norm else {}
-    no_change = {key: jnp.full_like(widen(leaves[key]), -0.0) for key in tracked}
+    contexts = _contexts(plan, state, inputs, {**keywords, **dict(call.keywords)}, norms, total_norm)
 
     # 2. One verdict. Learners that could make a NaN of their own run ahead of it, beside their old state.
     checks = list(verdict.check_inputs(plan, leaves, state, inputs, contexts, running, total_norm))
-    inputs_pass = verdict.passes(checks)
-    judged = {name: sublearner.after_verdict(plan, name, contexts[name], state.learners[name]) for name in call.only}
-    old = Outcome(leaves, blueprint.offload_state(plan, state._replace(learners=state.learners | judged)), no_change)
+    inputs_pass, if_skipped = verdict.passes(checks), _unchanged(plan, call, leaves, state, contexts)
     ahead: dict[str, sublearner.Result] = {}
     is_finite: dict[str, Condition] = dict.fromkeys(call.only, True)
     for name in call.only:
         if hazards.needs_check(plan, name):
-            unchanged = _share(plan, name, old)._replace(finite=jnp.array(True))
-            result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), unchanged)
+            old = _share(plan, name, if_skipped)._replace(finite=jnp.array(True))
+            result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), old)
             ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
             checks.append((SkipReason.RESULT, any_of(is_finite[name], verdict.excuses(plan, name, contexts[name]))))
     accepted = verdict.passes(checks)
@@ -97,30 +79,61 @@ def _update(
     def accept(outcome: Outcome) -> Outcome:
         # 3. Each learner.
         for name in call.only:
-            own = _share(plan, name, outcome)
+            old = _share(plan, name, outcome)
             if name in ahead:
-                own = either(is_finite[name], ahead[name], own)
+                own = either(is_finite[name], ahead[name], old)
             else:
-                own = _run(plan, name, contexts[name], grads, running[name], own)
+                own = _run(plan, name, contexts[name], grads, running[name], old)
             outcome = _with_share(name, own, outcome)
         # 4. State updates overwrite.
         outcome = _overwrite(plan, inputs.state_updates, leaves, outcome)
         # 5. Averages.
         return _average(plan, {name: all_of(running[name], is_finite[name]) for name in call.only}, outcome)
 
-    # One branch around all of it.
-    new = when(accepted, accept, old)
+    new = when(accepted, accept, if_skipped)
     counted = new.state._replace(
         step=increment(state.step),
         applied=increment(state.applied, accepted),
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips)),
     )
-    observed = metrics.Observed(
-        state, counted, verdict.reason(checks), total_norm, norms, grads, new.changes, new.leaves
-    )
-    report = metrics.compute(plan, observed)
+    reason = verdict.reason(checks)
+    report = metrics.compute(plan, Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves))
     changes = arrays.like_variables(plan, new.changes) if call.wants_changes else {}
     return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
+
+
+def _contexts(
+    plan: Plan,
+    state: State,
+    inputs: UpdateInputs,
+    keywords: Mapping[str, Any],
+    norms: dict[str, jax.Array],
+    total_norm: jax.Array,
+) -> dict[str, Context]:
+    """One for each learner that the call includes, which are those that have a norm."""
+    return {
+        name: Context(
+            clock=state.learners[name].clock,
+            updates=state.learners[name].updates,
+            applied=state.applied,
+            consecutive_skips=state.consecutive_skips if len(norms) == len(plan.owned) else None,
+            norm=own_norm,
+            total_norm=total_norm,
+            statistics=inputs.statistics.get(name, {}),
+            keywords=keywords,
+        )
+        for name, own_norm in norms.items()
+    }
+
+
+def _unchanged(plan: Plan, call: Call, leaves: Flat, state: State, contexts: dict[str, Context]) -> Outcome:
+    """The outcome of a skipped step, from which an accepted one starts."""
+    judged = {name: sublearner.after_verdict(plan, name, contexts[name], state.learners[name]) for name in call.only}
+    state = blueprint.offload_state(plan, state._replace(learners=state.learners | judged))
+    tracked = call.only if call.wants_changes or plan.config.metrics.update_norm else ()
+    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
+    changes = {leaf.key: jnp.full_like(widen(leaves[leaf.key]), -0.0) for name in tracked for leaf in plan.owned[name]}
+    return Outcome(leaves, state, changes)
 
 
 def _norms(plan: Plan, grads: Flat, running: dict[str, Condition]) -> dict[str, jax.Array]:
@@ -168,10 +181,8 @@ def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) 
     def write(key: Key | None, old: jax.Array) -> jax.Array:
         if key not in state_updates:
             return old
-        new = (
-            jnp.where(unchanged[key], arrays.fetch(old), state_updates[key]) if key in unchanged else state_updates[key]
-        )
-        return arrays.store(new, old)
+        new = state_updates[key]
+        return arrays.store(jnp.where(unchanged[key], arrays.fetch(old), new) if key in unchanged else new, old)
 
     def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
         return write(entry.slot.leaf, old) if entry.role == "weights" and entry.slot.learner else old

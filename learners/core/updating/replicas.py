@@ -10,6 +10,7 @@ from jax import lax
 
 from learners.core import varying
 from learners.core.numerics import Condition, is_inexact, widen
+from learners.core.parts import parts_of
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan
 from learners.errors import ConfigError, listing
 
@@ -117,11 +118,5 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
 
 def _first_measure(plan: Plan, learners: set[str]) -> str | None:
     """Something in the config that is not elementwise."""
-    config = plan.config
-    keys = {"clip_global_norm": config.clip_global_norm, "max_norm": config.skip.max_norm, "spike": config.skip.spike}
-    found = [f"`{key}`" for key, value in keys.items() if value is not None]
-    for name in sorted(learners):
-        options = config.learners[name]
-        found += [f"`{key}`" for key in ("clip_global_norm", "kfac") if getattr(options, key) is not None]
-        found += [stage.name for stage in options.optimizer.walk() if not stage.traits.elementwise]
-    return found[0] if found else None
+    found = [part.measure() for name in sorted(learners) for part in parts_of(plan, name)]
+    return next(filter(None, found), None if plan.config.skip.max_norm is None else "`skip.max_norm`")
