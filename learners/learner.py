@@ -26,7 +26,7 @@ from learners.variables import replication
 from learners.variables import shardings as variable_shardings
 from learners.variables.binding import Binding, bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
-from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
+from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
 
 Names = str | Iterable[str]
 LossFunction = Callable[[PyTree, PyTree, Any], Loss | jax.Array]
@@ -138,7 +138,7 @@ class CompositeLearner:
 
         leaves = {name: as_array(value) for name, value in view.leaves.items()}
         replicas.warn_if_unnamed(axis_name)
-        backward = Backward(plan, flat_loss, arrays_of(state), names, replicas.read(axis_name))
+        backward = Backward(plan, flat_loss, arrays_of(state), names, replicas.read(axis_name), axis_name is not None)
         inputs, measured = microbatches.measure(backward, leaves, batch, key)
         replicas.refuse_shards(plan, leaves, state.step, inputs.grads, axis_name)
         variables, state, metrics = _apply(view, state, inputs, names, {"value": measured["loss"], **extra})
@@ -168,7 +168,8 @@ class CompositeLearner:
         wanted = tuple(index for index, slot in enumerate(slots) if slot.learner in names and slot not in clocks)
         mesh = variable_shardings.find(view)[0] if plan.layout else None
         fresh = dict(zip(wanted, Binding(view, plan, mesh).first_values(wanted), strict=True))
-        return assemble(plan, (fresh.get(index, old) for index, old in enumerate(jax.tree.leaves(state))))
+        leaves = (fresh.get(index, old) for index, old in enumerate(jax.tree.leaves(state)))
+        return with_arrays(state, blueprint.of(plan).assemble(leaves))
 
     def adopt(self, variables: PyTree, opt_state: optax.OptState, *, step: int | None = None) -> LearnerState:
         """Takes over the state of a plain, chained or partitioned optax optimizer that this config mirrors.
@@ -200,7 +201,7 @@ class CompositeLearner:
             inputs = _given_inputs(view, opened, grads, None, names, axis_name, extra)
             outcome, _ = _run(view, opened, inputs, names, extra, as_optax=True)
             changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
-            return changes, with_arrays(state.replace(plan=opened.plan), outcome.state)
+            return changes, with_arrays(opened, outcome.state)
 
         return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
@@ -209,12 +210,11 @@ class CompositeLearner:
         return explain(bind(self._config, variables).plan)
 
     def _open(self, variables: PyTree, state: LearnerState) -> tuple[Variables, LearnerState]:
-        if not isinstance(state, LearnerState):
-            raise TypeError(f"Expected the state that `init` returned, got a {type(state).__name__}.")
-        view = Variables(variables)
+        state, view = as_state(state), Variables(variables)
         view.check(state.plan)
         if state.plan.config != self._config:  # hyperparameters come from this learner, whoever made the state
-            state = assemble(replan(self._config, state.plan), jax.tree.leaves(state))
+            plan = replan(self._config, state.plan)
+            state = assemble(plan, jax.tree.leaves(state, is_leaf=is_variable))
         replication.check_arrays(state.plan, state, view.leaves)
         return view, state
 
@@ -255,7 +255,7 @@ def _apply(
     rngs = {key: value for key, value in inputs.state_updates.items() if key[0] == RNGS}
     others = {key: value for key, value in inputs.state_updates.items() if key[0] != RNGS}
     outcome, metrics = _run(view, state, inputs._replace(state_updates=others), only, extra, as_optax=False)
-    return view.rebuild(outcome.leaves | rngs), LearnerState(*outcome.state, state.plan), metrics
+    return view.rebuild(outcome.leaves | rngs), with_arrays(state, outcome.state), metrics
 
 
 def _run(
@@ -267,8 +267,7 @@ def _run(
     as_optax: bool,
 ) -> tuple[composite.Outcome, Metrics]:
     plan = state.plan
-    # An optax chain hands the keywords of its line searches to all of its members.
-    keywords.check(plan, only, extra, expected=("value", "grad", "value_fn") if as_optax else ("value",))
+    keywords.check(plan, only, extra, may_be_chained=as_optax)
     static, traced = keywords.split(extra)
     call = composite.Call(only, static, wants_changes=as_optax)
     return composite.update(plan, call, plan.moving(view.leaves), arrays_of(state), inputs, traced)

@@ -85,7 +85,7 @@ class Reference:
         written = {
             path: x for path, x in state_updates.items() if self.rule(path).get("update", "all") in ("all", "state")
         }
-        reason = self._verdict(norms, written, whole=len(only) == len(self.learners))
+        reason = self._verdict(norms, written)
         self.step += 1
         self.consecutive_skips = 0 if reason == "NONE" else self.consecutive_skips + 1
         if reason != "NONE":
@@ -107,13 +107,14 @@ class Reference:
         self.applied += 1
         return reason
 
-    def _verdict(self, norms, written, whole):
+    def _verdict(self, norms, written):
         skip, total, spiking = self.config["skip"], norm(norms.values()), False
         if not np.isfinite(total):
             return "GRADIENT"
         for name, own in norms.items() if "spike" in skip else ():
             state = self.learners[name]
             seen, mean, variance = state["spike"]
+            whole = state["clock"] == self.applied  # no accepted call has left it out
             high = seen >= skip["spike"]["warmup_steps"] and own > mean + 6 * max(np.sqrt(variance), 0.05 * mean)
             if high and (self.consecutive_skips if whole else state["spikes"]) < skip["spike"]["patience"]:
                 spiking, state["spikes"] = True, state["spikes"] + (not whole)

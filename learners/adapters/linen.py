@@ -1,6 +1,7 @@
 """A Flax `TrainState` that is driven by a `CompositeLearner`."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
 
+from learners.core import paths
 from learners.core.numerics import is_inexact
 from learners.core.plan import FP8, PARAMS, PyTree
 from learners.core.updating import metrics as core_metrics
@@ -118,7 +120,9 @@ class TrainState(train_state.TrainState):
         made = cls(
             apply_fn=apply_fn, tx=learner, packed_metrics=_Packed.blank(state), **_fields(variables, state), **fields
         )
-        return made.replace(collections=made.collections)
+        return dataclasses.replace(
+            made, **{name: _copied_into(fields[name], fields[name]) for name in _mirrors(made) if name in fields}
+        )
 
     @property
     def learner(self) -> CompositeLearner:
@@ -154,7 +158,10 @@ class TrainState(train_state.TrainState):
             self.variables, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
         )
         loss = replicas.mean(extra.get("value", 0.0), replicas.read(axis_name))
-        return self._after(variables, state, {"loss": loss, **metrics}, fields)
+        for name in named.keys() & self.__dataclass_fields__.keys() - {*_mirrors(self)}:
+            warnings.warn(f"The field `{name}` is not shaped like that collection, so it is not updated.", stacklevel=2)
+        untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in (state_updates or {})}
+        return self._after(variables, state, {"loss": loss, **metrics}, fields, untouched)
 
     def train_step(
         self,
@@ -168,12 +175,10 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords replace fields, or go to optax."""
         fields, extra = self._sort(kwargs)
-        return self._after(
-            *self.tx.step(
-                loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
-            ),
-            fields,
+        result = self.tx.step(
+            loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
         )
+        return self._after(*result, fields, untouched={})
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
         return self.tx.eval_variables(self.variables, self.opt_state, average=average)
@@ -187,9 +192,17 @@ class TrainState(train_state.TrainState):
         return fields, {name: value for name, value in kwargs.items() if name not in fields}
 
     def _after(
-        self, variables: PyTree, state: LearnerState, metrics: Mapping[str, ArrayLike], fields: dict[str, Any]
+        self,
+        variables: PyTree,
+        state: LearnerState,
+        metrics: Mapping[str, ArrayLike],
+        fields: dict[str, Any],
+        untouched: Mapping[str, PyTree],
     ) -> Self:
-        return self.with_state(variables, state, packed_metrics=_Packed.of(state, metrics), **fields)
+        """`untouched` are mirrors of collections that the step did not write."""
+        return self.with_state(variables, state, packed_metrics=_Packed.of(state, metrics), **untouched).replace(
+            **fields
+        )
 
 
 def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
@@ -198,16 +211,34 @@ def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
     return {"step": jnp.copy(state.step), "params": variables[PARAMS], "collections": others, "opt_state": state}
 
 
+def _mirrors(ts: TrainState) -> list[str]:
+    """The fields of a subclass that have the name and the leaves of a collection."""
+
+    def leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:
+        return [paths.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+    own_fields = ts.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
+    named = own_fields & ts.collections.keys() if isinstance(ts.collections, Mapping) else set()
+    return [name for name in sorted(named) if leaf_paths(getattr(ts, name)) == leaf_paths(ts.collections[name])]
+
+
+def _copied_into(container: PyTree, source: PyTree) -> PyTree:
+    """Copies, because one buffer cannot be donated twice."""
+    leaves = [jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in jax.tree.leaves(source)]
+    return jax.tree.unflatten(jax.tree.structure(container), leaves)
+
+
 def _replace_with_mirrors(self: TrainState, **changes: Any) -> TrainState:
-    """`replace`, where a field that mirrors a collection and that collection change together."""
-    collections: PyTree = changes.get("collections", self.collections)
-    own_fields = self.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
-    for name in own_fields & (collections.keys() if isinstance(collections, Mapping) else set()):
-        field = changes.get(name, getattr(self, name))
-        is_mirror = len({jax.tree.structure(field), jax.tree.structure(collections[name])}) == 1
-        if is_mirror and (name in changes or "collections" in changes):
-            source = field if name in changes else collections[name]
-            collections = changes["collections"] = type(collections)({**collections, name: source})
-            # A copy, because one buffer cannot be donated twice.
-            changes[name] = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, source)
-    return dataclasses.replace(self, **changes)
+    """`replace`, where a collection and the field that mirrors it follow each other.
+
+    Given both, as by a restore, it keeps both. The first release let them drift apart, and either may be the true one.
+    """
+    new = dataclasses.replace(self, **changes)
+    for name in _mirrors(new):
+        field, collection = getattr(new, name), new.collections[name]
+        if "collections" in changes and name not in changes:
+            new = dataclasses.replace(new, **{name: _copied_into(field, collection)})
+        elif name in changes and "collections" not in changes:
+            collections = type(new.collections)({**new.collections, name: _copied_into(collection, field)})
+            new = dataclasses.replace(new, collections=collections)
+    return new

@@ -1,6 +1,5 @@
 """Working with plain optax: handing out deltas, and taking over an existing state."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,7 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from learners.config.schema import Config
-from learners.core.parts import PARTS, averages
+from learners.core.parts import PARTS
 from learners.core.parts.optimizer import Optimizer
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
@@ -117,8 +116,7 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
     # Copies, so that donating our state leaves theirs alive.
     values = {i: jax.device_put(jnp.array(x, abstract[i].dtype), abstract[i].sharding) for i, x in values.items()}
-    joining = dataclasses.replace(binding, plan=averages.joining(plan))
-    values |= zip(wanted, joining.first_values(wanted), strict=True)
+    values |= zip(wanted, binding.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))
 
 

@@ -14,7 +14,6 @@ from learners.checkpoint.migration import FIELDS, Migration, variable_slot
 from learners.checkpoint.report import MigrationReport
 from learners.checkpoint.store import Directory, Store
 from learners.checkpoint.stored import Renames
-from learners.core.parts import averages
 from learners.core.plan import Flat, PyTree, label
 from learners.core.planning import blueprint
 from learners.errors import CheckpointError, listing
@@ -171,11 +170,17 @@ class Checkpointer:
 
         missing = tuple(index for index, entry in enumerate(entries) if entry.slot not in arrays)
         if missing:
-            # Zeros would count as data in an average that is already under way.
-            joining = dataclasses.replace(binding, plan=averages.joining(binding.plan, init="copy"))
-            fresh = joining.first_values(missing, leaves)
+            fresh = _copying(binding).first_values(missing, leaves)
             arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
         return leaves, assemble(binding.plan, (arrays[entry.slot] for entry in entries))
+
+
+def _copying(binding: Binding) -> Binding:
+    """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
+    config = binding.plan.config
+    averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
+    plan = dataclasses.replace(binding.plan, config=config.model_copy(update={"averages": averages}))
+    return dataclasses.replace(binding, plan=plan)
 
 
 def _fields_of(train_state: TrainState | None) -> Variables:

@@ -15,6 +15,7 @@ _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
     **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum"), values.BELOW_ONE),
     **dict.fromkeys(("decay", "rho"), values.UNIT),
+    **dict.fromkeys(("initial_scale", "initial_accumulator_value"), values.NON_NEGATIVE),
     "max_norm": Bounds(0, open_low=True),
 }
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from learners.config import registry
 from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
@@ -62,12 +62,15 @@ def gain(stage: Stage) -> Scalar | None:
 
 def growing_decays(chain: Chain) -> Iterator[str]:
     """Says where `add_decayed_weights` has the sign that makes weights grow."""
-    for index, stage in enumerate(chain.stages):
+    stages = list(_unmasked(chain.stages))
+    for index, stage in enumerate(stages):
+        for _, argument in stage.arguments:
+            yield from growing_decays(argument) if isinstance(argument, Chain) else ()
         bounds = span(stage.weight_decay or 0) if stage.name == "add_decayed_weights" else None
         if bounds is None:
             continue
-        earlier = [each.name for each in chain.stages[:index] if _descends(each)]
-        later = [each.name for each in chain.stages[index + 1 :] if _descends(each)]
+        earlier = [each.name for each in stages[:index] if _descends(each)]
+        later = [each.name for each in stages[index + 1 :] if _descends(each)]
         if earlier and not later and bounds[1] > 0:
             yield (
                 f"add_decayed_weights comes after {earlier[-1]}, which has already flipped the update's sign, so it "
@@ -79,6 +82,11 @@ def growing_decays(chain: Chain) -> Iterator[str]:
                 f"add_decayed_weights comes before {later[0]}, which flips the update's sign, so a negative decay "
                 "makes the weights grow. Change the order, or make it positive."
             )
+
+
+def _unmasked(stages: Iterable[Stage]) -> Iterator[Stage]:
+    for stage in stages:
+        yield from _unmasked(stage.nested()) if stage.name == "masked" else [stage]
 
 
 def _descends(stage: Stage) -> bool:

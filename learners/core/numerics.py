@@ -89,6 +89,12 @@ def finite_where_changed(new: PyTree, old: PyTree) -> Condition:
     return all_of(*jax.tree.leaves(jax.tree.map(check, new, old)))
 
 
+def stays_finite(new: PyTree, old: PyTree) -> Condition:
+    """Whether each array is finite that was so before. One that was not holds placeholders, such as a best loss."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    return all_of(*(any_of(finite(after), negate(finite(before))) for after, before in pairs))
+
+
 def clip_factor(norm: jax.Array, limit: ArrayLike) -> jax.Array:
     over = norm > limit
     return jnp.where(over, limit, 1.0) / jnp.where(over, norm, 1.0)

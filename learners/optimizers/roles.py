@@ -8,24 +8,24 @@ import optax
 
 Role = Literal["moment", "second_moment", "weights", "factor", "counter", "other"]
 """
-- `moment`: a signed running sum of gradients or updates. `state_dtype` may narrow it.
+- `moment`: a signed running average of gradients or updates. `state_dtype` may narrow it.
 - `second_moment`: the same of their squares or sizes.
 - `weights`: a copy of the weights. State updates reach it, and a new one starts from the weights.
 - `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
 - `counter`: a count of steps.
-- `other`: anything else, such as a step size or a starting point.
+- `other`: anything else, such as a step size, a starting point, or a sum that never decays and so needs its digits.
 """
 
 # optax uses these field names in the same sense throughout.
 _FIELDS: dict[Role, str] = {
-    "moment": "mu m m1 m2 trace ema exp_avg grad_acc grad_sum g s cumulative_gradients previous_gradient prev_updates",
-    "second_moment": "nu nu_max n v v_row v_col e_g e_x exp_avg_sq sum_of_squares grad_sum_sq grad_sum_of_squares",
+    "moment": "mu m m1 m2 trace ema exp_avg grad_sum g previous_gradient prev_updates",
+    "second_moment": "nu nu_max n v v_row v_col e_g e_x exp_avg_sq",
     "weights": "z cache",
 }
 _ROLES = {field: role for role, fields in _FIELDS.items() for field in fields.split()}
 _EXCEPTIONS: dict[tuple[str, str], Role] = {
     ("ScaleByAdanState", "v"): "moment",
-    ("ScaleBySM3State", "mu"): "second_moment",
+    ("ScaleBySM3State", "mu"): "other",
     ("ScaleBySM3State", "nu"): "moment",
 }
 

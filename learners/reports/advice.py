@@ -50,6 +50,8 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
     halves = [leaf for leaf in leaves if leaf.dtype.itemsize < 4]
     if halves and not learner.master_weights:
         yield f"small updates round away in half-precision leaves ({_some(halves)}). Set `master_weights`."
+    if learner.state_dtype == "float16":
+        yield "in float16, moments below 6e-5 lose their digits, and small gradients vanish. Use bfloat16."
     stages = [stage.name for stage in learner.optimizer.walk()]
     descends = {"scale", "scale_by_learning_rate", "scale_by_schedule"}.intersection(stages)
     if not descends and all(stage.startswith(("scale_by_", "clip", "add_", "trace")) for stage in stages):

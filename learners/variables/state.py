@@ -90,14 +90,25 @@ class _Unboxed:
 
     state: LearnerState
 
+    def __getattr__(self, name: str) -> Any:
+        """For code that calls `unbox` itself, and keeps the result."""
+        return getattr(object.__getattribute__(self, "state"), name)
+
 
 jax.tree_util.register_pytree_node(_Unboxed, lambda x: x.state.tree_flatten(), LearnerState.tree_unflatten)  # type: ignore[arg-type]
+
+
+def as_state(state: object) -> LearnerState:
+    state = state.state if isinstance(state, _Unboxed) else state
+    if not isinstance(state, LearnerState):
+        raise TypeError(f"Expected the state that `init` returned, got a {type(state).__name__}.")
+    return state
 
 
 def arrays_of(state: LearnerState) -> State:
     """Without the plan, and without the variables that `nnx.Optimizer` puts around each array."""
     arrays = State(*state.tree_flatten()[0])
-    unboxed: State = jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, arrays, is_leaf=_is_variable)
+    unboxed: State = jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, arrays, is_leaf=is_variable)
     return unboxed
 
 
@@ -117,7 +128,7 @@ def is_newly_placed(state: object) -> bool:
     return getattr(state, "_newly_placed", False)
 
 
-def _is_variable(node: object) -> bool:
+def is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 

@@ -232,7 +232,7 @@ def test_shared_state_that_jax_jit_splits():
         drive(by_gradients, "jax.jit")(model, optimizer, X)
 
 
-def test_a_field_with_the_name_of_a_collection_agrees_with_it():
+def test_a_field_with_the_name_of_a_collection_agrees_with_it(tmp_path):
     class WithStats(learners.TrainState):
         batch_stats: dict
 
@@ -244,6 +244,20 @@ def test_a_field_with_the_name_of_a_collection_agrees_with_it():
         (ts.apply_gradients(grads=jax.tree.map(lambda x: x * jnp.nan, ts.params), batch_stats=new), old),
         (ts.replace(batch_stats=new), new),
     ]
+    frozen = ts.replace(batch_stats=flax.core.freeze(ts.batch_stats)).apply_gradients(grads=ts.params, batch_stats=new)
+    assert_identical(frozen.batch_stats, flax.core.freeze(new))
+    with pytest.warns(UserWarning, match="`batch_stats` is not shaped like that collection"):
+        ts.replace(batch_stats=None).apply_gradients(grads=ts.params, batch_stats=new)
+
+    # The first release stored them apart, and a restore must lose neither.
+    apart = ts.replace(batch_stats=new, collections=ts.collections)
+    with learners.Checkpointer(tmp_path, ts.learner) as checkpointer:
+        checkpointer.save(apart)
+        restored = checkpointer.restore(ts).train_state
+    for each in (restored, flax.serialization.from_bytes(ts, flax.serialization.to_bytes(apart))):
+        each = each.apply_gradients(grads=ts.params)
+        assert_identical([each.batch_stats, each.variables["batch_stats"]], [new, old])
+
     for after, expected in outcomes:
         assert_identical([after.batch_stats, after.variables["batch_stats"]], [expected] * 2)
     expected = linen_loss(ts.variables, X).state_updates["batch_stats"]

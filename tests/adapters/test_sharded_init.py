@@ -86,6 +86,15 @@ def test_a_restored_state_fits_the_shardings_from_eval_shape(tmp_path):
     assert jax.tree.leaves(linen.get_sharding(ts, MESH)) == jax.tree.leaves(shardings)
 
 
+def test_code_that_unboxes_by_hand():
+    def is_box(node):
+        return isinstance(node, linen.meta.AxisMetadata)
+
+    ts = linen_create("TrainState")()
+    by_hand = jax.tree.map(lambda x: x.unbox() if is_box(x) else x, ts, is_leaf=is_box)
+    assert_identical(linen_step(by_hand), linen_step(linen.unbox(ts)))
+
+
 def test_zero_1_and_offload_reach_get_sharding():
     mesh = mesh_of(replica=2, data=2, model=2)
     learner = single(ADAM, {"offload": True}, sharding={"state_axes": ["replica"]})
@@ -177,6 +186,7 @@ def test_an_optax_state_stored_without_nnx_variables_has_a_way_in(tmp_path):
     stored = LEARNER.update({"params": params}, LEARNER.init({"params": params}), params)[
         1
     ]  # as the first release had it
+    assert jax.tree.structure(LEARNER.reset({"params": params}, state, "main")) == jax.tree.structure(state)
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(tmp_path / "old", stored)
         orbax.wait_until_finished()

@@ -88,7 +88,10 @@ def draw_change(rng, config):
 
 def train(rng, learner, variables, state, reference):
     numbers, level = np.random.default_rng(rng.randrange(2**32)), 1
-    calls, written = rng.choice([[("x", "y")], [("x",), ("y",)]]), rng.choice(["", "a", "cd", "be"])
+    calls, written = (
+        rng.choice([[("x", "y")], [("x",), ("y",)], [("x",), ("x", "y")]]),
+        rng.choice(["", "a", "cd", "be"]),
+    )
     update = jax.jit(learner.update, static_argnames="only")
     for _ in range(16):
         only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])

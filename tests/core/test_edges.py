@@ -104,6 +104,15 @@ def test_float16_state_keeps_the_squares_that_adam_divides_by():
     (variables, state), _ = follow(learner, params(w=0), [1e-3, 0])
     assert variables["params"]["w"] == pytest.approx(-0.00167, abs=1e-5)
     assert state.learners["main"].optimizer[0][0].mu["w"].dtype == jnp.float16
+    narrow, wide = (
+        follow(each, params(w=0), [1e-3] + [0] * 20_000) for each in (learner, single(ADAM | {"learning_rate": 1e-3}))
+    )
+    assert_close(narrow[0][0], wide[0][0], 2e-4)
+
+
+def test_state_dtype_narrows_no_sum():
+    adagrad = {"name": "adagrad", "learning_rate": 0.01}
+    assert_close(*(follow(single(adagrad, own), params(w=0), [1] * 999)[0][0] for own in ({"state_dtype": "bf16"}, {})))
 
 
 learners.register("wrapped_free", lambda: optax.chain(optax.clip(9), optax.contrib.schedule_free_adamw(1e-4)))
@@ -149,6 +158,8 @@ def test_a_decay_after_the_rate():
     decay = {"name": "add_decayed_weights", "weight_decay": 0.01}
     with pytest.warns(UserWarning, match="comes after adam.*weights grow. Change the order"):
         single([ADAM, decay])
+    with pytest.warns(UserWarning, match="comes after adam"):
+        single([ADAM, {"name": "masked", "inner": decay, "mask": {"ndim": 2}}])
     with pytest.warns(UserWarning, match="comes before adam.*weights grow"):
         single([decay | {"weight_decay": -0.01}, ADAM])
     assert_close(follow(single([ADAM, decay | {"weight_decay": -0.01}]), params(w=1), [0])[0][0], params(w=0.99))

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
+from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
 import learners
@@ -151,3 +152,18 @@ def test_an_idle_step_does_no_backward_pass(transform, count):
         jax.effects_barrier()
         seen.append((len(passes) // count, metrics["loss"], variables["stats"]["calls"] // count))
     assert seen == [(1, 3, 1), (1, -6, 2), (1, -6, 3), (2, -6, 4)]
+
+
+def test_a_callback_in_the_loss_of_a_phased_learner_runs_once_under_vmap():
+    calls = []
+
+    def loss_fn(variables, batch, key):
+        io_callback(lambda: calls.append(1), None)
+        return variables["params"]["w"]
+
+    learner, variables = single(own={"period": 2}), params(w=[0, 0])
+    step, state = jax.jit(jax.vmap(lambda *args: learner.step(loss_fn, *args)[:2])), jax.vmap(learner.init)(variables)
+    for _ in range(3):
+        variables, state = step(variables, state)
+    jax.effects_barrier()
+    assert (len(calls), variables["params"]["w"].tolist()) == (3, [-2, -2])

@@ -46,6 +46,9 @@ def test_a_keyword_warns_unless_an_optimizer_reads_it():
     for optimizer in (SGD, {"name": "boosted"}):
         with pytest.warns(UserWarning, match="No optimizer of this config uses the keyword 'bost'"):
             update(single(optimizer), bost=2.0)
+    tx = single().as_optax()
+    with pytest.warns(UserWarning, match="'learning_rate'"):  # another member of a chain may want it
+        tx.update({"w": 1.0}, tx.init({"w": 1.0}), {"w": 1.0}, learning_rate=0.1)
     with pytest.warns(UserWarning, match="`key` has no effect"):
         model = NnxNet()
         learners.Optimizer(model, single()).train_step(model, nnx_loss, X, key=jax.random.key(0))

@@ -197,6 +197,26 @@ def test_without_an_axis_name_step_warns_and_replicas_are_independent():
         step(jnp.zeros(1), b, axis_name="x")
 
 
+def test_shard_map_never_sums_the_gradients_unasked():
+    learner, variables = single(), params(w=0)
+
+    def step(axis_name, b):
+        new = learner.step(
+            lambda v, b, _: v["params"]["w"] * b.mean(), variables, learner.init(variables), b, axis_name=axis_name
+        )
+        return new[0]["params"]["w"][None]
+
+    def run(axis_name):
+        specs = {"in_specs": P(("x", "y")), "out_specs": P(("x", "y"))}
+        return jax.jit(jax.shard_map(functools.partial(step, axis_name), mesh=mesh_of(x=2, y=2), **specs))(
+            jnp.arange(4.0)
+        )
+
+    assert run(()).tolist() == [0, -1, -2, -3]
+    with pytest.raises(learners.ConfigError, match="also differs along y"):
+        run("x")
+
+
 def on_shards(learner, **options):
     def update(w, grad):
         variables = {"params": {"w": w}}

@@ -160,12 +160,21 @@ def test_the_usual_optimizers_pay_for_no_check(optimizer):
     assert not hazards.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
 
 
-def test_a_lasting_rise_under_alternating_calls_costs_patience_skips():
+def test_placeholders_in_a_state_are_no_reason_to_skip():
+    def update(grads, history, params=None):
+        return jax.tree.map(jnp.negative, grads), jnp.roll(history, 1).at[0].set(grads["w"])
+
+    learners.register("remembering", lambda: optax.GradientTransformation(lambda _: jnp.full(3, jnp.nan), update))
+    assert train(single({"name": "remembering"}), params(w=0), {"w": jnp.ones(4)})[2] == [0] * 4
+
+
+@pytest.mark.parametrize("only", ["risky", None])
+def test_a_lasting_rise_under_alternating_calls_costs_patience_skips(only):
     learner = beside_sgd(SGD, skip={"spike": {"warmup_steps": 5, "patience": 3}})
 
     def skips(others):
         def step(carry, norm):
-            *carry, metrics = learner.update(*carry, {"a": norm}, only="risky")
+            *carry, metrics = learner.update(*carry, {"a": norm, "b": 1.0}, only=only)
             for name in others:
                 *carry, _ = learner.update(*carry, {"b": 1.0}, only=name)
             return tuple(carry), metrics["skipped"]

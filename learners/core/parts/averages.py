@@ -3,7 +3,6 @@
 An average may span several learners, so it is no part of one. But it declares its state in the same way.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.config.calls import counts_snapshots, value_at
+from learners.config.schema import Average
 from learners.core.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
 from learners.core.placing import arrays, offload
 from learners.core.plan import PARAMS, Flat, Plan, by_collection
@@ -32,19 +32,12 @@ def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
         if average.init == "zeros" and leaf.floating:
             copy = jnp.zeros_like(copy)
         first[leaf.key] = copy
-    return AverageState(counter(), jnp.float32(0 if average.debias else 1), by_collection(first))
+    return AverageState(counter(), jnp.float32(0 if _discounts_first_value(average) else 1), by_collection(first))
 
 
-def joining(plan: Plan, **options: object) -> Plan:
-    """The plan by which to start averages in a run that is under way. `options` replace those of each.
-
-    A decay that counts snapshots would take the first value for the mean of all those that it has missed.
-    """
-    changed = {
-        name: average.model_copy(update={"debias": average.debias or counts_snapshots(average.decay), **options})
-        for name, average in plan.config.averages.items()
-    }
-    return dataclasses.replace(plan, config=plan.config.model_copy(update={"averages": changed}))
+def _discounts_first_value(average: Average) -> bool:
+    """A decay that counts snapshots would take it for the mean of all those missed, if the average joins a run late."""
+    return average.debias or counts_snapshots(average.decay)
 
 
 def can_hold(plan: Plan, values: Flat) -> Condition:
@@ -80,8 +73,7 @@ def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str
 
     def move(state: AverageState) -> AverageState:
         weight = state.weight + rate * (1 - state.weight)
-        discounts = average.debias or counts_snapshots(average.decay)  # see `joining`
-        share = rate / jnp.where(weight > 0, weight, 1) if discounts else rate
+        share = rate / jnp.where(weight > 0, weight, 1) if _discounts_first_value(average) else rate
         stored = copies(state)
 
         def blend(group: tuple[Flat, Flat]) -> Flat:

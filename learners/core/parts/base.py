@@ -28,8 +28,8 @@ class Context(NamedTuple):
     """How often the learner has run before."""
     applied: jax.Array
     """The step at which to read hyperparameters that all learners share."""
-    consecutive_skips: jax.Array | None
-    """None if the call leaves a learner out. The run's count then says nothing about this one."""
+    consecutive_skips: jax.Array
+    """Of the whole run. Any accepted call ends them, also one that leaves this learner out."""
     norm: jax.Array
     """Of the learner's gradients, before any clip."""
     total_norm: jax.Array

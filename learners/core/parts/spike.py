@@ -56,14 +56,12 @@ class Spike(Part):
         deviation = jnp.maximum(jnp.sqrt(state.variance), _LEAST_RELATIVE_DEVIATION * state.mean)
         threshold = state.mean + value_at(self.settings.deviations, context.clock) * deviation
         warmed_up = ((state.seen >= self.settings.warmup_steps) | (state.seen < 0)) & (state.mean != 0)
-        skips = -state.seen if context.consecutive_skips is None else context.consecutive_skips
+        skips = jnp.where(_takes_turns(context), -state.seen, context.consecutive_skips)
         # Skipped steps teach the statistics nothing, so without patience a lasting rise would end the run.
         return warmed_up & (context.norm > threshold) & (skips < self.settings.patience)
 
     def after_verdict(self, state: SpikeState, context: Context) -> SpikeState:
-        if context.consecutive_skips is not None:
-            return state
-        spiked = self._objects(state, context) & jnp.isfinite(context.total_norm)
+        spiked = _takes_turns(context) & self._objects(state, context) & jnp.isfinite(context.total_norm)
         return state._replace(seen=jnp.where(spiked, jnp.minimum(state.seen, 0) - 1, state.seen))
 
     def apply(self, state: SpikeState, update: Update) -> tuple[SpikeState, Update]:
@@ -75,3 +73,8 @@ class Spike(Part):
         rate = jnp.maximum(1 - value_at(self.settings.decay, context.clock), 1 / seen)
         gap = context.norm - state.mean
         return SpikeState(seen, state.mean + rate * gap, (1 - rate) * (state.variance + rate * gap * gap)), update
+
+
+def _takes_turns(context: Context) -> jax.Array:
+    """Whether `only=` has ever left this learner out. The run's count of skips then says nothing about it."""
+    return context.clock != context.applied

@@ -61,7 +61,7 @@ def _update(
     running = {name: sublearner.runs(plan.config.learners[name], state.learners[name].clock) for name in call.only}
     norms = _norms(plan, grads, running)
     total_norm = norm(norms.values())
-    contexts = _contexts(plan, state, inputs, {**keywords, **dict(call.keywords)}, norms, total_norm)
+    contexts = _contexts(state, inputs, {**keywords, **dict(call.keywords)}, norms, total_norm)
 
     # 2. One verdict. Learners that could make a NaN of their own run ahead of it, beside their old state.
     checks = list(verdict.check_inputs(plan, leaves, state, inputs, contexts, running, total_norm))
@@ -103,7 +103,6 @@ def _update(
 
 
 def _contexts(
-    plan: Plan,
     state: State,
     inputs: UpdateInputs,
     keywords: Mapping[str, Any],
@@ -116,7 +115,7 @@ def _contexts(
             clock=state.learners[name].clock,
             updates=state.learners[name].updates,
             applied=state.applied,
-            consecutive_skips=state.consecutive_skips if len(norms) == len(plan.owned) else None,
+            consecutive_skips=state.consecutive_skips,
             norm=own_norm,
             total_norm=total_norm,
             statistics=inputs.statistics.get(name, {}),

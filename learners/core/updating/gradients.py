@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.core import varying
-from learners.core.numerics import Condition, any_of
+from learners.core.numerics import Condition, any_of, when
 from learners.core.parts import observers
 from learners.core.placing import arrays
 from learners.core.plan import FP8, Flat, Key, Plan, PyTree
@@ -17,6 +17,7 @@ from learners.core.state import State
 from learners.core.updating import replicas, sublearner
 from learners.core.updating.inputs import Loss, Statistics
 from learners.core.updating.metrics import Metrics
+from learners.errors import ConfigError, listing
 
 FlatLoss = Callable[[Flat, PyTree, jax.Array | None], Loss]
 """A loss function over flat leaves, whose state updates are flat too and already filtered by the plan."""
@@ -49,6 +50,8 @@ class Backward(NamedTuple):
     state: State
     only: tuple[str, ...]
     axes: replicas.Axes
+    axes_are_named: bool
+    """False if the caller gave no `axis_name`, not even an empty one."""
 
     @property
     def fp8_scales(self) -> list[Key]:
@@ -79,6 +82,13 @@ class Backward(NamedTuple):
         zero_statistics = varying.along(probes(self.plan, self.only, (leaves, batch)), varying.axes_of(chosen))
         arguments = varying.along((chosen, zero_statistics), self.axes)
         (grads, statistics), loss = _gradient_if(self.is_needed, objective, arguments)
+
+        # Along these axes, `shard_map` has summed the gradients.
+        summed = varying.axes_of(loss.value) - varying.axes_of(arguments[0])
+        if summed and chosen and self.axes:
+            raise ConfigError(f"axis_name: the loss also differs along {listing(sorted(summed))}. Name that axis too.")
+        if summed and chosen and self.axes_are_named:  # independent replicas that start from the same weights
+            return self.run(leaves | varying.along(chosen, summed), batch, key)
 
         state_updates = loss.state_updates | {name: grads.pop(name) for name in self.fp8_scales}
         metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
@@ -122,8 +132,11 @@ def _gradient_if(
 
     if isinstance(needed, bool):
         return both_passes() if needed else forward_only()
+    objective = jitted = jax.jit(objective)  # traced once, whatever follows
+    if jitted.trace(*arguments).jaxpr.effects:  # under `vmap` both branches run, and a callback must not run twice
+        value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
+        return when(needed, lambda _: pullback(jnp.ones_like(value)), jax.tree.map(jnp.zeros_like, arguments)), loss
     # Each branch has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
-    objective = jax.jit(objective)  # traced once for both
     result: tuple[tuple[Flat, Statistics], Loss] = jax.lax.cond(needed, both_passes, forward_only)
     return result
 

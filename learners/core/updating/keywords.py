@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -28,8 +28,8 @@ def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:
     return tuple(static.items()), {name: value for name, value in keywords.items() if name not in static}
 
 
-def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], expected: Collection[str]) -> None:
-    """`expected` ones may go unused."""
+def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], may_be_chained: bool) -> None:
+    """An optax chain hands every keyword to all of its members, so there another one may be meant."""
     collections = {leaf.collection for leaf in plan.leaves}
     for name in keywords:
         if name in collections:
@@ -41,12 +41,14 @@ def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], expect
         needy = plan.config.learners[learner].optimizer.first_with("needs_loss")
         if needy and keywords.get("value") is None:
             raise ConfigError(f"{needy} (learner '{learner}') needs the loss. Pass `value=loss`, or call `step`.")
-    in_doubt = keywords.keys() - {*expected}
+    in_doubt = keywords.keys() - ({"value", "grad", "value_fn"} if may_be_chained else {"value"})
     for name in sorted(in_doubt and in_doubt - _used(plan, keywords)):
-        _complain(plan, name, collections)
+        if not may_be_chained:
+            _refuse_if_surely_wrong(plan, name, collections)
+        warnings.warn(f"No optimizer of this config uses the keyword '{name}', so it has no effect.", stacklevel=2)
 
 
-def _complain(plan: Plan, name: str, collections: set[str]) -> None:
+def _refuse_if_surely_wrong(plan: Plan, name: str, collections: set[str]) -> None:
     stages = [stage for learner in plan.owned for stage in plan.config.learners[learner].optimizer.walk()]
     arguments = {argument for stage in stages for argument in inspect.signature(stage.factory).parameters}
     if name in {"lr", "learning_rate", *arguments}:
@@ -59,7 +61,6 @@ def _complain(plan: Plan, name: str, collections: set[str]) -> None:
         raise TypeError(f"Unexpected keyword '{name}'. Did you mean state_updates={{'{collection}': ...}}?")
     if nearest(name, ["axis_name"], cutoff=0.85):
         raise TypeError(f"Unexpected keyword '{name}'. Did you mean 'axis_name'?")
-    warnings.warn(f"No optimizer of this config uses the keyword '{name}', so it has no effect.", stacklevel=2)
 
 
 def _used(plan: Plan, keywords: Mapping[str, Any]) -> frozenset[str]:

@@ -38,7 +38,7 @@ def warn_if_unnamed(axis_name: AxisName) -> None:
         warnings.warn(
             "`step` runs under `pmap` or `shard_map` without `axis_name`, so it does not average over the replicas. "
             f"Pass the name of the batch's axis (here: {listing(varying.manual_axes())}). If the replicas are meant to "
-            "be independent, or the loss does its own reduction, pass `axis_name=()`.",
+            "be independent, pass `axis_name=()`.",
             stacklevel=3,
         )
 

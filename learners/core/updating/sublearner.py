@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from learners.config.schema import Learner
 from learners.core import paths
-from learners.core.numerics import Condition, all_of, finite_where_changed, increment, widen
+from learners.core.numerics import Condition, all_of, finite_where_changed, increment, stays_finite, widen
 from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Context, Part, Update
 from learners.core.placing import arrays, offload
@@ -78,7 +78,8 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
     new = {}
     for part in parts:
         own = _widened(loaded[part.name], part.options.state_dtype) if part.name in loaded else state_of(part, state)
-        new[part.name], update = part.apply(own, update)
+        own, update = part.apply(own, update)
+        new[part.name] = _decaying(own, state_of(part, state)) if part.options.state_dtype == "float16" else own
     rounded, finite = arrays.store(update.new_weights, leaves), None
     if check:
         # The very values that are stored. Computed a second time, they might round differently.
@@ -86,7 +87,9 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
         rounded, computed = jax.lax.optimization_barrier((rounded, computed))
         new |= computed
         finite = jnp.all(
-            all_of(finite_where_changed((rounded, computed), (leaves, loaded)), averages.can_hold(plan, rounded))
+            all_of(
+                finite_where_changed(rounded, leaves), stays_finite(computed, loaded), averages.can_hold(plan, rounded)
+            )
         )
     fields = {name: own for name, own in new.items() if own is not None}
     stored = arrays.store(state._replace(updates=increment(state.updates), **fields), state)
@@ -95,3 +98,20 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
 
 def _widened(state: PyTree, stored_as: str | None) -> PyTree:
     return jax.tree.map(lambda x: widen(x) if x.dtype == stored_as else x, state) if stored_as else state
+
+
+def _decaying(new: PyTree, stored: PyTree) -> PyTree:
+    """Rounds float16's subnormals towards 0.
+
+    Rounded to nearest, a moment would stop decaying at 2e-7, while the second moment that it is divided by goes on.
+    """
+    spacing = 2.0**-24
+
+    def one(x: jax.Array, old: jax.Array) -> jax.Array:
+        return (
+            jnp.where(jnp.abs(x) < 2.0**-14, jnp.trunc(widen(x) / spacing) * spacing, x)
+            if old.dtype == jnp.float16
+            else x
+        )
+
+    return jax.tree.map(one, new, stored)
