@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Set before JAX loads. They keep an installed TPU runtime from looking for a cloud metadata server.
@@ -17,3 +18,5 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing makes millions of objects. At the default threshold, the collector would walk JAX's caches again and again.
+gc.set_threshold(100_000)

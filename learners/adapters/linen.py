@@ -3,85 +3,23 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
 
+from learners.adapters.packed import PackedMetrics
 from learners.core import paths
-from learners.core.numerics import is_inexact
 from learners.core.plan import FP8, PARAMS, PyTree
-from learners.core.updating import metrics as core_metrics
 from learners.core.updating import replicas
 from learners.core.updating.replicas import AxisName
-from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables import replication
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState, is_newly_placed
-
-_OWN_METRICS = 64
-_NAME_BYTES = 2048
-
-
-class _Packed(NamedTuple):
-    """Metrics in two arrays of fixed size.
-
-    A dict would gain the loss function's own metrics in the first step. That change of structure would cost a
-    second compilation, and break `scan`, `out_shardings` and restoring into a new TrainState.
-    """
-
-    values: jax.Array
-    """The learner's metrics in the plan's order, then the loss function's. `skipped` holds the reason."""
-    names: jax.Array | np.ndarray
-    """The loss function's names in UTF-8, each ended by a zero."""
-
-    @classmethod
-    def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
-        fixed = _fixed_names(state)
-        # The learner's derived metrics are integers. A float of such a name is the loss function's.
-        derived = {name for name in core_metrics.DERIVED if name in metrics and not is_inexact(metrics[name])}
-        own = sorted(metrics.keys() - {*fixed} - derived)
-        if "skip_reason" in derived:
-            metrics = {**metrics, "skipped": metrics["skip_reason"]}
-        text = "".join(f"{name}\0" for name in own).encode()
-        if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
-            raise ConfigError(
-                f"A TrainState holds up to {_OWN_METRICS} metrics of your own, named in {_NAME_BYTES} bytes. "
-                "`learner.step` returns any number."
-            )
-        values = jnp.array([metrics.get(name, 0) for name in (*fixed, *own)], jnp.float32)
-        return cls(
-            jnp.pad(values, (0, _OWN_METRICS - len(own))), np.frombuffer(text.ljust(_NAME_BYTES, b"\0"), np.uint8)
-        )
-
-    @classmethod
-    def blank(cls, state: LearnerState) -> Self:
-        """Zeros, derived from the step so as to lie on the same devices."""
-        zero = state.step * 0
-        return cls(*(jnp.zeros(x.shape, x.dtype) + zero.astype(x.dtype) for x in cls.of(state, {})))
-
-    def unpack(self, state: LearnerState) -> dict[str, Any]:
-        values, names = map(_as_read, self)
-        text = b"" if isinstance(names, jax.core.Tracer) else names.reshape(-1, _NAME_BYTES)[0].tobytes()
-        own = filter(None, text.decode().split("\0"))
-        stored = {name: values[..., index][()] for index, name in enumerate((*_fixed_names(state), *own))}
-        reason, total = stored["skipped"], _as_read(state.step) - _as_read(state.applied)
-        derived = {"skip_reason": reason, "total_skips": total.astype(np.float32)}
-        return derived | stored | {"skipped": (reason != 0).astype(np.float32)}
-
-
-def _as_read(array: ArrayLike) -> jax.Array | np.ndarray:
-    """On the host, unless it is traced."""
-    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
-
-
-def _fixed_names(state: LearnerState) -> list[str]:
-    return ["loss", *core_metrics.names(state.plan)]
 
 
 class TrainState(train_state.TrainState):
@@ -95,11 +33,12 @@ class TrainState(train_state.TrainState):
     opt_state: LearnerState  # type: ignore[assignment]
     collections: PyTree
     """The variables other than `params`."""
-    packed_metrics: _Packed
+    packed_metrics: PackedMetrics
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.replace = _replace_with_mirrors  # type: ignore[assignment, method-assign]  # Flax gives each subclass its own
+        # Flax gives each subclass a `replace` of its own.
+        cls.replace = _replace_with_mirrors  # type: ignore[assignment, method-assign]
 
     def __post_init__(self) -> None:
         if is_newly_placed(self.opt_state) and isinstance(self.collections, Mapping):
@@ -118,11 +57,14 @@ class TrainState(train_state.TrainState):
         """`shardings` is passed on to `learner.init`, and `fields` are a subclass's own."""
         state = learner.init(variables, shardings=shardings)
         made = cls(
-            apply_fn=apply_fn, tx=learner, packed_metrics=_Packed.blank(state), **_fields(variables, state), **fields
+            apply_fn=apply_fn,
+            tx=learner,
+            packed_metrics=PackedMetrics.blank(state),
+            **_fields(variables, state),
+            **fields,
         )
-        return dataclasses.replace(
-            made, **{name: _copied_into(fields[name], fields[name]) for name in _mirrors(made) if name in fields}
-        )
+        copies = {name: _copied_into(fields[name], fields[name]) for name in _mirrors(made) if name in fields}
+        return dataclasses.replace(made, **copies)
 
     @property
     def learner(self) -> CompositeLearner:
@@ -185,7 +127,7 @@ class TrainState(train_state.TrainState):
 
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
         """This TrainState around other variables and another learner state, such as from `reset` or `adopt`."""
-        return self.replace(**_fields(variables, state) | {"packed_metrics": _Packed.blank(state)} | fields)
+        return self.replace(**_fields(variables, state) | {"packed_metrics": PackedMetrics.blank(state)} | fields)
 
     def _sort(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         fields = {name: value for name, value in kwargs.items() if name in self.__dataclass_fields__}
@@ -200,9 +142,8 @@ class TrainState(train_state.TrainState):
         untouched: Mapping[str, PyTree],
     ) -> Self:
         """`untouched` are mirrors of collections that the step did not write."""
-        return self.with_state(variables, state, packed_metrics=_Packed.of(state, metrics), **untouched).replace(
-            **fields
-        )
+        stepped = self.with_state(variables, state, packed_metrics=PackedMetrics.of(state, metrics), **untouched)
+        return stepped.replace(**fields)
 
 
 def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def records(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_digits_reaches_97_percent(command, tmp_path):
     output = command("train digits --task digits --workdir run --tensorboard")
     last = records(tmp_path / "run")[-1]

@@ -9,10 +9,12 @@ import pytest
 from scripts.kill_and_resume import ROOT, check, finish, start
 
 
+@pytest.mark.slow
 def test_kills_and_signals_change_nothing(tmp_path):
     check(tmp_path, [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT])
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_one_resumes_on_another_mesh(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

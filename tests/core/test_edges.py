@@ -18,6 +18,7 @@ SHAPES = {"matrix": (4, 3), "no rows": (0, 4), "no columns": (4, 0), "scalar": (
 NO_SCALARS = {"muon", "sm3", "scale_by_sm3"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*makes the weights grow")
 @pytest.mark.parametrize("name", NAMES)
 @jax.numpy_rank_promotion("allow")

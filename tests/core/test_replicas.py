@@ -15,7 +15,6 @@ from tests.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, pa
 from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 WAYS = ["pmap", "shard_map", "unchecked shard_map", "vmap"]
-every_way = pytest.mark.parametrize("way", WAYS)
 
 
 def on_replicas(way, function, shared, batch, count=2):
@@ -71,7 +70,7 @@ DENSE = {"params": random_tree(kernel=(4, 2), bias=(2,))}
 ROWS = random_tree(1, x=(16, 4))["x"]
 
 
-@every_way
+@pytest.mark.parametrize("way", [*WAYS[:2], *(pytest.param(way, marks=pytest.mark.slow) for way in WAYS[2:])])
 @pytest.mark.parametrize(
     ("own", "count", "mask"),
     [

@@ -48,6 +48,11 @@ def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> li
             if not (text and text.isdecimal()):
                 _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
             layers[key] = int(text)
+    axis = scale.stack_axis
+    scaled = [leaf for leaf in leaves if leaf.learner and leaf.key in layers]
+    flat = [leaf.path for leaf in scaled if axis is not None and not -len(leaf.shape) <= axis < len(leaf.shape)]
+    if flat:
+        _refuse(config, [f"lr_scales[{index}].stack_axis: there is no axis {axis} in {listing(flat)}."])
     last = max(layers.values(), default=0)
     return [
         leaf._replace(scales=(*leaf.scales, (index, last - layers[leaf.key])))
@@ -105,10 +110,6 @@ def _selection_problems(plan: Plan) -> Iterator[str]:
         mine = [leaf for leaf in trainable if index in dict(leaf.scales)]
         if not mine and not scale.optional:
             yield f"lr_scales[{index}]: {misses(scale, trainable, 'trainable leaf')}"
-        axis = scale.stack_axis
-        flat = [x.path for x in mine if axis is not None and not -len(x.shape) <= axis < len(x.shape)]
-        if flat:
-            yield f"lr_scales[{index}].stack_axis: there is no axis {axis} in {listing(flat)}."
     for name, average in config.averages.items():
         if not plan.averaged[name] and not average.optional:
             yield f"averages.{name}: {misses(average, [x for x in plan.leaves if not x.frozen], 'leaf that changes')}"

@@ -1,7 +1,6 @@
 """Combines what the replicas under `pmap`, `shard_map` or a named `vmap` have each found in their share of a batch."""
 
 import warnings
-from collections.abc import Iterable
 from typing import TypeVar
 
 import jax
@@ -15,13 +14,15 @@ from learners.core.plan import FP8, RNGS, Flat, Key, Plan
 from learners.errors import ConfigError, listing
 
 T = TypeVar("T")
-AxisName = str | Iterable[str] | None
+AxisName = str | tuple[str, ...] | list[str] | None
 Axes = tuple[str, ...]
 
 
 def read(axis_name: AxisName) -> Axes:
+    if axis_name is None:
+        return ()
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    for axis in () if axis_name is None else axes:
+    for axis in axes:
         try:
             lax.axis_size(axis)
         except NameError:
@@ -29,7 +30,7 @@ def read(axis_name: AxisName) -> Axes:
                 f"axis_name: there is no axis {axis!r} here. Name an axis of the enclosing `pmap`, `shard_map` or "
                 "`vmap`. Under `jit` alone, a sharded batch needs no `axis_name`."
             ) from None
-    return () if axis_name is None else axes  # type: ignore[return-value]
+    return axes
 
 
 def warn_if_unnamed(axis_name: AxisName) -> None:
