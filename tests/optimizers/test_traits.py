@@ -11,27 +11,38 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.config import registry
 from tests.core.test_every_optimizer import NAMES, arguments
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, is_split_as, mesh_of, params, put, run, single
+from tests.helpers import (
+    ADAM,
+    SGD,
+    assert_close,
+    assert_identical,
+    is_split_as,
+    mesh_of,
+    params,
+    put,
+    random_tree,
+    run,
+    single,
+)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", [name for name in NAMES if not registry.traits_of(name).couples_leaves])
 @jax.numpy_rank_promotion("allow")
-def test_an_optimizer_is_as_independent_as_the_table_says():
-    """By the jaxpr: one leaf's gradient must not reach another's update, and no elementwise one may reduce."""
-    tree = {"a": jnp.ones((4, 3)), "b": jnp.ones((3, 3))}
-    for name in NAMES:
-        traits = registry.traits_of(name)
-        if traits.couples_leaves:
-            continue
-        tx = getattr(optax if hasattr(optax, name) else optax.contrib, name)(**arguments(name)[1])
-        extra = {"value": 1.0} if traits.needs_loss else {}
-        traced = jax.make_jaxpr(lambda g, tx=tx, extra=extra: tx.update(g, tx.init(tree), tree, **extra)[0])(tree)
-        reached = {id(traced.jaxpr.invars[0])}
-        for equation in traced.eqns:
-            if reached & set(map(id, equation.invars)):
-                reached |= set(map(id, equation.outvars))
-        assert id(traced.jaxpr.outvars[1]) not in reached or "cond" in str(traced), name
-        assert not traits.elementwise or not any(x in str(traced) for x in ("reduce_sum", "reduce_max", "dot_")), name
+def test_an_optimizer_is_as_independent_as_the_table_says(name):
+    traits, tree = registry.traits_of(name), random_tree(a=(4, 3), b=(3, 3))
+    tx = getattr(optax if hasattr(optax, name) else optax.contrib, name)(**arguments(name)[1])
+
+    def step(state, grads):
+        return tx.update(grads, state, tree, **({"value": 1.0} if traits.needs_loss else {}))[::-1]
+
+    train = jax.jit(lambda gradients: jax.lax.scan(step, tx.init(tree), gradients)[1])
+    gradients = random_tree(1, a=(3, 4, 3), b=(3, 3, 3))
+    before, after = train(gradients), train(gradients | {"a": gradients["a"].at[:, 0, 0].set(100)})
+    assert_identical(after["b"], before["b"])
+    if traits.elementwise:
+        assert_identical(after["a"].reshape(3, -1)[:, 1:], before["a"].reshape(3, -1)[:, 1:])
 
 
 class Preconditioner(NamedTuple):
