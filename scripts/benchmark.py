@@ -178,6 +178,7 @@ def checked():
 def td3():
     batches = td3_batches(200)
     sides = {"ours": our_td3(), "optax": optax_td3(branch=True), "optax, with a select": optax_td3(branch=False)}
+    sides["ours, without the skip"] = our_td3("skip.nonfinite=false")
 
     def scanned(side):
         init, step = side
@@ -191,7 +192,7 @@ def td3():
         return jax.tree.map(lambda *seeds: jnp.stack(seeds), *map(td3_networks, range(8)))
 
     alone = {name: scanned(side) for name, side in sides.items()}
-    compare("200 steps of TD3 in `scan`, width 64", alone, td3_networks, batches, 41)
+    compare("200 steps of TD3 in `scan`, width 64", alone, td3_networks, batches, 101)
     compare("The same for 8 seeds under `vmap`", {n: for_eight_seeds(x) for n, x in sides.items()}, eight, batches, 11)
 
 

@@ -49,8 +49,8 @@ def actor_loss(actor, critics, batch):
     return -jnp.mean(mlp(critics[0], batch["observation"], jnp.tanh(mlp(actor, batch["observation"]))))
 
 
-def our_td3():
-    overrides = [f"learners.{name}.optimizer.eps={EPS}" for name in ("actor", "critic")]
+def our_td3(*overrides):
+    overrides += tuple(f"learners.{name}.optimizer.eps={EPS}" for name in ("actor", "critic"))
     learner = learners.CompositeLearner(learners.load_config("td3", overrides))
 
     def step(carry, batch):
