@@ -5,6 +5,7 @@ Times are medians, with the quartiles in brackets. The `tpu` rows need the `tpu`
 """
 
 import functools
+import gc
 import os
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.cli.tasks import text
 from learners.tpu import compiler as tpu
+from scripts.checkpoints import peak_memory, side, trained, update
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import adam_groups, filled, optax_adam_groups, ours, peer, shapes, single, transformer
 
@@ -300,36 +302,33 @@ def tpu_muon():
 
 
 def checkpoints():
-    import orbax.checkpoint as ocp
-
     for layers in (2, 20):
-        learner, variables = adam_groups(True), {"params": filled(transformer(layers, 512))}
-        variables, state, _ = learner.update(variables, learner.init(variables), filled(variables["params"], 1))
-        arrays = {str(index): x for index, x in enumerate(jax.tree.leaves((variables, state)))}
-        seconds = {part: {"ours": [], "orbax": []} for part in ("loop blocked", "save", "restore")}
-        for _ in range(6):
-            with tempfile.TemporaryDirectory() as root, ocp.StandardCheckpointer() as orbax:
-                mine = learners.Checkpointer(f"{root}/ours", learner)
-                sides = {
-                    "ours": (
-                        functools.partial(mine.save, variables, state),
-                        mine.close,
-                        functools.partial(mine.restore, variables),
-                    ),
-                    "orbax": (
-                        functools.partial(orbax.save, f"{root}/orbax", arrays),
-                        orbax.wait_until_finished,
-                        functools.partial(orbax.restore, f"{root}/orbax", arrays),
-                    ),
-                }
-                for name, calls in sides.items():
-                    blocked, rest, restore = (x for (x,) in race(dict(enumerate(calls)), 1).values())
-                    for part, value in zip(seconds, (blocked, blocked + rest, restore), strict=True):
-                        seconds[part][name].append(value)
-        for part, sides in seconds.items():  # the first round compiles the checksums
+        run, grads = trained(layers)
+        size = f"Checkpoint of {sum(x.nbytes for x in jax.tree.leaves(run)) / 1e6:.0f} MB"
+        parts = ("loop blocked", "until the next update is done", "save", "restore")
+        seconds = {part: {"ours": [], "orbax": []} for part in parts}
+        for index in range(8):
+            for name in ("ours", "orbax")[:: (-1) ** index]:
+                with tempfile.TemporaryDirectory() as root:
+                    gc.collect()  # or one side may pay for the other's garbage
+                    own, times = side(name, root, run), [time.perf_counter()]
+                    own.save(run)
+                    times.append(time.perf_counter())
+                    run = jax.block_until_ready(update()(run, grads))
+                    times.append(time.perf_counter())
+                    own.wait()
+                    times.append(time.perf_counter())
+                    restore = race({name: own.restore}, 1)[name]
+                for part, value in zip(parts, [*(x - times[0] for x in times[1:]), *restore], strict=True):
+                    seconds[part][name].append(value)
+        for part, sides in seconds.items():
             first = {name: f"first time {1e3 * values[0]:.0f} ms" for name, values in sides.items()}
-            title = f"Checkpoint of {sum(x.nbytes for x in arrays.values()) / 1e6:.0f} MB: {part}"
-            show(title, {name: values[1:] for name, values in sides.items()}, first)
+            show(f"{size}: {part}", {name: values[1:] for name, values in sides.items()}, first)
+        print(f"\n{size}: rise in host memory")
+        with tempfile.TemporaryDirectory() as root:
+            for name in ("ours", "orbax"):
+                save, restore = (peak_memory(name, root, layers, restoring) / 1e6 for restoring in (False, True))
+                print(f"  {name:<24}save {save:.0f} MB, restore {restore:.0f} MB")
 
 
 ROWS = [

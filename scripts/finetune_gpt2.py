@@ -4,6 +4,7 @@ Needs the `finetune` extra, and downloads distilbert/distilgpt2 (350 MB) from Hu
 """
 
 import sys
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -76,6 +77,20 @@ def snapshot(model):
     return {"/".join(map(str, path)): np.asarray(x[...]).tobytes() for path, x in nnx.to_flat_state(nnx.state(model))}
 
 
+def checkpoint_sizes(model, optimizer):
+    """What the first save and the second add to the directory."""
+    sizes = [0]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        learners.Checkpointer(directory, optimizer.learner, frozen="once") as checkpointer,
+    ):
+        for step in (1, 2):
+            checkpointer.save(model, optimizer, step=step)
+            checkpointer.wait()
+            sizes.append(sum(path.stat().st_size for path in Path(directory).rglob("*") if path.is_file()))
+    return np.diff(sizes)
+
+
 def fine_tune(recipe, train, held_out):
     model, learner = pretrained(), learners.CompositeLearner(learners.load_config(recipe, CONFIGS[recipe]))
     optimizer, before, facts = learners.Optimizer(model, learner), snapshot(model), learner.explain(model).to_dict()
@@ -99,7 +114,11 @@ def fine_tune(recipe, train, held_out):
     print(f"  frozen leaves that are bit-identical: {same} of {len(frozen)}")
     full = jax.eval_shape(optax.adamw(1e-4).init, nnx.state(model, nnx.Not(nnx.LoRAParam)))
     ours, theirs = (sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) for tree in (optimizer.state, full))
-    print(f"  state: {ours / 1e6:.1f} MB, against {theirs / 1e6:.1f} MB for AdamW on the whole model", flush=True)
+    print(f"  state: {ours / 1e6:.1f} MB, against {theirs / 1e6:.1f} MB for AdamW on the whole model")
+    first, second = checkpoint_sizes(model, optimizer)
+    size = sum(map(len, after.values()))
+    print(f'  with frozen="once", the first checkpoint takes {first / 1e6:.1f} MB, and each later one', end=" ")
+    print(f"{second / 1e6:.1f} MB, or {second / size:.1%} of the model's {size / 1e6:.0f} MB", flush=True)
 
 
 def main(file=None):

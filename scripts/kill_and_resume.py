@@ -1,9 +1,12 @@
 """Kills `learners train` at random moments, and checks every resume: python -m scripts.kill_and_resume [KILLS]
 
-A run that is killed again and again must end with the checkpoint and the metrics of one that never was.
+A run that is killed again and again must end with the checkpoint and the metrics of one that never was. Its frozen
+weights are stored once. Half way it is rolled back and given another rate, and that command too is killed and repeated.
 """
 
+import functools
 import json
+import os
 import random
 import signal
 import subprocess
@@ -19,6 +22,13 @@ import numpy as np
 import learners
 
 ROOT = Path(__file__).parents[1]
+CONFIG = {
+    "rules": [{"match": "body/kernel", "update": "none"}, {"learner": "all"}],
+    "learners": {"all": {"optimizer": {"name": "adam", "learning_rate": 0.01}}},
+    "averages": {"ema": {"decay": 0.9}},
+}
+FORK = 2
+"""The step to roll back to."""
 
 
 def task():
@@ -46,9 +56,9 @@ def task():
     )
 
 
-def start(workdir, steps, *options):
-    command = [sys.executable, "-m", "learners", "train", "default", "--task", "scripts.kill_and_resume:task"]
-    command += ["--workdir", str(workdir), "--steps", str(steps), "--log-every", "1", *options]
+def start(workdir, steps, *options, config="default"):
+    command = [sys.executable, "-m", "learners", "train", config, "--task", "scripts.kill_and_resume:task"]
+    command += ["--workdir", os.fspath(workdir), "--steps", str(steps), "--log-every", "1", *options]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -67,29 +77,69 @@ def logged(workdir):
     return path.read_text().count("\n") if path.exists() else 0
 
 
+def kill(run, workdir, steps, number, rng, during_rollback=False):
+    done = logged(workdir)
+    target = (FORK if done == steps else done) + rng.randint(2, 5)  # a whole record is about to be cut short
+
+    def is_time():
+        # The copy of the record is a rollback's first act, so the kill falls among its renames.
+        return (
+            (workdir / "metrics.rolled-back.jsonl").exists() if during_rollback else target <= logged(workdir) < steps
+        )
+
+    process = run("--save-every", "1", "--keep", "1")
+    while process.poll() is None and not is_time():
+        time.sleep(0.001)
+    time.sleep(rng.uniform(0, 0.002 if during_rollback else 0.1))
+    process.send_signal(number)
+    finish(process, -number if number == signal.SIGKILL else 128 + number)
+    left = sorted(path.name for path in (workdir / "checkpoints").iterdir() if not path.name.startswith("."))
+    print(f"{number.name} after step {logged(workdir)}, leaving {left}", flush=True)
+
+
+def contents(workdir, step):
+    """The manifest holds a checksum of every array. Where the frozen ones lie depends on when the kills fell."""
+    manifest = json.loads((workdir / f"checkpoints/{step}/manifest/metadata").read_text())
+    return [{**array, "folder": bool(array["folder"])} for array in manifest["arrays"]], manifest["metrics"]
+
+
 def check(root, signals, seed=0):
-    rng, steps, killed, whole = random.Random(seed), 12 * (len(signals) + 1), root / "killed", root / "whole"
-    reference = start(whole, steps)
-    for number in signals:
-        target = logged(killed) + rng.randint(2, 5)
-        process = start(killed, steps, "--save-every", "1", "--keep", "1")
-        while process.poll() is None and logged(killed) < target:
-            time.sleep(0.005)
-        time.sleep(rng.uniform(0, 0.1))
-        process.send_signal(number)
-        finish(process, -number if number == signal.SIGKILL else 128 + number)
-        left = sorted(path.name for path in (killed / "checkpoints").iterdir())
-        print(f"{number.name} after step {logged(killed)}, leaving {left}", flush=True)
-    assert "Resuming" in finish(start(killed, steps))
+    rng, killed, whole, config = random.Random(seed), root / "killed", root / "whole", root / "config.json"
+    config.write_text(json.dumps(CONFIG))
+    before, after = signals[: len(signals) // 2], signals[len(signals) // 2 :]
+    steps = 12 * (len(after) + 2)
+
+    def command(workdir, steps, *options):
+        return functools.partial(start, workdir, steps, "--frozen", "once", *options, config=str(config))
+
+    for process in [command(workdir, FORK, "--keep-every", str(FORK))() for workdir in (killed, whole)]:
+        finish(process)
+    new_rate = "learners.all.optimizer.learning_rate=0.003"
+    reference = command(whole, steps, new_rate)()
+    for number in before:
+        kill(command(killed, steps), killed, steps, number, rng)
+    finish(command(killed, steps)())
+    old_end = contents(killed, steps)
+
+    rollback = command(killed, steps, new_rate, "--from-step", str(FORK))
+    kill(rollback, killed, steps, after[0], rng, during_rollback=True)
+    for number in after[1:]:
+        kill(rollback, killed, steps, number, rng)
+    assert "Resuming" in finish(rollback())
     finish(reference)
 
     assert (killed / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
-    ours, theirs = (json.loads((run / f"checkpoints/{steps}/manifest/metadata").read_text()) for run in (killed, whole))
-    assert ours == theirs  # they hold a checksum of every array
+    assert contents(killed, steps) == contents(whole, steps) != old_end
+    assert contents(killed, f"{steps}.rolled-back") == old_end
+    assert not list((killed / "checkpoints").glob("*.rolled-back.*")), "it was rolled back twice"
+    assert len(list((killed / "checkpoints").glob("frozen-*"))) == 1
+    like = jax.eval_shape(task().init, jax.random.key(0))
+    ours, theirs = (jax.tree.leaves(learners.load_variables(run / "checkpoints", like)) for run in (killed, whole))
+    assert all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
 if __name__ == "__main__":
     kills = int(sys.argv[1]) if len(sys.argv) > 1 else 20
     with tempfile.TemporaryDirectory() as directory:
         check(Path(directory), [signal.SIGKILL] * kills)
-    print(f"After {kills} kills, the checkpoint and metrics.jsonl equal those of an uninterrupted run.")
+    print(f"After {kills} kills and a rollback, the checkpoint and metrics.jsonl equal those of an unbroken run.")

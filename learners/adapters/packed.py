@@ -51,8 +51,8 @@ class PackedMetrics(NamedTuple):
     @classmethod
     def blank(cls, state: LearnerState) -> Self:
         """Zeros, derived from the step so as to lie on the same devices."""
-        zero = state.step * 0
-        return cls(*(jnp.zeros(x.shape, x.dtype) + zero.astype(x.dtype) for x in cls.of(state, {})))
+        zero = jnp.expand_dims(state.step * 0, -1)  # the step has axes if the state is batched
+        return cls(*(jnp.repeat(zero.astype(x.dtype), x.size, axis=-1) for x in cls.of(state, {})))
 
     def unpack(self, state: LearnerState) -> dict[str, Any]:
         values, names = map(_as_read, self)

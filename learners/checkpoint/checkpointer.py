@@ -1,27 +1,33 @@
 """Saving and restoring a run."""
 
+import contextlib
 import dataclasses
-import json
-from typing import Any, Self
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
 
-import jax
-import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.checkpoint.migration import FIELDS, Migration, variable_slot
+from learners.checkpoint import arguments, snapshot
+from learners.checkpoint import extra as extras
+from learners.checkpoint.checksums import checksums
+from learners.checkpoint.line import Line, Lines
+from learners.checkpoint.manifest import Manifest
+from learners.checkpoint.migration import FIELDS, Migration, migrate_once
 from learners.checkpoint.report import MigrationReport
-from learners.checkpoint.store import Directory, Store
+from learners.checkpoint.storage import hosts, retention, sharing
+from learners.checkpoint.storage.files import Directory
+from learners.checkpoint.storage.store import Found, Store
+from learners.checkpoint.storage.writer import Writer
 from learners.checkpoint.stored import Renames
-from learners.core.plan import Flat, PyTree, label
-from learners.core.planning import blueprint
-from learners.errors import CheckpointError, listing
+from learners.checkpoint.target import Target
+from learners.core.plan import Flat, PyTree
+from learners.errors import CheckpointError, listing, nearest
 from learners.learner import CompositeLearner
-from learners.variables import replication
-from learners.variables.binding import Binding, bind
-from learners.variables.containers import Variables, as_array, type_of
-from learners.variables.state import LearnerState, assemble
+from learners.variables.state import LearnerState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,23 +37,64 @@ class Restored:
     variables: PyTree
     state: LearnerState
     extra: Any
-    """The JSON data that was saved with the step."""
+    """What was saved as `extra`."""
     report: MigrationReport
     train_state: TrainState | None = None
     """If a TrainState was given: that one with everything restored."""
+    step: int = 0
+    """The number under which it was saved."""
+
+
+class _Loaded(NamedTuple):
+    manifest: Manifest
+    migration: Migration
+    not_repeated: list[str]
+    variables: PyTree
+    leaves: Flat
+    state: LearnerState
+    extra: Any
 
 
 class Checkpointer:
-    """Keeps the last `keep` steps of a run in a directory, or all of them if `keep` is None.
+    """Saves the steps of a run into a directory, on a disk or on Cloud Storage, and restores them.
 
-    Use it in a `with` block, or call `close`: that waits for the last save, and raises if it failed.
-    With several hosts, all make the same calls.
+    Use it in a `with` block, or call `close`: that waits for the last save, and raises if it failed. From its first
+    save until then, no other process can write there. With several hosts, all make the same calls.
+
+    Args:
+        keep: how many of the last steps to keep, or None for all.
+        keep_every: steps whose number is a multiple of this stay for good.
+        keep_best: the name of one of `save`'s metrics. The step with the lowest value stays, or with `max:` before
+            the name, that with the highest.
+        frozen: "once" stores frozen weights apart from the steps, and again only if they change.
+        timeout: the seconds after which a save counts as failed.
     """
 
-    def __init__(self, directory: Directory, learner: CompositeLearner, *, keep: int | None = 3) -> None:
-        if keep is not None and keep < 1:
-            raise CheckpointError(f"`keep` must be at least 1, or None to keep every step; got {keep}.")
-        self._store, self._learner, self._keep = Store(directory), learner, keep
+    def __init__(
+        self,
+        directory: Directory,
+        learner: CompositeLearner,
+        *,
+        keep: int | None = 3,
+        keep_every: int | None = None,
+        keep_best: str | None = None,
+        frozen: Literal["each_step", "once"] = "each_step",
+        timeout: float = 1200,
+    ) -> None:
+        if not isinstance(learner, CompositeLearner):
+            raise arguments.WrongType(
+                f"`learner` must be a CompositeLearner, made from a config; got a {type(learner).__name__}."
+            )
+        if frozen not in ("each_step", "once"):
+            raise CheckpointError(f"`frozen` must be 'each_step' or 'once'; got {frozen!r}.")
+        self._retention = retention.Retention(
+            arguments.count("keep", keep, least=1),
+            arguments.count("keep_every", keep_every, least=1),
+            arguments.metric_name("keep_best", keep_best),
+        )
+        self._learner, self._frozen, self._store = learner, frozen, Store(directory)
+        self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
+        self._lines = Lines(self._store.directory)
 
     def __enter__(self) -> Self:
         return self
@@ -65,35 +112,86 @@ class Checkpointer:
     def latest_step(self) -> int | None:
         return max(self.steps, default=None)
 
+    @property
+    def best_step(self) -> int | None:
+        """The best step by `keep_best`. None without `keep_best`, or if no step has that metric."""
+        steps = self.steps if self._retention.best else []
+        return hosts.on_first(lambda: self._retention.best_of(retention.readable(self._store, steps)))
+
     def wait(self) -> None:
-        """Waits until the last save is on disk, and raises CheckpointError if it failed."""
-        self._store.wait()
+        """Waits until the last save is stored, and raises CheckpointError if it failed."""
+        self._writer.wait()
 
     def close(self) -> None:
-        self._store.close()
+        self._writer.close()
 
-    def save(self, variables: PyTree, state: LearnerState | Optimizer | None = None, *, extra: Any = None) -> None:
-        """Saves `(variables, state)`, a TrainState, or `(model, optimizer)`, under the state's step.
+    def save(
+        self,
+        variables: PyTree,
+        state: LearnerState | Optimizer | None = None,
+        *,
+        extra: Any = None,
+        metrics: Mapping[str, ArrayLike] | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Saves `(variables, state)`, a TrainState, or `(model, optimizer)`.
 
         It returns once the arrays are copied to the host, so they may be donated at once, and writes in the
-        background. `extra` is any JSON data, such as the position in a data set.
+        background. After restoring an older step, it is a rollback: the steps after that one are set aside.
+
+        Args:
+            extra: JSON data and arrays, such as the position in a data set, or a PRNG key.
+            metrics: numbers for `keep_best`. Saving the same step again adds to them.
+            step: the number to save under, by default the state's step.
         """
-        fields: Flat = {}
-        if isinstance(variables, TrainState):
-            variables, state, fields = variables.variables, variables.opt_state, _fields_of(variables).leaves
-        elif isinstance(state, Optimizer):
-            variables, state = state.view(variables).variables, state.state
-        if not isinstance(state, LearnerState):
-            raise TypeError("Call save(variables, state), save(train_state) or save(model, optimizer).")
-        view = Variables(variables)
-        view.check(state.plan)
-        replication.check_arrays(state.plan, state, view.leaves)
-        entries = blueprint.of(state.plan).entries
-        arrays = {variable_slot(state.plan, key): as_array(value) for key, value in (view.leaves | fields).items()}
-        arrays |= {e.slot: as_array(x) for e, x in zip(entries, jax.tree.leaves(state), strict=True)}
-        if state.step.shape:
-            raise CheckpointError("This state is batched, as by `vmap`. Save each member into a directory of its own.")
-        self._store.write(int(state.step), self._learner.config.to_dict(), _as_json(extra), arrays, self._keep)
+        step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
+        self._check_spelling(scores)
+        data, extra_arrays, places = extras.split(extra)
+        run = snapshot.take(variables, state, extra_arrays)
+        step = run.step if step is None else step
+        config, is_milestone = self._learner.config.to_dict(), self._retention.is_milestone(step)
+
+        self._writer.lock()
+        self._writer.check_free(step)
+        steps = self._store.steps()
+        line = self._lines.continued_by(step, steps)
+        manifest = Manifest(step, config, data, run.records, places, scores, is_milestone, line.renames)
+        damaged, abandoned = line.left_behind(steps)
+        remaining = [other for other in steps if other not in damaged + abandoned]
+        if step in remaining:
+            self._save_again(manifest, run)
+        self._writer.set_aside(damaged, "damaged")
+        self._writer.set_aside(abandoned, "rolled-back")
+        self._lines.settle(line)
+        if step in remaining:
+            return
+        later = [other for other in remaining if other > step]
+        if later:
+            warnings.warn(
+                f"{self._store.directory} holds later steps ({listing(later)}), so a restart will not resume step "
+                f"{step}. To roll back, restore an earlier step before you save. A new run needs its own directory.",
+                stacklevel=2,
+            )
+        self._writer.save(manifest, run.values, run.frozen if self._frozen == "once" else (), self._retention)
+
+    def _check_spelling(self, scores: Mapping[str, object]) -> None:
+        metric = self._retention.metric
+        near = nearest(metric, scores, cutoff=0.8) if metric and metric not in scores else None
+        if near:
+            warnings.warn(f"`keep_best` names '{metric}', which `metrics` lacks. Did you mean '{near}'?", stacklevel=3)
+
+    def _save_again(self, manifest: Manifest, run: snapshot.Snapshot) -> None:
+        """The stored step of this number must hold the same. It is given any new metrics."""
+        sums = checksums(run.values)
+        records = tuple(record._replace(checksum=x) for record, x in zip(run.records, sums, strict=True))
+        stored = self._store.manifest(manifest.step)
+        if not hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records))):
+            raise CheckpointError(
+                f"{self._store.path(manifest.step)} already holds another state, and a step is never overwritten. "
+                "Save into another directory, or restore an earlier step to roll back."
+            )
+        if hosts.on_first(lambda: not manifest.metrics.items() <= stored.metrics.items()):
+            self._writer.replace_manifest(dataclasses.replace(stored, metrics=stored.metrics | manifest.metrics))
 
     def restore(
         self,
@@ -104,17 +202,21 @@ class Checkpointer:
         rename: Renames | None = None,
         optimizer: Optimizer | None = None,
     ) -> Restored:
-        """Restores a step, by default the newest sound one.
+        """Restores a step, by default the newest sound one. The next `save` goes on from it.
 
         Args:
             variables_like: gives the structure and the shardings, and may be abstract. It is variables, a TrainState
                 (see `Restored.train_state`), or an NNX model, which with its `optimizer` is restored in place.
             migrate: accepts a changed model or config, keeping all state that still has a meaning. New leaves take
                 their values from `variables_like`. `Restored.report` says what happened.
-            rename: maps regexes for stored paths to new paths, or to None to discard them. Needs `migrate`.
+            rename: maps regexes for stored paths to new paths, or to None to discard them. Needs `migrate`. A step
+                that was saved after the same `rename` is not renamed again.
         """
-        if step is not None and not isinstance(step, int | np.integer | jax.Array):
+        if isinstance(step, Optimizer):
             raise TypeError("`step` must be a number. Restore an NNX model with restore(model, optimizer=optimizer).")
+        step = arguments.count("step", step, least=0)
+        if rename is not None and not isinstance(rename, Mapping):
+            raise arguments.WrongType(f"`rename` must map regexes to new paths; got a {type(rename).__name__}.")
         if rename and not migrate:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
         self.wait()
@@ -123,27 +225,11 @@ class Checkpointer:
         if isinstance(variables_like, nnx.Module):
             model = optimizer.view(variables_like) if optimizer else ModelView(variables_like)
             like = model.variables
-        binding, fields = bind(self._learner.config, like), _fields_of(train_state)
+        fields = snapshot.fields_of(train_state)
 
-        def load(step: int) -> tuple[Flat, LearnerState, Any, MigrationReport]:
-            manifest = self._store.manifest(step)
-            migration = Migration(
-                manifest.records, binding.plan, binding.variables.leaves | fields.leaves, rename or {}
-            )
-            if migration.report.changed and not migrate:
-                raise CheckpointError(
-                    f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
-                    f"(`--migrate` in `learners train`) would do this:\n{migration.report}"
-                )
-            leaves, state = self._load(
-                step, migration, dataclasses.replace(binding, plan=migration.plan), fields.leaves
-            )
-            return leaves, state, manifest.extra, migration.report
-
-        leaves, state, extra, report = self._store.newest_sound(
-            step if step is None else int(step), load, set_aside=True
-        )
-        variables = binding.variables.rebuild(leaves)
+        found = self._store.find(step, lambda step: self._load(step, like, fields.leaves, migrate, rename or {}))
+        self._note(found, rename or {})
+        _, migration, _, variables, leaves, state, extra = found.result
         if model:
             model.write(variables)
         if optimizer:
@@ -151,64 +237,39 @@ class Checkpointer:
             optimizer.sync(variables_like)
         if train_state:
             train_state = train_state.with_state(variables, state, **fields.rebuild(leaves)[FIELDS])
-        return Restored(variables, state, extra, report, train_state)
+        return Restored(variables, state, extra, migration.report, train_state, found.step)
 
-    def _load(self, step: int, migration: Migration, binding: Binding, fields: Flat) -> tuple[Flat, LearnerState]:
-        like, entries = binding.variables.leaves | fields, blueprint.of(binding.plan).entries
-        shardings = binding.variable_shardings() | {key: binding.sharding_for(x) for key, x in fields.items()}
-        slots = {key: variable_slot(binding.plan, key) for key in like}
-        targets = {slots[key]: (type_of(value)[1], shardings[key]) for key, value in like.items()}
-        targets |= {e.slot: (e.dtype, e.sharding(binding.replicated)) for e in entries}
+    def _load(self, step: int, like: PyTree, fields: Flat, migrate: bool, rename: Renames) -> _Loaded:
+        manifest = self._store.manifest(step)
+        target = Target(self._learner.config, like, fields, manifest.records)
+        migration, not_repeated = migrate_once(manifest, target.plan, target.types, rename)
+        if migration.report.changed and not migrate:
+            raise CheckpointError(
+                f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
+                f"(`--migrate` in `learners train`) would do this:\n{migration.report}"
+            )
+        requests = target.requests(migration)
+        arrays = self._store.read(step, requests + extras.requests(manifest, target.replicated))
+        leaves, state = target.fill(migration, arrays[: len(requests)])
+        extra = extras.join(manifest, arrays[len(requests) :])
+        return _Loaded(manifest, migration, not_repeated, target.variables.rebuild(leaves), leaves, state, extra)
 
-        new = {key: value for key, value in like.items() if slots[key] not in migration.sources}
-        abstract = [label(key) for key, value in new.items() if isinstance(value, jax.ShapeDtypeStruct)]
-        if abstract:
-            raise CheckpointError(f"The checkpoint lacks {listing(abstract)}. Give real values in `variables_like`.")
-        requests = [(record, *targets[slot]) for slot, record in migration.sources.items()]
-        arrays = dict(zip(migration.sources, self._store.read(step, requests), strict=True))
-        leaves = {key: jax.device_put(new[key], shardings[key]) if key in new else arrays[slots[key]] for key in like}
-
-        missing = tuple(index for index, entry in enumerate(entries) if entry.slot not in arrays)
-        if missing:
-            fresh = _copying(binding).first_values(missing, leaves)
-            arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
-        return leaves, assemble(binding.plan, (arrays[entry.slot] for entry in entries))
-
-
-def _copying(binding: Binding) -> Binding:
-    """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
-    config = binding.plan.config
-    averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
-    plan = dataclasses.replace(binding.plan, config=config.model_copy(update={"averages": averages}))
-    return dataclasses.replace(binding, plan=plan)
-
-
-def _fields_of(train_state: TrainState | None) -> Variables:
-    """The array fields that a subclass of TrainState adds."""
-    fields = dataclasses.fields(train_state) if train_state else ()
-    own = [
-        f.name for f in fields if f.name not in TrainState.__dataclass_fields__ and f.metadata.get("pytree_node", True)
-    ]
-    return Variables({FIELDS: {name: getattr(train_state, name) for name in own}}, "TrainState")
-
-
-def _as_json(extra: Any) -> Any:
-    def scalar(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
-            return value.item()
-        raise TypeError(f"it holds a {type(value).__name__}")
-
-    def check_keys(node: Any) -> None:
-        if isinstance(node, dict):
-            for key in node:
-                if not isinstance(key, str):
-                    raise TypeError(f"the key {key!r} would come back as text")
-            node = list(node.values())
-        for child in node if isinstance(node, list | tuple) else ():
-            check_keys(child)
-
-    try:
-        check_keys(extra)
-        return json.loads(json.dumps(extra, default=scalar))
-    except TypeError as error:
-        raise CheckpointError(f"`extra` must be JSON data, but {error}. Put arrays into the variables.") from None
+    def _note(self, found: Found[_Loaded], rename: Renames) -> None:
+        """Tells the user and the next save what a restore has found."""
+        manifest, migration, not_repeated, *_ = found.result
+        names = self._writer.set_aside_if_alone(found.damaged, "damaged") if found.damaged else []
+        moved = dict(zip(sorted(found.damaged), names, strict=False))
+        for step, cause in found.damaged.items():
+            where = f" It is set aside as {moved[step]}." if step in moved else ""
+            warnings.warn(f"{cause}{where} Falling back to step {found.step}.", RuntimeWarning, stacklevel=3)
+        if not_repeated:
+            warnings.warn(
+                f"rename: {listing(map(repr, not_repeated))} was applied before step {found.step} was saved, "
+                "so it is not applied again. To repeat it on purpose, spell the regex another way.",
+                stacklevel=3,
+            )
+        renames = [[pattern, new] for pattern, new in rename.items()] or manifest.renames
+        later = [step for step in found.later if step not in moved]
+        self._lines.restored(Line(renames, found.step, later, [step for step in found.damaged if step not in moved]))
+        with contextlib.suppress(OSError):
+            sharing.vouch_for(self._store.files, migration.sources.values())

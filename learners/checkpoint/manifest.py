@@ -1,23 +1,26 @@
-"""The JSON document that gives each stored array its meaning. docs/checkpoints.md describes the format."""
+"""The JSON document that gives each stored array its meaning. docs/checkpoint-format.md describes the format."""
 
+import dataclasses
 import hashlib
 import json
 import math
+import re
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from learners.checkpoint.faults import Damaged
 from learners.core.plan import Shape
 from learners.core.slots import Slot
 from learners.errors import CheckpointError
 
-FORMAT_VERSION = 1
-
-
-class Damaged(CheckpointError):
-    """A step's files are not what was written."""
+FORMAT_VERSION = 2
+EXTRA = "extra"
+"""The kind of slot for an array of the user's `extra`."""
+SHARED_FOLDER = re.compile(r"frozen-\d+(\.\d+)?")
+"""The name of a folder of frozen weights that several steps refer to."""
 
 
 class Record(NamedTuple):
@@ -29,10 +32,14 @@ class Record(NamedTuple):
     prng: str | None
     """The implementation behind typed PRNG keys, which are stored as their uint32 data."""
     checksum: int
+    batch: Shape = ()
+    """The leading axes that `vmap` added, which `shape` leaves out."""
+    folder: str | None = None
+    """The shared folder that holds it, if its step does not."""
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.batch + self.shape)
 
     @property
     def type(self) -> np.dtype:
@@ -42,22 +49,45 @@ class Record(NamedTuple):
     def bytes(self) -> int:
         return int(self.size * self.type.itemsize)
 
+    @property
+    def content(self) -> "Record":
+        """Without the place where it is stored."""
+        return self._replace(array="", folder=None)
 
-class Manifest(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
     step: int
     config: dict[str, Any]
     """For people to read. Restoring never builds anything from it."""
     extra: Any
-    records: tuple[Record, ...]
+    arrays: tuple[Record, ...]
+    extra_arrays: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """Where in `extra` each record of that kind belongs."""
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    milestone: bool = False
+    renames: list[list[str | None]] = dataclasses.field(default_factory=list)
+    """The last `rename` that the run went through, as pairs."""
+    format_version: int = FORMAT_VERSION
 
-    def to_json(self) -> dict[str, Any]:
-        arrays = [{**record._asdict(), "slot": record.slot._asdict()} for record in self.records]
-        body = {"format_version": FORMAT_VERSION, "step": self.step, "config": self.config, "extra": self.extra}
-        body = json.loads(json.dumps(body | {"arrays": arrays}))
-        return {**body, "sha256": _digest(body)}
+    @property
+    def records(self) -> list[Record]:
+        """Those of the variables and the state."""
+        return [record for record in self.arrays if record.slot.kind != EXTRA]
+
+    def holds_the_same_as(self, other: "Manifest") -> bool:
+        def content(manifest: Manifest) -> tuple[set[Record], str]:
+            return {record.content for record in manifest.arrays}, json.dumps(manifest.extra, sort_keys=True)
+
+        return content(self) == content(other)
+
+    def to_json(self) -> str:
+        arrays = [{**record._asdict(), "slot": record.slot._asdict()} for record in self.arrays]
+        body = json.loads(json.dumps({"format_version": None} | vars(self) | {"arrays": arrays}))
+        return json.dumps({**body, "sha256": _digest(body)})
 
     @classmethod
-    def from_json(cls, text: bytes, where: str) -> Self:
+    def from_json(cls, text: str, where: str) -> Self:
         try:
             body = json.loads(text)
             version = body["format_version"]
@@ -68,14 +98,17 @@ class Manifest(NamedTuple):
                 )
             if body.pop("sha256") != _digest(body):
                 raise Damaged(f"{where} is damaged: its manifest does not match its checksum.")
-            return cls(body["step"], body["config"], body["extra"], tuple(map(_record, body["arrays"])))
-        except (ValueError, KeyError, TypeError) as error:
+            return cls(**body | {"arrays": tuple(map(_record, body["arrays"]))})
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(f"{where} is damaged: its manifest cannot be read ({error}).") from None
 
 
 def _record(raw: dict[str, Any]) -> Record:
+    record = Record(**raw)
+    if record.folder is not None and not SHARED_FOLDER.fullmatch(record.folder):
+        raise ValueError(f"{record.folder!r} is no folder of frozen weights")
     slot = Slot(**raw["slot"] | {"leaf": raw["slot"]["leaf"] and tuple(raw["slot"]["leaf"])})
-    return Record(**raw)._replace(slot=slot, shape=tuple(raw["shape"]))
+    return record._replace(slot=slot, shape=tuple(record.shape), batch=tuple(record.batch))
 
 
 def _digest(body: dict[str, Any]) -> str:

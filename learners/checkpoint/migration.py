@@ -1,5 +1,6 @@
 """Matches what a checkpoint holds with what a plan calls for, by meaning. Reads the manifest alone."""
 
+import contextlib
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from learners.checkpoint import cohorts
-from learners.checkpoint.manifest import Record
+from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.report import MigrationReport
-from learners.checkpoint.stored import Renames, Stored, conflict
+from learners.checkpoint.stored import Renames, Stored, conflict, matches_any
 from learners.core.parts import describe, parts_of
 from learners.core.parts.optimizer import Optimizer, algorithms
 from learners.core.plan import RNGS, Cohorts, Key, Plan, label
@@ -187,6 +188,22 @@ class Migration:
         unused = (record.slot for record in records if record not in self._used)
         report.dropped += [describe(slot) for slot in unused if _collection(slot) not in not_asked_for]
         return report
+
+
+def migrate_once(
+    manifest: Manifest, plan: Plan, like: Mapping[Key, Value], renames: Renames
+) -> tuple[Migration, list[str]]:
+    """Leaves out the renames that the step has been through, since a preempted job is started again as it was.
+
+    Also returns those of them that would have changed something.
+    """
+    done = [pattern for pattern, new in renames.items() if [pattern, new] in manifest.renames]
+    if done:
+        with contextlib.suppress(CheckpointError):  # a leaf has changed its shape again, so the rename is meant
+            rest = {pattern: new for pattern, new in renames.items() if pattern not in done}
+            migration = Migration(manifest.records, plan, like, rest)
+            return migration, [pattern for pattern in done if matches_any(pattern, manifest.records)]
+    return Migration(manifest.records, plan, like, renames), []
 
 
 def _collection(slot: Slot) -> str | None:

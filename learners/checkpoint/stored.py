@@ -53,6 +53,10 @@ def conflict(record: Record, shape: Shape, dtype: np.dtype) -> str | None:
     return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
 
 
+def matches_any(pattern: str, records: Sequence[Record]) -> bool:
+    return any(patterns.fullmatch(pattern, record.slot.leaf[1]) for record in records if record.slot.leaf)
+
+
 def _unowned(slot: Slot) -> Slot:
     return slot._replace(owner="", cohort=0)
 

@@ -8,9 +8,11 @@ import jax
 from flax import nnx
 
 from learners.adapters.nnx import ModelView
+from learners.checkpoint import arguments
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.migration import FIELDS
-from learners.checkpoint.store import Directory, Store
+from learners.checkpoint.storage.files import Directory
+from learners.checkpoint.storage.store import Request, Store
 from learners.checkpoint.stored import Stored, conflict
 from learners.config.load import load_config
 from learners.core import parts
@@ -46,7 +48,7 @@ def load_variables(
     """
     if average is not None and slow:
         raise CheckpointError("Ask for either an average or the slow weights.")
-    store = Store(directory)
+    store, step = Store(directory), arguments.count("step", step, least=0)
     model = ModelView(variables_like) if isinstance(variables_like, nnx.Module) else None
     binding = bind(load_config({"rules": [{"update": "none"}]}), model.variables if model else variables_like)
     like, shardings = binding.variables.leaves, binding.variable_shardings()
@@ -55,7 +57,7 @@ def load_variables(
         sources = _sources(store.manifest(step), like, average, slow)
         dtypes = {key: type_of(like[key])[1] for key in sources}
         requests = [
-            (
+            Request(
                 record,
                 record.type if source.compute else dtypes[key],
                 shardings[key] if record.slot.leaf else binding.replicated,
@@ -66,10 +68,15 @@ def load_variables(
         arrays, leaves = iter(store.read(step, requests)), {}
         for key, (records, compute) in sources.items():
             own = [next(arrays) for _ in records]
-            leaves[key] = compute(*map(widen, own)).astype(dtypes[key]) if compute else own[0]
+            if compute is None:
+                leaves[key] = own[0]
+                continue
+            for _ in records[0].batch:
+                compute = jax.vmap(compute)
+            leaves[key] = compute(*map(widen, own)).astype(dtypes[key])
         return leaves
 
-    variables = binding.variables.rebuild(store.newest_sound(step, load, set_aside=False))
+    variables = binding.variables.rebuild(store.read_only(step, load))
     return model.merge(variables) if model else variables
 
 
@@ -96,9 +103,10 @@ def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record
         record, (shape, dtype) = stored.variable(key), type_of(value)
         if record is None:
             problems += [] if key[0] == RNGS else [f"{label(key)}: not in the checkpoint"]
-        elif (record.shape, record.dtype) != (shape, str(dtype)):
+        elif (record.batch + record.shape, record.dtype) != (shape, str(dtype)):
+            whole = record._replace(shape=record.batch + record.shape)
             cast = f"stored as {record.dtype}, not {dtype}. Cast it after loading."
-            problems.append(f"{label(key)}: {conflict(record, shape, dtype) or cast}")
+            problems.append(f"{label(key)}: {conflict(whole, shape, dtype) or cast}")
         else:
             records[key] = record
     if problems:
@@ -107,10 +115,10 @@ def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record
 
 
 def stored_shapes(directory: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-    """The newest step's variables, as shapes."""
+    """The newest step's variables, as shapes. Of a batched run, one member's."""
     store = Store(directory)
     shapes: dict[str, dict[str, jax.ShapeDtypeStruct]] = defaultdict(dict)
-    for record in store.newest_sound(None, store.manifest, set_aside=False).records:
+    for record in store.read_only(None, store.manifest).records:
         if record.slot.is_variable and record.slot.leaf and record.slot.leaf[0] not in (RNGS, FIELDS):
             shapes[record.slot.leaf[0]][record.slot.leaf[1]] = jax.ShapeDtypeStruct(record.shape, record.type)
     return dict(shapes)

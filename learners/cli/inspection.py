@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.store import Store
+from learners.checkpoint.storage.store import SET_ASIDE, Store
 from learners.errors import CheckpointError
 from learners.reports import render
 from learners.reports.render import Document, Table, size
@@ -57,11 +57,11 @@ class Inspection(render.Report):
 
 def inspect(directory: str) -> Inspection:
     store = Store(directory)
-    newest = store.newest_sound(None, store.manifest, set_aside=False)
+    newest = store.read_only(None, store.manifest)
     return Inspection(
-        directory=str(store.directory),
+        directory=store.directory,
         steps=[_step(store, step) for step in store.steps()],
-        set_aside=sorted(path.name for path in store.directory.glob("*.damaged*")),
+        set_aside=list(filter(SET_ASIDE.fullmatch, store.files.finished())),
         step=newest.step,
         learners=_owners([record for record in newest.records if not record.slot.of_average]),
         averages=_owners([record for record in newest.records if record.slot.of_average]),
@@ -72,7 +72,7 @@ def inspect(directory: str) -> Inspection:
 
 def _step(store: Store, step: int) -> StoredStep:
     try:
-        return StoredStep(step, sum(record.bytes for record in store.manifest(step).records), None)
+        return StoredStep(step, sum(record.bytes for record in store.manifest(step).arrays), None)
     except CheckpointError as error:
         return StoredStep(step, 0, str(error))
 

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -50,6 +50,15 @@ def train(
     eval_every: Annotated[int | None, _option("Steps between evaluations; else only at the end.", "N", min=1)] = None,
     save_every: Annotated[int, _option("Steps between checkpoints.", "N", min=1)] = 200,
     keep: Annotated[int, _option("Checkpoints to keep.", "N", min=1)] = 3,
+    keep_every: Annotated[int | None, _option("Also saves every Nth step, and keeps it for good.", "N", min=1)] = None,
+    keep_best: Annotated[
+        str | None, _option("Also keeps the lowest, as in eval/live/loss; or the highest, after max:.", "METRIC")
+    ] = None,
+    frozen: Annotated[
+        Literal["each_step", "once"], _option("How often frozen weights are stored.", "each_step|once")
+    ] = "each_step",
+    save_timeout: Annotated[int, _option("Seconds after which a save has failed.", "N", min=1, max=10**6)] = 1200,
+    from_step: Annotated[int | None, _option("Rolls back to this step, once.", "N", min=0)] = None,
     max_skips: Annotated[int, _option("Stops after this many skipped steps in a row.", "N", min=1)] = 50,
     migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False,
     rename: Annotated[list[str] | None, _option("With --migrate; an empty NEW discards.", "REGEX=NEW")] = None,
@@ -63,7 +72,9 @@ def train(
 ) -> None:
     """Train a task, and resume by itself if the workdir has a checkpoint."""
     from learners import CompositeLearner, load_config
-    from learners.cli import devices, sources, training
+    from learners.cli import devices, sources
+    from learners.cli.train import loop
+    from learners.cli.train.options import Options
     from learners.jobs.job import Job
 
     grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
@@ -72,11 +83,27 @@ def train(
     steps = steps or learner.config.total_steps
     if steps is None:
         raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
-    options = training.Options(
-        workdir or sources.default_workdir(config, task), steps, seed, log_every, eval_every, save_every, keep,
-        max_skips, migrate, sources.renames(rename or ()), tensorboard,
-    )  # fmt: skip
-    raise typer.Exit(training.train(Job(work, learner, grid), options))
+    options = Options(
+        workdir=workdir or sources.default_workdir(config, task),
+        steps=steps,
+        seed=seed,
+        task=task or "text",
+        data=data,
+        log_every=log_every,
+        eval_every=eval_every,
+        save_every=save_every,
+        keep=keep,
+        keep_every=keep_every,
+        keep_best=keep_best,
+        frozen=frozen,
+        save_timeout=save_timeout,
+        from_step=from_step,
+        max_skips=max_skips,
+        migrate=migrate,
+        rename=sources.renames(rename or ()),
+        tensorboard=tensorboard,
+    )
+    raise typer.Exit(loop.train(Job(work, learner, grid), options))
 
 
 @app.command()
@@ -156,5 +183,13 @@ def main() -> None:
     try:
         app(prog_name="learners")
     except (ConfigError, CheckpointError, MissingExtra, OSError) as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not isinstance(error, MemoryError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        _fail(f"Out of memory. Lower --batch-size, or raise `microbatches` or the mesh's size.\n{error}")
+
+
+def _fail(message: str) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(2)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from etils import epath
 
+from learners.checkpoint.storage.files import open_directory
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
 
@@ -86,8 +86,8 @@ def safetensors_shapes(path: Path) -> dict[str, dict[str, jax.ShapeDtypeStruct]]
 
 def checkpoint_directory(directory: str) -> str:
     """A workdir stands for the checkpoints in it."""
-    inside = epath.Path(directory) / "checkpoints"
-    return os.fspath(inside) if inside.is_dir() else directory
+    files = open_directory(directory)
+    return files.path("checkpoints") if files.entries("checkpoints") else files.root
 
 
 def default_workdir(config: str, task: str | None) -> str:

@@ -133,6 +133,10 @@ class Plan:
         return {leaf.key: leaf for leaf in self.leaves}
 
     @functools.cached_property
+    def types(self) -> dict[Key, tuple[Shape, np.dtype]]:
+        return {leaf.key: (leaf.shape, leaf.dtype) for leaf in self.leaves}
+
+    @functools.cached_property
     def specs(self) -> dict[Key, PartitionSpec | None]:
         specs = self.layout.specs if self.layout else [None] * len(self.leaves)
         return dict(zip(self.by_key, specs, strict=True))

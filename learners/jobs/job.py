@@ -108,6 +108,10 @@ class Job:
             results.append(self._evaluate(variables, jax.device_put(batch, self._rows_split(size % self._ways == 0))))
         return dict(jax.tree.map(lambda *values: float(np.average(values, weights=sizes)), *jax.device_get(results)))
 
+    def evaluated_names(self) -> list[str]:
+        """The keys of `evaluate`'s result."""
+        return list(jax.eval_shape(self._evaluate, self.shapes, self.task.held_out[0]))
+
     @functools.cached_property
     def _evaluate(self) -> jax.stages.Wrapped:
         def evaluate(variables: PyTree, batch: PyTree) -> PyTree:

@@ -1,5 +1,6 @@
 """Pictures of schedules and of runs. Importing this needs the `plot` extra."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
@@ -21,6 +22,9 @@ Curves = Mapping[str, tuple[ArrayLike, ArrayLike]]
 
 def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Sequence[str] = ()) -> Figure:
     figure = Figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
+    suffix = os.path.splitext(path)[1][1:].lower() if isinstance(path, str | os.PathLike) else ""
+    if suffix and suffix not in figure.canvas.get_supported_filetypes():
+        raise ConfigError(f"{path}: '.{suffix}' is no format for a picture. Use .png, .svg or .pdf.")
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)

@@ -82,9 +82,9 @@ class Variables:
         return [Leaf(key[0], self.keys[key], *type_of(x)) for key, x in self.leaves.items() if key[0] != RNGS]
 
     def check(self, plan: Plan) -> None:
-        mine = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in self.shapes()}
-        planned = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in plan.leaves}
-        if mine != planned:
+        if {key: type_of(x) for key, x in self.leaves.items() if key[0] != RNGS} != plan.types:
+            mine = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in self.shapes()}
+            planned = {key: type_name(*each) for key, each in plan.types.items()}
             differences = [
                 f"{label(key)}: {mine.get(key, 'missing')}, but `init` saw {planned.get(key, 'no such leaf')}"
                 for key in sorted(mine.keys() | planned.keys())

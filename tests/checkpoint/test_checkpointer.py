@@ -1,5 +1,5 @@
 import errno
-import json
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.checkpoint.checksums import checksums
-from learners.checkpoint.store import Store
+from learners.checkpoint.storage.store import Store
 from tests.helpers import (
     ADAM,
     assert_close,
@@ -208,39 +208,10 @@ def test_checksums_see_every_flipped_bit_and_swap_whatever_the_sharding():
     assert checksums([put(array, mesh_of(x=4, y=2), P("x", "y"))]) == checksums([array])
 
 
-def damage(step, how):
-    largest = max(
-        (path for path in (step / "arrays").rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
-    )
-    path = step / "manifest/metadata" if how == "manifest" else largest
-    data = bytearray(path.read_bytes())
-    if how == "missing":
-        return path.unlink()
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data[: len(data) // 2] if how == "truncated" else data)
-
-
-@pytest.mark.parametrize("how", ["flipped", "truncated", "missing", "manifest"])
-def test_a_damaged_step_is_set_aside_and_can_be_passed_again(tmp_path, how):
-    learner, variables = single(ADAM), {"params": random_tree(w=(256, 256))}
-    history = saved(tmp_path, (1, 2), learner, variables)
-    damage(tmp_path / "2", how)
-    with pytest.raises(learners.CheckpointError, match="damaged"):
-        restore(tmp_path, learner, variables, step=2)
-    with pytest.warns(RuntimeWarning, match="damaged.*Falling back to step 1"):
-        restored = restore(tmp_path, learner, variables)
-    assert_identical((restored.variables, restored.state), history[1])
-    with learners.Checkpointer(tmp_path, learner, keep=1) as checkpointer:
-        checkpointer.save(*history[2])
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "2.damaged"]
-
-
-def test_with_no_sound_step_nothing_is_touched(tmp_path):
-    saved(tmp_path)
-    damage(tmp_path / "4", "manifest")
-    with pytest.raises(learners.CheckpointError, match="No step .* is sound"):
-        restore(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["4"]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool", "complex64", "int4", "float8_e4m3fn"])
+def test_the_host_and_the_devices_compute_the_same_checksum(dtype):
+    array = jnp.asarray(np.random.default_rng(0).integers(-7, 7, (300, 250))).astype(dtype)
+    assert len(set(checksums([np.asfortranarray(array), array, put(array, mesh_of(x=2), P("x"))]))) == 1
 
 
 def test_a_failed_background_write_surfaces_and_costs_no_old_step(tmp_path, monkeypatch):
@@ -260,12 +231,48 @@ def test_a_failed_background_write_surfaces_and_costs_no_old_step(tmp_path, monk
     assert [path.name for path in tmp_path.iterdir()] == ["5"]
 
 
-def test_a_newer_format_is_refused_by_name(tmp_path):
-    saved(tmp_path, (1, 2))
-    path = tmp_path / "2/manifest/metadata"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    with pytest.raises(learners.CheckpointError, match="format version 99"):
-        restore(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("keep", value) for value in (1.0, "3", True, 0)),
+        *(("keep_every", value) for value in (2.5, 0)),
+        *(("keep_best", value) for value in (True, "max:")),
+        *(("timeout", value) for value in ("1", 0, float("nan"))),
+        ("frozen", True),
+        ("learner", "default"),
+        ("directory", None),
+    ],
+)
+def test_a_wrong_argument_is_named_at_once(tmp_path, name, value):
+    with pytest.raises((learners.CheckpointError, TypeError), match=f"`{name}` must"):
+        learners.Checkpointer(**{"directory": tmp_path, "learner": LEARNER, name: value})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"step": "1"}, "`step` must be an integer"),
+        ({"step": 1.0}, "`step` must be an integer"),
+        ({"step": -1}, "`step` must be at least 0"),
+        ({"metrics": 2.1}, "`metrics` must map"),
+        ({"metrics": {"loss": np.ones(2)}}, "'loss' is an array"),
+        ({"metrics": {"loss": "2"}}, "'loss' is '2'"),
+        ({"extra": {"a": [np.array(["x"])]}}, r"`extra\['a'\]\[0\]` is an array of <U1"),
+        ({"extra": {1: 2}}, "key 1 would come back as text"),
+    ],
+)
+def test_a_wrong_save_is_refused_before_anything_is_written(tmp_path, options, message):
+    checkpointer = learners.Checkpointer(tmp_path / "run", LEARNER)
+    calls = [functools.partial(checkpointer.save, VARIABLES, LEARNER.init(VARIABLES))]
+    if "step" in options:
+        calls += [
+            functools.partial(f, VARIABLES)
+            for f in (checkpointer.restore, functools.partial(learners.load_variables, tmp_path))
+        ]
+    for call in calls:
+        with pytest.raises(learners.CheckpointError, match=message):
+            call(**options)
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_abstract_nnx_model_is_restored_in_place(tmp_path):

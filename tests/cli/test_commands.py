@@ -1,32 +1,15 @@
 import dataclasses
 import json
-import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import learners
-from learners.cli.main import main
 from learners.cli.tasks import digits
 from scripts import kill_and_resume
 
 TINY = "--task scripts.kill_and_resume:task"
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def command(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["learners", *line.split()])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
-        return output.err if status else output.out
-
-    return command
 
 
 def records(workdir):
@@ -131,6 +114,10 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
         ("explain default --weights file --task text", "only one"),
         ("fit default --tpu big", "v5e:16x16"),
         ("inspect nowhere", "no checkpoint"),
+        ("inspect nosuch://x", "neither a local path nor a bucket"),
+        ("explain default --plot x.foo", "'.foo' is no format"),
+        ("train default --batch-size 1000000000000", "Out of memory. Lower --batch-size"),
+        ("train default --task tests.cli.test_resuming:with_a_step_metric", "metric named 'step'"),
     ],
 )
 def test_a_mistake_gets_a_short_message(command, tmp_path, line, message):

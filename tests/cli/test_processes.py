@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from scripts.kill_and_resume import ROOT, check, finish, start
+from tests.places import Place, save, start_python
 
 
 @pytest.mark.slow
@@ -14,13 +16,16 @@ def test_kills_and_signals_change_nothing(tmp_path):
     check(tmp_path, [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT])
 
 
-@pytest.mark.slow
-def test_two_processes_train_and_one_resumes_on_another_mesh(tmp_path):
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    split, whole = tmp_path / "split", tmp_path / "whole"
-    cluster = ["--mesh", "data=2,fsdp=2", "--simulate", "--coordinator", address, "--num-processes", "2"]
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@pytest.mark.slow
+def test_two_processes_train_and_one_resumes_on_another_mesh(place, tmp_path):
+    split, whole = place, Place(tmp_path / "whole")
+    cluster = ["--mesh", "data=2,fsdp=2", "--simulate", "--coordinator", free_address(), "--num-processes", "2"]
     hosts = [start(split, 4, "sharding.state_axes=[data]", *cluster, "--process-id", index) for index in "01"]
     try:
         outputs = [finish(host) for host in hosts]
@@ -32,10 +37,81 @@ def test_two_processes_train_and_one_resumes_on_another_mesh(tmp_path):
     resumed, uninterrupted = start(split, 8, "--mesh", "fsdp=2,model=4", "--simulate"), start(whole, 8)
     assert "Resuming from step 4" in finish(resumed)
     finish(uninterrupted)
-    ours, theirs = ([json.loads(line) for line in (run / "metrics.jsonl").open()] for run in (split, whole))
+    ours, theirs = (
+        [json.loads(line) for line in (run / "metrics.jsonl").read().splitlines()] for run in (split, whole)
+    )
     assert len(ours) == 8
     for a, b in zip(ours, theirs, strict=True):
         assert {key: a[key] for key in b} == pytest.approx(b, rel=1e-3, abs=1e-5)
+
+
+TWO_HOSTS = """
+import contextlib, warnings
+from jax.sharding import PartitionSpec as P
+from learners.checkpoint.storage import arrays, files
+from tests.helpers import mesh_of, put
+
+def attempt(call):
+    try:
+        print("RESULT", call())
+    except learners.CheckpointError as error:
+        print("RESULT", str(error).rpartition(": ")[2])
+
+@contextlib.contextmanager
+def failing(host, owner, name):
+    def fail(*args):
+        raise OSError(f"{name} failed on {host}")
+    sound = getattr(owner, name)
+    setattr(owner, name, fail if host == jax.process_index() else sound)
+    yield
+    setattr(owner, name, sound)
+
+like = put(LIKE, mesh_of(x=2), P("x"))
+with learners.Checkpointer(sys.argv[1], LEARNER, keep=1, keep_best="loss", frozen="once") as checkpointer:
+    for host in (0, 1):
+        with failing(host, files.Disk, "entries"):
+            attempt(lambda: checkpointer.steps)
+    with failing(1, arrays, "read"):
+        attempt(lambda: checkpointer.restore(like))
+    with warnings.catch_warnings(record=True) as caught:
+        attempt(lambda: checkpointer.restore(like).step)
+    attempt(lambda: "set aside as 30.damaged" in str(caught[0].message))
+    restored = checkpointer.restore(like, 10)
+    for step in (15, 15, 16):
+        extra = {"key": jax.random.key(step), "buffer": np.arange(3.0), "split": like["params"]["w"]}
+        checkpointer.save(restored.variables, restored.state, step=step, metrics={"loss": step}, extra=extra)
+    checkpointer.wait()
+    with failing(0, arrays, "check"):
+        checkpointer.save(restored.variables, restored.state, step=17)
+        attempt(checkpointer.wait)
+    attempt(lambda: (checkpointer.steps, checkpointer.best_step, checkpointer.restore(like).extra["buffer"].tolist()))
+"""
+JOIN = """
+import sys, jax, numpy as np
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+address, index = sys.argv[2:]
+options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+jax.distributed.initialize(address, 2, int(index), **options)
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_agree_on_faults_that_one_of_them_meets(tmp_path):
+    save(tmp_path, 10, 20, 30)
+    Place(tmp_path / "30").largest_file().delete()
+    address = free_address()
+    hosts = [start_python(TWO_HOSTS, tmp_path, address, index, before=JOIN) for index in "01"]
+    try:
+        outputs = [host.communicate(timeout=120) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    expected = ["entries failed on 0", "[10, 20, 30]", "read failed on 1", "20", "True", "check failed on 0"]
+    for output, errors in outputs:
+        assert re.findall("RESULT (.*)", output) == [*expected, "([15, 16], 15, [0.0, 1.0, 2.0])"], errors
+    assert [name for name in Place(tmp_path).names() if "tmp" not in name] == [
+        "15", "16", "20.rolled-back", "30.damaged", "frozen-15",
+    ]  # fmt: skip
 
 
 def test_help_does_not_load_jax():

@@ -1,6 +1,7 @@
 """A checkpoint of every format version must stay readable. The stored ones are never written again.
 
-For a new version, run `python -m tests.release.test_formats` and commit what it writes.
+For a new version, run `python -m tests.release.test_formats` and commit what it writes, with the paths
+taken out of each `commit_success.txt`.
 """
 
 import json
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import learners
 from learners.checkpoint.manifest import FORMAT_VERSION
-from tests.helpers import assert_close
+from tests.helpers import ADAM, assert_close, assert_identical, single
 
 DATA = Path(__file__).parents[1] / "data"
 CONFIG = {
@@ -46,6 +48,9 @@ LIKE = {
     },
     "other": {"key": jax.random.key(0)},
 }
+BATCHED = single(ADAM, rules=[{"match": "base", "update": "none"}, {"learner": "main"}])
+WEIGHTS = jnp.arange(6.0).reshape(2, 3)
+EXTRA = {"keys": [jax.random.key(1)], "buffer": np.array([0.1, 0.2]), "epoch": 3}
 
 
 def loss_fn(variables, batch, key):
@@ -74,8 +79,43 @@ def test_a_stored_checkpoint_opens_whole_and_trains_on(version, tmp_path):
     assert (restored.state.step, restored.extra, len(restored.state.plan.cohorts)) == (4, {"epoch": 1}, 1)
     assert_close(outcome(learner, restored), json.loads((tmp_path / "copy/expected.json").read_text()), 1e-3)
 
+    with learners.Checkpointer(tmp_path / "copy", learner, keep=2) as checkpointer:  # beside a step of today's format
+        checkpointer.save(restored.variables, restored.state, extra={"epoch": 1})
+        later = two_more_steps(learner, restored.variables, restored.state)
+        checkpointer.save(*later)
+        assert_identical(checkpointer.restore(LIKE, 4).state, restored.state)
+        assert_identical(checkpointer.restore(LIKE).state, later[1])
+        checkpointer.save(*later, step=7)
+        assert checkpointer.steps == [6, 7]
+
+
+def batched_like(name):
+    return {"params": {name: jnp.zeros((2, 3)), "base": jnp.zeros(4)}}
+
+
+def test_what_format_2_added_stays_readable(tmp_path):
+    directory = shutil.copytree(DATA / "format_2_batched", tmp_path / "copy")
+    with learners.Checkpointer(directory, BATCHED, keep=1, keep_best="loss") as checkpointer:
+        restored = checkpointer.restore(batched_like("new"), migrate=True, rename={"old": "new"})
+        assert (checkpointer.best_step, restored.step, restored.report.changed) == (200, 200, False)
+        checkpointer.save(restored.variables, restored.state, step=201, metrics={"loss": 0})
+        assert checkpointer.steps == [200, 201]  # a milestone
+    assert_identical(restored.variables, {"params": {"new": WEIGHTS, "base": jnp.arange(4.0)}})
+    assert_identical(restored.extra, EXTRA)
+    assert restored.state.step.tolist() == [0, 0]
+
+
+def write_batched(directory):
+    base = {"base": jnp.arange(4.0)}
+    state = jax.vmap(lambda w: BATCHED.init({"params": base | {"old": w}}))(WEIGHTS)
+    with learners.Checkpointer(directory, BATCHED, keep=1, keep_every=200, frozen="once") as checkpointer:
+        checkpointer.save({"params": base | {"old": WEIGHTS}}, state, step=1)
+        restored = checkpointer.restore(batched_like("new"), migrate=True, rename={"old": "new"})
+        checkpointer.save(restored.variables, restored.state, step=200, metrics={"loss": 1.5}, extra=EXTRA)
+
 
 if __name__ == "__main__":
+    write_batched(DATA / f"format_{FORMAT_VERSION}_batched")
     directory = DATA / f"format_{FORMAT_VERSION}"
     directory.mkdir()
     first = learners.CompositeLearner(CONFIG | {"rules": [{"match": "late", "update": "none"}, *CONFIG["rules"]]})

@@ -1,0 +1,102 @@
+"""The user's `extra`: JSON data, in which arrays and PRNG keys may stand."""
+
+import functools
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from learners.checkpoint.checksums import Array
+from learners.checkpoint.manifest import EXTRA, Manifest
+from learners.checkpoint.storage.store import Request
+from learners.core.slots import Slot
+from learners.errors import CheckpointError
+
+Keys = list[str | int]
+
+
+class Split(NamedTuple):
+    data: Any
+    """With None in the place of each array."""
+    arrays: dict[Slot, Array]
+    places: list[dict[str, Any]]
+    """For each array its `keys` in `data`, and its `spec`, which is None for a NumPy array."""
+
+
+def split(extra: Any) -> Split:
+    arrays: dict[Slot, Array] = {}
+    places: list[dict[str, Any]] = []
+
+    def visit(node: Any, keys: Keys) -> Any:
+        where = "extra" + "".join(f"[{key!r}]" for key in keys)
+        if isinstance(node, dict):
+            for key in node:
+                if not isinstance(key, str):
+                    raise CheckpointError(f"`{where}` must be JSON data, but its key {key!r} would come back as text.")
+            return {key: visit(child, [*keys, key]) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            return [visit(child, [*keys, index]) for index, child in enumerate(node)]
+        if isinstance(node, np.generic | np.ndarray | jax.Array):
+            if node.ndim == 0 and not jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+                return visit(node.item(), keys)
+            arrays[Slot(EXTRA, name=where)] = node if isinstance(node, jax.Array) else _snapshot(node, where)
+            places.append({"keys": keys, "spec": _spec_of(node)})
+            return None
+        if node is None or isinstance(node, str | int | float):
+            return node
+        raise CheckpointError(
+            f"`extra` must be JSON data and arrays, but `{where}` is a {type(node).__name__}. "
+            "`flax.serialization.to_state_dict` turns a pytree into dicts."
+        )
+
+    return Split(json.loads(json.dumps(visit(extra, []))), arrays, json.loads(json.dumps(places)))
+
+
+def _snapshot(array: Any, where: str) -> np.ndarray:
+    """A copy, because the caller may change a replay buffer while it is being written."""
+    if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)) or array.dtype.kind in "mM":
+        raise CheckpointError(f"`{where}` is an array of {array.dtype}. Only numbers and booleans can be saved.")
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _spec_of(array: Any) -> list[Any] | None:
+    if not isinstance(array, jax.Array):
+        return None
+    return list(array.sharding.spec) if isinstance(array.sharding, NamedSharding) else []
+
+
+def requests(manifest: Manifest, replicated: Sharding) -> list[Request]:
+    """JAX arrays go to the variables' devices, split as they were if the mesh allows it."""
+    records = [record for record in manifest.arrays if record.slot.kind == EXTRA]
+    found = []
+    for record, place in zip(records, manifest.extra_arrays, strict=True):
+        sharding = None if place["spec"] is None else _sharding(place["spec"], record.shape, replicated)
+        found.append(Request(record, record.type, sharding))
+    return found
+
+
+def _sharding(spec: list[Any], shape: Sequence[int], replicated: Sharding) -> Sharding:
+    if not isinstance(replicated, NamedSharding):
+        return replicated
+    try:
+        sharding = NamedSharding(
+            replicated.mesh, PartitionSpec(*(tuple(x) if isinstance(x, list) else x for x in spec))
+        )
+        sharding.shard_shape(tuple(shape))
+    except ValueError:
+        return replicated
+    return sharding
+
+
+def join(manifest: Manifest, arrays: Sequence[Array]) -> Any:
+    """The reverse of `split`."""
+    root = [manifest.extra]
+    for place, array in zip(manifest.extra_arrays, arrays, strict=True):
+        keys = [0, *place["keys"]]
+        functools.reduce(operator.getitem, keys[:-1], root)[keys[-1]] = array
+    return root[0]

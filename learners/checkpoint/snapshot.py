@@ -1,0 +1,102 @@
+"""What a save stores: each array of a run, with its record."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from learners.adapters.linen import TrainState
+from learners.adapters.nnx import Optimizer
+from learners.checkpoint.checksums import Array
+from learners.checkpoint.manifest import Record
+from learners.checkpoint.migration import FIELDS, variable_slot
+from learners.core.plan import Flat, Key, Plan, PyTree, Shape
+from learners.core.planning import blueprint
+from learners.core.slots import Slot
+from learners.errors import CheckpointError
+from learners.variables import replication
+from learners.variables.containers import Variables, as_array, type_of
+from learners.variables.state import LearnerState
+
+
+class Snapshot(NamedTuple):
+    state: LearnerState
+    records: tuple[Record, ...]
+    """Without their checksums."""
+    values: list[Array]
+
+    @property
+    def step(self) -> int:
+        step = self.state.step
+        first, last = (int(step.min()), int(step.max())) if step.ndim else (int(step),) * 2
+        if first != last:
+            raise CheckpointError(f"The members of this batched state are at steps {first} to {last}. Pass `step=`.")
+        return first
+
+    @property
+    def frozen(self) -> set[Record]:
+        leaves = {leaf.key for leaf in self.state.plan.leaves if leaf.frozen}
+        return {record for record in self.records if record.slot.leaf in leaves and record.size}
+
+
+def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mapping[Slot, Array]) -> Snapshot:
+    """From `(variables, state)`, a TrainState, or `(model, optimizer)`."""
+    fields: Flat = {}
+    if isinstance(variables, TrainState):
+        variables, state, fields = variables.variables, variables.opt_state, fields_of(variables).leaves
+    elif isinstance(state, Optimizer):
+        variables, state = state.view(variables).variables, state.state
+    if not isinstance(state, LearnerState):
+        raise TypeError("Call save(variables, state), save(train_state) or save(model, optimizer).")
+    if isinstance(state.step, jax.core.Tracer):
+        raise CheckpointError(
+            "`save` cannot run under `jit` or `vmap`. Call it outside: a batched state is saved whole."
+        )
+    plan, view, batch = state.plan, Variables(variables), jnp.shape(state.step)
+    members = _members(plan, view, batch)
+    one_member = Variables(view.rebuild(members)) if members else view
+    one_member.check(plan)
+    replication.check_arrays(plan, state, view.leaves)
+
+    rows: list[tuple[Slot, Array, Shape]] = []
+    for key, value in (view.leaves | fields).items():
+        rows.append((variable_slot(plan, key), as_array(value), batch if key in members else ()))
+    for entry, value in zip(blueprint.of(plan).entries, jax.tree.leaves(state), strict=True):
+        rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
+    rows += [(slot, value, ()) for slot, value in extra.items()]
+    records = tuple(
+        Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), checksum=0, batch=axes)
+        for index, (slot, x, axes) in enumerate(rows)
+    )
+    values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
+    return Snapshot(state, records, values)
+
+
+def fields_of(train_state: TrainState | None) -> Variables:
+    """The array fields that a subclass of TrainState adds."""
+    fields = dataclasses.fields(train_state) if train_state else ()
+    own = [
+        f.name for f in fields if f.name not in TrainState.__dataclass_fields__ and f.metadata.get("pytree_node", True)
+    ]
+    return Variables({FIELDS: {name: getattr(train_state, name) for name in own}}, "TrainState")
+
+
+def _members(plan: Plan, view: Variables, batch: Shape) -> dict[Key, jax.ShapeDtypeStruct]:
+    """One member's type, for each variable that is batched. The members share the others."""
+    members = {}
+    for key, value in view.leaves.items() if batch else ():
+        shape, dtype = type_of(value)
+        if key in plan.by_key and shape == batch + plan.by_key[key].shape:
+            members[key] = jax.ShapeDtypeStruct(shape[len(batch) :], dtype)
+    return members
+
+
+@functools.cache  # NumPy is slow to name a type, and the training loop is waiting
+def _type_names(dtype: np.dtype) -> tuple[str, str | None]:
+    """Its name, and the implementation behind it if it is the type of a PRNG key."""
+    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    return str(dtype), str(jax.random.key_impl(jnp.zeros((), dtype))) if is_key else None

@@ -1,0 +1,1 @@
+"""Steps as files: listing, reading, writing and removing them, on a disk or in a bucket."""

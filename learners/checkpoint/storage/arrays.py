@@ -1,0 +1,113 @@
+"""Reads the arrays that Orbax wrote, with the library that it writes them with.
+
+Orbax's own reader takes some I/O errors for missing files, and abandons its other reads when one fails.
+"""
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+import tensorstore as ts
+from jax.sharding import Sharding
+
+from learners.checkpoint.checksums import Array, checksums
+from learners.checkpoint.faults import Damaged
+from learners.checkpoint.manifest import Record
+
+_BYTES_IN_FLIGHT = 2**28
+"""How far reading runs ahead of the copies to the devices."""
+_STATUSES_OF_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
+# Any error of the system but ENOENT, and any HTTP error but 404 and 416, says nothing about the files.
+_NO_ANSWER = re.compile(r"os_error_code='(?!2')|http_response_code='(?!404|416)|curl_code=")
+
+
+def read(path: str, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
+    """Reads this host's shards of each array. One without a sharding stays a NumPy array."""
+    arrays: dict[Record, Array] = {}
+    under_way: collections.deque[_Read] = collections.deque()
+    with _telling_damage():
+        for record, store in zip(wanted, _open(path, list(wanted)), strict=True):
+            under_way.append(_Read(record, store, wanted[record]))
+            while len(under_way) > 1 and sum(each.bytes for each in under_way) > _BYTES_IN_FLIGHT:
+                oldest = under_way.popleft()
+                arrays[oldest.record] = oldest.result()
+        while under_way:
+            oldest = under_way.popleft()
+            arrays[oldest.record] = oldest.result()
+    return arrays
+
+
+def check(path: str, records: Sequence[Record]) -> None:
+    """Shows that a new checkpoint opens: every array has all its chunks, and the smallest has its checksum."""
+    if not records:
+        return
+    with _telling_damage():
+        queries = [store.storage_statistics(query_fully_stored=True) for store in _open(path, records)]
+        complete = all(query.result().fully_stored for query in queries)
+    smallest = min(records, key=lambda record: record.size)
+    if not complete or checksums(read(path, {smallest: None}).values()) != [smallest.checksum]:
+        raise Damaged("its arrays do not read back as they were written.")
+
+
+class _Read:
+    def __init__(self, record: Record, store: ts.TensorStore, sharding: Sharding | None) -> None:
+        self.record, self._shape, self._sharding = record, store.shape, sharding
+        self._indices = dict(sharding.addressable_devices_indices_map(store.shape)) if sharding else {}
+        parts = {str(index): store[index or ...] for index in self._indices.values()} if sharding else {"": store}
+        self._shards = {name: part.read() for name, part in parts.items()}  # replicas share one read
+        self.bytes = sum(part.size for part in parts.values()) * store.dtype.numpy_dtype.itemsize
+
+    def result(self) -> Array:
+        shards = {name: np.asarray(future.result()) for name, future in self._shards.items()}
+        if self._sharding is None:
+            return shards[""]
+        kind, on_devices = self._sharding.memory_kind, []
+        for device, index in self._indices.items():
+            place = jax.sharding.make_single_device_sharding(device, memory_kind=kind)
+            on_devices.append(jax.device_put(shards[str(index)], place))
+        array = jax.make_array_from_single_device_arrays(self._shape, self._sharding, on_devices)
+        return array.block_until_ready()
+
+
+def _open(path: str, records: Sequence[Record]) -> list[ts.TensorStore]:
+    context = ts.Context({"file_io_concurrency": {"limit": 32}, "cache_pool#index": {"total_bytes_limit": 10**8}})
+    scheme, is_url, rest = path.partition("://")
+    bucket, _, folder = rest.partition("/")
+    base = {"driver": "file", "path": f"{path}/"}
+    if is_url:
+        base = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{folder}/"}
+    index = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index"}
+    database = ts.KvStore.open(index, context=context).result()
+    spec = {"driver": "zarr", "fill_missing_data_reads": False}
+    spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}
+    opening = [ts.open(spec, kvstore=database / f"{record.array}/", context=context, read=True) for record in records]
+    stores = [future.result() for future in opening]
+    for record, store in zip(records, stores, strict=True):
+        shape = record.batch + record.shape
+        if store.shape[: len(shape) if record.prng else None] != shape:
+            raise Damaged(f"the array {record.array} has the shape {store.shape}, not {shape}.")
+    return stores
+
+
+@contextlib.contextmanager
+def _telling_damage() -> Iterator[None]:
+    """Raises Damaged only for an answer that the files gave, and OSError if they gave none."""
+    try:
+        yield
+    except ValueError as error:
+        text = str(error)
+        if not re.match(r"[A-Z_]+: ", text):  # not TensorStore's
+            raise
+        cause = summary(text)
+        if text.startswith(_STATUSES_OF_DAMAGE) and not _NO_ANSWER.search(text):
+            raise Damaged(f"a file is missing, cut short or corrupt ({cause}).") from None
+        raise OSError(cause) from None
+
+
+def summary(message: str) -> str:
+    """The status and the root cause in one of TensorStore's messages, which can fill a page."""
+    parts = re.split(r" \[\w+( \w+)?=", message)[0].split(": ")
+    return ": ".join(parts if len(parts) < 4 else [parts[0], *parts[-2:]])[:600]

@@ -1,0 +1,316 @@
+"""A directory whose folders appear and disappear whole, on a disk or in a bucket.
+
+A failure to reach the files is always an OSError. It never passes for a file that is missing, or an empty folder.
+"""
+
+import abc
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import fsspec
+
+from learners.errors import CheckpointError
+
+Directory = str | os.PathLike[str]
+
+UNFINISHED = ".learners-tmp"
+"""Ends the name of what we have begun to write or to remove, and so proves that it is ours."""
+COMMIT_FILE = "commit_success.txt"
+ORBAX_METADATA = "_CHECKPOINT_METADATA"
+_ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"
+_ITEMS = ("arrays", "manifest")
+_OUR_ENTRIES = (*_ITEMS, *(item + _ORBAX_UNFINISHED for item in _ITEMS), COMMIT_FILE, ORBAX_METADATA)
+
+
+class Files(abc.ABC):
+    """All names are relative to `root`."""
+
+    root: str
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def unused_name(self, name: str, suffix: str = "") -> str:
+        """`name`, or else `name.1`, `name.2` and so on."""
+        taken = self.entries()
+        stems = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
+        return next(stem + suffix for stem in stems if stem + suffix not in taken)
+
+    @abc.abstractmethod
+    def path_for_orbax(self, name: str) -> str:
+        """A path without the characters that Orbax and TensorStore take for patterns or separators."""
+
+    @abc.abstractmethod
+    def entries(self, folder: str = "") -> list[str]:
+        """The sorted names in a folder, and none if there is no such folder."""
+
+    @abc.abstractmethod
+    def finished(self) -> list[str]:
+        """The entries of the root, less those that we are writing or removing."""
+
+    @abc.abstractmethod
+    def is_committed(self, folder: str) -> bool:
+        """Whether Orbax has finished writing it."""
+
+    @abc.abstractmethod
+    def is_link(self, name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    @abc.abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """A reader sees the old content or the new one, and never a part."""
+
+    @abc.abstractmethod
+    def delete(self, name: str) -> None:
+        """Deletes a file, if it is there."""
+
+    @abc.abstractmethod
+    def begin(self, folder: str) -> str:
+        """Returns the name to write under, until `commit`."""
+
+    @abc.abstractmethod
+    def commit(self, folder: str) -> None: ...
+
+    @abc.abstractmethod
+    def move(self, folder: str, target: str) -> None: ...
+
+    @abc.abstractmethod
+    def remove(self, folder: str) -> None:
+        """Removes a folder of ours, but for any files that others have put into it."""
+
+    @abc.abstractmethod
+    def sweep(self) -> None:
+        """Removes what a killed or failed writer left unfinished."""
+
+    @abc.abstractmethod
+    def fingerprint(self, folder: str) -> list[tuple[str, object]]:
+        """Changes if any file in the folder does."""
+
+
+class Disk(Files):
+    """A folder is written under another name, and appears by one rename."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self._link = root, ""
+
+    def path_for_orbax(self, name: str) -> str:
+        if re.fullmatch(r"[\w./ =,+@-]*", self.root):
+            return self.path(name)
+        if not os.path.islink(self._link):  # on a long run, the temporary folder may have been cleaned
+            folder = tempfile.mkdtemp(prefix="learners-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self._link = os.path.join(folder, "link")
+            os.symlink(self.root, self._link)
+        return f"{self._link}/{name}"
+
+    def entries(self, folder: str = "") -> list[str]:
+        try:
+            return sorted(os.listdir(self.path(folder)))
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            if not folder:
+                raise
+            return []
+
+    def finished(self) -> list[str]:
+        return [name for name in self.entries() if UNFINISHED not in name]
+
+    def is_committed(self, folder: str) -> bool:
+        return True
+
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self.path(name))
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return Path(self.path(name)).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self.path(name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path + UNFINISHED, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _rename(path + UNFINISHED, path)
+
+    def delete(self, name: str) -> None:
+        Path(self.path(name)).unlink(missing_ok=True)
+
+    def begin(self, folder: str) -> str:
+        return folder + UNFINISHED
+
+    def commit(self, folder: str) -> None:
+        self.move(folder + UNFINISHED, folder)
+
+    def move(self, folder: str, target: str) -> None:
+        _rename(self.path(folder), self.path(target))
+
+    def remove(self, folder: str) -> None:
+        self.move(folder, folder + UNFINISHED)
+        self._clear(folder + UNFINISHED)
+
+    def sweep(self) -> None:
+        for name in self.entries():
+            if name.endswith(UNFINISHED + _ORBAX_UNFINISHED):
+                shutil.rmtree(self.path(name))
+            elif name.endswith(UNFINISHED) and os.path.isdir(self.path(name)):
+                self._clear(name)
+
+    def _clear(self, unfinished: str) -> None:
+        path = Path(self.path(unfinished))
+        for entry in (path / name for name in _OUR_ENTRIES):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink(missing_ok=True)
+        if self.entries(unfinished):
+            self.move(unfinished, unfinished.removesuffix(UNFINISHED))
+        else:
+            path.rmdir()
+
+    def fingerprint(self, folder: str) -> list[tuple[str, object]]:
+        stats = {str(path): path.stat() for path in sorted(Path(self.path(folder)).rglob("*"))}
+        return [(name, (stat.st_size, stat.st_mtime_ns)) for name, stat in stats.items()]
+
+
+def _rename(source: str, target: str) -> None:
+    """Waits for the disk, so that a power cut cannot undo this and keep a later deletion."""
+    os.replace(source, target)
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        descriptor = os.open(os.path.dirname(target), os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Bucket(Files):
+    """A bucket cannot rename a folder. So a folder is written in place, and does not count while a marker names it."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        with _as_os_errors():
+            # A cached listing would hide other processes' steps for good.
+            self._system = fsspec.filesystem(root.partition("://")[0], use_listings_cache=False)
+
+    def path_for_orbax(self, name: str) -> str:
+        return self.path(name)
+
+    def entries(self, folder: str = "") -> list[str]:
+        path = self.path(folder).rstrip("/")
+        prefix = path.partition("://")[2] + "/"
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            found = [name for name in self._system.ls(path, detail=False) if name.startswith(prefix)]
+            return sorted({name.removeprefix(prefix).strip("/") for name in found} - {""})
+        return []
+
+    def finished(self) -> list[str]:
+        names = set(self.entries())
+        return sorted(name for name in names if not name.endswith(UNFINISHED) and name + UNFINISHED not in names)
+
+    def is_committed(self, folder: str) -> bool:
+        return self.read(f"{folder}/{COMMIT_FILE}") is not None
+
+    def is_link(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            return bytes(self._system.cat_file(self.path(name)))
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with _as_os_errors():
+            self._system.pipe_file(self.path(name), data)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            self._system.rm_file(self.path(name))
+
+    def begin(self, folder: str) -> str:
+        self.write(folder + UNFINISHED, b"The folder of this name is being written or removed.\n")
+        return folder
+
+    def commit(self, folder: str) -> None:
+        self.delete(folder + UNFINISHED)
+
+    def move(self, folder: str, target: str) -> None:
+        self.begin(target)
+        sources = self._objects(folder)
+        with _as_os_errors():
+            targets = [self.path(target + name.removeprefix(folder)) for name in sources]
+            self._system.copy([self.path(name) for name in sources], targets, on_error="raise")
+        self.commit(target)
+        self.remove(folder)
+
+    def remove(self, folder: str) -> None:
+        self.begin(folder)
+        self._clear(folder)
+
+    def sweep(self) -> None:
+        for name in self.entries():
+            if name.endswith(UNFINISHED):
+                self._clear(name.removesuffix(UNFINISHED))
+
+    def _clear(self, folder: str) -> None:
+        paths = [self.path(name) for name in self._objects(folder)]
+        if paths:
+            with _as_os_errors():
+                self._system.rm(paths)
+        self.delete(folder + UNFINISHED)
+
+    def _objects(self, folder: str) -> list[str]:
+        """The files that we wrote into a folder."""
+        names = [name for name, _ in self.fingerprint(folder)]
+        return [name for name in names if name.removeprefix(f"{folder}/").partition("/")[0] in _OUR_ENTRIES]
+
+    def fingerprint(self, folder: str) -> list[tuple[str, object]]:
+        prefix = self.root.partition("://")[2] + "/"
+        with _as_os_errors():
+            found = self._system.find(self.path(folder), detail=True)
+        return [(name.removeprefix(prefix), (x["size"], x.get("generation"))) for name, x in sorted(found.items())]
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """gcsfs and the libraries under it have exceptions of their own."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(str(error) or type(error).__name__) from error
+
+
+def resolve(directory: Directory) -> str:
+    """A URL, or an absolute path."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"`directory` must be a path or a gs:// URL; got {directory!r}.")
+    text = os.fspath(directory)
+    scheme, is_url, rest = text.partition("://")
+    if not is_url:
+        return os.path.abspath(os.path.expanduser(text))
+    if scheme not in ("gs", "s3") or not rest.strip("/"):
+        raise CheckpointError(f"{text} is neither a local path nor a bucket's, such as gs://bucket/run.")
+    if re.search(r"[*?#\\\[\]]", rest):
+        raise CheckpointError(f"Orbax cannot use {text}: a path in a bucket must have none of * ? # [ ] \\.")
+    return f"{scheme}://{'/'.join(filter(None, rest.split('/')))}"
+
+
+def open_directory(directory: Directory) -> Files:
+    root = resolve(directory)
+    return Bucket(root) if "://" in root else Disk(root)

@@ -1,0 +1,102 @@
+"""Which steps a directory keeps, and the removal of the others."""
+
+import contextlib
+import dataclasses
+import datetime
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from orbax.checkpoint import checkpoint_managers as policies
+
+from learners.checkpoint.faults import Damaged
+from learners.checkpoint.manifest import SHARED_FOLDER, Manifest
+from learners.checkpoint.storage.store import SET_ASIDE, Store
+from learners.errors import CheckpointError
+
+_LEFT_BY_FORMAT_1 = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp)")
+
+
+@dataclasses.dataclass
+class _Info:
+    """What Orbax's policies ask of a step."""
+
+    step: int
+    metrics: dict[str, Any] | None = None
+    time: datetime.datetime = datetime.datetime.min
+
+
+@dataclasses.dataclass(frozen=True)
+class Retention:
+    last: int | None = None
+    every: int | None = None
+    best: str | None = None
+    """A metric, after `max:` if higher is better."""
+
+    @property
+    def metric(self) -> str | None:
+        return self.best and re.sub("^(min|max):", "", self.best)
+
+    def is_milestone(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
+    def best_of(self, manifests: Iterable[Manifest]) -> int | None:
+        """The earliest of equals. Orbax's `BestN` would rank a NaN, and keep a step without the metric."""
+        if self.best is None or self.metric is None:
+            return None
+        sign, scores = -1 if self.best.startswith("max:") else 1, []
+        for manifest in manifests:
+            value = manifest.metrics.get(self.metric)
+            if value is not None:
+                scores.append((sign * value, manifest.step))
+        return min(scores)[1] if scores else None
+
+    def expired(self, manifests: list[Manifest]) -> list[int]:
+        # A milestone stays one, even if the run is resumed without `every`.
+        marked = [manifest.step for manifest in manifests if manifest.milestone]
+        best = self.best_of(manifests)
+        rules: list[Any] = [
+            policies.LatestN(self.last),
+            policies.CustomSteps(marked + ([] if best is None else [best])),
+        ]
+        rules += [policies.EveryNSteps(self.every)] if self.every else []
+        infos = [_Info(manifest.step) for manifest in manifests]
+        kept = policies.AnyPreservationPolicy(rules).should_preserve(infos, context=policies.PreservationContext())
+        return [info.step for info, stays in zip(infos, kept, strict=True) if not stays]
+
+
+def readable(store: Store, steps: Iterable[int]) -> list[Manifest]:
+    """The manifests of those steps that are in their own place and not damaged. On this host."""
+    manifests = []
+    for step in steps:
+        with contextlib.suppress(Damaged):
+            manifest = store.manifest_in(str(step))
+            manifests += [manifest] if manifest.step == step else []
+    return manifests
+
+
+def prune(store: Store, retention: Retention, newest: int) -> None:
+    """Call it once the step `newest` is known to open. What cannot be read is not judged, and stays. On this host."""
+    files, steps = store.files, store.list_steps()
+    if retention.last is not None:
+        own = [step for step in steps if step <= newest and not files.is_link(str(step))]
+        for step in retention.expired(readable(store, own)):
+            files.remove(str(step))
+            steps.remove(step)
+    names = files.finished()
+    for name in names:
+        unfinished = _LEFT_BY_FORMAT_1.fullmatch(name) or (name.isdecimal() and not files.is_committed(name))
+        if unfinished and store.is_ours(name):
+            files.remove(name)
+    shared = {name for name in names if SHARED_FOLDER.fullmatch(name)}
+    if shared:
+        for name in shared - _needed(store, [*map(str, steps), *filter(SET_ASIDE.fullmatch, names)], shared):
+            if store.is_ours(name) and not files.is_link(name):
+                files.remove(name)
+
+
+def _needed(store: Store, folders: list[str], shared: set[str]) -> set[str]:
+    try:
+        return {record.folder for name in folders for record in store.manifest_in(name).arrays if record.folder}
+    except CheckpointError:  # a step that cannot say what it needs may need any of them
+        return shared

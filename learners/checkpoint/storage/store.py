@@ -1,0 +1,229 @@
+"""A directory of steps, as its readers see it. Nothing here changes a file."""
+
+import contextlib
+import functools
+import json
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from learners.checkpoint.checksums import Array, checksums
+from learners.checkpoint.faults import Damaged, Unreachable
+from learners.checkpoint.manifest import Manifest, Record
+from learners.checkpoint.storage import arrays, hosts
+from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, open_directory
+from learners.core.parts import describe
+from learners.errors import CheckpointError, listing
+
+T = TypeVar("T")
+
+MANIFEST = "manifest/metadata"
+MARK = {"written_by": "composite-learners"}
+"""In Orbax's metadata of each folder, so that it is known for ours even if its manifest is lost."""
+SET_ASIDE = re.compile(r"\d+\.(damaged|rolled-back)(\.\d+)?")
+_STEP = re.compile(r"0|[1-9][0-9]*")
+_ATTEMPTS = 20
+"""How often a reader starts again because the writer has removed what it was reading."""
+
+
+class Found(NamedTuple, Generic[T]):
+    step: int
+    result: T
+    later: list[int]
+    """The steps after it."""
+    damaged: dict[int, Damaged]
+    """Those of them that were tried first."""
+
+
+class Request(NamedTuple):
+    record: Record
+    dtype: np.dtype
+    sharding: Sharding | None
+    """None for a NumPy array."""
+
+
+class Store:
+    """With several hosts all make the same calls, except of the methods that say "on this host"."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.files = open_directory(directory)
+        self.directory = self.files.root
+
+    def path(self, step: int) -> str:
+        return self.files.path(str(step))
+
+    def steps(self) -> list[int]:
+        """The complete steps that a Checkpointer wrote, oldest first."""
+        return hosts.on_first(self.list_steps)
+
+    def list_steps(self) -> list[int]:
+        """`steps`, on this host."""
+        names = self._numbered()
+        for _ in range(_ATTEMPTS):
+            ours = [name for name in names if twice(functools.partial(self._is_step, name))]
+            # A step that was pruned since the listing has a successor, which is not in it.
+            again = names if ours == names else self._numbered()
+            if again == names:
+                break
+            names = again
+        return sorted(map(int, ours))
+
+    def _numbered(self) -> list[str]:
+        with _reaching(self.directory):
+            return [name for name in self.files.finished() if _STEP.fullmatch(name)]
+
+    def _is_step(self, name: str) -> bool:
+        with _reaching(self.files.path(name)):
+            return self.is_ours(name) and self.files.is_committed(name)
+
+    def is_ours(self, folder: str) -> bool:
+        """Whether a Checkpointer wrote this folder, however damaged it is now. On this host."""
+        metadata = _json_object(self.files.read(f"{folder}/{ORBAX_METADATA}")) or {}
+        if metadata.get("custom_metadata") == MARK:
+            return True
+        manifest = _json_object(self.files.read(f"{folder}/{MANIFEST}"))
+        if manifest is not None:
+            return len(manifest.keys() & {"format_version", "config", "extra", "arrays", "sha256"}) >= 4
+        items = metadata.get("item_handlers")  # format 1 has no mark
+        return isinstance(items, dict) and items.keys() == {"arrays", "manifest"}
+
+    def manifest(self, step: int) -> Manifest:
+        return Manifest.from_json(hosts.on_first(lambda: self._manifest_text(str(step))), self.path(step))
+
+    def manifest_in(self, folder: str) -> Manifest:
+        """On this host."""
+        return twice(lambda: Manifest.from_json(self._manifest_text(folder), self.files.path(folder)))
+
+    def _manifest_text(self, folder: str) -> str:
+        with _reaching(self.files.path(folder)):
+            data = self.files.read(f"{folder}/{MANIFEST}")
+        if data is None:
+            raise Damaged(f"{self.files.path(folder)} is damaged: it has no manifest.")
+        return data.decode(errors="replace")
+
+    def read(self, step: int, requests: Sequence[Request]) -> list[Any]:
+        """An array of its own for each request. A record may serve several."""
+        first = {request.record: request.sharding for request in reversed(requests)}
+        stored, used, results = self._read_verified(step, first), set(), []
+        for record, dtype, sharding in requests:
+            array = stored[record]
+            if sharding is not None and (record in used or array.dtype != dtype):
+                array = jax.device_put(array, sharding.with_memory_kind("device"))
+                array = jax.device_put(jnp.copy(array) if array.dtype == dtype else array.astype(dtype), sharding)
+            used.add(record)
+            results.append(array)
+        return results
+
+    def _read_verified(self, step: int, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
+        by_folder: dict[str, dict[Record, Sharding | None]] = defaultdict(dict)
+        for record, sharding in wanted.items():
+            if record.size:
+                by_folder[record.folder or str(step)][record] = sharding
+        stored: dict[Record, Array] = {}
+        for folder, part in by_folder.items():
+            where = self.path(step) + ("" if folder == str(step) else f" needs {self.files.path(folder)}, which")
+            with hosts.sharing_errors(), _reaching(self.files.path(folder)):
+                try:
+                    found = arrays.read(self._database(folder), part)
+                except Damaged as error:
+                    raise Damaged(f"{where} is damaged: {error}") from None
+            sums = checksums(found.values())
+            with hosts.sharing_errors():
+                bad = [describe(record.slot) for record, x in zip(found, sums, strict=True) if x != record.checksum]
+                if bad:
+                    raise Damaged(f"{where} is damaged: the checksum fails for {listing(bad, separator='; ')}.")
+            stored |= found
+        return {record: _revive(record, stored.get(record), sharding) for record, sharding in wanted.items()}
+
+    def _database(self, folder: str) -> str:
+        # Under a path with brackets, the first release left the only host's part as it was, without an index above it.
+        if "[" in self.directory:
+            names = self.files.entries(f"{folder}/arrays")
+            if [name for name in names if "ocdbt" in name] == ["ocdbt.process_0"]:
+                return self.files.path_for_orbax(f"{folder}/arrays/ocdbt.process_0")
+        return self.files.path_for_orbax(f"{folder}/arrays")
+
+    def find(self, step: int | None, load: Callable[[int], T]) -> Found[T]:
+        """`load(step)`; or, with no step named, `load` of the newest step that proves sound."""
+        damaged: dict[int, Damaged] = {}
+        steps, vanished = self.steps(), 0
+        while vanished < _ATTEMPTS:
+            candidate = self._candidate(step, steps, damaged)
+            try:
+                result = twice(lambda: load(candidate))  # noqa: B023
+            except (Damaged, Unreachable) as error:
+                steps = self.steps()
+                if candidate not in steps:
+                    vanished += 1
+                elif isinstance(error, Damaged) and step is None:
+                    damaged[candidate] = error
+                else:
+                    raise
+            else:
+                later = [other for other in steps if other > candidate]
+                return Found(candidate, result, later, {other: damaged[other] for other in later if other in damaged})
+        raise CheckpointError(
+            f"The steps in {self.directory} are removed faster than they can be read. Let the run keep more of them."
+        )
+
+    def read_only(self, step: int | None, load: Callable[[int], T]) -> T:
+        """The result of `find`, with a warning for each damaged step that it passed over."""
+        found = self.find(step, load)
+        for cause in found.damaged.values():
+            warnings.warn(f"{cause} Falling back to step {found.step}.", RuntimeWarning, stacklevel=3)
+        return found.result
+
+    def _candidate(self, step: int | None, steps: list[int], damaged: Mapping[int, Damaged]) -> int:
+        if not steps:
+            raise CheckpointError(f"There is no checkpoint in {self.directory}.")
+        if step is not None and step not in steps:
+            raise CheckpointError(f"There is no step {step} in {self.directory}, only {listing(reversed(steps))}.")
+        untried = [other for other in steps if other not in damaged]
+        if not untried:
+            causes = listing(damaged.values(), separator="\n")
+            raise CheckpointError(f"No step in {self.directory} is sound:\n{causes}")
+        return untried[-1] if step is None else step
+
+
+def twice(read: Callable[[], T]) -> T:
+    """A fault may pass, and damage is proven only if two reads in a row find it."""
+    try:
+        return read()
+    except (Damaged, Unreachable) as error:
+        found_damage = isinstance(error, Damaged)
+    try:
+        return read()
+    except Damaged:
+        if found_damage:
+            raise
+    return read()
+
+
+@contextlib.contextmanager
+def _reaching(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unreachable(f"{path} cannot be read now: {error}") from error
+
+
+def _json_object(data: bytes | None) -> dict[str, object] | None:
+    try:
+        value = json.loads(data or b"")
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _revive(record: Record, array: Array | None, sharding: Sharding | None) -> Array:
+    if array is not None:
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=record.prng) if record.prng else array
+    shape = record.batch + record.shape
+    return jax.device_put(jnp.zeros(shape, record.type), sharding) if sharding else np.zeros(shape, record.type)

@@ -1,0 +1,32 @@
+"""Tells a run that has diverged, whose state must not take the place of a good checkpoint."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+
+from learners.core.plan import Plan, PyTree
+from learners.core.reasons import SkipReason
+from learners.variables.containers import Variables
+
+_PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH)
+"""These end by themselves, and say nothing against the weights."""
+
+
+def of_skips(metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
+    """What is wrong, if anything. A run that is about to stop cannot wait for `limit`, and forgives only one skip."""
+    count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
+    if count < limit and not (stopping and count > 1 and reason not in _PASSING):
+        return None
+    return (
+        f"the last {count} steps were skipped (reason: {reason.name.lower().replace('_', ' ')}; "
+        f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
+    )
+
+
+def of_weights(plan: Plan, variables: PyTree) -> str | None:
+    """Only a config that switches the skip off can store such weights."""
+    if plan.config.skip.nonfinite:
+        return None
+    leaves = Variables(variables).leaves
+    bad = (leaf.path for leaf in plan.leaves if leaf.learner and not jnp.isfinite(leaves[leaf.key]).all())
+    return next((f"{path} is not finite, and `skip.nonfinite` is off" for path in bad), None)

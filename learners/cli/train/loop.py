@@ -1,0 +1,175 @@
+"""The training loop."""
+
+import contextlib
+import functools
+import signal
+import sys
+from collections.abc import Mapping
+
+import jax
+from rich import progress
+from rich.console import Console
+
+from learners.checkpoint.checkpointer import Checkpointer
+from learners.checkpoint.storage.files import open_directory
+from learners.checkpoint.storage.retention import Retention
+from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.writer import Writer
+from learners.cli.train import divergence, resuming, signals
+from learners.cli.train.evaluation import Evaluator, Scores
+from learners.cli.train.journal import Journal
+from learners.cli.train.options import Options, say
+from learners.errors import ConfigError, suggest
+from learners.jobs.job import Job
+from learners.reports import render
+
+
+def train(job: Job, options: Options) -> int:
+    """Returns the exit status."""
+    say(job.learner.explain(job.shapes), "")
+    with contextlib.ExitStack() as stack:
+        return _Run(job, options, stack).to_the_end()
+
+
+class _Run:
+    def __init__(self, job: Job, options: Options, stack: contextlib.ExitStack) -> None:
+        self._job, self._options, self._stack = job, options, stack
+        self._workdir = open_directory(options.workdir)
+        self._signals = stack.enter_context(signals.caught())
+        self._evaluator = Evaluator(job, self._workdir, options.seed)
+        self._keep_best = options.keep_best and _with_weights(options.keep_best)
+        self._best_metric = Retention(best=self._keep_best).metric
+
+        directory = self._workdir.path("checkpoints")
+        writer = stack.enter_context(contextlib.closing(Writer(Store(directory))))
+        writer.lock()  # before anything in the workdir is touched
+        self._new_checkpointer = functools.partial(
+            Checkpointer,
+            directory,
+            job.learner,
+            keep_every=options.keep_every,
+            keep_best=self._keep_best,
+            frozen=options.frozen,
+            timeout=options.save_timeout,
+        )
+        self._checkpointer = stack.enter_context(self._new_checkpointer(keep=options.keep))
+        start = resuming.start(job, options, self._workdir, self._checkpointer, writer)
+        self._variables, self._state, self._extra, self._metrics_before = start
+        self._journal: Journal | None = None
+
+    def to_the_end(self) -> int:
+        options, first = self._options, int(self._state.step)
+        if first >= options.steps:
+            if first == options.steps:  # it may have been killed before these were written
+                self._evaluator.save_final_models(self._variables, self._state)
+            say(f"{self._workdir.root} is already at step {first}. Raise --steps, or choose another --workdir.")
+            return 0
+        self._evaluator.set_aside_final_models(after=first)
+        if jax.process_index() == 0:
+            self._journal = Journal(self._workdir, first, options.tensorboard)
+            self._stack.callback(self._journal.close)
+
+        train_step = self._job.step(options.seed)
+        with _progress_bar() as bar:
+            line = bar.add_task("", total=options.steps, completed=first, loss="")
+            for step in range(first + 1, options.steps + 1):
+                self._variables, self._state, on_device = train_step(
+                    self._variables, self._state, self._job.batch(step - 1)
+                )
+                bar.update(line, completed=step)
+                last = step == options.steps
+                saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
+                evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
+                logging = evaluating or step == 1 or _is_due(step, options.log_every)
+                stop_signal = 0 if last else signals.agreed(self._signals, sync=logging)
+                if not (logging or saving or stop_signal or step == first + 1):
+                    continue  # without waiting for the device
+
+                metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
+                bar.update(line, loss=f"loss {metrics['loss']:.4f}")
+                if step == first + 1:
+                    self._after_first_step(metrics)
+                scores = self._evaluator.scores(self._variables, self._state, final=last) if evaluating else {}
+                metrics |= {f"eval/{name}/{key}": x for name, each in scores.items() for key, x in each.items()}
+                if logging and self._journal:
+                    self._journal.write(step, metrics)
+                stopping = last or bool(stop_signal)
+                problem = divergence.of_skips(metrics, options.max_skips, stopping)
+                if saving or stopping:
+                    problem = problem or divergence.of_weights(self._job.plan, self._variables)
+                if problem:
+                    return self._give_up(step, problem)
+                # In a run of skips nothing is learnt, and a save would only push a good step out.
+                if stopping or (saving and not metrics["consecutive_skips"]):
+                    self._save(metrics, stopping)
+                if stop_signal:
+                    say(f"{signal.Signals(stop_signal).name}: saved step {step}. Run the same command to resume.")
+                    return 128 + stop_signal
+
+        self._evaluator.save_final_models(self._variables, self._state)
+        say(f"Step {options.steps}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")
+        _show(scores)
+        return 0
+
+    @property
+    def _ranks_by_evaluation(self) -> bool:
+        return self._best_metric is not None and self._best_metric.startswith("eval/")
+
+    def _after_first_step(self, metrics: Mapping[str, float]) -> None:
+        if "step" in metrics:
+            raise ConfigError("The task has a metric named 'step', which metrics.jsonl needs for the step. Rename it.")
+        if self._best_metric is not None and self._best_metric not in metrics:
+            names = [*metrics, *self._evaluator.metric_names()]
+            if self._best_metric not in names:
+                raise ConfigError(
+                    f"--keep-best: there is no metric '{self._best_metric}'. {suggest(self._best_metric, names)}"
+                )
+        if self._metrics_before is not None:
+            logged = self._journal.lines[-1] if self._journal and self._journal.lines else {}  # format 1 stores none
+            resuming.show_rates(self._metrics_before or logged, metrics)
+
+    def _save(self, metrics: Mapping[str, float], stopping: bool) -> None:
+        if self._journal:
+            self._journal.flush()
+        checkpointer = self._checkpointer
+        if metrics["consecutive_skips"]:  # it may be the start of a divergence, so the steps before it stay
+            checkpointer.wait()
+            checkpointer = self._stack.enter_context(self._new_checkpointer(keep=None))
+        checkpointer.save(self._variables, self._state, extra=self._extra, metrics=metrics)
+        if stopping:
+            checkpointer.wait()
+
+    def _give_up(self, step: int, problem: str) -> int:
+        saved = self._checkpointer.latest_step
+        checkpoint = "No checkpoint was written." if saved is None else f"The checkpoint of step {saved} is intact."
+        print(
+            f"Stopped at step {step}: {problem}. {checkpoint}\n"
+            "Check the data, lower the learning rate, or loosen `skip`; then run the same command to resume.",
+            file=sys.stderr,
+        )
+        return 1
+
+
+def _is_due(step: int, period: int | None) -> bool:
+    return period is not None and step % period == 0
+
+
+def _with_weights(metric: str) -> str:
+    """`eval/loss` is short for `eval/live/loss`."""
+    before, found, name = metric.partition("eval/")
+    return f"{before}eval/live/{name}" if found and before in ("", "min:", "max:") and "/" not in name else metric
+
+
+def _show(scores: Scores) -> None:
+    if scores:
+        rows = [[name, *(f"{value:.4f}" for value in each.values())] for name, each in scores.items()]
+        say("", render.as_text([render.Table("On held-out data", ["weights", *scores["live"]], rows)]))
+
+
+def _progress_bar() -> progress.Progress:
+    columns = (
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    return progress.Progress(*columns, "{task.fields[loss]}", console=Console(), disable=jax.process_index() != 0)

@@ -1,0 +1,144 @@
+"""Rollbacks, retention and frozen weights."""
+
+import jax.numpy as jnp
+import pytest
+
+import learners
+from tests.helpers import assert_identical, params, run, single
+from tests.places import LEARNER, LIKE, at, save, w_of
+
+
+def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(place):
+    save(place, 10, 20, 30)
+    old = {step: (place / step).files() for step in (20, 30)}
+    with learners.Checkpointer(place, LEARNER) as checkpointer:
+        checkpointer.restore(LIKE, 10)
+        assert checkpointer.steps == [10, 20, 30]  # looking changes nothing
+        checkpointer.save(*at(15))
+    with learners.Checkpointer(place, LEARNER, keep=2) as checkpointer:
+        assert checkpointer.restore(LIKE).step == 15
+        checkpointer.save(*at(20, value=-1))
+    assert (place.names(), w_of(place)) == (["15", "20", "20.rolled-back", "30.rolled-back"], -1)
+    assert old == {step: (place / f"{step}.rolled-back").files() for step in old}
+
+
+@pytest.mark.parametrize(("step", "expected"), [(10, [10]), (20, [10, 20]), (40, [10, 40])])
+def test_a_rollback_whatever_the_next_step_and_then_another(place, step, expected):
+    save(place, 10, 20, 30)
+    with learners.Checkpointer(place, LEARNER) as checkpointer:
+        checkpointer.restore(LIKE, 10)
+        checkpointer.save(*at(step))
+        assert checkpointer.steps == expected
+        checkpointer.save(*at(step + 10))
+        checkpointer.restore(LIKE, 10)
+        checkpointer.save(*at(11))
+        assert checkpointer.steps == [10, 11]
+    assert len([name for name in place.names() if "rolled-back" in name]) == 2 + len(expected)
+
+
+def test_what_is_a_rollback_and_what_is_not(tmp_path):
+    save(tmp_path, 10, 20, 30)
+    with learners.Checkpointer(tmp_path, LEARNER, keep=None) as trainer:
+        trainer.restore(LIKE, 10)
+        with pytest.raises(learners.CheckpointError, match="never overwritten"):
+            trainer.save(*at(10, value=0))
+        trainer.restore(LIKE)
+        learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 10)
+        learners.load_variables(tmp_path, LIKE, step=10)
+        trainer.save(*at(40))
+        with pytest.warns(UserWarning, match=r"later steps \(20, 30, 40\), so a restart will not resume step 15"):
+            trainer.save(*at(15))
+    learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 30)
+    assert save(tmp_path, 50, keep=None) == [10, 15, 20, 30, 40, 50]
+    learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 30)
+    assert save(tmp_path, 35, keep=None) == [10, 15, 20, 30, 35]
+
+
+def test_a_rename_is_applied_once(tmp_path):
+    learner, renames = single(), {"head": None, "old": "body"}
+
+    def restart(like):
+        with learners.Checkpointer(tmp_path, learner) as checkpointer:
+            restored = checkpointer.restore(like, migrate=True, rename=renames)
+            checkpointer.save(*run(learner, restored.variables, 1, restored.state))
+        return restored.variables
+
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(params(old=1, head=2), learner.init(params(old=1, head=2)))
+    assert_identical(restart(params(body=0, head=0)), params(body=1, head=0))
+    for _ in range(2):
+        trained = learners.load_variables(tmp_path, params(body=0, head=0))
+        with pytest.warns(UserWarning, match="rename: 'head' was applied before"):
+            assert_identical(restart(params(body=0, head=0)), trained)
+    del renames["old"]
+    assert_identical(restart(params(body=0, head=[7, 7]))["params"]["head"], jnp.full(2, 7.0))  # a third head
+
+
+@pytest.mark.parametrize(("best", "expected"), [("loss", 3), ("min:loss", 3), ("max:loss", 5)])
+def test_the_last_the_milestones_and_the_best_stay(place, best, expected):
+    losses = {1: float("nan"), 2: None, 3: jnp.float32(1), 4: 2, 5: 9, 6: 1, 7: float("-inf"), 8: 3, 9: 4}
+    for steps in ((1, 2, 3, 4), (5, 6, 7, 8, 9)):
+        with learners.Checkpointer(place, LEARNER, keep=1, keep_every=4, keep_best=best) as checkpointer:
+            for step in steps:
+                checkpointer.save(*at(step), metrics=losses[step] and {"loss": losses[step]})
+    assert (checkpointer.best_step, checkpointer.steps) == (expected, sorted([expected, 4, 8, 9]))
+    assert save(place, 10, keep=1) == [4, 8, 10]
+
+
+def test_metrics_can_follow_a_save_and_a_rollback_forgets_the_best(place):
+    with learners.Checkpointer(place, LEARNER, keep=1, keep_best="eval/loss") as checkpointer:
+        checkpointer.save(*at(1))
+        assert checkpointer.best_step is None
+        checkpointer.save(*at(1), metrics={"eval/loss": 2})
+        with pytest.warns(UserWarning, match="Did you mean 'eval_loss'"):
+            checkpointer.save(*at(2), metrics={"eval_loss": 0})
+        assert (checkpointer.best_step, checkpointer.steps) == (1, [1, 2])
+        checkpointer.save(*at(3), metrics={"eval/loss": 3})
+        checkpointer.save(*at(3), metrics={"eval/loss": 1})
+        assert checkpointer.best_step == 3
+        checkpointer.restore(LIKE, 1)
+        checkpointer.save(*at(2), metrics={"eval/loss": 5})
+        assert checkpointer.best_step == 1
+
+
+def test_frozen_weights_are_stored_once_and_stay_while_a_step_needs_them(place):
+    def size(folder):
+        return sum(len(data) for name, data in (place / folder).files().items() if "/d/" in name)
+
+    other = jnp.cos(jnp.arange(4096.0))
+    save(place, 1, 2, keep=2, frozen="once")
+    save(place, 3, keep=2, frozen="once")
+    assert (place.names(), size("3") < size("frozen-1") / 3) == (["2", "3", "frozen-1"], True)
+    with learners.Checkpointer(place, LEARNER, keep=2, frozen="once") as checkpointer:
+        checkpointer.save(*at(4, base=other))  # the user has changed them
+        assert_identical(checkpointer.restore(LIKE, 3).variables, at(3)[0])
+        assert_identical(checkpointer.restore(LIKE).variables, at(4, base=other)[0])
+        checkpointer.save(*at(5, base=other))
+    assert place.names() == ["4", "5", "frozen-4"]
+    with learners.Checkpointer(place, LEARNER, keep=1) as checkpointer:
+        checkpointer.restore(LIKE, 4)
+        checkpointer.save(*at(6))
+    assert place.names() == ["5.rolled-back", "6", "frozen-4"]
+
+
+def test_no_new_step_refers_to_frozen_weights_that_have_been_damaged(place):
+    with learners.Checkpointer(place, LEARNER, keep=1, frozen="once") as checkpointer:
+        checkpointer.save(*at(1))
+        checkpointer.wait()
+        path = (place / "frozen-1").largest_file()
+        path.write(path.read()[:100])
+        with pytest.raises(learners.CheckpointError, match="1 needs .*frozen-1, which is damaged"):
+            checkpointer.restore(LIKE)
+        checkpointer.save(*at(2))
+        assert_identical(checkpointer.restore(LIKE).variables, at(2)[0])
+    assert place.names() == ["2", "frozen-2"]
+
+
+def test_shared_weights_can_be_unfrozen(tmp_path):
+    save(tmp_path, 1, frozen="once")
+    learner = single(averages={"ema": {"decay": 0.5}})
+    with learners.Checkpointer(tmp_path, learner, keep=1, frozen="once") as checkpointer:
+        restored = checkpointer.restore(LIKE, migrate=True)
+        checkpointer.save(restored.variables, restored.state, step=2)
+    assert_identical(learners.load_variables(tmp_path, LIKE, average="ema"), at(1)[0])
+    assert [path.name for path in tmp_path.iterdir()] == ["2"]

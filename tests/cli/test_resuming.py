@@ -1,0 +1,171 @@
+"""`learners train`, run again."""
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import learners
+from scripts import kill_and_resume
+from tests.places import Place, start_python
+
+TINY = "--task scripts.kill_and_resume:task"
+FAULTY = "--task tests.cli.test_resuming:faulty"
+
+
+def lines(workdir, name="metrics.jsonl"):
+    return [json.loads(line) for line in (workdir / name).read().splitlines()]
+
+
+def faulty(data):
+    """`data` lists steps whose batch is NaN, and `!N` sends SIGTERM before step N."""
+    task, events = kill_and_resume.task(), data.split(",")
+
+    def batch(step, rows):
+        if f"!{step + 1}" in events:
+            signal.raise_signal(signal.SIGTERM)
+        return task.batch(step, rows) * np.float32(np.nan if str(step + 1) in events else 1)
+
+    return dataclasses.replace(task, batch=batch)
+
+
+def test_a_rollback_happens_once_for_one_command(command, place):
+    train = f"train default {TINY} --workdir {place.root} --save-every 2 --log-every 1 --keep 3"
+    command(f"{train} --steps 6")
+    old = lines(place)
+    assert "only the steps 6, 4, 2" in command(f"{train} --from-step 3", status=2)
+
+    again = f"{train} vars.lr=1e-4 --from-step 2"
+    assert "Set aside: 4.rolled-back, 6.rolled-back" in command(f"{again} --steps 4")
+    assert "has been made before.\nResuming from step 4" in command(f"{again} --steps 8")
+    assert (place / "checkpoints").names() == ["4", "4.rolled-back", "6", "6.rolled-back", "8"]
+    assert ([line["step"] for line in lines(place)], lines(place, "metrics.rolled-back.jsonl")) == ([*range(1, 9)], old)
+    assert (lines(place)[:2] == old[:2], lines(place)[3] == old[3]) == (True, False)
+    assert (place / "final/ema").names() == ["6.rolled-back", "8"]
+    assert "Set aside: 6.rolled-back" in command(f"inspect {place.root}")
+
+
+@pytest.mark.slow
+def test_another_command_rolls_back_to_the_same_step_again(command, tmp_path):
+    train = f"train default {TINY} --workdir run --save-every 2 --steps 4"
+    command(train)
+    for rate in ("1e-4", "1e-5"):
+        assert "Rolled back" in command(f"{train} vars.lr={rate} --from-step 2")
+    assert Place(tmp_path / "run/checkpoints").names() == ["2", "4", "4.rolled-back", "4.rolled-back.1"]
+
+
+@pytest.mark.slow
+def test_a_migration_applies_once(command, tmp_path):
+    train = f"train default {TINY} --log-every 1"
+    command(f"{train} --workdir whole --steps 2")
+    shutil.copytree(tmp_path / "whole", tmp_path / "broken")
+    train += " --migrate --rename head/kernel="
+    command(f"{train} --workdir whole --steps 6")
+    assert "Started afresh" in command(f"{train} --workdir broken --steps 4")
+    assert "Started afresh" not in command(f"{train} --workdir broken --steps 6")
+    assert lines(Place(tmp_path / "broken"))[-1] == lines(Place(tmp_path / "whole"))[-1]
+
+
+def with_options(data, batch_size):
+    task = kill_and_resume.task()
+    return dataclasses.replace(task, batch_size=batch_size, batch=lambda *at: task.batch(*at)[:batch_size])
+
+
+@pytest.mark.slow
+def test_each_difference_from_the_saved_run_is_printed(command, tmp_path):
+    (tmp_path / "c.json").write_text(json.dumps(kill_and_resume.CONFIG))
+    (tmp_path / "a.txt").write_text("one")
+    train = "train c.json --task tests.cli.test_resuming:with_options --data a.txt --workdir run"
+    command(f"{train} --batch-size 8 --steps 1")
+    assert "differs" not in command(f"{train} --batch-size 8 --steps 2 --keep 1")
+    (tmp_path / "a.txt").write_text("two")
+    output = command(f"{train} learners.all.optimizer.learning_rate=0.5 --batch-size 4 --seed 1 --steps 3")
+    for line in ("seed: 0 -> 1", "batch size: 8 -> 4", "data content: ", "optimizer.learning_rate: 0.01 -> 0.5"):
+        assert line in output
+    assert "all/learning_rate: 0.01 before, 0.5 now" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "status", "steps"),
+    [
+        ("--data 5,6,7", 1, ["4"]),
+        ("--data 5,6,!6", 1, ["4"]),
+        ("--data 5 skip.nonfinite=false", 1, ["4"]),
+        ("--data 7", 0, ["6", "7"]),  # one bad batch is no divergence, but may be the start of one
+        ("--data 5,!5", 143, ["4", "5"]),
+    ],
+)
+def test_a_diverged_run_never_replaces_the_good_step(command, tmp_path, options, status, steps):
+    output = command(f"train default {FAULTY} --workdir run --steps 7 --save-every 2 --keep 1 {options}", status)
+    assert (Place(tmp_path / "run/checkpoints").names(), "step 4 is intact" in output) == (steps, status == 1)
+
+
+@pytest.mark.slow
+def test_final_models_come_after_the_checkpoint(command, tmp_path):
+    train, run = f"train default {TINY} --workdir run --steps 2", tmp_path / "run"
+    command(train)
+    shutil.rmtree(run / "checkpoints")
+    command(f"{train} --seed 1")
+    assert Place(run / "final/ema").names() == ["2", "2.rolled-back"]
+    expected = (run / "final/ema/2/manifest/metadata").read_text()
+
+    shutil.rmtree(run)
+    Place(run / "final/ema/2/notes.txt").write(b"")
+    assert "is in the way" in command(f"{train} --seed 1", status=2)
+    shutil.rmtree(run / "final")
+    assert "already at step 2" in command(f"{train} --seed 1")
+    assert (run / "final/ema/2/manifest/metadata").read_text() == expected
+
+
+@pytest.mark.slow
+def test_milestones_and_the_best_step(command, place):
+    train = f"train default {TINY} --workdir {place.root} --save-every 2 --keep 1 --keep-every 3 --steps 8"
+    assert "Did you mean 'eval/ema/loss'" in command(f"{train} --keep-best eval/emma/loss", status=2)
+    command(f"{train} --keep-best max:eval/loss")
+    scores = {line["step"]: line["eval/live/loss"] for line in lines(place) if "eval/live/loss" in line}
+    assert list(scores) == [2, 3, 4, 6, 8]
+    assert (place / "checkpoints").names() == [str(step) for step in sorted({max(scores, key=scores.get), 3, 6, 8})]
+
+
+def test_the_record_survives_bad_bytes_and_a_listing_that_fails(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    train, run, listdir = f"train default {TINY} --workdir ~/run", Place(tmp_path / "home/run"), os.listdir
+    command(f"{train} --steps 2")
+    record = (run / "metrics.jsonl").read() + b'\xff\xfe\n[]\n{"step": "3"}\n{"step": 3, "lo'
+    (run / "metrics.jsonl").write(record)
+
+    def failing(path):
+        if "checkpoints" in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return listdir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", failing)
+        assert "Input/output error" in command(f"{train} --steps 3", status=2)
+    assert (run / "metrics.jsonl").read() == record
+    command(f"{train} --steps 3")
+    assert ([line["step"] for line in lines(run)], "~" in os.listdir(tmp_path)) == ([1, 2, 3], False)
+
+
+@pytest.mark.slow
+def test_a_second_run_on_one_workdir_touches_nothing(command, place):
+    program = "c = learners.Checkpointer(sys.argv[1], LEARNER); c.save(*at(1)); print(c.steps, flush=True); input()"
+    (place / "metrics.jsonl").write(b'{"step": 5}\n')
+    with start_python(program, place / "checkpoints") as other:
+        try:
+            assert other.stdout.readline() == "[1]\n"
+            assert "Another run is writing" in command(f"train default {TINY} --workdir {place.root}", status=2)
+        finally:
+            other.kill()
+    assert lines(place) == [{"step": 5}]
+
+
+def with_a_step_metric():
+    task = kill_and_resume.task()
+    return dataclasses.replace(task, loss=lambda *args: learners.Loss(task.loss(*args).value, metrics={"step": 1.0}))

@@ -1,0 +1,27 @@
+import sys
+
+import pytest
+
+from learners.cli.main import main
+from tests.places import Place, in_the_bucket
+
+
+@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.cloud)])
+def place(request, tmp_path):
+    return Place(tmp_path / "place") if request.param == "disk" else in_the_bucket()
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `learners LINE` in a temporary folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["learners", *line.split()])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        output = capsys.readouterr()
+        assert exit.value.code == status, output.err
+        return output.err if status in (1, 2) else output.out
+
+    return command
