@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
+import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -23,7 +24,7 @@ from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Found, Store
 from learners.checkpoint.storage.writer import Writer
 from learners.checkpoint.stored import Renames
-from learners.checkpoint.target import Target
+from learners.checkpoint.target import target_for
 from learners.core.plan import Flat, PyTree
 from learners.errors import CheckpointError, listing, nearest
 from learners.learner import CompositeLearner
@@ -153,7 +154,7 @@ class Checkpointer:
 
         self._writer.lock()
         self._writer.check_free(step)
-        steps = self._store.steps()
+        steps = self._store.steps(as_writer=True)
         line = self._lines.continued_by(step, steps)
         manifest = Manifest(step, config, data, run.records, places, scores, is_milestone, line.renames)
         damaged, abandoned = line.left_behind(steps)
@@ -241,7 +242,7 @@ class Checkpointer:
 
     def _load(self, step: int, like: PyTree, fields: Flat, migrate: bool, rename: Renames) -> _Loaded:
         manifest = self._store.manifest(step)
-        target = Target(self._learner.config, like, fields, manifest.records)
+        target = target_for(self._learner.config, like, fields, manifest.records)
         migration, not_repeated = migrate_once(manifest, target.plan, target.types, rename)
         if migration.report.changed and not migrate:
             raise CheckpointError(
@@ -271,5 +272,6 @@ class Checkpointer:
         renames = [[pattern, new] for pattern, new in rename.items()] or manifest.renames
         later = [step for step in found.later if step not in moved]
         self._lines.restored(Line(renames, found.step, later, [step for step in found.damaged if step not in moved]))
-        with contextlib.suppress(OSError):
-            sharing.vouch_for(self._store.files, migration.sources.values())
+        if jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                sharing.vouch_for(self._store.files, migration.sources.values())

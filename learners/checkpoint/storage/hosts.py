@@ -58,5 +58,5 @@ def _broadcast(value: Any, source: int) -> Any:
     is_source = jax.process_index() == source
     data = json.dumps(value).encode() if is_source else b""
     length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data)), is_source))
-    padded = np.frombuffer(data.ljust(16 << length.bit_length() // 4 * 4), np.uint8)  # each size is compiled
+    padded = np.frombuffer(data.ljust(2 ** max(length.bit_length(), 10)), np.uint8)  # each size is compiled
     return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded, is_source), np.uint8).tobytes())

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -55,24 +55,29 @@ class Store:
     def __init__(self, directory: Directory) -> None:
         self.files = open_directory(directory)
         self.directory = self.files.root
+        self._seen: set[str] = set()
 
     def path(self, step: int) -> str:
         return self.files.path(str(step))
 
-    def steps(self) -> list[int]:
-        """The complete steps that a Checkpointer wrote, oldest first."""
-        return hosts.on_first(self.list_steps)
+    def steps(self, as_writer: bool = False) -> list[int]:
+        """The complete steps that a Checkpointer wrote, oldest first.
 
-    def list_steps(self) -> list[int]:
+        The writer need not look again into those that it has seen. In a bucket, the loop would wait for each.
+        """
+        return hosts.on_first(lambda: self.list_steps(self._seen if as_writer else ()))
+
+    def list_steps(self, known: Collection[str] = ()) -> list[int]:
         """`steps`, on this host."""
         names = self._numbered()
         for _ in range(_ATTEMPTS):
-            ours = [name for name in names if twice(functools.partial(self._is_step, name))]
+            ours = [name for name in names if name in known or twice(functools.partial(self._is_step, name))]
             # A step that was pruned since the listing has a successor, which is not in it.
             again = names if ours == names else self._numbered()
             if again == names:
                 break
             names = again
+        self._seen = set(ours)
         return sorted(map(int, ours))
 
     def _numbered(self) -> list[str]:

@@ -59,12 +59,12 @@ class _Run:
 
     def to_the_end(self) -> int:
         options, first = self._options, int(self._state.step)
+        self._evaluator.set_aside_final_models(after=first)
         if first >= options.steps:
             if first == options.steps:  # it may have been killed before these were written
                 self._evaluator.save_final_models(self._variables, self._state)
             say(f"{self._workdir.root} is already at step {first}. Raise --steps, or choose another --workdir.")
             return 0
-        self._evaluator.set_aside_final_models(after=first)
         if jax.process_index() == 0:
             self._journal = Journal(self._workdir, first, options.tensorboard)
             self._stack.callback(self._journal.close)
