@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
@@ -26,9 +27,11 @@ from learners.checkpoint.storage.writer import Writer
 from learners.checkpoint.stored import Renames
 from learners.checkpoint.target import target_for
 from learners.core.plan import Flat, PyTree
-from learners.errors import CheckpointError, listing, nearest
+from learners.errors import CheckpointError, listing
 from learners.learner import CompositeLearner
 from learners.variables.state import LearnerState
+
+_log = logging.getLogger("learners")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Restored:
     """The number under which it was saved."""
 
 
+class RenamedBefore(UserWarning):
+    """A `rename` was left out, because the step has been through it."""
+
+
 class _Loaded(NamedTuple):
     manifest: Manifest
     migration: Migration
@@ -60,7 +67,7 @@ class Checkpointer:
     """Saves the steps of a run into a directory, on a disk or on Cloud Storage, and restores them.
 
     Use it in a `with` block, or call `close`: that waits for the last save, and raises if it failed. From its first
-    save until then, no other process can write there. With several hosts, all make the same calls.
+    save until then, no other process can write there. With several hosts, all call `save` and `restore`.
 
     Args:
         keep: how many of the last steps to keep, or None for all.
@@ -82,7 +89,7 @@ class Checkpointer:
         frozen: Literal["each_step", "once"] = "each_step",
         timeout: float = 1200,
     ) -> None:
-        if not isinstance(learner, CompositeLearner):
+        if not isinstance(learner, CompositeLearner | None):  # programs pass None, only to list the steps
             raise arguments.WrongType(
                 f"`learner` must be a CompositeLearner, made from a config; got a {type(learner).__name__}."
             )
@@ -95,7 +102,7 @@ class Checkpointer:
         )
         self._learner, self._frozen, self._store = learner, frozen, Store(directory)
         self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
-        self._lines = Lines(self._store.directory)
+        self._lines = Lines(self._store.files.identity)
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +114,7 @@ class Checkpointer:
     def steps(self) -> list[int]:
         """The complete steps, oldest first. Waits for a save that is under way."""
         self.wait()
-        return self._store.steps()
+        return hosts.as_first_sees_it(self._store.directory, self._store.list_steps)
 
     @property
     def latest_step(self) -> int | None:
@@ -117,7 +124,7 @@ class Checkpointer:
     def best_step(self) -> int | None:
         """The best step by `keep_best`. None without `keep_best`, or if no step has that metric."""
         steps = self.steps if self._retention.best else []
-        return hosts.on_first(lambda: self._retention.best_of(retention.readable(self._store, steps)))
+        return self._retention.best_of(retention.readable(self._store, steps))
 
     def wait(self) -> None:
         """Waits until the last save is stored, and raises CheckpointError if it failed."""
@@ -142,11 +149,10 @@ class Checkpointer:
 
         Args:
             extra: JSON data and arrays, such as the position in a data set, or a PRNG key.
-            metrics: numbers for `keep_best`. Saving the same step again adds to them.
+            metrics: numbers for `keep_best`. Saving the same step again adds to them, and rolls nothing back.
             step: the number to save under, by default the state's step.
         """
         step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
-        self._check_spelling(scores)
         data, extra_arrays, places = extras.split(extra)
         run = snapshot.take(variables, state, extra_arrays)
         step = run.step if step is None else step
@@ -161,11 +167,10 @@ class Checkpointer:
         remaining = [other for other in steps if other not in damaged + abandoned]
         if step in remaining:
             self._save_again(manifest, run)
-        self._writer.set_aside(damaged, "damaged")
-        self._writer.set_aside(abandoned, "rolled-back")
-        self._lines.settle(line)
-        if step in remaining:
+            if metrics is None:  # or else an old step is only being scored
+                self._leave_behind(line, damaged, abandoned)
             return
+        self._leave_behind(line, damaged, abandoned)
         later = [other for other in remaining if other > step]
         if later:
             warnings.warn(
@@ -175,11 +180,13 @@ class Checkpointer:
             )
         self._writer.save(manifest, run.values, run.frozen if self._frozen == "once" else (), self._retention)
 
-    def _check_spelling(self, scores: Mapping[str, object]) -> None:
-        metric = self._retention.metric
-        near = nearest(metric, scores, cutoff=0.8) if metric and metric not in scores else None
-        if near:
-            warnings.warn(f"`keep_best` names '{metric}', which `metrics` lacks. Did you mean '{near}'?", stacklevel=3)
+    def _leave_behind(self, line: Line, damaged: list[int], abandoned: list[int]) -> None:
+        if damaged:
+            self._writer.set_aside(damaged, "damaged")
+        if abandoned:
+            names = listing(self._writer.set_aside(abandoned, "rolled-back"))
+            _log.warning("Rolled %s back to step %s. Set aside: %s.", self._store.directory, line.restored, names)
+        self._lines.settle(line)
 
     def _save_again(self, manifest: Manifest, run: snapshot.Snapshot) -> None:
         """The stored step of this number must hold the same. It is given any new metrics."""
@@ -267,6 +274,7 @@ class Checkpointer:
             warnings.warn(
                 f"rename: {listing(map(repr, not_repeated))} was applied before step {found.step} was saved, "
                 "so it is not applied again. To repeat it on purpose, spell the regex another way.",
+                RenamedBefore,
                 stacklevel=3,
             )
         renames = [[pattern, new] for pattern, new in rename.items()] or manifest.renames

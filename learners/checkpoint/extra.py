@@ -75,7 +75,9 @@ def requests(manifest: Manifest, replicated: Sharding) -> list[Request]:
     records = [record for record in manifest.arrays if record.slot.kind == EXTRA]
     found = []
     for record, place in zip(records, manifest.extra_arrays, strict=True):
-        sharding = None if place["spec"] is None else _sharding(place["spec"], record.shape, replicated)
+        sharding = (
+            None if place["spec"] is None or not record.fits_jax else _sharding(place["spec"], record.shape, replicated)
+        )
         found.append(Request(record, record.type, sharding))
     return found
 

@@ -46,6 +46,11 @@ class Record(NamedTuple):
         return jax.eval_shape(lambda: jax.random.key(0, impl=self.prng)).dtype if self.prng else jnp.dtype(self.dtype)
 
     @property
+    def fits_jax(self) -> bool:
+        """Whether JAX, as it is configured, has arrays of this type."""
+        return self.prng is not None or jax.dtypes.canonicalize_dtype(self.type) == self.type
+
+    @property
     def bytes(self) -> int:
         return int(self.size * self.type.itemsize)
 
@@ -68,7 +73,6 @@ class Manifest:
     milestone: bool = False
     renames: list[list[str | None]] = dataclasses.field(default_factory=list)
     """The last `rename` that the run went through, as pairs."""
-    format_version: int = FORMAT_VERSION
 
     @property
     def records(self) -> list[Record]:
@@ -83,7 +87,7 @@ class Manifest:
 
     def to_json(self) -> str:
         arrays = [{**record._asdict(), "slot": record.slot._asdict()} for record in self.arrays]
-        body = json.loads(json.dumps({"format_version": None} | vars(self) | {"arrays": arrays}))
+        body = json.loads(json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"arrays": arrays}))
         return json.dumps({**body, "sha256": _digest(body)})
 
     @classmethod
@@ -98,6 +102,7 @@ class Manifest:
                 )
             if body.pop("sha256") != _digest(body):
                 raise Damaged(f"{where} is damaged: its manifest does not match its checksum.")
+            del body["format_version"]
             return cls(**body | {"arrays": tuple(map(_record, body["arrays"]))})
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(f"{where} is damaged: its manifest cannot be read ({error}).") from None

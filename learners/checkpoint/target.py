@@ -25,8 +25,13 @@ def target_for(config: Config, like: PyTree, fields: Flat, records: Sequence[Rec
     batch = max((record.batch for record in records), key=len)
     if not batch:
         return Target(config, like, fields)
-    shared = {record.slot.leaf for record in records if record.slot.is_variable and not record.batch}
-    return _BatchedTarget(config, like, fields, batch, shared)
+    stored = {record.slot.leaf: record.batch for record in records if record.slot.is_variable}
+
+    def is_batched(key: Key, value: Value) -> bool:
+        return bool(stored[key]) if key in stored else key[0] != RNGS and type_of(value)[0][: len(batch)] == batch
+
+    batched = [key for key, value in Variables(like).leaves.items() if is_batched(key, value)]
+    return _BatchedTarget(config, like, fields, batch, batched)
 
 
 class Target:
@@ -83,9 +88,9 @@ class Target:
 class _BatchedTarget(Target):
     """For a run under `vmap`. Its plan is that of one member, and its state is split by member as its variables are."""
 
-    def __init__(self, config: Config, like: PyTree, fields: Flat, batch: Shape, shared: set[Key | None]) -> None:
+    def __init__(self, config: Config, like: PyTree, fields: Flat, batch: Shape, batched: list[Key]) -> None:
         whole = Variables(like)
-        self._batch, self._batched = batch, [key for key in whole.leaves if key[0] != RNGS and key not in shared]
+        self._batch, self._batched = batch, batched
         super().__init__(config, whole.rebuild({k: _member(k, whole.leaves[k], batch) for k in self._batched}), fields)
         self.variables, self._given = whole, whole.leaves | fields
 

@@ -83,6 +83,8 @@ def train(
     steps = steps or learner.config.total_steps
     if steps is None:
         raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
+    if from_step is not None and from_step > steps:
+        raise ConfigError(f"--from-step {from_step} lies beyond the step to stop at, {steps}. Raise --steps.")
     options = Options(
         workdir=workdir or sources.default_workdir(config, task),
         steps=steps,

@@ -68,6 +68,17 @@ def test_a_batched_migration_equals_each_members_own(tmp_path):
         assert_identical(member[2], migrated(str(index), *member[:2]))
 
 
+def test_a_shared_variable_can_be_renamed(tmp_path):
+    learner = single(rules=[{"match": "w", "learner": "main"}, {"update": "none"}])
+    old, new = ({name: jnp.arange(3.0)} for name in ("old", "new"))
+    state = jax.vmap(lambda own: learner.init({"params": own | old}))(seeds(2)["params"])
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save({"params": seeds(2)["params"] | old}, state)
+        like = {"params": seeds(2)["params"] | new}
+        restored = checkpointer.restore(jax.eval_shape(lambda: like), migrate=True, rename={"old": "new"})
+    assert_identical(restored.variables, like)
+
+
 @both_meshes
 def test_members_that_lie_on_their_own_devices_go_back_there(tmp_path, kind):
     learner, variables = single(ADAM), put(seeds(4), mesh_of(kind, seed=4), P("seed"))

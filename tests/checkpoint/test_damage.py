@@ -7,11 +7,15 @@ import pathlib
 import re
 import resource
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import learners
 from learners.checkpoint.storage import arrays
-from tests.places import LEARNER, LIKE, faults, in_the_bucket, save, start_python, w_of
+from tests.helpers import assert_identical
+from tests.places import LEARNER, LIKE, at, faults, in_the_bucket, save, start_python, w_of
 
 
 def restore(place, **options):
@@ -39,6 +43,22 @@ def test_a_damaged_step_is_set_aside_and_can_be_passed_again(place, how):
         assert restore(place).variables["params"]["w"][0] == 1
     save(place, 2, keep=1)
     assert (place.names(), (place / "2.damaged").files()) == (["2", "2.damaged"], damaged)
+
+
+def test_a_step_whose_files_are_all_empty_is_damaged(place):
+    save(place, 1, 2)
+    for name in (place / "2").files():
+        (place / "2" / name).write(b"")
+    with pytest.warns(RuntimeWarning, match="set aside as 2.damaged"):
+        assert restore(place).step == 1
+
+
+def test_64_bit_arrays_are_sound_without_x64(tmp_path):
+    with jax.enable_x64(), learners.Checkpointer(tmp_path, LEARNER) as checkpointer:
+        variables = jax.tree.map(jnp.float64, at(1)[0])
+        checkpointer.save(variables, LEARNER.init(variables), extra=jnp.array([2**40]))
+    restored = restore(tmp_path, migrate=True)
+    assert_identical((restored.variables, restored.extra), (at(1)[0], np.array([2**40])))
 
 
 def test_with_no_sound_step_nothing_is_touched(place):

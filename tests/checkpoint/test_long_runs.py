@@ -8,8 +8,9 @@ from tests.helpers import assert_identical, params, run, single
 from tests.places import LEARNER, LIKE, at, save, w_of
 
 
-def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(place):
+def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(place, caplog):
     save(place, 10, 20, 30)
+    (place / "20/notes.txt").write(b"It moves with its step.")
     old = {step: (place / step).files() for step in (20, 30)}
     with learners.Checkpointer(place, LEARNER) as checkpointer:
         checkpointer.restore(LIKE, 10)
@@ -19,6 +20,7 @@ def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(pl
         assert checkpointer.restore(LIKE).step == 15
         checkpointer.save(*at(20, value=-1))
     assert (place.names(), w_of(place)) == (["15", "20", "20.rolled-back", "30.rolled-back"], -1)
+    assert "back to step 10. Set aside: 20.rolled-back, 30.rolled-back" in caplog.text
     assert old == {step: (place / f"{step}.rolled-back").files() for step in old}
 
 
@@ -90,8 +92,7 @@ def test_metrics_can_follow_a_save_and_a_rollback_forgets_the_best(place):
         checkpointer.save(*at(1))
         assert checkpointer.best_step is None
         checkpointer.save(*at(1), metrics={"eval/loss": 2})
-        with pytest.warns(UserWarning, match="Did you mean 'eval_loss'"):
-            checkpointer.save(*at(2), metrics={"eval_loss": 0})
+        checkpointer.save(*at(2), metrics={"loss": 0})
         assert (checkpointer.best_step, checkpointer.steps) == (1, [1, 2])
         checkpointer.save(*at(3), metrics={"eval/loss": 3})
         checkpointer.save(*at(3), metrics={"eval/loss": 1})
@@ -99,6 +100,32 @@ def test_metrics_can_follow_a_save_and_a_rollback_forgets_the_best(place):
         checkpointer.restore(LIKE, 1)
         checkpointer.save(*at(2), metrics={"eval/loss": 5})
         assert checkpointer.best_step == 1
+
+
+def test_old_steps_can_be_scored(tmp_path):
+    save(tmp_path, 1, 2, 3)
+    with learners.Checkpointer(tmp_path, LEARNER, keep_best="loss") as checkpointer:
+        for step in checkpointer.steps:
+            restored = checkpointer.restore(LIKE, step)
+            checkpointer.save(restored.variables, restored.state, metrics={"loss": abs(step - 2)})
+    assert (checkpointer.best_step, learners.Checkpointer(tmp_path, None).steps) == (2, [1, 2, 3])
+
+
+def test_a_metric_that_no_step_has_is_reported(tmp_path):
+    with learners.Checkpointer(tmp_path, LEARNER, keep=1, keep_best="eval/loss") as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(*at(step), metrics={"loss": 1})
+        with pytest.warns(RuntimeWarning, match="none has `keep_best`'s metric 'eval/loss'. Did you mean 'loss'"):
+            checkpointer.wait()
+
+
+def test_a_step_without_a_manifest_holds_on_to_earlier_frozen_weights_only(place):
+    save(place, 1, frozen="once")
+    (place / "1/manifest/metadata").write(b"")
+    with learners.Checkpointer(place, LEARNER, keep=1, frozen="once") as checkpointer:
+        for step in (2, 3):
+            checkpointer.save(*at(step, base=jnp.full(4096, float(step))))
+    assert place.names() == ["1", "3", "frozen-1", "frozen-3"]
 
 
 def test_frozen_weights_are_stored_once_and_stay_while_a_step_needs_them(place):

@@ -5,6 +5,7 @@ import gc
 import shutil
 import threading
 import time
+import types
 
 import pytest
 
@@ -71,6 +72,26 @@ def test_a_writer_on_another_machine_counts_while_it_shows_signs_of_life(place, 
     assert place.names() == [FOREIGN_LEASE]
     save(place, 1)
     assert place.names() == ["1"]
+
+
+def test_a_writer_waits_for_a_reader_that_is_setting_a_step_aside(place, monkeypatch):
+    path, beats = place / FOREIGN_LEASE, iter([1, 2])
+
+    def beat(seconds):
+        number = next(beats, None)
+        path.delete() if number is None else path.write(b'{"briefly": true, "time": %d}' % number)
+
+    path.write(b'{"briefly": true}')
+    monkeypatch.setattr(lease, "time", types.SimpleNamespace(sleep=beat, monotonic=time.monotonic, time=time.time))
+    assert (save(place, 1), list(beats)) == ([1], [])
+
+
+def test_two_paths_to_one_directory_take_turns(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    with learners.Checkpointer(tmp_path / "run", LEARNER) as checkpointer:
+        checkpointer.save(*at(1))
+        assert save(tmp_path / "link", 2) == [1, 2]
 
 
 def test_a_writer_that_was_taken_for_dead_commits_and_prunes_nothing(place, monkeypatch, short_leases):

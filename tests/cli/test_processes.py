@@ -80,6 +80,8 @@ with learners.Checkpointer(sys.argv[1], LEARNER, keep=1, keep_best="loss", froze
     for step in (15, 15, 16):
         extra = {"key": jax.random.key(step), "buffer": np.arange(3.0), "split": like["params"]["w"]}
         checkpointer.save(restored.variables, restored.state, step=step, metrics={"loss": step}, extra=extra)
+    if jax.process_index() == 0:  # as for a log
+        assert (checkpointer.latest_step, checkpointer.best_step) == (16, 15)
     checkpointer.wait()
     with failing(0, arrays, "check"):
         checkpointer.save(restored.variables, restored.state, step=17)

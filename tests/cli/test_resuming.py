@@ -60,6 +60,20 @@ def test_another_command_rolls_back_to_the_same_step_again(command, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_rollback_is_remembered_though_its_only_step_was_damaged(command, tmp_path):
+    train, run = f"train default {TINY} --workdir run --save-every 2", Place(tmp_path / "run")
+    command(f"{train} --steps 4")
+    assert "lies beyond" in command(f"{train} --steps 1 --from-step 2", status=2)
+    command(f"{train} --steps 2 --from-step 2")
+    assert [line["step"] for line in lines(run)] == [1]
+    command(f"{train} --steps 3 --from-step 2")
+    (run / "checkpoints/3").largest_file().delete()
+    with pytest.warns(RuntimeWarning, match="Falling back to step 2"):
+        command(f"{train} --steps 4 --from-step 2")
+    assert "has been made before.\nResuming from step 4" in command(f"{train} --steps 5 --from-step 2")
+
+
+@pytest.mark.slow
 def test_a_migration_applies_once(command, tmp_path):
     train = f"train default {TINY} --log-every 1"
     command(f"{train} --workdir whole --steps 2")
@@ -67,7 +81,7 @@ def test_a_migration_applies_once(command, tmp_path):
     train += " --migrate --rename head/kernel="
     command(f"{train} --workdir whole --steps 6")
     assert "Started afresh" in command(f"{train} --workdir broken --steps 4")
-    assert "Started afresh" not in command(f"{train} --workdir broken --steps 6")
+    assert "'head/kernel' was applied before step 4" in command(f"{train} --workdir broken --steps 6")
     assert lines(Place(tmp_path / "broken"))[-1] == lines(Place(tmp_path / "whole"))[-1]
 
 
@@ -98,6 +112,7 @@ def test_each_difference_from_the_saved_run_is_printed(command, tmp_path):
         ("--data 5,6,!6", 1, ["4"]),
         ("--data 5 skip.nonfinite=false", 1, ["4"]),
         ("--data 7", 0, ["6", "7"]),  # one bad batch is no divergence, but may be the start of one
+        ("--data 3 --keep-every 3", 0, ["3", "6", "7"]),
         ("--data 5,!5", 143, ["4", "5"]),
     ],
 )

@@ -71,6 +71,10 @@ def outcome(learner, restored):
     return [float(x) for tree in trees for leaf in jax.tree.leaves(tree["params"]) for x in leaf.ravel()]
 
 
+def format_of(step):
+    return json.loads((step / "manifest/metadata").read_text())["format_version"]
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_checkpoint_opens_whole_and_trains_on(version, tmp_path):
     shutil.copytree(DATA / f"format_{version}", tmp_path / "copy")
@@ -81,6 +85,9 @@ def test_a_stored_checkpoint_opens_whole_and_trains_on(version, tmp_path):
 
     with learners.Checkpointer(tmp_path / "copy", learner, keep=2) as checkpointer:  # beside a step of today's format
         checkpointer.save(restored.variables, restored.state, extra={"epoch": 1})
+        assert format_of(tmp_path / "copy/4") == version
+        checkpointer.save(restored.variables, restored.state, extra={"epoch": 1}, metrics={"loss": 1})
+        assert format_of(tmp_path / "copy/4") == FORMAT_VERSION
         later = two_more_steps(learner, restored.variables, restored.state)
         checkpointer.save(*later)
         assert_identical(checkpointer.restore(LIKE, 4).state, restored.state)

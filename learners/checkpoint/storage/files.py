@@ -37,6 +37,11 @@ class Files(abc.ABC):
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 
+    @property
+    def identity(self) -> str:
+        """The same for every path to this directory."""
+        return self.root if "://" in self.root else os.path.realpath(self.root)
+
     def unused_name(self, name: str, suffix: str = "") -> str:
         """`name`, or else `name.1`, `name.2` and so on."""
         taken = self.entries()
@@ -250,12 +255,17 @@ class Bucket(Files):
 
     def move(self, folder: str, target: str) -> None:
         self.begin(target)
-        sources = self._objects(folder)
+        names = [name for name, _ in self.fingerprint(folder)]
+        sources = [self.path(name) for name in names]
         with _as_os_errors():
-            targets = [self.path(target + name.removeprefix(folder)) for name in sources]
-            self._system.copy([self.path(name) for name in sources], targets, on_error="raise")
+            self._system.copy(
+                sources, [self.path(target + name.removeprefix(folder)) for name in names], on_error="raise"
+            )
         self.commit(target)
-        self.remove(folder)
+        self.begin(folder)
+        with _as_os_errors():
+            self._system.rm(sources)
+        self.delete(folder + UNFINISHED)
 
     def remove(self, folder: str) -> None:
         self.begin(folder)
@@ -267,16 +277,12 @@ class Bucket(Files):
                 self._clear(name.removesuffix(UNFINISHED))
 
     def _clear(self, folder: str) -> None:
-        paths = [self.path(name) for name in self._objects(folder)]
+        names = [name for name, _ in self.fingerprint(folder)]
+        paths = [self.path(name) for name in names if name.removeprefix(f"{folder}/").split("/")[0] in _OUR_ENTRIES]
         if paths:
             with _as_os_errors():
                 self._system.rm(paths)
         self.delete(folder + UNFINISHED)
-
-    def _objects(self, folder: str) -> list[str]:
-        """The files that we wrote into a folder."""
-        names = [name for name, _ in self.fingerprint(folder)]
-        return [name for name in names if name.removeprefix(f"{folder}/").partition("/")[0] in _OUR_ENTRIES]
 
     def fingerprint(self, folder: str) -> list[tuple[str, object]]:
         prefix = self.root.partition("://")[2] + "/"

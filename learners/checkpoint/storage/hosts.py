@@ -1,5 +1,10 @@
-"""Keeps several hosts in agreement. All of them must make the same calls, from their main threads."""
+"""Keeps several hosts in agreement.
 
+`on_first` and `sharing_errors` are collectives: all hosts must call them, from their main threads. A `Notice` goes
+through JAX's coordinator instead, so any thread can use it, and process 0 waits for nobody.
+"""
+
+import collections
 import contextlib
 import json
 from collections.abc import Callable, Iterator
@@ -7,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from learners.checkpoint.faults import Damaged, Unreachable
@@ -16,6 +22,55 @@ T = TypeVar("T")
 
 _RANKED: tuple[type[Exception], ...] = (Damaged, Unreachable, CheckpointError)
 """All hosts raise the last of these that fits any host's error, so that all go on in the same way."""
+_PATIENCE_SECONDS = 20
+
+_collectives = 0
+_notices: collections.Counter[str] = collections.Counter()
+"""By topic, since the last collective."""
+
+
+class Notice:
+    """A result of process 0 for the others. The nth on a topic since the last collective is the same on all hosts."""
+
+    def __init__(self, topic: str) -> None:
+        _notices[topic] += 1
+        self._key = f"learners/{_collectives}/{_notices[topic]}/{topic}"
+
+    def post(self, function: Callable[[], T]) -> T:
+        """On process 0: runs a function, and posts its error, or its result, which must be JSON data."""
+        try:
+            result = function()
+        except Exception as error:
+            self._set({"error": str(error)})
+            raise
+        self._set({"result": result})
+        return result
+
+    def _set(self, outcome: dict[str, Any]) -> None:
+        if jax.process_count() > 1:
+            ocp.multihost.get_jax_distributed_client().key_value_set(self._key, json.dumps(outcome))
+
+    def read(self, seconds: float) -> Any:
+        try:
+            text = ocp.multihost.get_jax_distributed_client().blocking_key_value_get(self._key, int(1000 * seconds))
+        except jax.errors.JaxRuntimeError as error:
+            raise TimeoutError from error
+        outcome = json.loads(text)
+        if "error" in outcome:
+            raise CheckpointError(outcome["error"])
+        return outcome["result"]
+
+
+def as_first_sees_it(topic: str, function: Callable[[], T]) -> T:
+    """Process 0's result, if it asks too. One host may also ask alone, as for a line of its log."""
+    notice = Notice(topic)
+    if jax.process_index() == 0:
+        return notice.post(function)
+    try:
+        result: T = notice.read(_PATIENCE_SECONDS)
+    except TimeoutError:
+        return function()
+    return result
 
 
 def on_first(function: Callable[[], T]) -> T:
@@ -34,6 +89,9 @@ def sharing_errors() -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
+    global _collectives
+    _collectives += 1
+    _notices.clear()
     failure: Exception | None = None
     try:
         yield

@@ -65,15 +65,18 @@ class Lease:
     def is_held(self) -> bool:
         return self._heartbeat is not None
 
-    def acquire(self, wait: bool = True) -> None:
-        """Raises if another process writes here. Calling it again checks that none has taken over."""
+    def acquire(self, briefly: bool = False) -> None:
+        """Raises if another process writes here. Calling it again checks that none has taken over.
+
+        A reader that sets a damaged step aside asks `briefly`. It waits for nobody, and a writer waits for it.
+        """
         own = f".writer-{_machine()}-{os.getpid()}-{_own_start(os.getpid())}-{self._token}"
         names = self._files.entries()
         for name in _of_others(names):
-            self._outlast(name, wait)
+            self._outlast(name, wait=not briefly)
             self._files.delete(name)
         if own not in names:
-            self._files.write(own, _content(self._files))
+            self._files.write(own, _content(self._files, briefly))
             # Of two processes that start together, the later one to list sees the other.
             rivals = _of_others(self._files.entries())
             if rivals:
@@ -81,7 +84,8 @@ class Lease:
                 raise self._refusal(rivals[0])
         if self._heartbeat is None:
             stop = threading.Event()
-            thread = threading.Thread(target=_beat, args=(self._files, own, stop), name="learners-lease", daemon=True)
+            beat = functools.partial(_beat, self._files, own, briefly, stop)
+            thread = threading.Thread(target=beat, name="learners-lease", daemon=True)
             thread.start()
             self._heartbeat = thread, stop
             weakref.finalize(self, stop.set)
@@ -95,23 +99,25 @@ class Lease:
 
     def _outlast(self, name: str, wait: bool) -> None:
         """Returns once the process behind a lease file is known to have stopped writing here."""
-        holder, first = _holder(name), self._files.read(name)
+        holder, content = _holder(name), self._files.read(name)
+        is_brief = _fields(content).get("briefly")
         if holder.machine == _machine():
             running = _Process.local(holder.pid)
             if running is None or abs(running.started - holder.started) > 1:
                 return
-            if _fields(first).get("directory") == self._files.root:  # or else the file may have been copied here
+            # A file that names another directory may have been copied here.
+            if _fields(content).get("directory") == self._files.identity and not is_brief:
                 raise self._refusal(name)
         deadline = time.monotonic() + SILENCE_SECONDS
-        while first is not None and time.monotonic() < deadline:
+        while content is not None and time.monotonic() < deadline:
             if not wait:
                 raise self._refusal(name)
             time.sleep(HEARTBEAT_SECONDS / 10)
-            now = self._files.read(name)
-            if now is None:
-                return
-            if now != first:
-                raise self._refusal(name)
+            before, content = content, self._files.read(name)
+            if content not in (None, before):
+                if not is_brief:
+                    raise self._refusal(name)
+                deadline = time.monotonic() + SILENCE_SECONDS
 
     def _refusal(self, name: str) -> CheckpointError:
         host = _fields(self._files.read(name)).get("host", "another host")
@@ -139,8 +145,9 @@ def _of_others(names: list[str]) -> list[str]:
     return [name for name in names if _NAME.fullmatch(name) and _holder(name) != own]
 
 
-def _content(files: Files) -> bytes:
-    return json.dumps({"host": socket.gethostname(), "directory": files.root, "time": time.time()}).encode()
+def _content(files: Files, briefly: bool) -> bytes:
+    fields = {"host": socket.gethostname(), "directory": files.identity, "briefly": briefly, "time": time.time()}
+    return json.dumps(fields).encode()
 
 
 def _fields(content: bytes | None) -> dict[str, object]:
@@ -150,11 +157,11 @@ def _fields(content: bytes | None) -> dict[str, object]:
         return {}
 
 
-def _beat(files: Files, name: str, stop: threading.Event) -> None:
+def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:
     """A failure here is not fatal: the lease is checked before each change to the directory."""
     while not stop.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):
             if files.read(name) is not None:  # or else another process has taken over
-                files.write(name, _content(files))
+                files.write(name, _content(files, briefly))
     with contextlib.suppress(OSError):
         files.delete(name)

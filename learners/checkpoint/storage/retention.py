@@ -12,7 +12,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 from learners.checkpoint.faults import Damaged
 from learners.checkpoint.manifest import SHARED_FOLDER, Manifest
 from learners.checkpoint.storage.store import SET_ASIDE, Store
-from learners.errors import CheckpointError
+from learners.errors import suggest
 
 _LEFT_BY_FORMAT_1 = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp)")
 
@@ -51,6 +51,15 @@ class Retention:
                 scores.append((sign * value, manifest.step))
         return min(scores)[1] if scores else None
 
+    def misnamed(self, manifests: list[Manifest]) -> str | None:
+        """A warning, if the steps have metrics but never the one that ranks them."""
+        names = sorted({name for manifest in manifests for name in manifest.metrics})
+        if self.metric is None or not names or self.metric in names:
+            return None
+        return (
+            f"Steps are being removed, and none has `keep_best`'s metric '{self.metric}'. {suggest(self.metric, names)}"
+        )
+
     def expired(self, manifests: list[Manifest]) -> list[int]:
         # A milestone stays one, even if the run is resumed without `every`.
         marked = [manifest.step for manifest in manifests if manifest.milestone]
@@ -75,14 +84,15 @@ def readable(store: Store, steps: Iterable[int]) -> list[Manifest]:
     return manifests
 
 
-def prune(store: Store, retention: Retention, newest: int) -> None:
-    """Call it once the step `newest` is known to open. What cannot be read is not judged, and stays. On this host."""
-    files, steps = store.files, store.list_steps()
+def prune(store: Store, retention: Retention, newest: int) -> str | None:
+    """Call it once the step `newest` is known to open. On this host. It may return a warning."""
+    files, steps, warning = store.files, store.list_steps(), None
     if retention.last is not None:
-        own = [step for step in steps if step <= newest and not files.is_link(str(step))]
-        for step in retention.expired(readable(store, own)):
+        manifests = readable(store, [step for step in steps if step <= newest and not files.is_link(str(step))])
+        for step in retention.expired(manifests):
             files.remove(str(step))
             steps.remove(step)
+            warning = retention.misnamed(manifests)
     names = files.finished()
     for name in names:
         unfinished = _LEFT_BY_FORMAT_1.fullmatch(name) or (name.isdecimal() and not files.is_committed(name))
@@ -90,13 +100,19 @@ def prune(store: Store, retention: Retention, newest: int) -> None:
             files.remove(name)
     shared = {name for name in names if SHARED_FOLDER.fullmatch(name)}
     if shared:
-        for name in shared - _needed(store, [*map(str, steps), *filter(SET_ASIDE.fullmatch, names)], shared):
+        users = [*map(str, steps), *filter(SET_ASIDE.fullmatch, names)]
+        for name in shared.difference(*(_needed(store, user, shared) for user in users)):
             if store.is_ours(name) and not files.is_link(name):
                 files.remove(name)
+    return warning
 
 
-def _needed(store: Store, folders: list[str], shared: set[str]) -> set[str]:
+def _needed(store: Store, folder: str, shared: set[str]) -> set[str]:
     try:
-        return {record.folder for name in folders for record in store.manifest_in(name).arrays if record.folder}
-    except CheckpointError:  # a step that cannot say what it needs may need any of them
-        return shared
+        return {record.folder for record in store.manifest_in(folder).arrays if record.folder}
+    except Damaged:  # it cannot say, so it may need any that was there before it
+        return {name for name in shared if _step_of(name) <= _step_of(folder)}
+
+
+def _step_of(folder: str) -> int:
+    return int(re.findall(r"\d+", folder)[0])

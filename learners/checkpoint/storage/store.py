@@ -90,14 +90,18 @@ class Store:
 
     def is_ours(self, folder: str) -> bool:
         """Whether a Checkpointer wrote this folder, however damaged it is now. On this host."""
-        metadata = _json_object(self.files.read(f"{folder}/{ORBAX_METADATA}")) or {}
-        if metadata.get("custom_metadata") == MARK:
+        metadata = _json_object(self.files.read(f"{folder}/{ORBAX_METADATA}"))
+        if metadata is not None and metadata.get("custom_metadata") == MARK:
             return True
-        manifest = _json_object(self.files.read(f"{folder}/{MANIFEST}"))
+        # Format 1 has no mark. Go by the manifest, or failing that by Orbax's list of items, or by the layout.
+        data = self.files.read(f"{folder}/{MANIFEST}")
+        manifest = _json_object(data)
         if manifest is not None:
             return len(manifest.keys() & {"format_version", "config", "extra", "arrays", "sha256"}) >= 4
-        items = metadata.get("item_handlers")  # format 1 has no mark
-        return isinstance(items, dict) and items.keys() == {"arrays", "manifest"}
+        if metadata is not None:
+            items = metadata.get("item_handlers")
+            return isinstance(items, dict) and items.keys() == {"arrays", "manifest"}
+        return data is not None and "manifest.ocdbt" in self.files.entries(f"{folder}/arrays")
 
     def manifest(self, step: int) -> Manifest:
         return Manifest.from_json(hosts.on_first(lambda: self._manifest_text(str(step))), self.path(step))
@@ -116,10 +120,14 @@ class Store:
     def read(self, step: int, requests: Sequence[Request]) -> list[Any]:
         """An array of its own for each request. A record may serve several."""
         first = {request.record: request.sharding for request in reversed(requests)}
+        # Without x64, JAX would narrow a 64-bit array before its checksum is verified.
+        first |= {record: None for record in first if not record.fits_jax}
         stored, used, results = self._read_verified(step, first), set(), []
         for record, dtype, sharding in requests:
             array = stored[record]
-            if sharding is not None and (record in used or array.dtype != dtype):
+            if sharding is not None and isinstance(array, np.ndarray):
+                array = jax.device_put(array.astype(dtype), sharding)
+            elif sharding is not None and (record in used or array.dtype != dtype):
                 array = jax.device_put(array, sharding.with_memory_kind("device"))
                 array = jax.device_put(jnp.copy(array) if array.dtype == dtype else array.astype(dtype), sharding)
             used.add(record)
@@ -149,10 +157,9 @@ class Store:
 
     def _database(self, folder: str) -> str:
         # Under a path with brackets, the first release left the only host's part as it was, without an index above it.
-        if "[" in self.directory:
-            names = self.files.entries(f"{folder}/arrays")
-            if [name for name in names if "ocdbt" in name] == ["ocdbt.process_0"]:
-                return self.files.path_for_orbax(f"{folder}/arrays/ocdbt.process_0")
+        names = self.files.entries(f"{folder}/arrays")
+        if [name for name in names if "ocdbt" in name or name == "d"] == ["ocdbt.process_0"]:
+            return self.files.path_for_orbax(f"{folder}/arrays/ocdbt.process_0")
         return self.files.path_for_orbax(f"{folder}/arrays")
 
     def find(self, step: int | None, load: Callable[[int], T]) -> Found[T]:
@@ -198,7 +205,7 @@ class Store:
 
 
 def twice(read: Callable[[], T]) -> T:
-    """A fault may pass, and damage is proven only if two reads in a row find it."""
+    """Reads again after a fault, which may pass. Damage takes two reads in a row, so it may need a third."""
     try:
         return read()
     except (Damaged, Unreachable) as error:

@@ -50,9 +50,8 @@ class Writer:
     def lock(self) -> None:
         """Keeps other processes from writing until `close`, or raises if one does."""
         self.wait()
-        for other in list(_writers):  # the writers of one process take turns
-            if other._files.root == self._files.root:
-                other._join()
+        for other in self._in_this_directory():  # the writers of one process take turns
+            other._join()
 
         def acquire() -> None:
             with _failing_as(f"{self._files.root} cannot be written to"):
@@ -62,6 +61,9 @@ class Writer:
 
         hosts.on_first(acquire)
 
+    def _in_this_directory(self) -> list["Writer"]:
+        return [other for other in list(_writers) if other._files.identity == self._files.identity]
+
     def set_aside(self, steps: Iterable[int], reason: Reason) -> list[str]:
         """Renames steps so that they no longer count, and returns their new names. Call `lock` first."""
         return hosts.on_first(lambda: self._set_aside(steps, reason))
@@ -70,12 +72,12 @@ class Writer:
         """For a reader: does nothing while another process or a save of this one writes, or if it may not write."""
 
         def attempt() -> list[str]:
-            if any(other._files.root == self._files.root and other._is_saving for other in list(_writers)):
+            if any(other._is_saving for other in self._in_this_directory()):
                 return []
             with contextlib.ExitStack() as stack, contextlib.suppress(CheckpointError, OSError):
                 if not self._lease.is_held:
                     stack.callback(self._lease.release)
-                self._lease.acquire(wait=False)
+                self._lease.acquire(briefly=True)
                 return self._set_aside(steps, reason)
             return []
 
@@ -136,16 +138,22 @@ class Writer:
                 name = str(next(iter(frozen.values())).folder)
                 folders.insert(0, self._write(name, {new: by_record[old] for old, new in frozen.items()}))
 
-        def finish() -> str | None:
+        def commit() -> str | None:
             self._orbax.wait_until_finished()
-            if jax.process_index() != 0:
-                return None
             done = frozen | {record: record._replace(checksum=x) for record, x in zip(own, sums(), strict=True)}
             whole = dataclasses.replace(manifest, arrays=tuple(done[record] for record in manifest.arrays))
             for folder in folders:
                 self._commit(folder._replace(records=[done.get(record, record) for record in folder.records]), whole)
             return self._prune(step, policy)
 
+        def finish() -> str | None:
+            if jax.process_index() == 0:
+                return outcome.post(commit)
+            self._orbax.wait_until_finished()
+            outcome.read(self._timeout)
+            return None
+
+        outcome = hosts.Notice("save")
         self._pending = step, self._background.submit(finish)
 
     def _place_shared(self, step: int, values: Mapping[Record, Array]) -> tuple[dict[Record, Record], bool]:
@@ -183,13 +191,13 @@ class Writer:
         sharing.vouch_for(self._files, folder.records)
 
     def _prune(self, step: int, policy: Retention) -> str | None:
-        """Returns a warning, if it fails."""
+        """It may return a warning."""
         try:
-            retention.prune(self._store, policy, step)
+            warning = retention.prune(self._store, policy, step)
             self._files.sweep()
         except (OSError, CheckpointError) as error:
             return f"Step {step} is saved, but removing older ones failed, and is left to the next save: {error}"
-        return None
+        return warning
 
     @contextlib.contextmanager
     def _saving(self, step: int) -> Iterator[None]:
@@ -218,7 +226,7 @@ class Writer:
             return
         self._join()
         (step, future), self._pending = self._pending, None
-        with self._saving(step), hosts.sharing_errors():
+        with self._saving(step):
             warning = future.result()
         if warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=3)

@@ -34,6 +34,10 @@ def set_aside(workdir: Files, after: int) -> None:
         workdir.write(workdir.unused_name("metrics.rolled-back", ".jsonl"), _encoded(lines))
 
 
+def cut(workdir: Files, after: int) -> None:
+    workdir.write(_NAME, _encoded(line for line in read(workdir) if line["step"] <= after))
+
+
 class Journal:
     """Forgets what was logged after `resumed_at`, since those steps are about to be taken again."""
 

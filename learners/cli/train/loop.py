@@ -100,7 +100,8 @@ class _Run:
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
-                if stopping or (saving and not metrics["consecutive_skips"]):
+                tolerated = 1 if _is_due(step, options.keep_every) else 0  # one bad batch does not cost a milestone
+                if stopping or (saving and metrics["consecutive_skips"] <= tolerated):
                     self._save(metrics, stopping)
                 if stop_signal:
                     say(f"{signal.Signals(stop_signal).name}: saved step {step}. Run the same command to resume.")

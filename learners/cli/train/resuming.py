@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from learners.checkpoint.checkpointer import Checkpointer
+from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restored
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
@@ -39,20 +39,17 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
         return Start(variables, job.learner.init(variables), {"settings": settings})
 
     config = json.loads(json.dumps(job.learner.config.to_dict()))
-    rollback = _pending_rollback(options.from_step, {"settings": settings, "config": config}, store)
-    like = job.create(options.seed) if options.migrate else job.shapes
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "rename: .* not applied again")  # running it again is how one resumes
-        step = options.from_step if rollback else None
-        restored = checkpointer.restore(like, step, options.migrate, rename=options.rename)
+    rollback = _rollback(options.from_step, {"settings": settings, "config": config})
+    rolling_back = rollback is not None and _is_pending(rollback, store)
+    restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
     stored = store.manifest(restored.step)
     before = stored.extra if isinstance(stored.extra, dict) else {}
-    say(f"Resuming from step {restored.step}.", *[restored.report] * restored.report.changed)
 
-    later = [step for step in store.steps() if step > restored.step] if rollback else []
+    later = [step for step in store.steps() if step > restored.step] if rolling_back else []
     if later:
         hosts.on_first(lambda: journal.set_aside(workdir, after=restored.step))
         say(f"Rolled back. Set aside: {listing(writer.set_aside(later, 'rolled-back'))}.")
+        hosts.on_first(lambda: journal.cut(workdir, after=restored.step))
     changes = [*_differences(before.get("settings", settings), settings), *_differences(stored.config, config)]
     if changes:
         say("This differs from the run that saved it:", *(f"  {change}" for change in changes))
@@ -68,22 +65,40 @@ def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -
             say(f"{name}: {'unknown' if old is None else format(old, 'g')} before, {rate:g} now")
 
 
-def _pending_rollback(step: int | None, run: Mapping[str, Any], store: Store) -> dict[str, Any] | None:
-    """The rollback to make, or None if the newest step descends from this very one."""
-    if step is None:
-        return None
-    rollback = {"step": step, "run": hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:16]}
-    newest = store.find(None, store.manifest).result
+def _restore(job: Job, options: Options, checkpointer: Checkpointer, step: int | None) -> Restored:
+    like = job.create(options.seed) if options.migrate else job.shapes
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RenamedBefore)
+        restored = checkpointer.restore(like, step, options.migrate, rename=options.rename)
+    for each in caught:
+        if each.category is RenamedBefore:  # no cause for alarm: the same command is how one resumes
+            say(each.message)
+        else:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    say(f"Resuming from step {restored.step}.")
+    if restored.report.changed:
+        say(restored.report)
+    return restored
+
+
+def _rollback(step: int | None, run: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What marks the steps that descend from this very rollback."""
+    digest = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:16]
+    return None if step is None else {"step": step, "run": digest}
+
+
+def _is_pending(rollback: Mapping[str, Any], store: Store) -> bool:
+    step, newest = rollback["step"], store.find(None, store.manifest).result
     if isinstance(newest.extra, dict) and newest.extra.get("rollback") == rollback:
         say(f"The rollback to step {step} has been made before.")
-        return None
+        return False
     steps = store.steps()
     if step not in steps:
         raise CheckpointError(
             f"--from-step {step}: {store.directory} has only the steps {listing(reversed(steps))}. "
             "Choose one of them, or leave the option out to resume the newest."
         )
-    return rollback
+    return True
 
 
 def _settings(job: Job, options: Options) -> dict[str, Any]:
