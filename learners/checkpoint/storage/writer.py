@@ -37,7 +37,7 @@ class _Folder(NamedTuple):
 
 
 class Writer:
-    """With several hosts all make the same calls. Each writes its shards, and process 0 does the rest."""
+    """With several hosts each writes its shards, and process 0 does the rest. Only `wait` and `close` are local."""
 
     def __init__(self, store: Store, timeout: float = 1200) -> None:
         self._store, self._files, self._timeout = store, store.files, timeout
@@ -163,10 +163,11 @@ class Writer:
         sums = checksums.checksums(values.values())
         records = [record._replace(checksum=x) for record, x in zip(values, sums, strict=True)]
         found = hosts.on_first(lambda: sharing.find(self._files, records))
-        folder, names = found or (
-            hosts.on_first(lambda: self._files.unused_name(f"frozen-{step}")),
-            [r.array for r in values],
-        )
+        if found:
+            folder, names = found
+        else:
+            folder = hosts.on_first(lambda: self._files.unused_name(f"frozen-{step}"))
+            names = [record.array for record in records]
         placed = (record._replace(folder=folder, array=name) for record, name in zip(records, names, strict=True))
         return dict(zip(values, placed, strict=True)), found is None
 

@@ -52,7 +52,8 @@ class _Run:
             frozen=options.frozen,
             timeout=options.save_timeout,
         )
-        self._checkpointer = stack.enter_context(self._new_checkpointer(keep=options.keep))
+        self._keep: int | None = options.keep
+        self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
         start = resuming.start(job, options, self._workdir, self._checkpointer, writer)
         self._variables, self._state, self._extra, self._metrics_before = start
         self._journal: Journal | None = None
@@ -132,13 +133,14 @@ class _Run:
     def _save(self, metrics: Mapping[str, float], stopping: bool) -> None:
         if self._journal:
             self._journal.flush()
-        checkpointer = self._checkpointer
-        if metrics["consecutive_skips"]:  # it may be the start of a divergence, so the steps before it stay
-            checkpointer.wait()
-            checkpointer = self._stack.enter_context(self._new_checkpointer(keep=None))
-        checkpointer.save(self._variables, self._state, extra=self._extra, metrics=metrics)
+        # A skip may be the start of a divergence, so then the steps before it stay.
+        keep = None if metrics["consecutive_skips"] else self._options.keep
+        if keep != self._keep:
+            self._checkpointer.close()
+            self._keep, self._checkpointer = keep, self._stack.enter_context(self._new_checkpointer(keep=keep))
+        self._checkpointer.save(self._variables, self._state, extra=self._extra, metrics=metrics)
         if stopping:
-            checkpointer.wait()
+            self._checkpointer.wait()
 
     def _give_up(self, step: int, problem: str) -> int:
         saved = self._checkpointer.latest_step
