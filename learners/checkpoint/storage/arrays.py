@@ -28,11 +28,14 @@ def read(path: str, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Ar
     """Reads this host's shards of each array. One without a sharding stays a NumPy array."""
     arrays: dict[Record, Array] = {}
     under_way: collections.deque[_Read] = collections.deque()
+    in_flight = 0
     with _telling_damage():
         for record, store in zip(wanted, _open(path, list(wanted)), strict=True):
             under_way.append(_Read(record, store, wanted[record]))
-            while len(under_way) > 1 and sum(each.bytes for each in under_way) > _BYTES_IN_FLIGHT:
+            in_flight += under_way[-1].bytes
+            while len(under_way) > 1 and in_flight > _BYTES_IN_FLIGHT:
                 oldest = under_way.popleft()
+                in_flight -= oldest.bytes
                 arrays[oldest.record] = oldest.result()
         while under_way:
             oldest = under_way.popleft()

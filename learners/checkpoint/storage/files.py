@@ -6,6 +6,7 @@ A failure to reach the files is always an OSError. It never passes for a file th
 import abc
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
@@ -300,6 +301,15 @@ def _as_os_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise OSError(str(error) or type(error).__name__) from error
+
+
+def json_object(data: bytes | None) -> dict[str, object] | None:
+    """None for a file that is missing, or holds anything else."""
+    try:
+        value = json.loads(data or b"")
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def resolve(directory: Directory) -> str:

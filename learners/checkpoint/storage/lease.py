@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from learners.checkpoint.storage.files import UNFINISHED, Files
+from learners.checkpoint.storage.files import UNFINISHED, Files, json_object
 from learners.errors import CheckpointError
 
 HEARTBEAT_SECONDS = 10.0
@@ -151,10 +151,7 @@ def _content(files: Files, briefly: bool) -> bytes:
 
 
 def _fields(content: bytes | None) -> dict[str, object]:
-    try:
-        return dict(json.loads(content or b""))
-    except (ValueError, TypeError):
-        return {}
+    return json_object(content) or {}
 
 
 def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:

@@ -89,12 +89,13 @@ def prune(store: Store, retention: Retention, newest: int) -> str | None:
     files, steps, warning = store.files, store.list_steps(), None
     if retention.last is not None:
         manifests = readable(store, [step for step in steps if step <= newest and not files.is_link(str(step))])
-        for step in retention.expired(manifests):
+        expired = retention.expired(manifests)
+        for step in expired:
             files.remove(str(step))
             steps.remove(step)
-            warning = retention.misnamed(manifests)
+        warning = retention.misnamed(manifests) if expired else None
     names = files.finished()
-    for name in names:
+    for name in set(names).difference(map(str, steps)):
         unfinished = _LEFT_BY_FORMAT_1.fullmatch(name) or (name.isdecimal() and not files.is_committed(name))
         if unfinished and store.is_ours(name):
             files.remove(name)

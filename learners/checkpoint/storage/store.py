@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import json
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -15,10 +14,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from learners.checkpoint.checksums import Array, checksums
-from learners.checkpoint.faults import Damaged, Unreachable
+from learners.checkpoint.faults import Damaged, Unreachable, failing_as
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.storage import arrays, hosts
-from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, open_directory
+from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, json_object, open_directory
 from learners.core.parts import describe
 from learners.errors import CheckpointError, listing
 
@@ -90,12 +89,12 @@ class Store:
 
     def is_ours(self, folder: str) -> bool:
         """Whether a Checkpointer wrote this folder, however damaged it is now. On this host."""
-        metadata = _json_object(self.files.read(f"{folder}/{ORBAX_METADATA}"))
+        metadata = json_object(self.files.read(f"{folder}/{ORBAX_METADATA}"))
         if metadata is not None and metadata.get("custom_metadata") == MARK:
             return True
         # Format 1 has no mark. Go by the manifest, or failing that by Orbax's list of items, or by the layout.
         data = self.files.read(f"{folder}/{MANIFEST}")
-        manifest = _json_object(data)
+        manifest = json_object(data)
         if manifest is not None:
             return len(manifest.keys() & {"format_version", "config", "extra", "arrays", "sha256"}) >= 4
         if metadata is not None:
@@ -218,20 +217,8 @@ def twice(read: Callable[[], T]) -> T:
     return read()
 
 
-@contextlib.contextmanager
-def _reaching(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unreachable(f"{path} cannot be read now: {error}") from error
-
-
-def _json_object(data: bytes | None) -> dict[str, object] | None:
-    try:
-        value = json.loads(data or b"")
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+def _reaching(path: str) -> contextlib.AbstractContextManager[None]:
+    return failing_as(f"{path} cannot be read now", Unreachable)
 
 
 def _revive(record: Record, array: Array | None, sharding: Sharding | None) -> Array:

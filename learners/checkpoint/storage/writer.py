@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 
 from learners.checkpoint import checksums
 from learners.checkpoint.checksums import Array
+from learners.checkpoint.faults import failing_as
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.storage import arrays, hosts, retention, sharing
 from learners.checkpoint.storage.lease import Lease
@@ -54,7 +55,7 @@ class Writer:
             other._join()
 
         def acquire() -> None:
-            with _failing_as(f"{self._files.root} cannot be written to"):
+            with failing_as(f"{self._files.root} cannot be written to"):
                 self._lease.acquire()
             with contextlib.suppress(OSError):  # the prune after the save tries again, and warns
                 self._files.sweep()
@@ -87,7 +88,7 @@ class Writer:
         names = []
         # The newest goes last, so that after a kill half way a restart still finds the end of the old line.
         for step in sorted(steps):
-            with _failing_as(f"{self._store.path(step)} cannot be set aside"):
+            with failing_as(f"{self._store.path(step)} cannot be set aside"):
                 names.append(self._files.unused_name(f"{step}.{reason}"))
                 self._files.move(str(step), names[-1])
         return names
@@ -97,7 +98,7 @@ class Writer:
 
         def check() -> None:
             name = str(step)
-            with _failing_as(f"{self._store.path(step)} cannot be written to"):
+            with failing_as(f"{self._store.path(step)} cannot be written to"):
                 if name not in self._files.finished():
                     return
                 if self._store.is_ours(name):
@@ -115,7 +116,7 @@ class Writer:
 
     def replace_manifest(self, manifest: Manifest) -> None:
         def replace() -> None:
-            with _failing_as(f"{self._store.path(manifest.step)} cannot be written to"):
+            with failing_as(f"{self._store.path(manifest.step)} cannot be written to"):
                 self._files.write(f"{manifest.step}/{MANIFEST}", manifest.to_json().encode())
 
         hosts.on_first(replace)
@@ -253,14 +254,6 @@ def _for_orbax(array: Array) -> Array:
     """Among several hosts Orbax refuses an array that is local to one, but takes it as a NumPy array."""
     is_local = isinstance(array, jax.Array) and jax.process_count() > 1 and array.is_fully_addressable
     return np.asarray(array) if is_local else array
-
-
-@contextlib.contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"{what}: {error}") from error
 
 
 def _cause(error: BaseException) -> str:
