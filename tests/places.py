@@ -50,9 +50,17 @@ class Place:
     def delete(self):
         self.system.rm_file(self.path)
 
+    def index_file(self):
+        """Orbax's merged index of a step's arrays. Those of single hosts, which it was made from, are never read."""
+        (name,) = (name for name in self.files() if "/d/" in name and "ocdbt.process" not in name)
+        return self / name
+
     def largest_file(self):
+        """One that holds array data. Small arrays lie in the indices, whose sizes vary from run to run."""
         files = {name: data for name, data in self.files().items() if "/d/" in name}
-        return self / max(files, key=lambda name: len(files[name]))
+        name = max(files, key=lambda name: len(files[name]))
+        assert len(files[name]) > 2 * len(self.index_file().read()), "No array is large enough. Use `index_file`."
+        return self / name
 
 
 def in_the_bucket():

@@ -67,7 +67,7 @@ def test_a_rollback_is_remembered_though_its_only_step_was_damaged(command, tmp_
     command(f"{train} --steps 2 --from-step 2")
     assert [line["step"] for line in lines(run)] == [1]
     command(f"{train} --steps 3 --from-step 2")
-    (run / "checkpoints/3").largest_file().delete()
+    (run / "checkpoints/3").index_file().delete()
     with pytest.warns(RuntimeWarning, match="Falling back to step 2"):
         command(f"{train} --steps 4 --from-step 2")
     assert "has been made before.\nResuming from step 4" in command(f"{train} --steps 5 --from-step 2")
