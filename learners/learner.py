@@ -11,6 +11,7 @@ from learners.adapters import optax as optax_adapter
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
 from learners.core.parts import observers
+from learners.core.placing import runs
 from learners.core.plan import RNGS, Flat, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.slots import CLOCK, Slot
@@ -245,8 +246,10 @@ def _given_inputs(
     replicas.refuse_summed_gradients(flat, axes)
     if "value" in extra:
         extra["value"] = replicas.mean(extra["value"], axes)
-    written = replicas.agree(read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
-    return UpdateInputs(replicas.mean(flat, axes), written, {})
+    written = replicas.agree(plan, read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
+    if axes:  # frozen layers need no exchange
+        flat = replicas.mean(runs.take(plan, flat, (leaf.key for name in only for leaf in plan.owned[name])), axes)
+    return UpdateInputs(flat, written, {})
 
 
 def _apply(

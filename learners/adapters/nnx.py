@@ -49,7 +49,7 @@ class ModelView:
         def late_cache(
             path: tuple[object, ...], node: object
         ) -> bool:  # such as attention's, made for sampling during training
-            return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.by_key
+            return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.variables
 
         self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
         self._graphdef, self._others = nnx.graphdef(model), nnx.state(model, self._aside)
@@ -81,7 +81,7 @@ class ModelView:
             for (collection, path), value in Variables(nnx.state(model, nnx.Not(self._aside))).leaves.items():
                 target = collection, self._ties.get(path, path)
                 # NNX's own transforms write every parameter back, which must not pass for a state update.
-                trains = target in plan.by_key and plan.by_key[target].learner is not None
+                trains = any(leaf.learner for leaf in plan.within.get(target, ()))
                 if value is not before.get(target) and not trains:
                     writes[target] = value
             if loss.state_updates is not None:
@@ -206,11 +206,9 @@ class Optimizer(nnx.Pytree):
     def _statistics(self, model: nnx.Module) -> dict[str, dict[str, jax.Array]]:
         """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""
         leaves = Variables(self.view(model).variables).leaves
-        kept = (
-            leaf.key
-            for leaf in self.state.plan.leaves
-            if leaf.collection != PARAMS or not (leaf.learner or leaf.frozen)
-        )
+        plan = self.state.plan
+        untrained = (key for key, within in plan.within.items() if not any(leaf.learner for leaf in within))
+        kept = (key for key in untrained if key[0] != PARAMS or key not in plan.frozen)
         return by_collection({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
 
     def _commit(

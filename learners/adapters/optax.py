@@ -1,7 +1,8 @@
 """Working with plain optax: handing out deltas, and taking over an existing state."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec
 from learners.config.schema import Config
 from learners.core.parts import PARTS
 from learners.core.parts.optimizer import Optimizer
+from learners.core.placing import runs
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.errors import ConfigError, bullets, listing
@@ -76,9 +78,20 @@ def _arrays(plan: Plan, node: PyTree) -> Iterator[tuple[_Name, int, Value]]:
             view = Variables({PARAMS: value}, "optax state")
             for key, array in view.leaves.items():
                 keys = view.keys[key]
-                stop = next((n for n in range(len(keys), 0, -1) if (PARAMS, "/".join(keys[:n])) in plan.by_key), 0)
-                leaf = (PARAMS, "/".join(keys[:stop])) if stop else None
-                yield (type(holder).__name__, field, leaf, "/".join(keys[stop:])), id(holder), array
+                prefixes = [(PARAMS, "/".join(keys[:stop])) for stop in range(len(keys), 0, -1)]
+                leaf = next((each for each in prefixes if each in plan.by_key or each in plan.variables), None)
+                rest = "/".join(keys[len(keys) - prefixes.index(leaf) :] if leaf else keys)
+                for each, part in _by_leaf(plan, leaf, array).items():
+                    yield (type(holder).__name__, field, each, rest), id(holder), part
+
+
+def _by_leaf(plan: Plan, key: Key | None, array: Value) -> Mapping[Any, Value]:
+    """Cuts state that optax keeps for a whole stack into that of its runs."""
+    if key is None or key in plan.by_key:
+        return {key: array}
+    keys = [leaf.key for leaf in plan.within[key]]
+    has_layers = np.shape(array) == plan.variables[key].shape
+    return runs.take(plan, {key: array}, keys) if has_layers else dict.fromkeys(keys, array)
 
 
 def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> LearnerState:

@@ -8,6 +8,7 @@ from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
 from learners.core.numerics import widen
+from learners.core.placing import runs
 from learners.core.plan import RNGS, Flat, Key, PyTree
 from learners.core.planning import routing
 from learners.errors import ConfigError
@@ -59,10 +60,11 @@ def _reestimate(
     view = Variables(tree)
     leaves = dict(view.leaves)
     shapes = [leaf for leaf in view.shapes() if leaf.collection == STATISTICS and leaf.floating]
+    plan = None
     if learner is not None:
         config = learner.learner.config if isinstance(learner, Optimizer) else learner.config
         plan = routing.route(config, view.shapes())
-        shapes = [leaf for leaf in shapes if plan.by_key[leaf.key].takes_state_updates]
+        shapes = [leaf for leaf in shapes if leaf.key not in plan.frozen]
     if not shapes:
         return tree
 
@@ -94,7 +96,11 @@ def _reestimate(
     if not means:
         cause = "`forward` wrote no batch statistics: run the model in training mode" if seen else "`batches` is empty"
         raise ConfigError(f"Nothing to estimate from. {cause}.")
-    return view.rebuild({key: mean.astype(leaves[key].dtype) for key, mean in means.items()})
+    means = {key: mean.astype(leaves[key].dtype) for key, mean in means.items()}
+    if plan is not None:
+        frozen = [leaf.key for key in means for leaf in plan.within[key] if leaf.frozen]
+        means = runs.put(plan, means, runs.take(plan, leaves, frozen))
+    return view.rebuild(means)
 
 
 def _is_running_average(key: Key, from_far: jax.Array) -> jax.Array | bool:

@@ -18,7 +18,8 @@ from learners.checkpoint import extra as extras
 from learners.checkpoint.checksums import checksums
 from learners.checkpoint.line import Line, Lines
 from learners.checkpoint.manifest import Manifest
-from learners.checkpoint.migration import FIELDS, Migration, migrate_once
+from learners.checkpoint.matching import FIELDS
+from learners.checkpoint.migration import Migration, migrate_once
 from learners.checkpoint.report import MigrationReport
 from learners.checkpoint.storage import hosts, retention, sharing
 from learners.checkpoint.storage.files import Directory
@@ -282,4 +283,4 @@ class Checkpointer:
         self._lines.restored(Line(renames, found.step, later, [step for step in found.damaged if step not in moved]))
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
-                sharing.vouch_for(self._store.files, migration.sources.values())
+                sharing.vouch_for(self._store.files, migration.records)

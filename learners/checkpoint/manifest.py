@@ -23,6 +23,22 @@ SHARED_FOLDER = re.compile(r"frozen-\d+(\.\d+)?")
 """The name of a folder of frozen weights that several steps refer to."""
 
 
+class Layers(NamedTuple):
+    """Says which layers of a stack an array holds."""
+
+    variable: str
+    """The path of the stacked variable."""
+    prefix: str
+    """The part of that path which a layer's number follows."""
+    axis: int
+    start: int
+    owners: tuple[str, ...] = ()
+    """For the variable itself: the learner that trains each layer."""
+
+    def path_of(self, number: int) -> str:
+        return f"{self.prefix}/{number}{self.variable[len(self.prefix) :]}"
+
+
 class Record(NamedTuple):
     array: str
     """Its name in the Orbax tree."""
@@ -36,6 +52,7 @@ class Record(NamedTuple):
     """The leading axes that `vmap` added, which `shape` leaves out."""
     folder: str | None = None
     """The shared folder that holds it, if its step does not."""
+    layers: Layers | None = None
 
     @property
     def size(self) -> int:
@@ -56,8 +73,8 @@ class Record(NamedTuple):
 
     @property
     def content(self) -> "Record":
-        """Without the place where it is stored."""
-        return self._replace(array="", folder=None)
+        """Without the place where it is stored, and without what a config has said of its layers."""
+        return self._replace(array="", folder=None, layers=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +103,7 @@ class Manifest:
         return content(self) == content(other)
 
     def to_json(self) -> str:
-        arrays = [{**record._asdict(), "slot": record.slot._asdict()} for record in self.arrays]
+        arrays = list(map(_plain, self.arrays))
         body = json.loads(json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"arrays": arrays}))
         return json.dumps({**body, "sha256": _digest(body)})
 
@@ -108,12 +125,17 @@ class Manifest:
             raise Damaged(f"{where} is damaged: its manifest cannot be read ({error}).") from None
 
 
+def _plain(record: Record) -> dict[str, Any]:
+    return record._asdict() | {"slot": record.slot._asdict(), "layers": record.layers and record.layers._asdict()}
+
+
 def _record(raw: dict[str, Any]) -> Record:
     record = Record(**raw)
     if record.folder is not None and not SHARED_FOLDER.fullmatch(record.folder):
         raise ValueError(f"{record.folder!r} is no folder of frozen weights")
     slot = Slot(**raw["slot"] | {"leaf": raw["slot"]["leaf"] and tuple(raw["slot"]["leaf"])})
-    return record._replace(slot=slot, shape=tuple(record.shape), batch=tuple(record.batch))
+    layers = record.layers and Layers(**raw["layers"] | {"owners": tuple(raw["layers"]["owners"])})
+    return record._replace(slot=slot, shape=tuple(record.shape), batch=tuple(record.batch), layers=layers)
 
 
 def _digest(body: dict[str, Any]) -> str:

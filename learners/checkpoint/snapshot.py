@@ -12,8 +12,8 @@ import numpy as np
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
 from learners.checkpoint.checksums import Array
-from learners.checkpoint.manifest import Record
-from learners.checkpoint.migration import FIELDS, variable_slot
+from learners.checkpoint.manifest import Layers, Record
+from learners.checkpoint.matching import FIELDS, variable_slot
 from learners.core.plan import Flat, Key, Plan, PyTree, Shape
 from learners.core.planning import blueprint
 from learners.core.slots import Slot
@@ -39,8 +39,7 @@ class Snapshot(NamedTuple):
 
     @property
     def frozen(self) -> set[Record]:
-        leaves = {leaf.key for leaf in self.state.plan.leaves if leaf.frozen}
-        return {record for record in self.records if record.slot.leaf in leaves and record.size}
+        return {record for record in self.records if record.slot.leaf in self.state.plan.frozen and record.size}
 
 
 def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mapping[Slot, Array]) -> Snapshot:
@@ -69,11 +68,25 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
     rows += [(slot, value, ()) for slot, value in extra.items()]
     records = tuple(
-        Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), checksum=0, batch=axes)
+        _with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), 0, batch=axes))
         for index, (slot, x, axes) in enumerate(rows)
     )
     values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
     return Snapshot(state, records, values)
+
+
+def _with_layers(plan: Plan, record: Record) -> Record:
+    slot = record.slot
+    if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
+        return record
+    runs = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
+    if runs[0].position is None:
+        return record
+    stack, prefix, axis, start = runs[0].position
+    if not slot.is_variable:
+        return record._replace(layers=Layers(stack.path, prefix, runs[0].axis_in(record.shape), start))
+    owners = tuple(run.learner or "" for run in runs for _ in run.layers)
+    return record._replace(layers=Layers(stack.path, prefix, axis, start, owners))
 
 
 def fields_of(train_state: TrainState | None) -> Variables:
@@ -90,7 +103,7 @@ def _members(plan: Plan, view: Variables, batch: Shape) -> dict[Key, jax.ShapeDt
     members = {}
     for key, value in view.leaves.items() if batch else ():
         shape, dtype = type_of(value)
-        if key in plan.by_key and shape == batch + plan.by_key[key].shape:
+        if key in plan.variables and shape == batch + plan.variables[key].shape:
             members[key] = jax.ShapeDtypeStruct(shape[len(batch) :], dtype)
     return members
 

@@ -7,9 +7,10 @@ import numpy as np
 import regex
 
 from learners.checkpoint.manifest import Record
+from learners.checkpoint.unstacking import Span, Unstacker
 from learners.config import patterns
 from learners.core.parts.master import MasterWeights
-from learners.core.plan import Key, Shape, label, type_name
+from learners.core.plan import Key, Plan, Shape, label, type_name
 from learners.core.slots import CLOCK, VARIABLE, Slot
 from learners.errors import CheckpointError, ConfigError, listing
 
@@ -17,11 +18,29 @@ Renames = Mapping[str, str | None]
 
 
 class Stored:
-    def __init__(self, records: Sequence[Record], renames: Renames) -> None:
-        self.by_slot = _renamed(records, renames)
+    """Given a plan, it holds stacks layer by layer.
+
+    Attributes:
+        records: all of them, also those that a rename discards.
+        origins: where the records of single layers lie.
+    """
+
+    def __init__(self, records: Sequence[Record], plan: Plan | None = None, renames: Renames | None = None) -> None:
+        self.by_slot = {record.slot: record for record in records}
+        self.origins: dict[Record, Span] = {}
+        if plan is not None:
+            # Before the rename, so that it can reach single layers; and after it, which may have led into a stack.
+            unstacker = Unstacker(plan)
+            self.by_slot = unstacker.split(_renamed(list(unstacker.split(self.by_slot).values()), renames or {}))
+            self.origins = unstacker.origins
+        split = {span.record for span in self.origins.values()}
+        self.records = [record for record in (*records, *self.origins) if record not in split]
         self.owners = {slot.leaf: slot.owner for slot in self.by_slot if slot.is_variable and slot.leaf and slot.owner}
         """The learner that trained each leaf."""
         self._by_leaf = {_unowned(slot): x for slot, x in self.by_slot.items() if slot.leaf and not slot.of_average}
+
+    def span(self, record: Record) -> Span:
+        return self.origins.get(record) or Span(record)
 
     def of_leaf(self, slot: Slot) -> Record | None:
         """The record of a slot that belongs to a leaf, whichever learner had it."""

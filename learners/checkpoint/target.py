@@ -5,15 +5,20 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from learners.checkpoint import splicing
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.migration import Migration, variable_slot
+from learners.checkpoint.matching import variable_slot
+from learners.checkpoint.migration import Migration
+from learners.checkpoint.splicing import Splice
 from learners.checkpoint.storage.store import Request
 from learners.config.schema import Config
 from learners.core.plan import RNGS, Flat, Key, PyTree, Shape, label
 from learners.core.planning import blueprint
 from learners.core.planning.blueprint import Entry
+from learners.core.slots import Slot
 from learners.errors import CheckpointError, listing
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import Value, Variables, type_of
@@ -49,33 +54,57 @@ class Target:
         self._shardings = binding.variable_shardings() | {key: binding.sharding_for(x) for key, x in fields.items()}
 
     def requests(self, migration: Migration) -> list[Request]:
-        """One for each of the migration's sources."""
-        slots = {key: variable_slot(migration.plan, key) for key in self._given}
-        new = [key for key in self._given if slots[key] not in migration.sources]
+        """One for each source that is a stored array, and then one for each array that layers are taken from."""
+        new = [key for key in self._given if _needs_first_value(migration, variable_slot(migration.plan, key))]
         abstract = [label(key) for key in new if isinstance(self._given[key], jax.ShapeDtypeStruct)]
         if abstract:
             raise CheckpointError(f"The checkpoint lacks {listing(abstract)}. Give real values in `variables_like`.")
-        targets = {slots[key]: (type_of(value)[1], self._shardings[key]) for key, value in self._given.items()}
-        for entry in blueprint.of(migration.plan).entries:
-            if entry.slot in migration.sources:
-                targets[entry.slot] = entry.dtype, self._sharding_to_read(entry, migration.sources[entry.slot])
-        return [Request(record, *targets[slot]) for slot, record in migration.sources.items()]
+        targets, whole = self._targets(migration), []
+        spliced: dict[Record, Request] = {}
+        for slot, source in migration.sources.items():
+            if not isinstance(source, Splice):
+                whole.append(Request(source, *targets[slot]))
+                continue
+            for span in source.spans:
+                sharding = splicing.sharding_to_read(source, span, targets[slot][1])
+                dtype = span.record.type if span.record.fits_jax else targets[slot][0]
+                spliced.setdefault(span.record, Request(span.record, dtype, sharding))
+        return [*whole, *spliced.values()]
+
+    def _targets(self, migration: Migration) -> dict[Slot, tuple[np.dtype, Sharding]]:
+        plan, sources = migration.plan, migration.sources
+        targets = {variable_slot(plan, key): (type_of(x)[1], self._shardings[key]) for key, x in self._given.items()}
+        for entry in blueprint.of(plan).entries:
+            if entry.slot in sources:
+                targets[entry.slot] = entry.dtype, self._sharding_to_read(entry, sources[entry.slot])
+        return targets
 
     def fill(self, migration: Migration, read: Sequence[Value]) -> tuple[Flat, LearnerState]:
         """The variables and fields, and the state, from the answers to `requests`. What is new starts as in `init`."""
-        plan, arrays = migration.plan, dict(zip(migration.sources, read, strict=True))
-        leaves = {}
-        for key, value in self._given.items():
-            slot = variable_slot(plan, key)
-            leaves[key] = arrays[slot] if slot in arrays else jax.device_put(value, self._shardings[key])
+        plan, targets = migration.plan, self._targets(migration)
+        splices = {slot: source for slot, source in migration.sources.items() if isinstance(source, Splice)}
+        arrays = dict(zip((slot for slot in migration.sources if slot not in splices), read, strict=False))
+        records = dict.fromkeys(span.record for splice in splices.values() for span in splice.spans)
+        stored = dict(zip(records, read[len(arrays) :], strict=True))
+
+        def finished(slot: Slot) -> jax.Array:
+            if slot not in splices:
+                return arrays[slot]
+            return splicing.make(splices[slot], stored, arrays.get(slot), *targets[slot])
+
+        slots = {key: variable_slot(plan, key) for key in self._given}
+        for key, slot in slots.items():
+            if _needs_first_value(migration, slot):
+                arrays[slot] = jax.device_put(self._given[key], self._shardings[key])
+        leaves = {key: finished(slot) for key, slot in slots.items()}
         entries = blueprint.of(plan).entries
-        missing = tuple(index for index, entry in enumerate(entries) if entry.slot not in arrays)
+        missing = tuple(index for index, entry in enumerate(entries) if _needs_first_value(migration, entry.slot))
         if missing:
             fresh = self._first_values(_copying(dataclasses.replace(self._binding, plan=plan)), missing, leaves)
             arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
-        return leaves, assemble(plan, (self._placed(entry, arrays[entry.slot]) for entry in entries))
+        return leaves, assemble(plan, (self._placed(entry, finished(entry.slot)) for entry in entries))
 
-    def _sharding_to_read(self, entry: Entry, source: Record) -> Sharding:
+    def _sharding_to_read(self, entry: Entry, source: Record | Splice) -> Sharding:
         return entry.sharding(self.replicated)
 
     def _first_values(self, binding: Binding, wanted: tuple[int, ...], leaves: Flat) -> Sequence[Value]:
@@ -107,7 +136,7 @@ class _BatchedTarget(Target):
     def _sharding_of(self, entry: Entry) -> Sharding:
         return entry._replace(spec=PartitionSpec(*self._batch_spec, *(entry.spec or ()))).sharding(self.replicated)
 
-    def _sharding_to_read(self, entry: Entry, source: Record) -> Sharding:
+    def _sharding_to_read(self, entry: Entry, source: Record | Splice) -> Sharding:
         return self._sharding_of(entry) if source.batch else self.replicated
 
     def _first_values(self, binding: Binding, wanted: tuple[int, ...], leaves: Flat) -> Sequence[Value]:
@@ -122,6 +151,11 @@ class _BatchedTarget(Target):
         if array.shape != self._batch + entry.shape:  # it starts from a variable that the members share
             array = jnp.broadcast_to(array, self._batch + entry.shape)
         return jax.device_put(array, self._sharding_of(entry))
+
+
+def _needs_first_value(migration: Migration, slot: Slot) -> bool:
+    source = migration.sources.get(slot)
+    return source is None or (isinstance(source, Splice) and source.has_gaps)
 
 
 def _member(key: Key, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:

@@ -1,16 +1,16 @@
 """Reading weights out of a checkpoint, without its config and without its optimizer state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 
 from learners.adapters.nnx import ModelView
-from learners.checkpoint import arguments
+from learners.checkpoint import arguments, splicing
 from learners.checkpoint.manifest import Manifest, Record
-from learners.checkpoint.migration import FIELDS
+from learners.checkpoint.matching import FIELDS
 from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Request, Store
 from learners.checkpoint.stored import Stored, conflict
@@ -28,6 +28,8 @@ class _Source(NamedTuple):
 
     records: list[Record]
     compute: Callable[..., jax.Array] | None = None
+    run: Record | None = None
+    """If the leaf is only some layers of its variable: a record of those layers."""
 
 
 def load_variables(
@@ -53,48 +55,73 @@ def load_variables(
     binding = bind(load_config({"rules": [{"update": "none"}]}), model.variables if model else variables_like)
     like, shardings = binding.variables.leaves, binding.variable_shardings()
 
+    def request(key: Key, source: _Source, record: Record) -> Request:
+        dtype = record.type if source.compute else type_of(like[key])[1]
+        if record.slot.leaf is None:
+            return Request(record, dtype, binding.replicated)
+        if record.slot.leaf == key or record.layers is None:
+            return Request(record, dtype, shardings[key])
+        return Request(record, dtype, splicing.sharding_of_run(record, shardings[key]))
+
     def load(step: int) -> Flat:
         sources = _sources(store.manifest(step), like, average, slow)
-        dtypes = {key: type_of(like[key])[1] for key in sources}
-        requests = [
-            Request(
-                record,
-                record.type if source.compute else dtypes[key],
-                shardings[key] if record.slot.leaf else binding.replicated,
-            )
-            for key, source in sources.items()
-            for record in source.records
-        ]
-        arrays, leaves = iter(store.read(step, requests)), {}
-        for key, (records, compute) in sources.items():
-            own = [next(arrays) for _ in records]
-            if compute is None:
-                leaves[key] = own[0]
-                continue
-            for _ in records[0].batch:
-                compute = jax.vmap(compute)
-            leaves[key] = compute(*map(widen, own)).astype(dtypes[key])
+        arrays = iter(store.read(step, [request(key, x, record) for key, x in sources for record in x.records]))
+        leaves: Flat = {}
+        for key, source in sources:
+            value = _value(source, [next(arrays) for _ in source.records]).astype(type_of(like[key])[1])
+            leaves[key] = splicing.with_run(leaves[key], value, source.run) if source.run else value
         return leaves
 
     variables = binding.variables.rebuild(store.read_only(step, load))
     return model.merge(variables) if model else variables
 
 
-def _sources(manifest: Manifest, like: Mapping[Key, Value], average: str | None, slow: bool) -> dict[Key, _Source]:
-    stored = Stored(manifest.records, {})
+def _value(source: _Source, arrays: list[jax.Array]) -> jax.Array:
+    compute, live = source.compute, source.records[0]
+    if compute is None:
+        return arrays[0]
+    if source.run and live.slot.is_variable:
+        arrays = [splicing.run_of(arrays[0], source.run), *arrays[1:]]
+    for _ in live.batch:
+        compute = jax.vmap(compute)
+    return compute(*map(widen, arrays))
+
+
+def _sources(
+    manifest: Manifest, like: Mapping[Key, Value], average: str | None, slow: bool
+) -> list[tuple[Key, _Source]]:
+    """One for each variable, and then those that replace some of its layers."""
+    stored = Stored(manifest.records)
     sources = {key: _Source([record]) for key, record in _live_records(stored, like).items()}
+    runs = []
+    for record, source in _other_weights(stored, average, slow):
+        key = _variable_of(record)
+        if key in sources and key == record.slot.leaf:
+            sources[key] = source
+        elif key in sources:
+            runs.append((key, source._replace(run=record)))
+    return [*sources.items(), *runs]
+
+
+def _variable_of(record: Record) -> Key:
+    assert record.slot.leaf is not None
+    return (record.slot.leaf[0], record.layers.variable) if record.layers else record.slot.leaf
+
+
+def _other_weights(stored: Stored, average: str | None, slow: bool) -> Iterator[tuple[Record, _Source]]:
+    """What takes the place of live weights, each with a record of the leaf that it is for."""
     if average is not None:
         names = {slot.owner for slot in stored.by_slot if slot.of_average}
         if average not in names:
             raise CheckpointError(f"The checkpoint has no average '{average}'. {suggest(average, sorted(names))}")
         for slot, record in stored.by_slot.items():
-            if slot.of_average and slot.owner == average and slot.leaf and slot.leaf in sources:
-                sources[slot.leaf] = _Source([record])
+            if slot.of_average and slot.owner == average and slot.leaf:
+                yield record, _Source([record])
     for key, formula in parts.evaluation_weights(list(stored.by_slot)).items() if slow else ():
-        live, records = stored.weights(key), [stored.by_slot[slot] for slot in formula.slots]
-        if live and key in sources:
-            sources[key] = _Source([live, *records], formula.compute) if formula.compute else _Source(records)
-    return sources
+        records = [stored.by_slot[slot] for slot in formula.slots]
+        live = stored.weights(key) or stored.variable(_variable_of(records[0]))
+        if live:
+            yield records[0], _Source([live, *records], formula.compute) if formula.compute else _Source(records)
 
 
 def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record]:

@@ -15,7 +15,11 @@ from learners.checkpoint.storage.files import open_directory
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
 
-_BUILT_IN = {"text": "learners.cli.tasks.text:task", "digits": "learners.cli.tasks.digits:task"}
+_BUILT_IN = {
+    "text": "learners.cli.tasks.text:task",
+    "text-scanned": "learners.cli.tasks.text:scanned_task",
+    "digits": "learners.cli.tasks.digits:task",
+}
 _SAFETENSORS_TYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
     **{"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
@@ -27,7 +31,7 @@ def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
     name = name or "text"
     module, _, attribute = _BUILT_IN.get(name, name).rpartition(":")
     if not all(part.isidentifier() for part in (*module.split("."), attribute)):
-        raise ConfigError(f"--task takes text, digits or module:function, not '{name}'.")
+        raise ConfigError(f"--task takes text, text-scanned, digits or module:function, not '{name}'.")
     sys.path.append(os.getcwd())  # unlike `python -m`, an installed command does not look here
     try:
         imported = importlib.import_module(module)

@@ -65,6 +65,14 @@ class Stage(Invocation):
     def built_in(self) -> bool:
         return self.name in registry.OPTIMIZERS and all(stage.built_in for stage in self.nested())
 
+    @property
+    def leaf_by_leaf(self) -> bool:
+        """Whether it can be given a few leaves at a time. One that draws noise would draw the same for each few."""
+        return all(
+            x.traits.elementwise or (x.built_in and not x.traits.couples_leaves and not x.traits.draws_noise)
+            for x in self.walk()
+        )
+
     def build(self, count: ArrayLike, bind: Callable[["Stage"], dict[str, Any]]) -> optax.GradientTransformation:
         """The transformation with its hyperparameters as of step `count`.
 
@@ -117,6 +125,9 @@ class Chain:
         """Every stage, nested ones after the stage that holds them."""
         for stage in self.stages:
             yield from stage.walk()
+
+    def selectors(self) -> list[Selector]:
+        return [selector for stage in self.walk() for selector in stage.selectors()]
 
     def first_with(self, trait: str) -> str | None:
         """The name of the first stage that is known to have a trait."""

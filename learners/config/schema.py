@@ -13,7 +13,7 @@ from learners.config import registry, values
 from learners.config.arguments import read_chain, read_scalar
 from learners.config.calls import Chain, Scalar, to_plain
 from learners.config.frozen import FrozenDict, freeze
-from learners.config.selector import Boolean, Section, Selector, reader
+from learners.config.selector import Boolean, Regex, Section, Selector, reader
 from learners.config.values import Bounds, Calendar
 from learners.errors import suggest
 
@@ -91,6 +91,19 @@ MeshAxes = Annotated[tuple[str, ...], reader(_read_axes, str | list[str] | None)
 Offload = Annotated[bool, reader(_read_offload, bool | str)]
 LearnerName = Annotated[str, pydantic.AfterValidator(_known_learner)]
 UpdateType = Literal["all", "optimizer", "state", "none"]
+
+
+class Stack(Section):
+    match: Regex
+    """A regex for a whole prefix of the paths. Each layer's number follows it."""
+    axis: Axis = 0
+    """The axis along which the layers lie."""
+    exclude: Regex | None = None
+    """A regex for the whole paths of leaves that the layers share."""
+    collection: str | None = None
+    """The one collection that it applies to, for models whose collections are stacked along different axes."""
+    optional: Boolean = False
+    """Whether the model may have no such stack."""
 
 
 class Rule(Selector):
@@ -260,6 +273,8 @@ class Config(Section):
     """Lets a duration be written `5%`."""
     steps_per_epoch: Count | None = None
     """Lets a duration be written `2 epochs`."""
+    stacks: tuple[Stack, ...] = ()
+    """Scanned layers, which selectors then see one by one, as in the unrolled model."""
     rules: tuple[Rule, ...]
     """The first rule that fits a leaf owns it."""
     learners: Annotated[dict[str, Learner], _FROZEN] = pydantic.Field(default_factory=FrozenDict)

@@ -29,6 +29,8 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
     candidate = next(filter(fits, (*wider, ".*" + pattern.replace("/", "/(.*/)?"))), None)
     if rest and collection in {PARAMS, *(leaf.collection for leaf in leaves)}:
         hint = f"Paths do not start with '{collection}/': they leave out the collection. Did you mean '{rest}'?"
+    elif any(leaf.position and patterns.fullmatch(pattern, leaf.position.stack.path) for leaf in leaves):
+        hint = r"Under `stacks`, a path holds its layer's number. Put '/\d+' after the stack's prefix."
     elif candidate:
         hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
         paths = [path for path in paths if patterns.fullmatch(candidate, path)]

@@ -1,12 +1,12 @@
 """Between flat dicts and the masked trees that optax sees."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import jax
 import optax
 from jax.tree_util import DictKey, KeyPath, keystr
 
-from learners.core.plan import Flat, Leaf, Plan, PyTree
+from learners.core.plan import Flat, Key, Leaf, Plan, PyTree
 
 
 def names(key_path: KeyPath) -> tuple[str, ...]:
@@ -51,6 +51,19 @@ def leaf_at(plan: Plan, key_path: KeyPath) -> Leaf:
     _, leaf, _ = locate(plan, key_path)
     assert leaf is not None
     return leaf
+
+
+def restrict(plan: Plan, tree: PyTree, keys: Collection[Key]) -> PyTree:
+    """A masked tree or an optax state, with `optax.MaskedNode` for all other leaves than these."""
+
+    def owner(path: KeyPath) -> Leaf | None:
+        return locate(plan, path)[1]
+
+    def keep(path: KeyPath, node: PyTree) -> PyTree:
+        leaf = owner(path)
+        return node if leaf is None or leaf.key in keys else optax.MaskedNode()
+
+    return jax.tree.map_with_path(keep, tree, is_leaf=lambda path, _: bool(owner(path)), is_leaf_takes_path=True)
 
 
 def merge(whole: PyTree, shares: Iterable[PyTree]) -> PyTree:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +29,27 @@ PyTree = Any
 T = TypeVar("T")
 
 
+def with_axis(axes: tuple[T, ...], axis: int, new: T) -> tuple[T, ...]:
+    return *axes[:axis], new, *axes[axis:]
+
+
+def without_axis(axes: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    return axes[:axis] + axes[axis + 1 :]
+
+
+class Position(NamedTuple):
+    """Where a layer lies in a stacked variable."""
+
+    stack: "Leaf"
+    prefix: str
+    """The part of the path that the layer's number follows."""
+    axis: int
+    number: int
+
+
 class Leaf(NamedTuple):
+    """What is updated as one array: a variable, or a run of neighbouring layers in a stacked one."""
+
     collection: str
     keys: tuple[str, ...]
     shape: Shape
@@ -39,6 +60,10 @@ class Leaf(NamedTuple):
     """Its optimizer's owner; None if no optimizer touches it."""
     scales: tuple[tuple[int, int], ...] = ()
     """For each entry of `lr_scales` that fits: its index, and the leaf's distance from the last layer."""
+    position: Position | None = None
+    """Of a layer in a stack, or of the first in a run."""
+    layers: tuple["Leaf", ...] = ()
+    """Those of a run, as leaves of the unrolled twin."""
 
     @property
     def path(self) -> str:
@@ -68,8 +93,51 @@ class Leaf(NamedTuple):
     def frozen(self) -> bool:
         return self.learner is None and not self.takes_state_updates
 
+    @property
+    def prefixes(self) -> list[str]:
+        """Of its path, shortest first."""
+        return list(itertools.accumulate(self.path.split("/"), lambda prefix, key: f"{prefix}/{key}"))
+
+    @property
+    def first_layer(self) -> "Leaf":
+        """It stands for a run before selectors, since a run ends wherever one tells its layers apart."""
+        return self.layers[0] if self.layers else self
+
+    @property
+    def layer_shape(self) -> Shape:
+        return self.first_layer.shape
+
+    @property
+    def variable(self) -> "Leaf":
+        """The array that holds it."""
+        return self.position.stack if self.position and self.layers else self
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is a run that leaves out some layers of its stack."""
+        return self.keys != self.variable.keys
+
+    @property
+    def axis(self) -> int:
+        """That along which a run's layers lie."""
+        assert self.position is not None
+        return self.position.axis
+
+    @property
+    def start(self) -> int:
+        assert self.position is not None
+        return self.position.number
+
+    def axis_in(self, shape: Shape) -> int:
+        """The axis of the layers in an array of a run's state: the run's own if it has the run's shape, or else 0."""
+        return self.axis if shape == self.shape else 0
+
+    def axis_for(self, layer_shape: Shape) -> int:
+        """`axis_in`, from the shape that the array has for one layer."""
+        return self.axis if layer_shape == self.layer_shape else 0
+
     def fits(self, selector: Selector) -> bool:
-        return selector.fits(self.collection, self.path, len(self.shape))
+        return selector.fits(self.collection, self.first_layer.path, len(self.layer_shape))
 
 
 def by_collection(leaves: Mapping[Key, T]) -> dict[str, dict[str, T]]:
@@ -90,7 +158,7 @@ def type_name(shape: Shape, dtype: np.dtype | str) -> str:
 
 
 class Layout(NamedTuple):
-    """Where the leaves lie. A spec is None where traced code could not see it."""
+    """Where the variables lie. A spec is None where traced code could not see it."""
 
     mesh: AbstractMesh
     specs: tuple[PartitionSpec | None, ...]
@@ -106,7 +174,10 @@ class Annotation(NamedTuple):
 
 
 class Cohorts(NamedTuple):
-    """The groups of paths that have an optax state of their own in one stage of a learner's chain."""
+    """The groups of paths that have an optax state of their own in one stage of a learner's chain.
+
+    The layers of a stack are listed one by one.
+    """
 
     learner: str
     stage: int
@@ -133,18 +204,40 @@ class Plan:
         return {leaf.key: leaf for leaf in self.leaves}
 
     @functools.cached_property
+    def variables(self) -> dict[Key, Leaf]:
+        """As they are stored. Only their paths, shapes and dtypes count."""
+        return dict(sorted({leaf.variable.key: leaf.variable for leaf in self.leaves}.items()))
+
+    @functools.cached_property
+    def within(self) -> dict[Key, list[Leaf]]:
+        """The leaves in each variable, lowest layers first."""
+        found: dict[Key, list[Leaf]] = {key: [] for key in self.variables}
+        for leaf in sorted(self.leaves, key=lambda leaf: leaf.start if leaf.layers else 0):
+            found[leaf.variable.key].append(leaf)
+        return found
+
+    @functools.cached_property
+    def unrolled(self) -> "Plan":
+        """The plan of the unrolled twin, in which each layer is a variable."""
+        if not any(leaf.layers for leaf in self.leaves):
+            return self
+        layers = (layer for leaf in self.leaves for layer in leaf.layers or [leaf])
+        return Plan(self.config, tuple(sorted(layers, key=lambda leaf: leaf.key)), cohorts=self.cohorts)
+
+    @functools.cached_property
     def types(self) -> dict[Key, tuple[Shape, np.dtype]]:
-        return {leaf.key: (leaf.shape, leaf.dtype) for leaf in self.leaves}
+        return {key: (variable.shape, variable.dtype) for key, variable in self.variables.items()}
 
     @functools.cached_property
     def specs(self) -> dict[Key, PartitionSpec | None]:
-        specs = self.layout.specs if self.layout else [None] * len(self.leaves)
-        return dict(zip(self.by_key, specs, strict=True))
+        """Of the variables."""
+        specs = self.layout.specs if self.layout else [None] * len(self.variables)
+        return dict(zip(self.variables, specs, strict=True))
 
     @functools.cached_property
     def state_specs(self) -> dict[Key, PartitionSpec | None]:
-        """How state with the shape of each leaf is split, before `state_axes`."""
-        own = zip(self.by_key, self.layout.state_specs, strict=True) if self.layout else ()
+        """How state with the shape of each variable is split, before `state_axes`."""
+        own = zip(self.variables, self.layout.state_specs, strict=True) if self.layout else ()
         return self.specs | {key: spec for key, spec in own if spec is not None}
 
     @functools.cached_property
@@ -175,7 +268,7 @@ class Plan:
     def masks(self) -> dict[Selector, frozenset[str]]:
         """The paths that each selector among the optimizers' arguments picks."""
         chains = (learner.optimizer for learner in self.config.learners.values())
-        selectors = {selector for chain in chains for stage in chain.walk() for selector in stage.selectors()}
+        selectors = {selector for chain in chains for selector in chain.selectors()}
         return {s: frozenset(leaf.path for leaf in self.leaves if leaf.learner and leaf.fits(s)) for s in selectors}
 
     @functools.cached_property
@@ -188,9 +281,11 @@ class Plan:
                 parent[leaf.keys[-1]] = leaf
         return root
 
-    def abstract(self) -> dict[Key, jax.ShapeDtypeStruct]:
-        return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves}
+    @functools.cached_property
+    def frozen(self) -> frozenset[Key]:
+        """The variables of which no layer can change."""
+        return frozenset(key for key, leaves in self.within.items() if all(leaf.frozen for leaf in leaves))
 
-    def moving(self, leaves: Mapping[Key, T]) -> dict[Key, T]:
-        """The leaves that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
-        return {key: leaves[key] for key, leaf in self.by_key.items() if not leaf.frozen}
+    def moving(self, variables: Mapping[Key, T]) -> dict[Key, T]:
+        """Those that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
+        return {key: variables[key] for key in self.variables if key not in self.frozen}

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from learners.core.placing.specs import split_over, to_spec
-from learners.core.plan import PARAMS, Key, Leaf, PyTree
+from learners.core.placing.specs import axes_of, split_over, to_spec
+from learners.core.plan import PARAMS, Key, Leaf, PyTree, with_axis
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
 from learners.variables.binding import bind
@@ -47,12 +47,15 @@ def sharded_shapes(learner: CompositeLearner, variables: PyTree, mesh: Mesh | Ab
     plan = bind(learner.config, shapes({})).plan
     if learner.config.sharding.rules or any(any(spec or ()) for spec in plan.specs.values()):
         return shapes(plan.specs)  # type: ignore[arg-type]
-    return shapes({leaf.key: _default_spec(leaf, mesh) for leaf in plan.leaves if leaf.collection == PARAMS})
+    return shapes({key: _default_spec(plan.within[key][0], mesh) for key in plan.variables if key[0] == PARAMS})
 
 
 def _default_spec(leaf: Leaf, mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    split: list[tuple[str, ...]] = [()] * len(leaf.shape)
+    """A stack is split as its layers would be."""
+    shape = leaf.layer_shape
+    split: list[tuple[str, ...]] = [()] * len(shape)
     for axis in MODEL_AXES:
-        if axis in mesh.shape and len(split) > 1 and not split[-1] and leaf.shape[-1] % mesh.shape[axis] == 0:
+        if axis in mesh.shape and len(split) > 1 and not split[-1] and shape[-1] % mesh.shape[axis] == 0:
             split[-1] = (axis,)
-    return split_over(mesh.abstract_mesh, to_spec(split), leaf.shape, {"fsdp"} & {*mesh.axis_names})
+    spec = split_over(mesh.abstract_mesh, to_spec(split), shape, {"fsdp"} & {*mesh.axis_names})
+    return to_spec(with_axis(axes_of(spec, len(shape)), leaf.axis, ())) if leaf.layers else spec

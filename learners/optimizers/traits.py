@@ -28,6 +28,8 @@ class Traits:
     """The field of its state that holds the weights to evaluate."""
     roles: tuple[tuple[str, Role], ...] = ()
     """The role of each field of its state. Those of optax's own state classes are known."""
+    serves_stacks: bool = False
+    """Given a stack as one array, it does what it would do to the layers, with state of the stack's shape."""
     draws_noise: bool = False
     bounds_weights: bool = False
     """It cuts the update short at a bound on the weights, which a larger step would cross."""
@@ -85,6 +87,9 @@ _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_lo
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon", stays_finite=True)
+_declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)
+_declare("clip_by_global_norm muon", serves_stacks=True)
+_declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf
 _declare("muon", wants_matrices=True, fixed_arguments=("ns_coeffs",))
 
 _declare(_SCHEDULE_FREE, fixed_arguments=("b1",))

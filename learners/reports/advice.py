@@ -1,15 +1,17 @@
 """Likely mistakes in a config that is valid."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from learners.config.calls import Scalar, Schedule, Stage
 from learners.config.selector import Selector
-from learners.core.plan import Leaf, Plan
+from learners.core.plan import PARAMS, Leaf, Plan
 from learners.errors import listing
 from learners.reports import folding
 
 _EMBEDDING = re.compile(r"(?i)embed|(^|/)(wte|wpe|lm_head)(/|$)")
+_STACK = re.compile(r"(?i)(layers|blocks|stack|scan[a-z]*_\d+)$")
 _NORM_OR_BIAS = re.compile(r"(?i)(^|/)(bias|scale)$|norm[^/]*/[^/]*$")
 
 
@@ -31,11 +33,46 @@ def weight_decay(plan: Plan, leaf: Leaf) -> Scalar | None:
 
 
 def likely_mistakes(plan: Plan) -> Iterator[str]:
+    """`plan` is that of the unrolled twin."""
+    for prefix, axis, depth in _undeclared_stacks(plan):
+        entry = f"{{match: '{prefix}'" + (f", axis: {axis}}}" if axis else "}")
+        yield (
+            f"the leaves under {prefix} look like a stack of {depth} layers, which rules, `ndim` and optimizers take "
+            f"for one array. To reach each layer, add `stacks: [{entry}]`."
+        )
     for name in plan.owned:
         yield from (f"{name}: {mistake}" for mistake in _of_learner(plan, name))
     for name, average in plan.config.averages.items():
         if average.dtype in ("bfloat16", "float16") and (isinstance(average.decay, Schedule) or average.decay > 0.99):
             yield f"{name}: at this decay most steps of a {average.dtype} average round away. Leave `dtype` out."
+
+
+def _undeclared_stacks(plan: Plan) -> Iterator[tuple[str, int, int]]:
+    """The shortest prefixes whose parameters all have one axis more than usual, each with that axis and its size."""
+    below: dict[str, list[Leaf]] = defaultdict(list)
+    for leaf in plan.leaves:
+        for prefix in leaf.prefixes[:-1] if leaf.collection == PARAMS else ():
+            below[prefix].append(leaf)
+    found: list[str] = []
+    for prefix, leaves in sorted(below.items()):
+        if any(leaf.position for leaf in leaves) or any(prefix.startswith(f"{each}/") for each in found):
+            continue
+        axis = _shared_axis(prefix, leaves)
+        if axis is not None:
+            found.append(prefix)
+            yield prefix, axis, leaves[0].shape[axis]
+
+
+def _shared_axis(prefix: str, leaves: list[Leaf]) -> int | None:
+    if any(len(leaf.shape) < (3 if leaf.name == "kernel" else 2) for leaf in leaves):
+        return None
+    # Attention's kernels have three axes and their biases two, but such a bias has the kernel's last axes.
+    endings = {leaf.shape[-2:] for leaf in leaves if leaf.name == "kernel"}
+    has_vectors = any(x.name == "scale" or (x.name == "bias" and x.shape not in endings) for x in leaves)
+    if not has_vectors and not (_STACK.search(prefix) and any(len(leaf.shape) == 3 for leaf in leaves)):
+        return None
+    shared = [axis for axis in (0, 1) if len({leaf.shape[axis] for leaf in leaves}) == 1 and leaves[0].shape[axis] > 1]
+    return min(shared, key=leaves[0].shape.__getitem__, default=None)  # models are wider than they are deep
 
 
 def _of_learner(plan: Plan, name: str) -> Iterator[str]:

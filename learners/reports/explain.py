@@ -11,9 +11,10 @@ from learners.config.calls import Scalar, Schedule, to_plain
 from learners.config.selector import Selector
 from learners.core.parts import scales
 from learners.core.placing import specs
-from learners.core.plan import PARAMS, Key, Leaf, Plan, label
+from learners.core.plan import PARAMS, Key, Leaf, Plan, label, without_axis
 from learners.core.planning import blueprint
 from learners.core.planning.blueprint import Entry
+from learners.optimizers.spread import Axes
 from learners.reports import advice, folding
 from learners.reports.explanation import (
     AverageCosts,
@@ -27,32 +28,36 @@ from learners.reports.explanation import (
 
 def explain(plan: Plan) -> Explanation:
     config, entries = plan.config, blueprint.of(plan).entries
-    bytes_by_leaf: dict[Key | None, int] = defaultdict(int)
+    twin = plan.unrolled
+    bytes_by_leaf: dict[Key, float] = defaultdict(float)
     for entry in entries:
-        bytes_by_leaf[entry.slot.leaf] += 0 if entry.offloaded else _per_device(plan, entry)
+        if entry.slot.leaf and not entry.offloaded:
+            layers = plan.by_key[entry.slot.leaf].layers or [plan.by_key[entry.slot.leaf]]
+            for layer in layers:
+                bytes_by_leaf[layer.key] += _per_device(plan, entry) / len(layers)
 
     def of_learner(name: str) -> LearnerCosts:
         own = [entry for entry in entries if entry.slot.learner == name]
-        return LearnerCosts(*_costs(plan, plan.owned[name], own), to_plain(config.learners[name].optimizer))
+        return LearnerCosts(*_costs(plan, twin.owned[name], own), to_plain(config.learners[name].optimizer))
 
     def of_average(name: str) -> AverageCosts:
         own = [entry for entry in entries if entry.slot.of_average and entry.slot.owner == name]
-        return AverageCosts(*_costs(plan, plan.averaged[name], own), to_plain(config.averages[name].decay))
+        return AverageCosts(*_costs(plan, twin.averaged[name], own), to_plain(config.averages[name].decay))
 
-    rules = [*range(len(config.rules)), *({leaf.rule for leaf in plan.leaves} & {None})]
+    rules = [*range(len(config.rules)), *({leaf.rule for leaf in twin.leaves} & {None})]
     return Explanation(
-        *_costs(plan, plan.leaves, entries),
+        *_costs(plan, twin.leaves, entries),
         config=config.source,
         mesh=dict(plan.layout.mesh.shape) if plan.layout else None,
         trainable_parameters=sum(leaf.size for leaf in plan.leaves if leaf.learner),
         variable_bytes_per_device=sum(
-            leaf.size * leaf.dtype.itemsize // specs.shards(plan, plan.specs[leaf.key]) for leaf in plan.leaves
+            x.size * x.dtype.itemsize // specs.shards(plan, plan.specs[key]) for key, x in plan.variables.items()
         ),
         rules=[_rule(plan, index, bytes_by_leaf) for index in rules],
         learners={name: of_learner(name) for name in plan.owned},
         averages={name: of_average(name) for name in plan.averaged},
         replicated=_replicated(plan, entries),
-        warnings=list(advice.likely_mistakes(plan)),
+        warnings=list(advice.likely_mistakes(twin)),
         _config=config,
     )
 
@@ -72,13 +77,13 @@ def _costs(plan: Plan, leaves: Sequence[Leaf], entries: Sequence[Entry]) -> tupl
     return len(leaves), _parameters(leaves), sum(entry.bytes for entry in entries), on_device, offloaded
 
 
-def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key | None, int]) -> RuleEffect:
-    leaves = [leaf for leaf in plan.leaves if leaf.rule == index]
+def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key, float]) -> RuleEffect:
+    leaves = [leaf for leaf in plan.unrolled.leaves if leaf.rule == index]
     rule = None if index is None else plan.config.rules[index]
     alike: dict[Hashable, list[Leaf]] = defaultdict(list)
     for leaf in leaves:
-        name, decay = label(leaf.key), advice.weight_decay(plan, leaf)
-        alike[folding.pattern(name), name.count("*"), leaf.shape, leaf.dtype, plan.specs[leaf.key], decay].append(leaf)
+        decay = advice.weight_decay(plan.unrolled, leaf)
+        alike[folding.shape_of(label(leaf.key)), leaf.shape, leaf.dtype, _split(plan, leaf), decay].append(leaf)
     return RuleEffect(
         index=index,
         selector={key: value for key, value in to_plain(rule or {}).items() if key in Selector.model_fields},
@@ -90,9 +95,17 @@ def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key | None, int]
     )
 
 
-def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key | None, int]) -> LeafGroup:
+def _split(plan: Plan, leaf: Leaf) -> tuple[Axes, ...] | None:
+    """The mesh axes along each of its axes. A layer has those of its stack, less any that split the layers."""
+    variable = leaf.position.stack if leaf.position else leaf
+    if plan.specs[variable.key] is None:
+        return None
+    split = specs.axes_of(plan.specs[variable.key], len(variable.shape))
+    return without_axis(split, leaf.axis) if leaf.position else split
+
+
+def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key, float]) -> LeafGroup:
     first = leaves[0]
-    spec = plan.specs[first.key]
     return LeafGroup(
         path=folding.folded([label(leaf.key) for leaf in leaves]),
         paths=[leaf.path for leaf in leaves],
@@ -100,10 +113,10 @@ def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key | None, in
         shape=list(first.shape),
         dtype=str(first.dtype),
         parameters=_parameters(leaves),
-        weight_decay=to_plain(advice.weight_decay(plan, first)),
+        weight_decay=to_plain(advice.weight_decay(plan.unrolled, first)),
         rate_scale=_rate_scale(plan, leaves),
-        sharding=None if spec is None else to_plain(specs.axes_of(spec, len(first.shape))),
-        state_bytes_per_device=sum(bytes_by_leaf[leaf.key] for leaf in leaves),
+        sharding=to_plain(_split(plan, first)),
+        state_bytes_per_device=round(sum(bytes_by_leaf[leaf.key] for leaf in leaves)),
     )
 
 

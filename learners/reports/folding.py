@@ -1,13 +1,19 @@
 """Folds paths that differ only in the numbers of their layers."""
 
+import itertools
 import re
 
-_NUMBER = re.compile(r"(?<![^/_])(\d+)(?=/|$)")
+_NUMBER = re.compile(r"(?<![^/_])(\d+)(?=[/:,]|$)")
 
 
 def pattern(path: str) -> str:
     """`blocks/3/w` as `blocks/*/w`."""
     return _NUMBER.sub("*", path)
+
+
+def shape_of(path: str) -> tuple[str, ...]:
+    """The same for all paths, or lines that name paths, which can be folded together."""
+    return tuple(_NUMBER.split(path)[::2])
 
 
 def folded(paths: list[str]) -> str:
@@ -17,5 +23,5 @@ def folded(paths: list[str]) -> str:
 
 
 def _span(numbers: list[int]) -> str:
-    unbroken = numbers[-1] - numbers[0] == len(numbers) - 1
-    return "{" + (f"{numbers[0]}..{numbers[-1]}" if unbroken else ",".join(map(str, numbers))) + "}"
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])]
+    return "{" + ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"

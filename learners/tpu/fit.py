@@ -44,7 +44,7 @@ def fit(
     else:
         variables = sharded_shapes(learner, target, make_mesh(sizes, chips))
         view, owned = Variables(variables), bind(learner.config, variables).plan.owned
-        inputs = {leaf.path: view.leaves[leaf.key] for leaves in owned.values() for leaf in leaves}, 0.0
+        inputs = {x.variable.path: view.leaves[x.variable.key] for leaves in owned.values() for x in leaves}, 0.0
         function = jax.jit(lambda v, s, x: learner.update(v, s, x[0], value=x[1]), donate_argnums=(0, 1))
 
     plan = bind(learner.config, variables).plan
@@ -120,7 +120,8 @@ def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]
         return dataclasses.replace(plan, config=config.model_copy(update={section: new}))
 
     everywhere = [
-        specs.split_over(mesh, plan.specs[x.key] or PartitionSpec(), x.shape, mesh.axis_names) for x in plan.leaves
+        specs.split_over(mesh, plan.specs[key] or PartitionSpec(), variable.shape, mesh.axis_names)
+        for key, variable in plan.variables.items()
     ]
     options = {
         f"sharding.state_axes=[{','.join(mesh.axis_names)}]": with_key("sharding", None, state_axes=mesh.axis_names),

@@ -14,10 +14,11 @@ def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[Partit
     mesh = mesh or (plan.layout.mesh if plan.layout else None)
     state_axes, found, left_out = plan.config.sharding.state_axes, [], False
     for entry in blueprint.of(plan).entries:
-        spec = _annotation(plan, entry)
+        spec = _annotation(plan, entry, mesh)
         if state_axes and entry.slot.leaf and entry.shape:
             if mesh and {*state_axes} <= {*mesh.axis_names} and not specs.problem(spec, entry.shape, mesh):
-                spec = specs.split_over(mesh, spec, entry.shape, state_axes)
+                shape = specs.divisible_shape(plan.by_key[entry.slot.leaf], entry.shape)
+                spec = specs.split_over(mesh, spec, shape, state_axes)
             else:
                 left_out = True
         found.append(spec)
@@ -30,10 +31,11 @@ def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[Partit
     return found
 
 
-def _annotation(plan: Plan, entry: blueprint.Entry) -> PartitionSpec:
-    annotation = plan.annotated.get(entry.slot.leaf) if entry.slot.leaf else None
-    if annotation is None or entry.slot.leaf is None or not entry.shape:
+def _annotation(plan: Plan, entry: blueprint.Entry, mesh: AbstractMesh | None) -> PartitionSpec:
+    leaf = plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
+    annotation = plan.annotated.get(leaf.variable.key) if leaf else None
+    if annotation is None or leaf is None or not entry.shape:
         return PartitionSpec()
     spec = annotation.variable if annotation.state is None else annotation.state
-    ndim = len(plan.by_key[entry.slot.leaf].shape)
-    return axes.project(spec or PartitionSpec(), ndim, blueprint.leaf_axes(plan, entry))
+    spec = specs.for_leaf(mesh, leaf, spec or PartitionSpec())
+    return axes.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry))

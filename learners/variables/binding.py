@@ -79,7 +79,7 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
 @functools.lru_cache(maxsize=32)
 def replan(config: Config, old: Plan) -> Plan:
     """The plan for a state that another config made, provided that this config calls for the same state."""
-    routed = routing.route(config, old.leaves)
+    routed = routing.route(config, list(old.variables.values()), old.cohorts)
     new = dataclasses.replace(old, config=config, leaves=routed.leaves)
     before, after = ([(e.slot, e.shape, e.dtype) for e in blueprint.of(plan).entries] for plan in (old, new))
     if before != after:

@@ -10,6 +10,7 @@ from flax import nnx
 from flax.core.meta import AxisMetadata
 
 from learners.core.paths import names
+from learners.core.placing import runs
 from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
 from learners.errors import ConfigError, bullets
 from learners.variables.state import LearnerState
@@ -104,25 +105,27 @@ def type_of(value: Value) -> tuple[Shape, np.dtype]:
 
 
 def read_grads(plan: Plan, grads: PyTree, only: tuple[str, ...]) -> Flat:
-    """The gradients of the included learners' leaves. Those of other leaves may be absent, and are ignored."""
+    """The gradients of the included learners' variables. Those of others may be absent, and are ignored."""
     given = Variables({PARAMS: grads}, "gradients").leaves
-    wanted = {leaf.key: leaf for name in only for leaf in plan.owned[name]}
-    problems = [f"{label(key)}: no such parameter" for key in given if key not in plan.by_key]
+    wanted = dict.fromkeys(leaf.variable.key for name in only for leaf in plan.owned[name])
+    problems = [f"{label(key)}: no such parameter" for key in given if key not in plan.variables]
     problems += [f"{label(key)}: missing" for key in wanted if key not in given]
-    problems += _shape_problems({key: given[key] for key in wanted if key in given}, plan.abstract())
+    problems += _shape_problems({key: given[key] for key in wanted if key in given}, plan.variables)
     if problems:
         raise ConfigError(f"The gradients must be shaped like variables['params'], and differ:{bullets(problems)}")
     return {key: given[key] for key in wanted}
 
 
 def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
-    """The state updates that the rules let through."""
+    """The state updates that the rules let through, by leaf."""
     given = {} if state_updates is None else Variables(state_updates, "state updates").leaves
     problems = [f"{label(key)}: no such variable" for key in given if key not in leaves]
     problems += _shape_problems({key: value for key, value in given.items() if key in leaves}, leaves)
     if problems:
         raise ConfigError(f"The state updates must be a part of the variables, and differ:{bullets(problems)}")
-    return {k: as_array(x) for k, x in given.items() if k[0] == RNGS or plan.by_key[k].takes_state_updates}
+    allowed = [leaf.key for key in given if key[0] != RNGS for leaf in plan.within[key] if leaf.takes_state_updates]
+    taken = runs.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
+    return {key: as_array(value) for key, value in taken.items()}
 
 
 def as_array(value: Value) -> jax.Array:

@@ -38,7 +38,7 @@ def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object] | No
         if variables is None:
             split = _spec_is_split(plan, key) or _annotation_is_split(plan, key, sharding.mesh.abstract_mesh)
         else:
-            own = _sharding(variables.get(key))
+            own = _sharding(variables.get(plan.by_key[key].variable.key))
             split = own is not None and not own.is_fully_replicated
         found += [entry] if split else []
     _warn(found, "Look at the `out_shardings` or the restore that made it. `learner.shardings` gives the right ones.")
@@ -55,7 +55,7 @@ def _is_meant(plan: Plan, entry: blueprint.Entry) -> bool:
 
 
 def _spec_is_split(plan: Plan, key: Key | None) -> bool:
-    return key is not None and specs.shards(plan, plan.specs[key]) > 1
+    return key is not None and specs.shards(plan, specs.weight_spec(plan, key)) > 1
 
 
 def _annotation_is_split(plan: Plan, key: Key, mesh: AbstractMesh) -> bool:

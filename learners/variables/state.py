@@ -176,7 +176,8 @@ def _layouts_agree(plan: Plan, a: Layout | None, b: Layout | None, strict: bool)
         return a is b or not strict
     if a.mesh != b.mesh:
         return False
-    for leaf, x, y in zip(plan.leaves * 2, a.specs + a.state_specs, b.specs + b.state_specs, strict=True):
+    variables = list(plan.variables.values())
+    for leaf, x, y in zip(variables * 2, a.specs + a.state_specs, b.specs + b.state_specs, strict=True):
         if x is None or y is None:
             if strict and x is not y:
                 return False

@@ -1,5 +1,6 @@
 """A small NNX transformer that learns to predict the next byte of a text."""
 
+import dataclasses
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -29,15 +30,20 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs, width: int = 96, depth: int = 2) -> None:
+    def __init__(self, rngs: nnx.Rngs, width: int = 96, depth: int = 2, scanned: bool = False) -> None:
         self.embed, self.position = nnx.Embed(256, width, rngs=rngs), nnx.Embed(CONTEXT, width, rngs=rngs)
-        self.blocks = nnx.List(Block(width, rngs) for _ in range(depth))
+        blocks = [Block(width, rngs) for _ in range(depth)]
+        # Stacked after they are made, so that both forms start from the same weights.
+        self.blocks = jax.tree.map(lambda *layers: jnp.stack(layers), *blocks) if scanned else nnx.List(blocks)
         self.norm, self.head = nnx.RMSNorm(width, rngs=rngs), nnx.Linear(width, 256, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.embed(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
-        for block in self.blocks:
-            x = block(x)
+        if isinstance(self.blocks, Block):
+            x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.blocks)
+        else:
+            for block in self.blocks:
+                x = block(x)
         return self.head(self.norm(x))
 
 
@@ -75,3 +81,8 @@ def task(data: str | None = None, batch_size: int = 16) -> learners.Task:
         evaluate=evaluate,
         held_out=[held_out],
     )
+
+
+def scanned_task(data: str | None = None, batch_size: int = 16) -> learners.Task:
+    """The same model, with its blocks stacked for `scan`."""
+    return dataclasses.replace(task(data, batch_size), init=lambda key: Transformer(nnx.Rngs(key), scanned=True))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 
+from learners.core.placing import runs
 from learners.core.plan import Plan, PyTree
 from learners.core.reasons import SkipReason
 from learners.variables.containers import Variables
@@ -27,6 +28,6 @@ def of_weights(plan: Plan, variables: PyTree) -> str | None:
     """Only a config that switches the skip off can store such weights."""
     if plan.config.skip.nonfinite:
         return None
-    leaves = Variables(variables).leaves
-    bad = (leaf.path for leaf in plan.leaves if leaf.learner and not jnp.isfinite(leaves[leaf.key]).all())
+    leaves = runs.take(plan, Variables(variables).leaves, (leaf.key for leaf in plan.leaves if leaf.learner))
+    bad = (path for (_, path), value in leaves.items() if not jnp.isfinite(value).all())
     return next((f"{path} is not finite, and `skip.nonfinite` is off" for path in bad), None)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from learners.config.calls import counts_snapshots, value_at
 from learners.config.schema import Average
 from learners.core.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
-from learners.core.placing import arrays, offload
+from learners.core.placing import arrays, offload, runs
 from learners.core.plan import PARAMS, Flat, Plan, by_collection
 from learners.core.slots import AVERAGE, Slot
 from learners.core.state import AverageState
@@ -82,7 +82,7 @@ def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str
             return arrays.store({k: _blend(old[k], new[k], share if k in averaged else 1) for k in old}, group[0])
 
         groups = offload.groups(plan.averaged[name]) if average.offload else [list(stored)]
-        pairs = (({key: stored[key] for key in keys}, {key: live[key] for key in keys}) for keys in groups)
+        pairs = (({key: stored[key] for key in keys}, runs.take(plan, live, keys)) for keys in groups)
         moved = {key: copy for group in offload.in_turns(blend, pairs) for key, copy in group.items()}
         return state._replace(weight=weight, copies=by_collection(moved))
 

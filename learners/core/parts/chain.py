@@ -11,21 +11,31 @@ from jax.typing import ArrayLike
 from learners.config.calls import Stage
 from learners.core import paths
 from learners.core.numerics import wide
-from learners.core.parts import matrices
+from learners.core.parts import layerwise, matrices
 from learners.core.plan import Key, Plan, PyTree
 
 
 def build(plan: Plan, learner: str, count: ArrayLike, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
     """`keywords` are the caller's further ones, such as `value`."""
     cohorts = {each.stage: each.groups for each in plan.cohorts if each.learner == learner}
+    has_stacks = any(leaf.layers for leaf in plan.owned[learner])
+
+    def made(stage: Stage, plan: Plan, one_layer: bool = False) -> optax.GradientTransformation:
+        return _with_keywords(stage.build(count, lambda each: _bind(plan, each, one_layer)), stage, keywords)
+
     stages = []
     for index, stage in enumerate(plan.config.learners[learner].optimizer.stages):
-        tx = _with_keywords(stage.build(count, lambda each: _bind(plan, each)), stage, keywords)
+        if not has_stacks or all(each.traits.serves_stacks for each in stage.walk()):
+            tx = made(stage, plan)
+        elif stage.leaf_by_leaf:
+            tx = layerwise.vectorized(plan, made(stage, plan, one_layer=True))
+        else:
+            tx = layerwise.unrolled(plan, made(stage, plan.unrolled))
         stages.append(_by_cohort(plan, tx, cohorts[index]) if index in cohorts else tx)
     return optax.chain(*stages)
 
 
-def _bind(plan: Plan, stage: Stage) -> dict[str, Any]:
+def _bind(plan: Plan, stage: Stage, one_layer: bool) -> dict[str, Any]:
     """The arguments that depend on the model."""
 
     def mask(picked: frozenset[str]) -> Callable[[PyTree], PyTree]:
@@ -33,7 +43,7 @@ def _bind(plan: Plan, stage: Stage) -> dict[str, Any]:
 
     bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in stage.masks().items()}
     if stage.traits.wants_matrices and stage.built_in:
-        bound["_view"] = lambda path: matrices.matrix_view(plan, stage, paths.leaf_at(plan, path))
+        bound["_view"] = lambda path: matrices.matrix_view(plan, stage, paths.leaf_at(plan, path), one_layer)
     return bound
 
 
@@ -61,7 +71,7 @@ def _by_cohort(
     cohort = {path: str(index) for index, group in enumerate(groups) for path in group}
     return optax.partition(
         {str(index): tx for index in range(len(groups))},
-        lambda tree: jax.tree.map_with_path(lambda path, _: cohort[paths.leaf_at(plan, path).path], tree),
+        lambda tree: jax.tree.map_with_path(lambda path, _: cohort[paths.leaf_at(plan, path).first_layer.path], tree),
     )
 
 

@@ -4,24 +4,40 @@ import jax
 
 from learners.config.calls import Stage
 from learners.core.placing.specs import annotated, axes_of, work_spec
-from learners.core.plan import Leaf, Plan
+from learners.core.plan import Leaf, Plan, without_axis
 from learners.errors import ConfigError
 from learners.optimizers.muon import MatrixView
 
 VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
 
 
-def matrix_view(plan: Plan, stage: Stage, leaf: Leaf) -> MatrixView:
-    """Which axes of a leaf are its rows, columns and stack."""
-    ndim = len(leaf.shape)
+def matrix_view(plan: Plan, stage: Stage, leaf: Leaf, one_layer: bool) -> MatrixView:
+    """Which axes of a leaf are its rows, columns and stack; or with `one_layer`, those of a layer in a run."""
+    rows, columns = _rows_and_columns(plan, stage, leaf)
+    mesh = jax.sharding.get_abstract_mesh()
+    split = axes_of(work_spec(plan, leaf.key) if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape))
+    if leaf.layers and one_layer:
+        split = without_axis(split, leaf.axis)
+    elif leaf.layers:
+        rows, columns = (tuple(axis + (axis >= leaf.axis) for axis in axes) for axes in (rows, columns))
+    stack = tuple(axis for axis in range(len(split)) if axis not in rows + columns)
+    along = [tuple(name for axis in axes for name in split[axis]) for axes in (stack, rows, columns)]
+    return MatrixView(stack, rows, columns, (along[0], along[1], along[2]))
+
+
+def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """As the config numbers the axes: those of one layer."""
+    layer, ndim = leaf.first_layer, len(leaf.layer_shape)
 
     def refuse(fix: str) -> ConfigError:
         where = f"{plan.config.source}: learners.{leaf.learner}.optimizer"
-        return ConfigError(f"{where}: {stage.name} cannot read {leaf.path}, of shape {leaf.shape}, as matrices. {fix}")
+        what = f"{layer.path}, of shape {layer.shape}"
+        return ConfigError(f"{where}: {stage.name} cannot read {what}, as matrices. {fix}")
 
     def normal(*axes: int) -> tuple[int, ...]:
         if not all(-ndim <= axis < ndim for axis in axes):
-            raise refuse(f"It lacks one of the axes {list(axes)}.")
+            hint = " Under `stacks`, number the axes of one layer." if leaf.position else ""
+            raise refuse(f"It lacks one of the axes {list(axes)}.{hint}")
         return tuple(axis % ndim for axis in axes)
 
     if ndim < 2:
@@ -31,18 +47,16 @@ def matrix_view(plan: Plan, stage: Stage, leaf: Leaf) -> MatrixView:
     if entry:
         rows, columns = normal(*entry.reduction_axis), normal(*entry.output_axis)
     else:
-        stacked = () if stage.argument("stack_axis") is None else normal(stage.argument("stack_axis"))
+        given = stage.argument("stack_axis")
+        named_twice = leaf.position is not None and ndim == 2 and given in (leaf.axis, leaf.axis - 3)
+        stacked = () if given is None or named_twice else normal(given)
         rest = tuple(axis for axis in range(ndim) if axis not in stacked)
         if len(rest) != 2:
             raise refuse(
-                "Name its axes with `stack_axis`, or with `muon_weight_dimension_numbers: "
+                "Name its axes with `stacks` or `stack_axis`, or with `muon_weight_dimension_numbers: "
                 "[{match: ..., reduction_axis: ..., output_axis: ...}]`. A stack of vectors needs another learner."
             )
         rows, columns = rest[:1], rest[1:]
     if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
         raise refuse("`reduction_axis` and `output_axis` must name different axes, at least one each.")
-    stack = tuple(axis for axis in range(ndim) if axis not in rows + columns)
-    mesh = jax.sharding.get_abstract_mesh()
-    split = axes_of(work_spec(plan, leaf) if plan.layout else annotated(plan, leaf, mesh), ndim)
-    along = [tuple(name for axis in axes for name in split[axis]) for axes in (stack, rows, columns)]
-    return MatrixView(stack, rows, columns, (along[0], along[1], along[2]))
+    return rows, columns

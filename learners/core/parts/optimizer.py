@@ -44,7 +44,7 @@ class Optimizer(Part):
                     yield f"{where}: a selector of {stage.name}: {cause}"
         # A built-in one says so as it reads its leaves. A nested one may get only some of them.
         for stage in self.options.optimizer.stages:
-            vector = next((leaf for leaf in self.leaves if len(leaf.shape) < 2), None)
+            vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
             if vector and stage.traits.wants_matrices and not stage.built_in:
                 yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
 
@@ -102,25 +102,13 @@ class Optimizer(Part):
             yield ".".join((name, *paths.names(after))), leaf, role
 
     def divisible(self) -> bool:
-        """An optimizer that draws noise is not, since it would draw the same for every few leaves."""
-        return all(
-            stage.traits.elementwise
-            or (stage.built_in and not stage.traits.couples_leaves and not stage.traits.draws_noise)
-            for stage in self.options.optimizer.walk()
-        )
+        return all(stage.leaf_by_leaf for stage in self.options.optimizer.stages)
 
     def measure(self) -> str | None:
         return next((stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise), None)
 
     def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:
-        def owner(path: KeyPath) -> Leaf | None:
-            return paths.locate(self.plan, path)[1]
-
-        def keep(path: KeyPath, node: PyTree) -> PyTree:
-            leaf = owner(path)
-            return node if leaf is None or leaf.key in keys else optax.MaskedNode()
-
-        return jax.tree.map_with_path(keep, state, is_leaf=lambda path, _: bool(owner(path)), is_leaf_takes_path=True)
+        return paths.restrict(self.plan, state, keys)
 
     def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
         # Leaves without elements are kept from optax, where a mean over them is NaN and a maximum an error.
@@ -134,7 +122,7 @@ class Optimizer(Part):
         changes, new = tx.update(grads, state if whole else self.restrict(state, weights), paths.masked(plan, weights))
         flat = paths.unmasked(changes, (plan.by_key[key] for key in weights))
         # One of optax's gives a scalar an update of shape (1,).
-        update = update.along({key: x if weights[key].ndim else jnp.reshape(x, ()) for key, x in flat.items()})
+        update = update.along({key: jnp.reshape(x, weights[key].shape) for key, x in flat.items()})
         return new if whole else paths.merge(state, [new]), update
 
     def metrics(self) -> dict[str, Metric]:

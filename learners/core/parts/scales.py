@@ -9,7 +9,7 @@ from learners.config import ranges
 from learners.config.calls import Scalar, value_at
 from learners.config.schema import Config, Learner
 from learners.core.parts.base import Part, Update
-from learners.core.plan import Leaf
+from learners.core.plan import Leaf, with_axis
 
 Factor = float | np.ndarray | jax.Array
 
@@ -17,12 +17,12 @@ Factor = float | np.ndarray | jax.Array
 def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Factor]) -> Factor:
     """What multiplies a leaf's update: a number, or one for each layer of a stack. `read` evaluates schedules."""
     result: Factor = 1.0
-    for index, depth in leaf.scales:
+    for index, _ in leaf.scales:
         entry = config.lr_scales[index]
         if entry.scale is not None:
             result = result * read(entry.scale)
         if entry.layer_decay is not None:
-            result = result * read(entry.layer_decay) ** _depths(leaf, entry.stack_axis, depth)
+            result = result * read(entry.layer_decay) ** _depths(leaf, index, entry.stack_axis)
     return result
 
 
@@ -31,10 +31,13 @@ def largest(config: Config, leaf: Leaf) -> float:
     return float(np.max(factor(config, leaf, lambda value: float(ranges.largest(value, unknown=1))), initial=0))
 
 
-def _depths(leaf: Leaf, stack_axis: int | None, depth: int) -> int | np.ndarray:
+def _depths(leaf: Leaf, entry: int, stack_axis: int | None) -> int | np.ndarray:
     """The distance from the last layer: the leaf's own, or that of each layer in it."""
-    if stack_axis is None:
-        return depth
+    if leaf.layers:
+        depths = [dict(layer.scales)[entry] for layer in leaf.layers]
+        return np.reshape(depths, with_axis((1,) * len(leaf.layer_shape), leaf.axis, len(depths)))
+    if stack_axis is None or leaf.position:
+        return dict(leaf.scales)[entry]
     shape = [1] * len(leaf.shape)
     shape[stack_axis] = leaf.shape[stack_axis]
     return np.arange(leaf.shape[stack_axis])[::-1].reshape(shape)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from learners.core.placing.specs import axes_of, work_spec
+from learners.core.placing.specs import axes_of, weight_spec, work_spec
 from learners.core.plan import Flat, Plan, PyTree
 
 T = TypeVar("T")
@@ -65,12 +65,12 @@ def constrain(array: jax.Array, plan: Plan, spec: PartitionSpec | None) -> jax.A
 
 def like_variables(plan: Plan, leaves: Flat) -> Flat:
     """Splits arrays like their leaves."""
-    return {key: constrain(value, plan, plan.specs[key]) for key, value in leaves.items()}
+    return {key: constrain(value, plan, weight_spec(plan, key)) for key, value in leaves.items()}
 
 
 def like_state(plan: Plan, leaves: Flat) -> Flat:
     """Splits arrays like their leaves' state, so that under ZeRO-1 each device works on its own part."""
-    return {key: constrain(value, plan, work_spec(plan, plan.by_key[key])) for key, value in leaves.items()}
+    return {key: constrain(value, plan, work_spec(plan, key)) for key, value in leaves.items()}
 
 
 def move(array: jax.Array, space: object) -> jax.Array:

@@ -29,20 +29,20 @@ def lay_out(plan: Plan, mesh: AbstractMesh | None, sources: Mapping[Key, Sources
     """Adds a layout to a plan. Without a mesh there is none, so that a pod's config also runs on one device."""
     if mesh is None:
         return plan
-    config = plan.config
+    config, variables = plan.config, plan.variables.values()
     for axis in config.sharding.state_axes:
         if axis not in mesh.shape:
             raise ConfigError(f"{config.source}: sharding.state_axes: {specs.no_such_axis(axis, mesh)}")
-    found = [_spec(plan, mesh, leaf, sources[leaf.key]) for leaf in plan.leaves]
+    found = [_spec(plan, mesh, leaf, sources[leaf.key]) for leaf in variables]
     if config.sharding.state_axes and None in found:
         warnings.warn(
             "`init` is traced on an Auto mesh and cannot see how the variables are sharded, so `state_axes` goes by "
             "their metadata, or takes them for replicated. Pass `shardings=` to `init`, or call it outside `jit`.",
             stacklevel=2,
         )
-        guesses = [sources[leaf.key].metadata or PartitionSpec() for leaf in plan.leaves]
+        guesses = [sources[leaf.key].metadata or PartitionSpec() for leaf in variables]
         found = [guess if spec is None else spec for spec, guess in zip(found, guesses, strict=True)]
-    of_state = [_checked(plan, mesh, leaf, sources[leaf.key].state, "`optimizer_sharding`") for leaf in plan.leaves]
+    of_state = [_checked(plan, mesh, leaf, sources[leaf.key].state, "`optimizer_sharding`") for leaf in variables]
     return dataclasses.replace(plan, layout=Layout(mesh, tuple(found), tuple(of_state)))
 
 

@@ -1,11 +1,11 @@
 """Arithmetic on partition specs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from learners.core.plan import Leaf, Plan, Shape
+from learners.core.plan import Key, Leaf, Plan, Shape, with_axis, without_axis
 from learners.errors import listing
 from learners.optimizers.spread import Axes
 
@@ -67,6 +67,43 @@ def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: Shape, names: Ite
     return spec
 
 
+def divisible_shape(leaf: Leaf, shape: Shape) -> Shape:
+    """The shape by which to split a leaf's state. The layers of a partial run need not divide, so they count as one."""
+    if not leaf.is_partial:
+        return shape
+    axis = leaf.axis_in(shape)
+    return with_axis(without_axis(shape, axis), axis, 1)
+
+
+def for_leaf(mesh: AbstractMesh | None, leaf: Leaf, spec: PartitionSpec) -> PartitionSpec:
+    """A variable's spec for a leaf in it. Mesh axes that split a stack's layers split a partial run's other axes."""
+    split = axes_of(spec, len(leaf.shape)) if leaf.is_partial else ()
+    if not split or not split[leaf.axis]:
+        return spec
+    others = to_spec(with_axis(without_axis(split, leaf.axis), leaf.axis, ()))
+    if mesh is None or problem(spec, leaf.variable.shape, mesh):  # its names may be logical ones
+        return others
+    return split_over(mesh, others, divisible_shape(leaf, leaf.shape), split[leaf.axis])
+
+
+def _planned(plan: Plan, by_variable: Mapping[Key, PartitionSpec | None], key: Key) -> PartitionSpec | None:
+    if key in by_variable:
+        return by_variable[key]
+    leaf = plan.by_key[key]
+    spec = by_variable[leaf.variable.key]
+    return for_leaf(plan.layout.mesh, leaf, spec) if plan.layout and spec is not None else None
+
+
+def weight_spec(plan: Plan, key: Key) -> PartitionSpec | None:
+    """Of a variable or a leaf."""
+    return _planned(plan, plan.specs, key)
+
+
+def state_spec(plan: Plan, key: Key) -> PartitionSpec | None:
+    """Of state with the shape of a variable or a leaf, before `state_axes`."""
+    return _planned(plan, plan.state_specs, key)
+
+
 def split_further(plan: Plan, spec: PartitionSpec | None, shape: Shape) -> PartitionSpec | None:
     """ZeRO-1: splits an array of state over `state_axes` too."""
     if plan.layout is None or spec is None:
@@ -74,13 +111,14 @@ def split_further(plan: Plan, spec: PartitionSpec | None, shape: Shape) -> Parti
     return split_over(plan.layout.mesh, spec, shape, plan.config.sharding.state_axes)
 
 
-def work_spec(plan: Plan, leaf: Leaf) -> PartitionSpec | None:
-    """How a leaf is split while it is updated: like the state that has its shape."""
-    return split_further(plan, plan.state_specs[leaf.key], leaf.shape)
+def work_spec(plan: Plan, key: Key) -> PartitionSpec | None:
+    """How a variable or a leaf is split while it is updated: like the state that has its shape."""
+    leaf = plan.by_key.get(key) or plan.within[key][0]
+    return split_further(plan, state_spec(plan, key), divisible_shape(leaf, leaf.shape))
 
 
 def annotated(plan: Plan, leaf: Leaf, mesh: AbstractMesh) -> PartitionSpec | None:
     """A leaf's annotation, if it names axes of this mesh. It is all that is known after an `init` outside the mesh."""
-    annotation = plan.annotated.get(leaf.key)
+    annotation = plan.annotated.get(leaf.variable.key)
     spec = annotation.variable if annotation else None
-    return None if spec is None or problem(spec, leaf.shape, mesh) else spec
+    return None if spec is None or problem(spec, leaf.variable.shape, mesh) else for_leaf(mesh, leaf, spec)

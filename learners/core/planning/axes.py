@@ -8,7 +8,7 @@ import dataclasses
 from jax.sharding import PartitionSpec
 
 from learners.core.placing import specs
-from learners.core.plan import Plan, Shape
+from learners.core.plan import Leaf, Plan, Shape, with_axis, without_axis
 
 LeafAxes = tuple[int | None, ...]
 
@@ -20,9 +20,24 @@ def _distinct(shape: Shape) -> Shape:
     return tuple(sizes)
 
 
+def _with_distinct_sizes(leaf: Leaf) -> Leaf:
+    """A run keeps its length."""
+    shape = _distinct(leaf.layer_shape)
+    shape = with_axis(shape, leaf.axis, len(leaf.layers)) if leaf.layers else shape
+    return leaf._replace(shape=shape, layers=tuple(map(_with_distinct_sizes, leaf.layers)))
+
+
 def with_distinct_sizes(plan: Plan) -> Plan:
-    leaves = tuple(leaf._replace(shape=_distinct(leaf.shape)) for leaf in plan.leaves)
-    return dataclasses.replace(plan, leaves=leaves, layout=None)
+    return dataclasses.replace(plan, leaves=tuple(map(_with_distinct_sizes, plan.leaves)), layout=None)
+
+
+def trace_in_run(leaf: Leaf, state: Shape, probed: Shape | None) -> LeafAxes:
+    """`trace` for one layer, with the axis of the layers put back."""
+    axis = leaf.axis_in(state)
+    if probed is not None:
+        probed = without_axis(probed, _with_distinct_sizes(leaf).axis_in(probed))
+    found = trace(leaf.layer_shape, without_axis(state, axis), probed)
+    return with_axis(tuple(None if x is None else x + (x >= leaf.axis) for x in found), axis, leaf.axis)
 
 
 def trace(leaf: Shape, state: Shape, probed: Shape | None) -> LeafAxes:

@@ -101,7 +101,8 @@ def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
 
 def _outline(plan: Plan) -> Blueprint:
     """A blueprint that does not yet say where the arrays lie."""
-    state = first_state.eval_shape(plan, plan.moving(plan.abstract()))
+    moving = {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in plan.leaves if not leaf.frozen}
+    state = first_state.eval_shape(plan, moving)
     shapes, structure = jax.tree.flatten(state)
     described = zip(_describe(plan, state), shapes, strict=True)
     return Blueprint(structure, tuple(Entry(*meaning, x.shape, x.dtype, None, False) for meaning, x in described))
@@ -119,12 +120,13 @@ def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
     """For each axis of an array of state, the axis of its leaf that it runs along."""
     if entry.slot.leaf is None or entry.role == "factor" or not entry.shape:
         return (None,) * len(entry.shape)
-    shape = plan.by_key[entry.slot.leaf].shape
+    leaf = plan.by_key[entry.slot.leaf]
     # With two axes of one size, an array of the leaf's shape may as well be a factor for one of them.
-    in_doubt = entry.role is None and len(set(shape)) < len(shape)
-    if entry.shape == shape and not in_doubt:
-        return tuple(range(len(shape)))
-    return axes.trace(shape, entry.shape, _probed_shapes(plan).get(entry.slot))
+    in_doubt = entry.role is None and len(set(leaf.layer_shape)) < len(leaf.layer_shape)
+    if entry.shape == leaf.shape and not in_doubt:
+        return tuple(range(len(leaf.shape)))
+    probed = _probed_shapes(plan).get(entry.slot)
+    return axes.trace_in_run(leaf, entry.shape, probed) if leaf.layers else axes.trace(leaf.shape, entry.shape, probed)
 
 
 def _placed(plan: Plan, entry: Entry) -> Entry:
@@ -135,9 +137,10 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
     if plan.layout is None:
         return entry._replace(offloaded=owner.offload)
     leaf = plan.by_key[slot.leaf]
-    spec = PartitionSpec() if entry.role == "factor" else plan.state_specs[leaf.key]
+    spec = PartitionSpec() if entry.role == "factor" else specs.state_spec(plan, leaf.key)
     if spec is not None:
-        spec = specs.split_further(plan, axes.project(spec, len(leaf.shape), leaf_axes(plan, entry)), entry.shape)
+        spec = axes.project(spec, len(leaf.shape), leaf_axes(plan, entry))
+        spec = specs.split_further(plan, spec, specs.divisible_shape(leaf, entry.shape))
     return entry._replace(spec=spec, offloaded=owner.offload)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec, Sharding
 
-from learners.core.placing import arrays
+from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Plan
 from learners.core.planning import blueprint
 
@@ -25,7 +25,8 @@ def _maker(plan: Plan, replicated: Sharding | None, wanted: tuple[int, ...]) -> 
     everything = blueprint.of(plan).entries
     entries = [everything[index] for index in wanted]
 
-    def make(leaves: Flat) -> list[jax.Array]:
+    def make(variables: Flat) -> list[jax.Array]:
+        leaves = runs.take(plan, variables, (leaf.key for leaf in plan.leaves if not leaf.frozen))
         values = jax.tree.leaves(blueprint.first_state(plan, leaves))
         floats = {key: x for key, x in leaves.items() if plan.layout and plan.by_key[key].floating}
         return [_place(plan, everything[index], jnp.copy(values[index]), floats) for index in wanted]

@@ -9,21 +9,23 @@ from learners.config import patterns
 from learners.config.schema import Config, LrScale
 from learners.core.hints import misses
 from learners.core.parts import parts_of
-from learners.core.plan import PARAMS, Leaf, Plan, label
+from learners.core.plan import PARAMS, Cohorts, Leaf, Plan, label
+from learners.core.planning import stacks
 from learners.errors import ConfigError, bullets, listing
 
 
-def route(config: Config, shapes: Sequence[Leaf]) -> Plan:
-    """`shapes` are leaves of which only the collection, keys, shape and dtype are read."""
-    leaves = [_own(config, leaf) for leaf in sorted(shapes, key=lambda leaf: leaf.key)]
+def route(config: Config, variables: Sequence[Leaf], cohorts: tuple[Cohorts, ...] = ()) -> Plan:
+    """`variables` are leaves of which only the collection, keys, shape and dtype are read."""
+    variables = [Leaf(*variable[:4]) for variable in variables]
+    leaves = [_own(config, leaf) for leaf in sorted(stacks.unroll(config, variables), key=lambda leaf: leaf.key)]
     _refuse(config, list(_rule_problems(config, leaves)))
     for index, scale in enumerate(config.lr_scales):
         leaves = _scale(config, index, scale, leaves)
-    plan = Plan(config, tuple(leaves))
-    _refuse(config, [*_learner_problems(plan), *_selection_problems(plan)])
-    for doubt in _doubts(plan):
+    twin = Plan(config, tuple(leaves), cohorts=cohorts)
+    _refuse(config, [*_learner_problems(twin), *_selection_problems(twin, variables)])
+    for doubt in _doubts(twin, variables):
         warnings.warn(f"{config.source}: {doubt}", stacklevel=2)
-    return plan
+    return stacks.join(twin)
 
 
 def _refuse(config: Config, problems: list[str]) -> None:
@@ -35,8 +37,8 @@ def _own(config: Config, leaf: Leaf) -> Leaf:
     for index, rule in enumerate(config.rules):
         if leaf.fits(rule):
             learner = rule.learner if leaf.collection == PARAMS and leaf.floating else None
-            return Leaf(*leaf[:4], index, rule.update, learner)
-    return Leaf(*leaf[:4])
+            return leaf._replace(rule=index, update=rule.update, learner=learner)
+    return leaf
 
 
 def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> list[Leaf]:
@@ -48,18 +50,26 @@ def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> li
             if not (text and text.isdecimal()):
                 _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
             layers[key] = int(text)
-    axis = scale.stack_axis
-    scaled = [leaf for leaf in leaves if leaf.learner and leaf.key in layers]
-    flat = [leaf.path for leaf in scaled if axis is not None and not -len(leaf.shape) <= axis < len(leaf.shape)]
-    if flat:
-        _refuse(config, [f"lr_scales[{index}].stack_axis: there is no axis {axis} in {listing(flat)}."])
     last = max(layers.values(), default=0)
+    depths = {key: last - layer for key, layer in layers.items()}
+    if scale.stack_axis is not None:
+        scaled = [leaf for leaf in leaves if leaf.learner and leaf.key in layers]
+        _check_stack_axis(config, f"lr_scales[{index}].stack_axis", scale.stack_axis, scaled)
+        depths |= {x.key: x.position.stack.shape[x.axis] - 1 - x.start for x in scaled if x.position}
     return [
-        leaf._replace(scales=(*leaf.scales, (index, last - layers[leaf.key])))
-        if leaf.learner and leaf.key in layers
-        else leaf
+        leaf._replace(scales=(*leaf.scales, (index, depths[leaf.key]))) if leaf.learner and leaf.key in layers else leaf
         for leaf in leaves
     ]
+
+
+def _check_stack_axis(config: Config, where: str, axis: int, leaves: list[Leaf]) -> None:
+    """It counts the axes of the array as it is stored, so that it means the same with `stacks` and without."""
+    flat = [leaf.path for leaf in leaves if not leaf.position and not -len(leaf.shape) <= axis < len(leaf.shape)]
+    if flat:
+        _refuse(config, [f"{where}: there is no axis {axis} in {listing(flat)}."])
+    others = {x.position.stack.path for x in leaves if x.position and axis not in (x.axis, x.axis - len(x.shape) - 1)}
+    if others:
+        _refuse(config, [f"{where}: `stacks` has the layers of {listing(sorted(others))} on another axis than {axis}."])
 
 
 def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
@@ -103,7 +113,7 @@ def _learner_problems(plan: Plan) -> Iterator[str]:
             yield from part.problems()
 
 
-def _selection_problems(plan: Plan) -> Iterator[str]:
+def _selection_problems(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
     config = plan.config
     trainable = [leaf for leaf in plan.leaves if leaf.learner]
     for index, scale in enumerate(config.lr_scales):
@@ -116,11 +126,11 @@ def _selection_problems(plan: Plan) -> Iterator[str]:
         if average.follows is not None and average.follows not in plan.owned and plan.averaged[name]:
             yield f"averages.{name}.follows: learner '{average.follows}' has no leaves, so the copy would never move."
     for index, rule in enumerate(config.sharding.rules):
-        if not rule.optional and not any(leaf.fits(rule) for leaf in plan.leaves):
-            yield f"sharding.rules[{index}]: {misses(rule, plan.leaves)}"
+        if not rule.optional and not any(variable.fits(rule) for variable in variables):
+            yield f"sharding.rules[{index}]: {misses(rule, variables)}"
 
 
-def _doubts(plan: Plan) -> Iterator[str]:
+def _doubts(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
     """What the config asks for in vain."""
     config = plan.config
     for index, rule in enumerate(config.rules):
@@ -131,7 +141,7 @@ def _doubts(plan: Plan) -> Iterator[str]:
                 "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
             )
     rules = config.sharding.rules
-    applied = {next((index for index, rule in enumerate(rules) if leaf.fits(rule)), None) for leaf in plan.leaves}
+    applied = {next((index for index, rule in enumerate(rules) if leaf.fits(rule)), None) for leaf in variables}
     for index, selector in enumerate(rules):
         if index not in applied and not selector.optional:
             yield f"sharding.rules[{index}]: '{selector.match}' fits only leaves that earlier rules took. Move it up."

@@ -1,7 +1,7 @@
 """One update of all learners and averages."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from learners.core.numerics import Condition, all_of, any_of, either, increment, norm, when, widen
 from learners.core.parts import averages
 from learners.core.parts.base import Context
-from learners.core.placing import arrays
+from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.reasons import SkipReason
@@ -33,6 +33,7 @@ class Call(NamedTuple):
 
 class Outcome(NamedTuple):
     leaves: Flat
+    """Whole variables."""
     state: State
     changes: Flat
     """The change in each trained leaf, if the call or a metric wants it."""
@@ -45,7 +46,7 @@ def update(
     """`leaves` are `plan.moving` ones. Jitted, so that an eager caller too compiles the branches only once."""
 
     def out_specs() -> PyTree:
-        changes = {key: leaves[key] for key in inputs.grads if call.wants_changes}
+        changes = runs.holding(plan, leaves, _trained(plan, call.only)) if call.wants_changes else {}
         return arrays.type_specs(Outcome(leaves, state, changes)), PartitionSpec()
 
     mesh = arrays.mesh_of((leaves, state, inputs))
@@ -70,7 +71,7 @@ def _update(
     is_finite: dict[str, Condition] = dict.fromkeys(call.only, True)
     for name in call.only:
         if hazards.needs_check(plan, name):
-            old = _share(plan, name, if_skipped)._replace(finite=jnp.array(True))
+            old = _own_runs(plan, name, _share(plan, name, if_skipped))._replace(finite=jnp.array(True))
             result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), old)
             ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
             checks.append((SkipReason.RESULT, any_of(is_finite[name], verdict.excuses(plan, name, contexts[name]))))
@@ -81,10 +82,10 @@ def _update(
         for name in call.only:
             old = _share(plan, name, outcome)
             if name in ahead:
-                own = either(is_finite[name], ahead[name], old)
+                own = either(is_finite[name], ahead[name], _own_runs(plan, name, old))
             else:
                 own = _run(plan, name, contexts[name], grads, running[name], old)
-            outcome = _with_share(name, own, outcome)
+            outcome = _with_share(plan, name, own, outcome)
         # 4. State updates overwrite.
         outcome = _overwrite(plan, inputs.state_updates, leaves, outcome)
         # 5. Averages.
@@ -97,8 +98,9 @@ def _update(
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips)),
     )
     reason = verdict.reason(checks)
-    report = metrics.compute(plan, Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves))
-    changes = arrays.like_variables(plan, new.changes) if call.wants_changes else {}
+    observed = Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves, layer_norms={})
+    report = metrics.compute(plan, observed)
+    changes = _by_variable(plan, leaves, new.changes) if call.wants_changes else {}
     return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
 
 
@@ -130,40 +132,57 @@ def _unchanged(plan: Plan, call: Call, leaves: Flat, state: State, contexts: dic
     judged = {name: sublearner.after_verdict(plan, name, contexts[name], state.learners[name]) for name in call.only}
     state = blueprint.offload_state(plan, state._replace(learners=state.learners | judged))
     tracked = call.only if call.wants_changes or plan.config.metrics.update_norm else ()
+    return Outcome(leaves, state, _no_changes(runs.take(plan, leaves, _trained(plan, tracked))))
+
+
+def _no_changes(leaves: Flat) -> Flat:
     # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    changes = {leaf.key: jnp.full_like(widen(leaves[leaf.key]), -0.0) for name in tracked for leaf in plan.owned[name]}
-    return Outcome(leaves, state, changes)
+    return {key: jnp.full_like(widen(value), -0.0) for key, value in leaves.items()}
+
+
+def _by_variable(plan: Plan, leaves: Flat, changes: Flat) -> Flat:
+    return arrays.like_variables(plan, runs.put(plan, _no_changes(runs.holding(plan, leaves, changes)), changes))
+
+
+def _trained(plan: Plan, learners: Iterable[str]) -> list[Key]:
+    return [leaf.key for name in learners for leaf in plan.owned[name]]
 
 
 def _norms(plan: Plan, grads: Flat, running: dict[str, Condition]) -> dict[str, jax.Array]:
     """Each learner's gradient norm. That of a learner outside its phase is 0, so that it counts nowhere."""
     # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
     grads = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
-    return {name: jnp.where(runs, norm(_own(plan, name, grads).values()), 0) for name, runs in running.items()}
-
-
-def _own(plan: Plan, name: str, values: Flat) -> Flat:
-    return {leaf.key: values[leaf.key] for leaf in plan.owned[name] if leaf.key in values}
+    norms = {name: norm(runs.take(plan, grads, _trained(plan, [name])).values()) for name in running}
+    return {name: jnp.where(running[name], own, 0) for name, own in norms.items()}
 
 
 def _share(plan: Plan, name: str, outcome: Outcome) -> sublearner.Result:
-    leaves, state, changes = outcome
-    return sublearner.Result(state.learners[name], _own(plan, name, leaves), _own(plan, name, changes))
+    """A learner's state, the variables that hold its leaves, and their changes."""
+    (leaves, state, changes), own = outcome, _trained(plan, [name])
+    tracked = {key: changes[key] for key in own if key in changes}
+    return sublearner.Result(state.learners[name], runs.holding(plan, leaves, own), tracked)
 
 
-def _with_share(name: str, own: sublearner.Result, outcome: Outcome) -> Outcome:
+def _own_runs(plan: Plan, name: str, share: sublearner.Result) -> sublearner.Result:
+    """Without the layers of other learners, for a result that is held until the verdict."""
+    return share._replace(leaves=runs.take(plan, share.leaves, _trained(plan, [name])))
+
+
+def _with_share(plan: Plan, name: str, own: sublearner.Result, outcome: Outcome) -> Outcome:
     """It also advances the learner's clock, which counts the steps outside its phase too."""
     leaves, state, changes = outcome
     learners = state.learners | {name: own.state._replace(clock=increment(own.state.clock))}
-    return Outcome(leaves | own.leaves, state._replace(learners=learners), changes | own.changes)
+    return Outcome(runs.put(plan, leaves, own.leaves), state._replace(learners=learners), changes | own.changes)
 
 
 def _run(
     plan: Plan, name: str, context: Context, grads: Flat, running: Condition, unchanged: sublearner.Result
 ) -> sublearner.Result:
     def run(old: sublearner.Result) -> sublearner.Result:
-        new = sublearner.update(plan, name, context, old.state, old.leaves, grads, check=old.finite is not None)
-        return new._replace(changes={key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()})
+        weights, own = (runs.take(plan, values, _trained(plan, [name])) for values in (old.leaves, grads))
+        new = sublearner.update(plan, name, context, old.state, weights, own, check=old.finite is not None)
+        changes = {key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()}
+        return new._replace(leaves=runs.put(plan, old.leaves, new.leaves), changes=changes)
 
     return when(running, run, unchanged)
 
@@ -175,7 +194,7 @@ def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) 
     # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
     trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
     handed_back = trained if state_updates.keys() >= {*trained} else []
-    unchanged = {key: jnp.all(state_updates[key] == before[key]) for key in handed_back}
+    unchanged = {key: jnp.all(state_updates[key] == old) for key, old in runs.take(plan, before, handed_back).items()}
 
     def write(key: Key | None, old: jax.Array) -> jax.Array:
         if key not in state_updates:
@@ -186,8 +205,9 @@ def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) 
     def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
         return write(entry.slot.leaf, old) if entry.role == "weights" and entry.slot.learner else old
 
-    leaves = {key: write(key, old) for key, old in outcome.leaves.items()}
-    return Outcome(leaves, blueprint.of(plan).map(write_copy, outcome.state), outcome.changes)
+    written = {key: write(key, old) for key, old in runs.take(plan, outcome.leaves, state_updates).items()}
+    state = blueprint.of(plan).map(write_copy, outcome.state)
+    return Outcome(runs.put(plan, outcome.leaves, written), state, outcome.changes)
 
 
 def _average(plan: Plan, ran: dict[str, Condition], outcome: Outcome) -> Outcome:

@@ -9,7 +9,7 @@ from learners.core import parts
 from learners.core.numerics import widen
 from learners.core.parts import averages
 from learners.core.parts.base import Formula
-from learners.core.placing import arrays
+from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.state import State
@@ -31,7 +31,7 @@ def precise_leaves(plan: Plan, leaves: Flat, state: State) -> Flat:
 
 def compute(plan: Plan, wanted: dict[Key, Formula], live: Flat, state: State) -> Flat:
     by_slot = dict(zip((entry.slot for entry in blueprint.of(plan).entries), jax.tree.leaves(state), strict=True))
-    found = {}
+    found, live = {}, runs.take(plan, live, wanted)
     for key, formula in wanted.items():
         stored = [widen(arrays.fetch(by_slot[slot])) for slot in formula.slots]
         found[key] = formula.compute(widen(arrays.fetch(live[key])), *stored) if formula.compute else stored[0]
@@ -40,7 +40,7 @@ def compute(plan: Plan, wanted: dict[Key, Formula], live: Flat, state: State) ->
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def weights(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat:
-    """Only the leaves that differ from the live ones, in the live ones' dtypes and shardings."""
+    """Only the variables that differ from the live ones, in the live ones' dtypes and shardings."""
     mesh = arrays.mesh_of((leaves, state))
     keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
 
@@ -50,10 +50,11 @@ def weights(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat
         else:
             found = arrays.fetch(averages.copies(state.averages[average]))
         # Copies, so that they outlive a state that is donated to the next step.
-        found = arrays.store(jax.tree.map(jnp.copy, found), {key: leaves[key] for key in keys})
+        found = arrays.store(jax.tree.map(jnp.copy, found), runs.take(plan, leaves, keys))
+        found = runs.put(plan, runs.holding(plan, leaves, keys), found)
         return arrays.like_variables(arrays.seen_from(plan, mesh), found)
 
     def out_specs() -> PyTree:
-        return arrays.type_specs({key: leaves[key] for key in keys})
+        return arrays.type_specs(runs.holding(plan, leaves, keys))
 
     return arrays.on_mesh(mesh, gather, leaves, state, out_specs=out_specs)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from learners.core import varying
 from learners.core.numerics import Condition, any_of, when
 from learners.core.parts import observers
-from learners.core.placing import arrays
+from learners.core.placing import arrays, runs
 from learners.core.plan import FP8, Flat, Key, Plan, PyTree
 from learners.core.state import State
 from learners.core.updating import replicas, sublearner
@@ -25,6 +25,7 @@ FlatLoss = Callable[[Flat, PyTree, jax.Array | None], Loss]
 
 class Pass(NamedTuple):
     grads: Flat
+    """Of whole variables."""
     statistics: Statistics
     state_updates: Flat
     """Advanced RNG state is among them."""
@@ -78,7 +79,7 @@ class Backward(NamedTuple):
             return varying.along(self._share(loss) * jnp.asarray(loss.value), self.axes), loss
 
         # Typed as varying, or else `shard_map` would sum their gradients over the replicas at once.
-        chosen = {name: leaves[name] for name in self.trained + self.fp8_scales}
+        chosen = runs.holding(self.plan, leaves, self.trained + self.fp8_scales)
         zero_statistics = varying.along(probes(self.plan, self.only, (leaves, batch)), varying.axes_of(chosen))
         arguments = varying.along((chosen, zero_statistics), self.axes)
         (grads, statistics), loss = _gradient_if(self.is_needed, objective, arguments)
@@ -90,14 +91,15 @@ class Backward(NamedTuple):
         if summed and chosen and self.axes_are_named:  # independent replicas that start from the same weights
             return self.run(leaves | varying.along(chosen, summed), batch, key)
 
-        state_updates = loss.state_updates | {name: grads.pop(name) for name in self.fp8_scales}
+        state_updates = loss.state_updates | runs.take(self.plan, grads, self.fp8_scales)
+        grads = runs.holding(self.plan, grads, self.trained)
         metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
         if not self.axes:
             return Pass(grads, statistics, state_updates, metrics, loss.weight)
         counts = True if is_known_to_count(loss.weight) else jnp.asarray(loss.weight) != 0
         return Pass(
             *replicas.without_padding((grads, statistics), counts),
-            state_updates=replicas.agree(state_updates, leaves, self.axes, counts),
+            state_updates=replicas.agree(self.plan, state_updates, leaves, self.axes, counts),
             metrics=replicas.mean({name: self._share(loss) * x for name, x in metrics.items()}, self.axes, counts),
             weight=loss.weight if counts is True else replicas.mean(jnp.float32(loss.weight), self.axes),
         )

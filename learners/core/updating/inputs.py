@@ -52,7 +52,9 @@ Statistics = dict[str, dict[str, PyTree]]
 
 class UpdateInputs(NamedTuple):
     grads: Flat
+    """By leaf, or by variable."""
     state_updates: Flat
+    """By leaf."""
     statistics: Statistics
     always_finite: jax.Array | None = None
     """False if an earlier microbatch wrote a NaN that a later one covered up."""

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from learners.core.numerics import norm
 from learners.core.parts import parts_of
 from learners.core.parts.base import Metric, Part
-from learners.core.plan import Flat, Leaf, Plan
+from learners.core.placing import runs
+from learners.core.plan import Flat, Key, Leaf, Plan
 from learners.core.state import STORED_FIELDS, State
 from learners.core.updating.sublearner import state_of
 
@@ -30,6 +31,8 @@ class Observed(NamedTuple):
     grads: Flat
     changes: Flat
     leaves: Flat
+    layer_norms: dict[tuple[str, Key], tuple[jax.Array, ...]]
+    """Filled on first use, so that one reduction serves all layers of a run."""
 
 
 Reading = Callable[[Observed], jax.Array]
@@ -63,14 +66,17 @@ def _of_learner(plan: Plan, learner: str) -> Iterator[tuple[str, Reading]]:
 
     yield "grad_norm", lambda step: step.norms.get(learner, jnp.float32(0))
     for name, source in sources.items():
-        yield name, functools.partial(_norm_of, source, leaves)
+        yield name, functools.partial(_norm_of, plan, source, leaves)
     for part in sorted(parts_of(plan, learner), key=_stored_position):
         for name, metric in part.metrics().items():
             yield name, functools.partial(_of_part, part, metric)
     if asked.per_leaf:
         for name, source in ({"grad_norm": "grads"} | sources).items():
             for leaf in leaves:
-                yield f"{name}/{leaf.path}", functools.partial(_norm_of, source, [leaf])
+                if not leaf.layers:
+                    yield f"{name}/{leaf.path}", functools.partial(_norm_of, plan, source, [leaf])
+                for index, layer in enumerate(leaf.layers):
+                    yield f"{name}/{layer.path}", functools.partial(_norm_of_layer, plan, source, leaf, index)
 
 
 def _stored_position(part: Part) -> int:
@@ -81,6 +87,19 @@ def _of_part(part: Part, metric: Metric, step: Observed) -> jax.Array:
     return metric(state_of(part, step.after.learners[part.learner]), step.before.learners[part.learner].clock)
 
 
-def _norm_of(source: str, leaves: Sequence[Leaf], step: Observed) -> jax.Array:
-    values = getattr(step, source)
-    return norm(values[leaf.key] for leaf in leaves if leaf.key in values)
+def _values(plan: Plan, source: str, leaves: Sequence[Leaf], step: Observed) -> list[jax.Array]:
+    """Of leaves of one learner."""
+    if source != "leaves" and leaves[0].learner not in step.norms:
+        return []
+    return list(runs.take(plan, getattr(step, source), (leaf.key for leaf in leaves)).values())
+
+
+def _norm_of(plan: Plan, source: str, leaves: Sequence[Leaf], step: Observed) -> jax.Array:
+    return norm(_values(plan, source, leaves, step))
+
+
+def _norm_of_layer(plan: Plan, source: str, run: Leaf, index: int, step: Observed) -> jax.Array:
+    if (source, run.key) not in step.layer_norms:
+        norms = jax.vmap(norm, run.axis, axis_size=len(run.layers))(_values(plan, source, [run], step))
+        step.layer_norms[source, run.key] = jnp.unstack(norms)
+    return step.layer_norms[source, run.key][index]

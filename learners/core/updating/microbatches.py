@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from learners.core import varying
 from learners.core.numerics import finite_where_changed, when, widen
 from learners.core.parts import observers
-from learners.core.placing import arrays, specs
+from learners.core.placing import arrays, runs, specs
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan, PyTree
 from learners.core.updating import gradients, replicas
 from learners.core.updating.gradients import Backward
@@ -25,7 +25,7 @@ class _Running(NamedTuple):
     """What one microbatch hands to the next."""
 
     leaves: Flat
-    """Those that the loss may write, with the state updates so far."""
+    """The variables that the loss may write, with the state updates so far."""
     peaks: Flat
     """The largest fp8 scales so far. Every microbatch starts from the old ones."""
     grads: Flat
@@ -45,7 +45,7 @@ def measure(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | No
     if not axes:
         return inputs, metrics
     # One exchange for the whole step, and none if nothing was computed.
-    own = inputs.grads, inputs.statistics
+    own = runs.take(backward.plan, inputs.grads, backward.trained), inputs.statistics
     zeros = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), own)
     grads, statistics = when(backward.is_needed, lambda _: replicas.mean(own, axes), zeros)
     return inputs._replace(grads=grads, statistics=statistics), metrics
@@ -66,20 +66,22 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
         def add(total: jax.Array | float, term: jax.Array) -> jax.Array:
             return total + jnp.where(counts, term, 0)  # a product with the weight would keep 0 * NaN
 
-        threaded, peaks = dict(running.leaves), dict(running.peaks)
+        old = runs.take(plan, leaves | running.leaves, found.state_updates)
+        threaded, peaks = {}, dict(running.peaks)
         for name, value in found.state_updates.items():
             if name in peaks:
                 peaks[name] = jnp.where(counts, jnp.maximum(peaks[name], value), peaks[name])
             elif name[0] == RNGS:
                 threaded[name] = value
             else:
-                threaded[name] = jnp.where(counts, value.astype(threaded[name].dtype), threaded[name])
-        grads = arrays.like_state(plan, found.grads)
+                threaded[name] = jnp.where(counts, value.astype(old[name].dtype), old[name])
+        threaded = runs.put(plan, running.leaves, threaded)
+        grads = arrays.like_state(plan, runs.take(plan, found.grads, running.grads))
         grads = {name: add(total, weight * widen(grads[name])) for name, total in running.grads.items()}
         statistics = jax.tree.map(
             add, running.statistics, _each_observer(plan, only, "weigh", found.statistics, weight)
         )
-        is_finite = finite_where_changed(found.state_updates, {name: leaves[name] for name in found.state_updates})
+        is_finite = finite_where_changed(found.state_updates, runs.take(plan, leaves, found.state_updates))
         metrics = {name: add(0.0, weight * value) for name, value in found.metrics.items()}
         return varying.like(_Running(threaded, peaks, grads, statistics), running), (
             weight,
@@ -88,11 +90,11 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
         )
 
     # Which leaves the loss writes is known only once it is traced. `scan` drops those that it leaves alone.
-    writable = {name: x for name, x in leaves.items() if name[0] == RNGS or plan.by_key[name].takes_state_updates}
-    zeros = {name: widen(jnp.zeros_like(leaves[name])) for name in backward.trained}
+    writable = [leaf.key for leaf in plan.leaves if leaf.takes_state_updates and leaf.collection != FP8]
+    zeros = {name: widen(jnp.zeros_like(x)) for name, x in runs.take(plan, leaves, backward.trained).items()}
     start = _Running(
-        leaves={name: x for name, x in writable.items() if name[0] != FP8},
-        peaks={name: jnp.full_like(x, -jnp.inf) for name, x in writable.items() if name[0] == FP8},
+        leaves=runs.holding(plan, leaves, writable) | {name: x for name, x in leaves.items() if name[0] == RNGS},
+        peaks={name: jnp.full_like(x, -jnp.inf) for name, x in runs.take(plan, leaves, backward.fp8_scales).items()},
         grads=arrays.like_state(plan, zeros),
         statistics=gradients.probes(plan, only, (leaves, batch)),
     )
@@ -105,7 +107,7 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
     total = jnp.sum(weights)
     result = UpdateInputs(
         grads={name: grad / total for name, grad in end.grads.items()},
-        state_updates={name: value for name, value in (end.leaves | end.peaks).items() if name in written},
+        state_updates=runs.take(plan, end.leaves | end.peaks, sorted(written)),
         statistics=_each_observer(plan, only, "normalize", end.statistics, weights),
         always_finite=jnp.all(is_finite),
         has_weight=total != 0,

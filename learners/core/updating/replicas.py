@@ -10,6 +10,7 @@ from jax import lax
 from learners.core import varying
 from learners.core.numerics import Condition, is_inexact, widen
 from learners.core.parts import parts_of
+from learners.core.placing import runs
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan
 from learners.errors import ConfigError, listing
 
@@ -63,8 +64,11 @@ def mean(tree: T, axes: Axes, counts: Condition = True) -> T:
     return result
 
 
-def agree(state_updates: Flat, leaves: Flat, axes: Axes, counts: Condition = True) -> Flat:
+def agree(plan: Plan, state_updates: Flat, variables: Flat, axes: Axes, counts: Condition = True) -> Flat:
     """The same state updates on all replicas. Only RNG state stays each replica's own."""
+    if not axes:
+        return state_updates
+    leaves = runs.take(plan, variables, state_updates)
 
     def combine(key: Key, value: jax.Array) -> jax.Array:
         if key[0] == RNGS or value is leaves[key] or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -77,7 +81,7 @@ def agree(state_updates: Flat, leaves: Flat, axes: Axes, counts: Condition = Tru
         share = 1.0 if counts is True else mean(jnp.float32(usable), axes)
         return jnp.where(unchanged, widen(leaves[key]), mean(value, axes, counts) / share)
 
-    return {key: combine(key, value) for key, value in state_updates.items()} if axes else state_updates
+    return {key: combine(key, value) for key, value in state_updates.items()}
 
 
 def refuse_summed_gradients(grads: Flat, axes: Axes) -> None:
@@ -99,7 +103,7 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     axes = read(axis_name)
     if axis_name is not None and not axes:
         return
-    split = varying.axes_of([leaves[key] for key in grads]) - varying.axes_of(step)
+    split = varying.axes_of(runs.holding(plan, leaves, grads)) - varying.axes_of(step)
     averaged = split & {*axes}
     if not averaged and not split & varying.axes_of(grads):
         return
@@ -110,7 +114,8 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     )
     if averaged:
         raise ConfigError(f"{what}, so `axis_name` would average the gradients of different shards. {fix}")
-    measure = _first_measure(plan, {plan.by_key[key].learner or "" for key in grads})
+    given = [leaf for leaf in plan.leaves if leaf.key in grads or leaf.variable.key in grads]
+    measure = _first_measure(plan, {leaf.learner for leaf in given if leaf.learner})
     if measure:
         raise ConfigError(f"{what}, so {measure} would measure each shard by itself. {fix}")
     if plan.config.skip.nonfinite:

@@ -9,6 +9,7 @@ from learners.config.calls import find_schedules, value_at
 from learners.core.numerics import Condition, all_of, any_of, finite, finite_where_changed, negate
 from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Context
+from learners.core.placing.runs import take
 from learners.core.plan import Flat, Plan
 from learners.core.reasons import SkipReason
 from learners.core.state import State
@@ -49,7 +50,7 @@ def check_inputs(
     if skip.nonfinite:
         yield SkipReason.GRADIENT, all_of(jnp.isfinite(total_norm), finite(inputs.statistics))
         written = inputs.state_updates
-        yield SkipReason.STATE_UPDATE, finite_where_changed(written, {key: leaves[key] for key in written})
+        yield SkipReason.STATE_UPDATE, finite_where_changed(written, take(plan, leaves, written))
         yield SkipReason.STATE_UPDATE, averages.can_hold(plan, written)
         if inputs.always_finite is not None:
             yield SkipReason.STATE_UPDATE, inputs.always_finite

@@ -61,6 +61,8 @@ class Kfac(Observer):
 
     def problems(self) -> Iterator[str]:
         where, served = f"learners.{self.learner}.kfac", {*self.layers, *self.layers.values()}
+        for path in sorted({leaf.position.stack.path for leaf in self.leaves if leaf.position}):
+            yield f"{where}: {path} stacks layers, which K-FAC cannot see into. Route it to another learner."
         for leaf in self.leaves:
             if leaf in served:
                 continue

@@ -1,0 +1,232 @@
+"""Matches what a checkpoint holds with what a plan calls for, by meaning. Reads the manifest alone."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from learners.checkpoint import cohorts
+from learners.checkpoint.manifest import Record
+from learners.checkpoint.report import MigrationReport
+from learners.checkpoint.stored import Stored, conflict
+from learners.core.parts import describe, parts_of
+from learners.core.parts.optimizer import Optimizer, algorithms
+from learners.core.plan import RNGS, Cohorts, Key, Plan, Shape, label
+from learners.core.planning import blueprint
+from learners.core.planning.blueprint import Entry
+from learners.core.slots import CLOCK, COUNTER, VARIABLE, Slot
+from learners.errors import CheckpointError, bullets, listing
+from learners.reports import folding
+
+FIELDS = "train_state"
+"""The collection under which the further fields of a TrainState subclass are stored."""
+_APPLIED = Slot(COUNTER, name="applied")
+
+
+def variable_slot(plan: Plan, key: Key) -> Slot:
+    owner = plan.by_key[key].learner if key in plan.by_key else None
+    return Slot(VARIABLE, owner or "", leaf=key)
+
+
+class Matching:
+    """Finds the record for each slot of a plan without stacks.
+
+    Attributes:
+        plan: the plan, with the cohorts that the stored counts call for.
+    """
+
+    def __init__(self, stored: Stored, plan: Plan, like: Mapping[Key, tuple[Shape, np.dtype]]) -> None:
+        self.plan = plan
+        self.sources: dict[Slot, Record] = {}
+        self._stored, self._like = stored, like
+        self._used: set[Record] = set()
+        self._seeded: set[Slot] = set()
+
+        self._match_variables()
+        self._ancestors = {name: self._ancestor(name) for name in plan.owned}
+        groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+        for entry in blueprint.of(plan).entries:
+            groups[entry.slot.kind, entry.slot.owner].append(entry)
+            if entry.slot.learner is None:
+                self._match_run_state(entry.slot)
+        split: list[Cohorts] = []
+        for name in plan.owned:
+            self._match_clocks(name)
+            split += self._match_chain(name, groups[Optimizer.name, name])
+            for part in parts_of(plan, name):
+                if not isinstance(part, Optimizer):
+                    self._match_part(name, groups[part.name, name])
+        self.plan = dataclasses.replace(plan, cohorts=tuple(split))
+
+    def _carry(self, slot: Slot, record: Record | None, first_value: Record | None = None) -> None:
+        """Takes the slot's own record; or else a first value for new state, such as the weights for a new average."""
+        if record is not None:
+            self.sources[slot] = record
+            self._used.add(record)
+        elif first_value is not None:
+            self.sources[slot] = first_value
+            self._seeded.add(slot)
+
+    def _match_variables(self) -> None:
+        problems = []
+        for key, (shape, dtype) in self._like.items():
+            record = self._stored.variable(key)
+            if record is None:
+                continue
+            mismatch = conflict(record, shape, dtype)
+            if mismatch:
+                problems.append(f"{label(key)}: {mismatch}")
+            self._carry(
+                variable_slot(self.plan, key), record if str(dtype) == record.dtype else self._stored.weights(key)
+            )
+            self._used.add(record)
+        if problems:
+            raise CheckpointError(
+                f"These variables do not fit the checkpoint:{bullets(problems)}\n"
+                "To start them afresh, restore with `migrate=True, rename={'their/path': None}`."
+            )
+
+    def _ancestor(self, name: str) -> str | None:
+        """The stored learner whose clock this one continues."""
+        if self._stored.counter(name, "clock"):
+            return name
+        owners = self._stored.owners
+        donors = Counter(owners[leaf.key] for leaf in self.plan.owned[name] if leaf.key in owners)
+        if len({self._stored.by_slot[Slot(CLOCK, donor, "clock")].checksum for donor in donors}) > 1:
+            raise CheckpointError(
+                f"Learner '{name}' merges {listing(donors)}, whose clocks differ, so its schedules have no step to "
+                "go on from. Give it the name of the one whose clock it should keep."
+            )
+        return donors.most_common(1)[0][0] if donors else None
+
+    def _has_the_leaves_of(self, name: str, old: str | None) -> bool:
+        return {leaf.key for leaf in self.plan.owned[name]} == self._stored.leaves_of(old)
+
+    def _match_clocks(self, name: str) -> None:
+        ancestor, stored = self._ancestors[name], self._stored
+        self._carry(Slot(CLOCK, name, "clock"), stored.counter(ancestor, "clock"), stored.by_slot[_APPLIED])
+        self._carry(Slot(CLOCK, name, "updates"), stored.counter(ancestor, "updates"))
+
+    def _match_chain(self, name: str, entries: Sequence[Entry]) -> Iterator[Cohorts]:
+        """Yields the stages that need several cohorts."""
+        chain = self.plan.config.learners[name].optimizer
+        for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
+            own = [entry for entry in entries if entry.slot.algorithm == algorithm]
+            found = cohorts.find(self._stored, own, self._ancestors[name])
+            donors = cohorts.donors(found)
+            regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
+            if regrouped and cohorts.couples_leaves(stage, own):
+                raise CheckpointError(
+                    f"Learner '{name}': {stage.name} couples its leaves, so its state cannot follow a change in who "
+                    "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "
+                    "afresh with `load_variables` and `init`."
+                )
+            for number, cohort in enumerate(found):
+                for slot, record in cohort.sources.items():
+                    self._carry(slot._replace(cohort=number), record)
+            if len(found) > 1:
+                yield Cohorts(name, index, tuple(tuple(path for _, path in cohort.leaves) for cohort in found))
+
+    def _match_part(self, name: str, entries: Sequence[Entry]) -> None:
+        """A leaf keeps all of a part's state or none. What leaves share goes on only if it still speaks for all."""
+        by_leaf: dict[Key | None, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            by_leaf[entry.slot.leaf].append(entry)
+        shared, ancestor = by_leaf.pop(None, []), self._ancestors[name]
+        intact = bool(by_leaf) or self._has_the_leaves_of(name, ancestor)
+        for own in by_leaf.values():
+            pairs = [(entry, self._stored.of_leaf(entry.slot)) for entry in own]
+            fits = all(record and not conflict(record, entry.shape, entry.dtype) for entry, record in pairs)
+            intact &= fits
+            for entry, record in pairs:
+                weights = self._stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
+                self._carry(entry.slot, record if fits else None, weights)
+        for entry in shared if intact else ():
+            self._carry(entry.slot, self._stored.of_learner(ancestor, entry.slot))
+
+    def _match_run_state(self, slot: Slot) -> None:
+        """The run's counters, and averages, which are known by their names."""
+        if slot.leaf:
+            first_value = self._stored.weights(slot.leaf)
+        else:
+            first_value = self._clock_for(slot.owner) if slot.name == "clock" else None
+        self._carry(slot, self._stored.by_slot.get(slot), first_value)
+
+    def _clock_for(self, average: str) -> Record | None:
+        """The clock that a new average would have by now."""
+        follows = self.plan.config.averages[average].follows
+        if follows:
+            return self._stored.counter(self._ancestors.get(follows), "updates")
+        owners = {self._ancestors[leaf.learner] for leaf in self.plan.averaged[average] if leaf.learner}
+        own = self._stored.counter(owners.pop(), "clock") if len(owners) == 1 else None
+        return own or self._stored.by_slot[_APPLIED]
+
+    def _keeps_its_type(self, record: Record, dtype: np.dtype) -> bool:
+        """The first release let `state_dtype` narrow more than moments. Widening those again is no migration."""
+        options = self.plan.config.learners.get(record.slot.learner or "")
+        return record.dtype in (str(dtype), options.state_dtype if options else None)
+
+    def _change_of_form(self, slot: Slot, record: Record) -> str | None:
+        leaf = self.plan.by_key.get(slot.leaf) if slot.leaf and slot.is_variable else None
+        if leaf is None or (leaf.position is not None) == (record in self._stored.origins):
+            return None
+        return "into a stack" if leaf.position else "out of a stack"
+
+    def report(self) -> MigrationReport:
+        dtypes = {variable_slot(self.plan, key): dtype for key, (_, dtype) in self._like.items()}
+        dtypes |= {entry.slot: entry.dtype for entry in blueprint.of(self.plan).entries}
+        # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
+        never_stored = {RNGS} - set(map(_collection, self._stored.by_slot))
+        not_asked_for = {RNGS, FIELDS} - set(map(_collection, dtypes))
+        kept, moved, fresh = _Lines(), _Lines(), _Lines()
+        for slot, dtype in dtypes.items():
+            record = self.sources.get(slot)
+            is_layer = slot.leaf in self.plan.by_key and self.plan.by_key[slot.leaf].position is not None
+            if record is None or slot in self._seeded:
+                if _collection(slot) not in never_stored:
+                    fresh.add(describe(slot), is_layer)
+                continue
+            form = self._change_of_form(slot, record)
+            same = record.slot._replace(cohort=0) == slot._replace(cohort=0) and self._keeps_its_type(record, dtype)
+            if same and not form:
+                kept.add(describe(slot), is_layer)
+            else:
+                changes = ", ".join(filter(None, (describe(slot), form, _origin(record, slot, dtype))))
+                moved.add(changes, is_layer or record in self._stored.origins)
+        dropped = _Lines()
+        for record in self._stored.records:
+            if record not in self._used and _collection(record.slot) not in not_asked_for:
+                dropped.add(describe(record.slot), record in self._stored.origins)
+        return MigrationReport(*(lines.folded() for lines in (kept, moved, fresh, dropped)))
+
+
+class _Lines:
+    """Those of a report. The layers of a stack share one."""
+
+    def __init__(self) -> None:
+        self._alike: dict[object, list[str]] = defaultdict(list)
+
+    def add(self, line: str, is_layer: bool) -> None:
+        self._alike[folding.shape_of(line) if is_layer else len(self._alike)].append(line)
+
+    def folded(self) -> list[str]:
+        return list(map(folding.folded, self._alike.values()))
+
+
+def _collection(slot: Slot) -> str | None:
+    return slot.leaf[0] if slot.leaf else None
+
+
+def _origin(record: Record, slot: Slot, dtype: np.dtype) -> str:
+    old, changes = record.slot, []
+    if old.leaf and old.leaf != slot.leaf:
+        changes.append(f"renamed from {label(old.leaf)}")
+    if old.owner != slot.owner:
+        before, after = (f"learner '{name}'" if name else "no learner" for name in (old.owner, slot.owner))
+        changes.append(f"from {before} to {after}")
+    if old.kind != slot.kind:
+        changes.append(f"cast from {record.dtype} master weights to {dtype}")
+    elif record.dtype != str(dtype):
+        changes.append(f"cast from {record.dtype} to {dtype}")
+    return ", ".join(changes)
