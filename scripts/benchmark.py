@@ -27,7 +27,18 @@ from learners.cli.tasks import text
 from learners.tpu import compiler as tpu
 from scripts.checkpoints import peak_memory, side, trained, update
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
-from scripts.workloads import adam_groups, filled, optax_adam_groups, ours, peer, shapes, single, transformer
+from scripts.workloads import (
+    adam_groups,
+    filled,
+    optax_adam_groups,
+    ours,
+    peer,
+    scanned_llama,
+    shapes,
+    single,
+    transformer,
+    upper_quarter,
+)
 
 jax.config.update("jax_num_cpu_devices", 8)
 MUON = {"name": "muon", "learning_rate": 0.02}
@@ -198,18 +209,59 @@ def td3():
     compare("The same for 8 seeds under `vmap`", {n: for_eight_seeds(x) for n, x in sides.items()}, eight, batches, 11)
 
 
-def compilation():
-    tree = transformer(48, 32)
+def time_to_compile(title, sides, rounds):
+    """Each side gives an `(init, step)` pair and the tree of shapes to compile it for."""
 
     def build(side):
         jax.clear_caches()
-        init, step = side()
+        (init, step), tree = side()
         jax.jit(step, donate_argnums=0).lower(jax.eval_shape(init, tree), tree).compile()
 
-    sides = {"ours": lambda: ours(adam_groups(True)), "optax": lambda: peer(optax_adam_groups(True), ema=True)}
-    show(
-        "Trace and compile, 769 leaves", race({name: functools.partial(build, side) for name, side in sides.items()}, 3)
-    )
+    show(title, race({name: functools.partial(build, side) for name, side in sides.items()}, rounds))
+
+
+def compilation(sizes=((19, 3),)):
+    for layers, rounds in sizes:
+        tree = transformer(layers, 32)
+        sides = {"ours": lambda tree=tree: (ours(adam_groups(True)), tree)}
+        sides["optax"] = lambda tree=tree: (peer(optax_adam_groups(True), ema=True), tree)
+        time_to_compile(f"Trace and compile, {16 * layers + 1:,} leaves", sides, rounds)
+
+
+def large_compilation():
+    compilation([(187, 1)])
+
+
+def stack_compilation():
+    def side(optimizer, depth):
+        block = transformer(1, 64)["blocks"]["0"]
+        tree = {"blocks": jax.tree.map(lambda x: jax.ShapeDtypeStruct((depth, *x.shape), x.dtype), block)}
+        config = {
+            "stacks": [{"match": "blocks"}],
+            "rules": [{"match": "blocks/[0-3]/.*", "update": "none"}, {"ndim": 2, "learner": "a"}, {"learner": "b"}],
+            "learners": {"a": {"optimizer": optimizer}, "b": {"optimizer": ADAMW}},
+            "lr_scales": [{"match": r"blocks/(?P<layer>\d+)/.*", "layer_decay": 0.99}],
+            "averages": {"ema": {"decay": 0.999}},
+        }
+        return ours(learners.CompositeLearner(config)), tree
+
+    for optimizer in (ADAMW, MUON):
+        sides = {"ours": functools.partial(side, optimizer, 8), "80 layers": functools.partial(side, optimizer, 80)}
+        time_to_compile(f"Trace and compile a stack of 8 layers, {optimizer['name']}", sides, 5)
+
+
+def init():
+    def cold(function, tree):
+        jax.clear_caches()
+        return function(tree)
+
+    rates = iter(range(1, 100))  # a new config each time, so that no plan is found in a cache
+    sides = {"ours": lambda tree: single(ADAMW | {"learning_rate": 1e-5 * next(rates)}).init({"params": tree})}
+    sides["optax"] = optax.adamw(1e-3).init
+    for layers in (19, 94, 187):
+        tree = filled(transformer(layers, 8))
+        calls = {name: functools.partial(cold, function, tree) for name, function in sides.items()}
+        show(f"The first `init`, {16 * layers + 1:,} small leaves", race(calls, 7))
 
 
 def planning():
@@ -301,6 +353,22 @@ def tpu_muon():
             compile_for_tpu(f"Muon, {count} x 2048², {name}", topology, sides, tree, spec)
 
 
+def tpu_stacks():
+    print("\nAdamW on the upper quarter of a scanned Llama-shaped 7B; v5e:2x4, the compiler's estimates")
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=tpu.devices("v5e:2x4"))
+    for name, axis, split in (("axis 0", 0, 1), ("axis 1", 1, 0), ("split by layer", 0, 0)):
+        (init, step), tree = upper_quarter(axis), scanned_llama("7B", mesh, axis, split)
+        carry = init(tree)
+        compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
+        state, whole = (sum(x.size for x in jax.tree.leaves(each)) for each in (carry[1], tree))
+        print(
+            f"  {name:<16}{state / (2 * whole):.3f} of the state, "
+            f"temporaries {compiled.memory_analysis().temp_size_in_bytes / 1e6:.0f} MB, "
+            f"largest leaf {max(x.size for x in jax.tree.leaves(tree)) * 4 / 8e6:.0f} MB a chip, "
+            f"{tpu.estimated_cycles(compiled.as_text()) / 1e6:.1f}M cycles"
+        )
+
+
 def checkpoints():
     for layers in (2, 20):
         run, grads = trained(layers)
@@ -341,13 +409,15 @@ ROWS = [
     checked,
     td3,
     compilation,
+    stack_compilation,
+    init,
     planning,
     python_time,
     checkpoints,
 ]
 
 if __name__ == "__main__":
-    by_name = {row.__name__: row for row in (*ROWS, tpu_guarded, tpu_checked, tpu_muon)}
+    by_name = {row.__name__: row for row in (*ROWS, large_compilation, tpu_guarded, tpu_checked, tpu_muon, tpu_stacks)}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"No such row: {', '.join(unknown)}. The rows: {', '.join(by_name)}.")
     print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")

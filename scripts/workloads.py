@@ -31,6 +31,25 @@ def llama(size):
     return shapes({**ends, "blocks": {str(index): block for index in range(layers)}})
 
 
+def scanned_llama(size, mesh, axis=0, split=1):
+    """Its blocks, stacked along `axis`, with the axis `split` of each stack split over the mesh."""
+    blocks = llama(size)["blocks"]
+
+    def stacked(x):
+        shape = (*x.shape[:axis], len(blocks), *x.shape[axis:])
+        spec = jax.P(*[None] * split, mesh.axis_names)
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    return {"blocks": jax.tree.map(stacked, blocks["0"])}
+
+
+def upper_quarter(axis):
+    """AdamW on the last 8 of 32 stacked layers."""
+    rules = [{"match": r"blocks/(2[4-9]|3[01])/.*", "learner": "all"}, {"update": "none"}]
+    stacks = [{"match": "blocks", "axis": axis}]
+    return ours(single({"name": "adamw", "learning_rate": 1e-3}, stacks=stacks, rules=rules, clip_global_norm=1))
+
+
 def shapes(tree):
     return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s, jnp.float32), tree, is_leaf=lambda x: isinstance(x, tuple))
 

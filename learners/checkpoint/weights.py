@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from learners.adapters.nnx import ModelView
@@ -68,7 +69,7 @@ def load_variables(
         arrays = iter(store.read(step, [request(key, x, record) for key, x in sources for record in x.records]))
         leaves: Flat = {}
         for key, source in sources:
-            value = _value(source, [next(arrays) for _ in source.records]).astype(type_of(like[key])[1])
+            value = _value(source, [next(arrays) for _ in source.records], type_of(like[key])[1])
             leaves[key] = splicing.with_run(leaves[key], value, source.run) if source.run else value
         return leaves
 
@@ -76,7 +77,7 @@ def load_variables(
     return model.merge(variables) if model else variables
 
 
-def _value(source: _Source, arrays: list[jax.Array]) -> jax.Array:
+def _value(source: _Source, arrays: list[jax.Array], dtype: np.dtype) -> jax.Array:
     compute, live = source.compute, source.records[0]
     if compute is None:
         return arrays[0]
@@ -84,7 +85,7 @@ def _value(source: _Source, arrays: list[jax.Array]) -> jax.Array:
         arrays = [splicing.run_of(arrays[0], source.run), *arrays[1:]]
     for _ in live.batch:
         compute = jax.vmap(compute)
-    return compute(*map(widen, arrays))
+    return compute(*map(widen, arrays)).astype(dtype)
 
 
 def _sources(

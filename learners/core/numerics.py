@@ -1,7 +1,7 @@
 """Small pieces of arithmetic and control flow that the update shares."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
@@ -15,6 +15,8 @@ from learners.core.plan import PyTree
 T = TypeVar("T")
 Condition = bool | jax.Array
 """A Python bool is known while tracing, and costs nothing in the compiled step."""
+
+_SMALL, _PACK = 2**13, 64
 
 
 def all_of(*conditions: Condition) -> Condition:
@@ -74,6 +76,16 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     total = jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32)
     # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
     return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+
+
+def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same elements in fewer arrays, if many are small: a reduction over each would be slow to compile."""
+    small = [array for array in arrays if array.size <= _SMALL]
+    if len(small) <= 2 * _PACK:
+        return list(arrays)
+    packs = (small[start : start + _PACK] for start in range(0, len(small), _PACK))
+    joined = [jax.lax.concatenate([jnp.ravel(array).astype(jnp.float32) for array in pack], 0) for pack in packs]
+    return [*(array for array in arrays if array.size > _SMALL), *joined]
 
 
 def finite(tree: PyTree) -> Condition:

@@ -96,17 +96,31 @@ def _on_one_device(
             blocks = lax.all_gather(blocks, idle, axis_index_groups=teams if team < replicas else None, tiled=True)
         return blocks[:size]
 
+    def in_a_loop(stack: jax.Array) -> jax.Array:
+        """Works on its whole chunks in place, with a program that does not grow with the stack's depth."""
+
+        def one(index: jax.Array, stack: jax.Array) -> jax.Array:
+            blocks = work(lax.dynamic_slice_in_dim(stack, index * chunk, chunk))
+            return lax.dynamic_update_slice_in_dim(stack, blocks, index * chunk, 0)
+
+        result: jax.Array = lax.fori_loop(0, len(stack) // chunk, one, stack)
+        return result
+
+    looped = [len(stack) // chunk * chunk if len(stack) >= 3 * chunk else 0 for stack in local]
+    rest = [stack[size:] for stack, size in zip(local, looped, strict=True)]
     done: list[jax.Array] = []
-    for start in range(0, count, chunk):
-        pieces = _rows(local, start, start + chunk)
+    for start in range(0, count - sum(looped), chunk):
+        pieces = _rows(rest, start, start + chunk)
         if done:  # or the compiler may hold every chunk at once
             pieces, done[-1] = lax.optimization_barrier((pieces, done[-1]))
         done.append(work(jnp.concatenate(pieces)))
 
     results, start = [], 0
-    for stack in local:
-        results.append(jnp.concatenate(_rows(done, start, start + len(stack))))
-        start += len(stack)
+    for stack, size in zip(local, looped, strict=True):
+        stop = start + len(stack) - size
+        head = [in_a_loop(stack[:size])] if size else []
+        results.append(jnp.concatenate([*head, *_rows(done, start, stop)]))
+        start = stop
     return results
 
 

@@ -24,4 +24,6 @@ def folded(paths: list[str]) -> str:
 
 def _span(numbers: list[int]) -> str:
     runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])]
-    return "{" + ",".join(f"{run[0]}..{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
+    shortest = 2 if len(runs) == 1 else 3
+    parts = (f"{run[0]}..{run[-1]}" if len(run) >= shortest else ",".join(map(str, run)) for run in runs)
+    return "{" + ",".join(parts) + "}"

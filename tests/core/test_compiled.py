@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from scripts import workloads
-from tests.helpers import ADAM, single
+from tests.helpers import ADAM, assert_close, assert_identical, compilations, single
 
 TREE = workloads.transformer(1, 256)
 SIZE = 4 * sum(x.size for x in jax.tree.leaves(TREE))
@@ -48,3 +49,35 @@ def test_frozen_leaves_are_never_copied():
     program = compiled(workloads.ours(learner))
     assert program.memory_analysis().temp_size_in_bytes < 0.01 * SIZE
     assert program.cost_analysis()["bytes accessed"] < 0.2 * SIZE
+
+
+def test_runs_of_a_stack_are_updated_in_place():
+    rules = [{"match": "[ab]/[0-5]", "update": "none"}, {"learner": "main"}]
+    learner = single(ADAM, {"period": 2}, rules=rules, stacks=[{"match": "a|b"}], averages={"ema": {"decay": 0.9}})
+    tree = workloads.shapes({"a": (8, 256, 256), "b": (8, 256, 256)})
+    init, step = workloads.ours(learner)
+    program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * tree["a"].size
+
+
+def test_init_compiles_no_more_for_more_leaves():
+    def programs(layers):
+        tree, learner = workloads.filled(workloads.transformer(layers, 3)), single(ADAM, averages={"a": {"decay": 0.5}})
+        with compilations() as seen:
+            state = learner.init({"params": tree})
+        assert_identical(jax.tree.leaves(state.averages["a"].copies)[-1], tree["embedding"])
+        assert len({x.unsafe_buffer_pointer() for x in jax.tree.leaves((tree, state))}) == len(
+            jax.tree.leaves((tree, state))
+        )
+        return len(seen)
+
+    programs(1)
+    assert programs(5) == 0
+
+
+def test_the_norm_of_many_small_leaves():
+    tree = workloads.filled(workloads.transformer(10, 2) | workloads.shapes({"large": (100, 100)}))
+    learner = single()
+    norm = jax.jit(lambda v, s: learner.update(v, s, tree)[2]["grad_norm"])
+    expected = sum(np.sum(np.float64(x) ** 2) for x in jax.tree.leaves(tree)) ** 0.5
+    assert_close(norm({"params": tree}, learner.init({"params": tree})), expected)

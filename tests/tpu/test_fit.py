@@ -1,10 +1,12 @@
 import importlib.util
 
+import jax
 import pytest
 
 import learners
 from learners.cli.tasks import digits, text
-from scripts.workloads import shapes, transformer
+from learners.tpu import compiler
+from scripts.workloads import scanned_llama, shapes, transformer, upper_quarter
 from tests.helpers import ADAM, single
 
 needs_tpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the `tpu` extra")
@@ -63,3 +65,15 @@ def test_mistakes(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"pip install '.\[tpu\]'"):
         fit(single())
+
+
+@needs_tpu
+@pytest.mark.parametrize(("axis", "split"), [(0, 1), (1, 0)])
+def test_the_upper_quarter_of_a_scanned_7b_is_updated_in_place(axis, split):
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,), devices=compiler.devices("v5e:2x4"))
+    (init, step), tree = upper_quarter(axis), scanned_llama("7B", mesh, axis, split)
+    carry = init(tree)
+    moments, weights = (sum(x.size for x in jax.tree.leaves(each) if x.ndim) for each in (carry[1], tree))
+    assert moments == 2 * weights / 4
+    compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4  # one layer of one leaf

@@ -8,10 +8,12 @@ import functools
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from learners.core.placing import arrays, specs
-from learners.core.plan import Flat, Key, Plan, with_axis, without_axis
+from learners.core.plan import Flat, Key, Leaf, Plan, with_axis, without_axis
 
 
 def take(plan: Plan, values: Flat, keys: Iterable[Key]) -> Flat:
@@ -21,7 +23,10 @@ def take(plan: Plan, values: Flat, keys: Iterable[Key]) -> Flat:
         if key in values:
             return values[key]
         leaf = plan.by_key[key]
-        return slice_layers(values[leaf.variable.key], leaf.start, len(leaf.layers), leaf.axis)
+        stack = values[leaf.variable.key]
+        if _is_split_by_layer(plan, leaf):
+            stack = arrays.constrain(stack, plan, specs.weight_spec(plan, key))
+        return slice_layers(stack, leaf.start, len(leaf.layers), leaf.axis)
 
     return {key: one(key) for key in keys}
 
@@ -33,6 +38,8 @@ def put(plan: Plan, values: Flat, new: Flat) -> Flat:
         leaf = None if key in values else plan.by_key.get(key)
         if leaf is None or not leaf.is_partial:
             values[key] = value
+        elif _is_split_by_layer(plan, leaf):
+            values[leaf.variable.key] = _select_layers(plan, leaf, values[leaf.variable.key], value)
         else:
             values[leaf.variable.key] = write_layers(values[leaf.variable.key], value, leaf.start, leaf.axis)
     return values
@@ -42,6 +49,20 @@ def holding(plan: Plan, values: Flat, keys: Iterable[Key]) -> Flat:
     """The part of `values` that `take` would read."""
     holders = (key if key in values else plan.by_key[key].variable.key for key in keys)
     return {key: values[key] for key in holders}
+
+
+def _is_split_by_layer(plan: Plan, leaf: Leaf) -> bool:
+    """Left to itself, the compiler gathers such a stack on every device to cut it. We have it exchange shards."""
+    return bool(specs.axes_of(plan.specs[leaf.variable.key], len(leaf.shape))[leaf.axis])
+
+
+def _select_layers(plan: Plan, leaf: Leaf, stack: jax.Array, run: jax.Array) -> jax.Array:
+    before, after = leaf.start, stack.shape[leaf.axis] - leaf.start - len(leaf.layers)
+    padded = jnp.pad(run.astype(stack.dtype), with_axis(((0, 0),) * (run.ndim - 1), leaf.axis, (before, after)))
+    for key in (leaf.key, leaf.variable.key):
+        padded = arrays.constrain(padded, plan, specs.weight_spec(plan, key))
+    inside = np.pad(np.ones(len(leaf.layers), bool), (before, after))
+    return jnp.where(inside.reshape(with_axis((1,) * (run.ndim - 1), leaf.axis, -1)), padded, stack)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

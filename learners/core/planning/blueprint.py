@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from learners.core.numerics import counter, widen
 from learners.core.parts import averages, parts_of
 from learners.core.placing import arrays, specs
-from learners.core.plan import Flat, Plan, PyTree, Shape
+from learners.core.plan import Flat, Key, Plan, PyTree, Shape
 from learners.core.planning import axes
 from learners.core.slots import CLOCK, COUNTER, Slot
 from learners.core.state import State, SubState, sub_state
@@ -99,10 +99,14 @@ def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
         yield from averages.describe(name, average)
 
 
+def moving_shapes(plan: Plan) -> dict[Key, jax.ShapeDtypeStruct]:
+    """What `first_state` takes."""
+    return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in plan.leaves if not leaf.frozen}
+
+
 def _outline(plan: Plan) -> Blueprint:
     """A blueprint that does not yet say where the arrays lie."""
-    moving = {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in plan.leaves if not leaf.frozen}
-    state = first_state.eval_shape(plan, moving)
+    state = first_state.eval_shape(plan, moving_shapes(plan))
     shapes, structure = jax.tree.flatten(state)
     described = zip(_describe(plan, state), shapes, strict=True)
     return Blueprint(structure, tuple(Entry(*meaning, x.shape, x.dtype, None, False) for meaning, x in described))

@@ -5,11 +5,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
 from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Plan
-from learners.core.planning import blueprint
+from learners.core.planning import blueprint, origins
+from learners.core.slots import Slot
+
+_SMALL_BYTES = 2**16
 
 
 def first_values(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> list[jax.Array]:
@@ -17,7 +21,55 @@ def first_values(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: 
 
     `replicated` is a sharding on the variables' devices, or None if they are traced or could be anywhere.
     """
-    return _maker(plan, replicated, wanted)(plan.moving(leaves))
+    leaves = plan.moving(leaves)
+    is_traced = any(isinstance(value, jax.core.Tracer) for value in leaves.values())
+    made = {} if is_traced or (plan.layout and not replicated) else _one_by_one(plan, leaves, replicated, wanted)
+    rest = tuple(index for index in wanted if index not in made)
+    if rest:
+        made |= zip(rest, _maker(plan, replicated, rest)(leaves), strict=True)
+    return [made[index] for index in wanted]
+
+
+def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> dict[int, jax.Array]:
+    """Those that have an origin. Alike arrays share a small program, where one for all would be slow to compile."""
+    entries, found, made = blueprint.of(plan).entries, origins.of(plan), {}
+    any_leaf = next(iter(leaves.values()), None)  # without a sharding, it says which device is meant
+    anywhere = replicated is None and not any(getattr(leaf, "committed", False) for leaf in leaves.values())
+    for index in wanted:
+        entry, origin = entries[index], found[index]
+        if origin is None or (origin.leaf is not None and origin.leaf not in leaves):
+            continue
+        if origin.number and entry.bytes <= _SMALL_BYTES and (replicated or (anywhere and not entry.offloaded)):
+            made[index] = _from_the_host(origin, entry, replicated)
+        else:
+            make = _small_maker(origin._replace(leaf=None), entry._replace(slot=Slot("")), replicated)
+            made[index] = make(leaves[origin.leaf] if origin.leaf else any_leaf)
+    return made
+
+
+def _from_the_host(origin: origins.Origin, entry: blueprint.Entry, replicated: Sharding | None) -> jax.Array:
+    """Needs no program at all."""
+    value = np.full(entry.shape, origin.value(), entry.dtype)
+    if replicated is None:
+        return jax.device_put(value)
+    return jax.make_array_from_callback(entry.shape, entry.sharding(replicated), lambda index: np.array(value[index]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _small_maker(
+    origin: origins.Origin, entry: blueprint.Entry, replicated: Sharding | None
+) -> Callable[[jax.Array | None], jax.Array]:
+    def make(array: jax.Array) -> jax.Array:
+        if origin.number:
+            array = jnp.full(entry.shape, origin.value())
+        else:
+            array = functools.reduce(jnp.astype, origin.dtypes, array)
+        return blueprint.offloaded(entry, jnp.array(array, entry.dtype))
+
+    def on_mesh(array: jax.Array) -> jax.Array:
+        return arrays.on_mesh(arrays.mesh_of(array), make, array, out_specs=lambda: entry.spec or PartitionSpec())
+
+    return jax.jit(on_mesh, out_shardings=replicated and entry.sharding(replicated), keep_unused=not replicated)
 
 
 @functools.lru_cache(maxsize=32)

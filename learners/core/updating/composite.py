@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from learners.core.numerics import Condition, all_of, any_of, either, increment, norm, when, widen
+from learners.core.numerics import Condition, all_of, any_of, either, increment, norm, packed, when, widen
 from learners.core.parts import averages
 from learners.core.parts.base import Context
 from learners.core.placing import arrays, runs
@@ -150,9 +150,15 @@ def _trained(plan: Plan, learners: Iterable[str]) -> list[Key]:
 
 def _norms(plan: Plan, grads: Flat, running: dict[str, Condition]) -> dict[str, jax.Array]:
     """Each learner's gradient norm. That of a learner outside its phase is 0, so that it counts nowhere."""
-    # Without the barrier, a CPU would store every squared gradient for the norm and Adam to share.
-    grads = jax.lax.platform_dependent(grads, cpu=jax.lax.optimization_barrier, default=lambda same: same)
-    norms = {name: norm(runs.take(plan, grads, _trained(plan, [name])).values()) for name in running}
+    # Without the barriers, a CPU would store every squared gradient for the norm and Adam to share. One barrier for
+    # all would take time to compile that is quadratic in their number.
+    grads = jax.lax.platform_dependent(
+        grads, cpu=functools.partial(jax.tree.map, jax.lax.optimization_barrier), default=lambda same: same
+    )
+    norms = {}
+    for name in running:
+        own = list(runs.take(plan, grads, _trained(plan, [name])).values())
+        norms[name] = norm(own if arrays.mesh_of(own) else packed(own))
     return {name: jnp.where(running[name], own, 0) for name, own in norms.items()}
 
 

@@ -1,0 +1,47 @@
+"""Finds the arrays of state that start as one repeated number or as a copy of their leaf. Nearly all do."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from learners.core.plan import Key, Plan
+from learners.core.planning import blueprint
+
+
+class Origin(NamedTuple):
+    leaf: Key | None
+    """The leaf that it copies, or None."""
+    number: bytes
+    """The number that fills it, in the first of `dtypes`. As bytes, which tell -0.0 from 0.0."""
+    dtypes: tuple[np.dtype, ...]
+    """Those that the value passes through."""
+
+    def value(self) -> np.ndarray:
+        """The number, in the last of `dtypes`."""
+        array = np.frombuffer(self.number, self.dtypes[0])
+        return functools.reduce(np.astype, self.dtypes, array).reshape(())
+
+
+@functools.lru_cache(maxsize=32)
+def of(plan: Plan) -> list[Origin | None]:
+    """For each entry of the blueprint. None if its first value takes more than that."""
+    shapes = blueprint.moving_shapes(plan)
+    jaxpr = blueprint.first_state.trace(plan, shapes).jaxpr.jaxpr
+    known = {var: Origin(key, b"", ()) for var, key in zip(jaxpr.invars, sorted(shapes), strict=True)}
+
+    def origin(atom: core.Var | core.Literal) -> Origin | None:
+        if not isinstance(atom, core.Literal):
+            return known.get(atom)
+        value = np.asarray(atom.val, jax.typeof(atom.val).dtype)
+        return None if value.ndim else Origin(None, value.tobytes(), (value.dtype,))
+
+    for equation in jaxpr.eqns:
+        source = origin(equation.invars[0]) if len(equation.invars) == 1 else None
+        if source and equation.primitive is core.primitives.convert_element_type_p:
+            known[equation.outvars[0]] = source._replace(dtypes=(*source.dtypes, equation.params["new_dtype"]))
+        elif source and equation.primitive is core.primitives.broadcast_in_dim_p and source.leaf is None:
+            known[equation.outvars[0]] = source
+    return list(map(origin, jaxpr.outvars))
