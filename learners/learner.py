@@ -1,11 +1,13 @@
 """`CompositeLearner`: the pure core, offered on variables in whatever container they come."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
 
 import jax
 import optax
+from jax.typing import ArrayLike
 
 from learners.adapters import optax as optax_adapter
 from learners.config.load import ConfigLike, load_config
@@ -13,8 +15,6 @@ from learners.config.schema import Config
 from learners.core.parts import observers
 from learners.core.placing import runs
 from learners.core.plan import RNGS, Flat, Plan, PyTree
-from learners.core.planning import blueprint
-from learners.core.slots import CLOCK, Slot
 from learners.core.updating import composite, evaluation, keywords, microbatches, replicas
 from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Loss, UpdateInputs, as_loss
@@ -23,12 +23,14 @@ from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError, listing, suggest
 from learners.reports.explain import explain
 from learners.reports.explanation import Explanation
-from learners.variables import replication
-from learners.variables import shardings as variable_shardings
-from learners.variables.binding import Binding, bind, replan
+from learners.variables import replication, resetting
+from learners.variables.binding import bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
+from learners.variables.hooks import AfterUpdate, FlatHook
+from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
 
+Inputs = Mapping[str, ArrayLike] | None
 Names = str | Iterable[str]
 LossFunction = Callable[[PyTree, PyTree, Any], Loss | jax.Array]
 
@@ -90,6 +92,8 @@ class CompositeLearner:
         state_updates: PyTree = None,
         only: Names | None = None,
         axis_name: AxisName = None,
+        inputs: Inputs = None,
+        after_update: AfterUpdate | None = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Makes one update from your gradients, and returns the new variables, the new state and the metrics.
@@ -100,6 +104,9 @@ class CompositeLearner:
             only: the learner, or learners, to include. The others stand still, clocks and all.
             axis_name: the axis, or axes, of `pmap`, `shard_map` or `vmap` along which replicas share a batch. They
                 all make the update of their mean. `()` says that there is nothing to average.
+            inputs: values for the config's `inputs`, which may be traced. One that is left out has its default.
+            after_update: `after_update(variables, aux)` gets the results of an accepted update, ahead of the averages,
+                and returns state updates. `aux` is the loss's, and so is empty here.
             **extra: for optimizers that take more than gradients, such as `value=loss`.
         """
         view, state = self._open(variables, state)
@@ -109,8 +116,14 @@ class CompositeLearner:
                 f"{self._config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
                 "Call `step` or `train_step`."
             )
-        inputs = _given_inputs(view, state, grads, state_updates, names, axis_name, extra)
-        return _apply(view, state, inputs, names, extra)
+        if self._config.loss_scale is not None:
+            warnings.warn(
+                f"{self._config.source}: loss_scale: `update` takes finished gradients, so nothing is scaled. "
+                "Call `step` or `train_step`.",
+                stacklevel=2,
+            )
+        given = _given(view, state, grads, state_updates, names, axis_name, inputs, extra)
+        return _apply(view, state, given, names, extra, after_update)
 
     def step(
         self,
@@ -122,6 +135,8 @@ class CompositeLearner:
         key: jax.Array | None = None,
         only: Names | None = None,
         axis_name: AxisName = None,
+        inputs: Inputs = None,
+        after_update: AfterUpdate | None = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Differentiates `loss_fn(variables, batch, key)` by the leaves that train, and makes one update.
@@ -139,14 +154,17 @@ class CompositeLearner:
 
         leaves = {name: as_array(value) for name, value in view.leaves.items()}
         replicas.warn_if_unnamed(axis_name)
-        backward = Backward(plan, flat_loss, arrays_of(state), names, replicas.read(axis_name), axis_name is not None)
-        inputs, measured = microbatches.measure(backward, leaves, batch, key)
-        replicas.refuse_shards(plan, leaves, state.step, inputs.grads, axis_name)
-        variables, state, metrics = _apply(view, state, inputs, names, {"value": measured["loss"], **extra})
+        axes = replicas.read(axis_name)
+        hyperparameters = _hyperparameters(plan, inputs, axes, extra)
+        backward = Backward(plan, flat_loss, arrays_of(state), names, axes, axis_name is not None, hyperparameters)
+        found, measured = microbatches.measure(backward, leaves, batch, key)
+        replicas.refuse_shards(plan, leaves, state.step, found.grads, axis_name)
+        extra = {"value": measured["loss"], **extra}
+        variables, state, metrics = _apply(view, state, found, names, extra, after_update)
         taken = (measured.keys() & metrics.keys()) - {*DERIVED}
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
-        return variables, state, metrics | measured
+        return variables, state, metrics | measured | ({"aux": found.aux} if found.aux else {})
 
     def eval_variables(self, variables: PyTree, state: LearnerState, *, average: str | None = None) -> PyTree:
         """The variables to evaluate: a named average, or else those that lookahead, schedule-free or SAM keep.
@@ -160,17 +178,34 @@ class CompositeLearner:
             )
         return view.rebuild(evaluation.weights(state.plan, average, state.plan.moving(view.leaves), arrays_of(state)))
 
-    def reset(self, variables: PyTree, state: LearnerState, learner: Names) -> LearnerState:
-        """Starts the state of a learner afresh from these variables. Its clock, and so its schedules, run on."""
-        view, state = self._open(variables, state)
-        plan, names = state.plan, _included(state.plan, learner)
-        slots = [entry.slot for entry in blueprint.of(plan).entries]
-        clocks = {Slot(CLOCK, name, "clock") for name in names}
-        wanted = tuple(index for index, slot in enumerate(slots) if slot.learner in names and slot not in clocks)
-        mesh = variable_shardings.find(view)[0] if plan.layout else None
-        fresh = dict(zip(wanted, Binding(view, plan, mesh).first_values(wanted), strict=True))
-        leaves = (fresh.get(index, old) for index, old in enumerate(jax.tree.leaves(state)))
-        return with_arrays(state, blueprint.of(plan).assemble(leaves))
+    @overload
+    def reset(
+        self, variables: PyTree, state: LearnerState, learner: Names, *, select: Selection = None
+    ) -> LearnerState: ...
+    @overload
+    def reset(
+        self, variables: PyTree, state: LearnerState, learner: Names, *, select: Selection = None, weights_from: str
+    ) -> tuple[PyTree, LearnerState]: ...
+    def reset(
+        self,
+        variables: PyTree,
+        state: LearnerState,
+        learner: Names,
+        *,
+        select: Selection = None,
+        weights_from: str | None = None,
+    ) -> LearnerState | tuple[PyTree, LearnerState]:
+        """Starts the state of learners or averages afresh from these variables. Clocks, and so schedules, run on.
+
+        Args:
+            learner: the name of a learner or of an average, or several, or `()`.
+            select: a regex, or a selector's keys, for the leaves to reset. State that leaves share, such as Adam's
+                count, starts afresh only with all of them.
+            weights_from: an average, which is first copied into the live weights. It returns `(variables, state)` then.
+        """
+        names = [learner] if isinstance(learner, str) else list(learner)
+        view, state = resetting.reset(*self._open(variables, state), names, select, weights_from)
+        return state if weights_from is None else (view.rebuild({}), state)
 
     def adopt(self, variables: PyTree, opt_state: optax.OptState, *, step: int | None = None) -> LearnerState:
         """Takes over the state of a plain, chained or partitioned optax optimizer that this config mirrors.
@@ -193,14 +228,15 @@ class CompositeLearner:
             *,
             only: Names | None = None,
             axis_name: AxisName = None,
+            inputs: Inputs = None,
             **extra: Any,
         ) -> tuple[PyTree, LearnerState]:
             if params is None:
                 raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
             view, opened = self._open({"params": params}, state)
             names = _included(opened.plan, only)
-            inputs = _given_inputs(view, opened, grads, None, names, axis_name, extra)
-            outcome, _ = _run(view, opened, inputs, names, extra, as_optax=True)
+            given = _given(view, opened, grads, None, names, axis_name, inputs, extra)
+            outcome, _ = _run(view, opened, given, names, extra, None, as_optax=True)
             changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
             return changes, with_arrays(opened, outcome.state)
 
@@ -230,13 +266,21 @@ def _included(plan: Plan, only: Names | None) -> tuple[str, ...]:
     return tuple(name for name in plan.owned if name in names)
 
 
-def _given_inputs(
+def _hyperparameters(plan: Plan, inputs: Inputs, axes: replicas.Axes, extra: dict[str, Any]) -> dict[str, jax.Array]:
+    if inputs is not None and keywords.may_take_inputs(plan):
+        extra["inputs"] = inputs
+        return {}
+    return keywords.read_inputs(plan, inputs, axes)
+
+
+def _given(
     view: Variables,
     state: LearnerState,
     grads: PyTree,
     state_updates: PyTree,
     only: tuple[str, ...],
     axis_name: AxisName,
+    inputs: Inputs,
     extra: dict[str, Any],
 ) -> UpdateInputs:
     """What the caller has computed, averaged over the replicas. The loss in `extra` is replaced by its mean."""
@@ -249,15 +293,22 @@ def _given_inputs(
     written = replicas.agree(plan, read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
     if axes:  # frozen layers need no exchange
         flat = replicas.mean(runs.take(plan, flat, (leaf.key for name in only for leaf in plan.owned[name])), axes)
-    return UpdateInputs(flat, written, {})
+    return UpdateInputs(flat, written, {}, _hyperparameters(plan, inputs, axes, extra), aux={})
 
 
 def _apply(
-    view: Variables, state: LearnerState, inputs: UpdateInputs, only: tuple[str, ...], extra: dict[str, Any]
+    view: Variables,
+    state: LearnerState,
+    inputs: UpdateInputs,
+    only: tuple[str, ...],
+    extra: dict[str, Any],
+    after_update: AfterUpdate | None,
 ) -> tuple[PyTree, LearnerState, Metrics]:
     rngs = {key: value for key, value in inputs.state_updates.items() if key[0] == RNGS}
     others = {key: value for key, value in inputs.state_updates.items() if key[0] != RNGS}
-    outcome, metrics = _run(view, state, inputs._replace(state_updates=others), only, extra, as_optax=False)
+    outcome, metrics = _run(
+        view, state, inputs._replace(state_updates=others), only, extra, after_update, as_optax=False
+    )
     return view.rebuild(outcome.leaves | rngs), with_arrays(state, outcome.state), metrics
 
 
@@ -267,10 +318,15 @@ def _run(
     inputs: UpdateInputs,
     only: tuple[str, ...],
     extra: dict[str, Any],
+    after_update: AfterUpdate | None,
     as_optax: bool,
 ) -> tuple[composite.Outcome, Metrics]:
     plan = state.plan
     keywords.check(plan, only, extra, may_be_chained=as_optax)
     static, traced = keywords.split(extra)
-    call = composite.Call(only, static, wants_changes=as_optax)
-    return composite.update(plan, call, plan.moving(view.leaves), arrays_of(state), inputs, traced)
+    if after_update is None:
+        call, variables = composite.Call(only, static, as_optax), plan.moving(view.leaves)
+    else:
+        hook = FlatHook(after_update, view.structure, tuple(view.leaves))
+        call, variables = composite.Call(only, static, as_optax, hook), view.leaves
+    return composite.update(plan, call, variables, arrays_of(state), inputs, traced)

@@ -1,4 +1,4 @@
-"""docs/config.md and docs/checkpoints.md as a short NumPy program, which shares no code with the library.
+"""docs/config.md, steering.md and checkpoints.md as a short NumPy program, which shares no code with the library.
 
 It knows the keys that `test_against_the_manual.py` draws. A new key belongs in both.
 """
@@ -9,11 +9,21 @@ import re
 import numpy as np
 
 
-def value(setting, n):
+def value(setting, n, inputs):
     if not isinstance(setting, dict):
         return setting
+    if "input" in setting:
+        return inputs[setting["input"]] * value(setting["times"], n, inputs)
     share = min(n / setting["transition_steps"], 1)
     return setting["init_value"] + share * (setting["end_value"] - setting["init_value"])
+
+
+def share_of_peak(rate, n):
+    if not isinstance(rate, dict):
+        return 1
+    if "input" in rate:
+        return share_of_peak(rate["times"], n)
+    return value(rate, n, {}) / max(rate["init_value"], rate["end_value"])
 
 
 def fits(selector, path):
@@ -79,8 +89,9 @@ class Reference:
             options["start_step"] <= n < options["stop_step"] and (n - options["start_step"]) % options["period"] == 0
         )
 
-    def update(self, grads, state_updates, only):
+    def update(self, grads, state_updates, only, inputs):
         """Returns why the step was skipped, or NONE."""
+        self.inputs = self.config["inputs"] | inputs
         norms = {name: norm(grads[path] for path in self.leaves(name)) for name in only if self.runs(name)}
         written = {
             path: x for path, x in state_updates.items() if self.rule(path).get("update", "all") in ("all", "state")
@@ -91,7 +102,7 @@ class Reference:
         if reason != "NONE":
             return reason
         total = norm(norms.values())
-        clip = min(1, value(self.config["clip_global_norm"], self.applied) / total) if total else 1
+        clip = min(1, value(self.config["clip_global_norm"], self.applied, self.inputs) / total) if total else 1
         for name, own in norms.items():
             limit = self.config["learners"][name]["clip_global_norm"]
             self._observe(self.learners[name], own)
@@ -144,17 +155,32 @@ class Reference:
                 direction = own["m"] / (1 - 0.9 ** own["count"]) / (size + 1e-8)
                 if optimizer["name"] == "adamw" and fits(optimizer["mask"], path):
                     direction = direction + optimizer["weight_decay"] * self.weights[path]
-            scale = np.prod([value(entry["scale"], n) for entry in self.config["lr_scales"] if fits(entry, path)])
-            self.weights[path] = self.weights[path] - scale * value(optimizer["learning_rate"], n) * direction
-            lookahead = options.get("lookahead")
+            scales = [value(each["scale"], n, self.inputs) for each in self.config["lr_scales"] if fits(each, path)]
+            weight = (
+                self.weights[path] - np.prod(scales) * value(optimizer["learning_rate"], n, self.inputs) * direction
+            )
+            decay, lookahead = options.get("independent_decay"), options.get("lookahead")
+            if decay and fits(decay, path):
+                weight = weight - decay["rate"] * share_of_peak(optimizer["learning_rate"], n) * self.weights[path]
             if lookahead and state["updates"] % lookahead["period"] == 0:
-                self.slow[path] = self.slow[path] + lookahead["step_size"] * (self.weights[path] - self.slow[path])
-                self.weights[path] = self.slow[path] if lookahead["sync"] else self.weights[path]
+                slow = self.slow[path] + lookahead["step_size"] * (weight - self.slow[path])
+                self.slow[path] = self._constrained(path, slow, n)
+                weight = slow if lookahead["sync"] else weight
+            self.weights[path] = self._constrained(path, weight, n)
+
+    def _constrained(self, path, weight, n):
+        for constraint in (each for each in self.config["constraints"] if fits(each, path)):
+            if constraint["name"] == "clip":
+                weight = np.minimum(weight, value(constraint["max"], n, self.inputs))
+            else:
+                factor = value(constraint["norm"], n, self.inputs) / norm([weight])
+                weight = weight * (factor if constraint["name"] == "unit_norm" else min(1, factor))
+        return weight
 
     def _average(self, average, state):
         state["t"] += 1
         if state["t"] >= average["start_step"] and state["t"] % average["period"] == 0:
-            rate = 1 - value(average["decay"], state["t"] - 1)
+            rate = 1 - value(average["decay"], state["t"] - 1, self.inputs)
             state["weight"] += rate * (1 - state["weight"])
             for path, old in state["copies"].items():
                 state["copies"][path] = old + rate / state["weight"] * (self.weights[path] - old)

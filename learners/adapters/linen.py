@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from learners.adapters.packed import PackedMetrics
 from learners.core import paths
 from learners.core.plan import FP8, PARAMS, PyTree
 from learners.core.updating import replicas
+from learners.core.updating.metrics import take_aux
 from learners.core.updating.replicas import AxisName
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables import replication
@@ -89,7 +90,7 @@ class TrainState(train_state.TrainState):
         axis_name: AxisName = None,
         **kwargs: Any,
     ) -> Self:
-        """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to optax."""
+        """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to it."""
         named = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
         if named:
             state_updates = {**(state_updates or {}), **named}
@@ -102,9 +103,16 @@ class TrainState(train_state.TrainState):
         loss = replicas.mean(extra.get("value", 0.0), replicas.read(axis_name))
         for name in named.keys() & self.__dataclass_fields__.keys() - {*_mirrors(self)}:
             warnings.warn(f"The field `{name}` is not shaped like that collection, so it is not updated.", stacklevel=2)
-        untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in (state_updates or {})}
+        written = self.collections if extra.get("after_update") else state_updates or {}
+        untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in written}
         return self._after(variables, state, {"loss": loss, **metrics}, fields, untouched)
 
+    @overload
+    def train_step(
+        self, loss_fn: LossFunction, batch: PyTree = None, *, return_aux: Literal[True], **kwargs: Any
+    ) -> tuple[Self, dict[str, PyTree]]: ...
+    @overload
+    def train_step(self, loss_fn: LossFunction, batch: PyTree = None, **kwargs: Any) -> Self: ...
     def train_step(
         self,
         loss_fn: LossFunction,
@@ -113,14 +121,21 @@ class TrainState(train_state.TrainState):
         key: jax.Array | None = None,
         only: Names | None = None,
         axis_name: AxisName = None,
+        return_aux: bool = False,
         **kwargs: Any,
-    ) -> Self:
-        """`learner.step`, with `loss_fn(variables, batch, key)`. Keywords replace fields, or go to optax."""
+    ) -> Self | tuple[Self, dict[str, PyTree]]:
+        """`learner.step`, with `loss_fn(variables, batch, key)`.
+
+        Keywords replace fields, or else go to `step`, as `inputs` and `after_update` do. A TrainState has no room for
+        `Loss.aux`: with `return_aux=True`, this returns `(train_state, aux)`.
+        """
         fields, extra = self._sort(kwargs)
-        result = self.tx.step(
+        variables, state, metrics = self.tx.step(
             loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
         )
-        return self._after(*result, fields, untouched={})
+        aux = take_aux(metrics)
+        stepped = self._after(variables, state, metrics, fields, untouched={})
+        return (stepped, aux) if return_aux else stepped
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
         return self.tx.eval_variables(self.variables, self.opt_state, average=average)

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.core import spmd
 
+from learners.adapters import tracing
 from learners.core.paths import names
-from learners.core.plan import FP8, PARAMS, Flat, Plan, PyTree, by_collection
+from learners.core.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.core.updating.inputs import Loss, as_loss
 from learners.core.updating.metrics import Metrics
 from learners.core.updating.replicas import AxisName
-from learners.errors import ConfigError
+from learners.errors import ConfigError, listing
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables.containers import Variables
+from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState
 
 M = TypeVar("M", bound=nnx.Module)
@@ -75,20 +77,43 @@ class ModelView:
     def functional(self, loss_fn: ModelLoss, plan: Plan) -> LossFunction:
         """`loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
 
-        def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
+        def run(variables: nnx.State, batch: PyTree) -> tuple[Loss, Flat]:
             before, model = Variables(variables).leaves, self.merge(variables)
             loss, writes = as_loss(loss_fn(model, batch)), {}
             for (collection, path), value in Variables(nnx.state(model, nnx.Not(self._aside))).leaves.items():
                 target = collection, self._ties.get(path, path)
-                # NNX's own transforms write every parameter back, which must not pass for a state update.
-                trains = any(leaf.learner for leaf in plan.within.get(target, ()))
-                if value is not before.get(target) and not trains:
+                if value is not before.get(target):
                     writes[target] = value
+            return loss, writes
+
+        def trains(key: Key) -> bool:
+            return any(leaf.learner for leaf in plan.within.get(key, ()))
+
+        def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
+            loss, writes = run(variables, batch)
+            # NNX's own transforms write every parameter back, which must not pass for a state update.
+            if any(map(trains, writes)):
+                _warn_of_dropped(lambda: {key: x for key, x in run(variables, batch)[1].items() if trains(key)})
+            writes = {key: value for key, value in writes.items() if not trains(key)}
             if loss.state_updates is not None:
                 writes |= Variables(loss.state_updates, "state updates").leaves
             return dataclasses.replace(loss, state_updates=by_collection(writes))
 
         return pure
+
+
+def _warn_of_dropped(writes: Callable[[], Flat]) -> None:
+    try:
+        changed = tracing.computed(writes)
+    except jax.errors.JAXTypeError:  # outside `jit`, a model may branch on its data
+        return
+    if changed:
+        warnings.warn(
+            f"The forward pass changes {listing(map(label, changed))} in place. That is dropped, because an optimizer "
+            "trains them. To keep weights clipped or normalised, use `constraints` or `after_update`. For a parameter "
+            "that the model maintains itself, say `update: state`.",
+            stacklevel=2,
+        )
 
 
 class _Arrays(nnx.OptState):
@@ -178,7 +203,10 @@ class Optimizer(nnx.Pytree):
         axis_name: AxisName = None,
         **extra: Any,
     ) -> Metrics:
-        """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update."""
+        """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update.
+
+        Further keywords go to `learner.step`. `after_update` gets the model's `nnx.State`, and may change it in place.
+        """
         if extra.get("key") is not None:
             warnings.warn("`key` has no effect here: an NNX model draws from its own `nnx.Rngs`.", stacklevel=2)
         view = self.view(model)
@@ -195,9 +223,16 @@ class Optimizer(nnx.Pytree):
         result: M = view.merge(self.learner.eval_variables(view.variables, self.state, average=average))
         return result
 
-    def reset(self, model: nnx.Module, learner: Names) -> None:
+    def reset(
+        self, model: nnx.Module, learner: Names, *, select: Selection = None, weights_from: str | None = None
+    ) -> None:
         """`learner.reset`, in place."""
-        self.set_state(self.learner.reset(self.view(model).variables, self.state, learner))
+        view = self.view(model)
+        if weights_from is None:
+            self.set_state(self.learner.reset(view.variables, self.state, learner, select=select))
+            return
+        result = self.learner.reset(view.variables, self.state, learner, select=select, weights_from=weights_from)
+        self._commit(model, view, *result, metrics={})
 
     def sync(self, model: nnx.Module) -> None:
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""

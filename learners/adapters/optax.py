@@ -32,6 +32,8 @@ def refuse_what_deltas_cannot_express(config: Config) -> None:
     ]
     if config.microbatches > 1:
         reasons.append("microbatches: optax never sees the batch")
+    if config.loss_scale is not None:
+        reasons.append("loss_scale: optax never sees the loss")
     for name, learner in config.learners.items():
         reasons += [f"learners.{name}.{x.not_in_optax}" for x in PARTS if x.not_in_optax and x.wanted(config, learner)]
     if reasons:
@@ -71,6 +73,9 @@ def _arrays(plan: Plan, node: PyTree) -> Iterator[tuple[_Name, int, Value]]:
         return hasattr(node, "_fields") and not isinstance(node, optax.MaskedNode)
 
     for holder in filter(is_state, jax.tree.leaves(node, is_leaf=is_state)):
+        if isinstance(holder, optax.MultiStepsState):
+            yield from _arrays(plan, holder.inner_opt_state)
+            continue
         for field, value in zip(holder._fields, holder, strict=True):
             if any(map(is_state, jax.tree.leaves(value, is_leaf=is_state))):
                 yield from _arrays(plan, value)
@@ -99,8 +104,10 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     theirs: dict[_Name, list[tuple[int, Value]]] = defaultdict(list)
     for name, holder, array in _arrays(plan, opt_state):
         theirs[name].append((holder, array))
+    accumulated = _accumulated_steps(opt_state)
     if step is None:
         counts = {int(x) for name, found in theirs.items() if name[1:3] == ("count", None) for _, x in found}
+        counts = counts or accumulated
         if len(counts) != 1:
             raise ConfigError(f"The optax state does not tell the step (it counts {sorted(counts)}). Pass `step=`.")
         (step,) = counts
@@ -131,6 +138,22 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     values = {i: jax.device_put(jnp.array(x, abstract[i].dtype), abstract[i].sharding) for i, x in values.items()}
     values |= zip(wanted, binding.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))
+
+
+def _accumulated_steps(opt_state: optax.OptState) -> set[int]:
+    """The updates that each `MultiSteps` has made. None of them may be in the middle of one."""
+
+    def is_wrapper(node: object) -> bool:
+        return isinstance(node, optax.MultiStepsState)
+
+    wrappers = list(filter(is_wrapper, jax.tree.leaves(opt_state, is_leaf=is_wrapper)))
+    for wrapper in wrappers:
+        if int(wrapper.mini_step):
+            raise ConfigError(
+                f"`MultiSteps` holds the gradients of {int(wrapper.mini_step)} calls, which would be lost. Adopt its "
+                "state right after an update; or pass its `inner_opt_state` to drop them."
+            )
+    return {int(wrapper.gradient_step) for wrapper in wrappers}
 
 
 def _pair(

@@ -100,7 +100,8 @@ class Target:
         entries = blueprint.of(plan).entries
         missing = tuple(index for index, entry in enumerate(entries) if _needs_first_value(migration, entry.slot))
         if missing:
-            fresh = self._first_values(_copying(dataclasses.replace(self._binding, plan=plan)), missing, leaves)
+            binding = dataclasses.replace(self._binding, plan=plan).with_copying_averages()
+            fresh = self._first_values(binding, missing, leaves)
             arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
         return leaves, assemble(plan, (self._placed(entry, finished(entry.slot)) for entry in entries))
 
@@ -169,11 +170,3 @@ def _member(key: Key, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
     spec = tuple(own.spec)[len(batch) :] if isinstance(own, NamedSharding) else ()
     sharding = NamedSharding(own.mesh, PartitionSpec(*spec)) if isinstance(own, NamedSharding) and any(spec) else None
     return jax.ShapeDtypeStruct(shape[len(batch) :], dtype, sharding=sharding)
-
-
-def _copying(binding: Binding) -> Binding:
-    """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
-    config = binding.plan.config
-    averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
-    plan = dataclasses.replace(binding.plan, config=config.model_copy(update={"averages": averages}))
-    return dataclasses.replace(binding, plan=plan)

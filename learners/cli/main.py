@@ -62,6 +62,7 @@ def train(
     max_skips: Annotated[int, _option("Stops after this many skipped steps in a row.", "N", min=1)] = 50,
     migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False,
     rename: Annotated[list[str] | None, _option("With --migrate; an empty NEW discards.", "REGEX=NEW")] = None,
+    input: Annotated[list[str] | None, _option("A value for one of the config's inputs.", "NAME=NUMBER")] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False,
     mesh: Mesh = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Simulate the mesh's devices on the CPU.")] = False,
@@ -104,6 +105,7 @@ def train(
         migrate=migrate,
         rename=sources.renames(rename or ()),
         tensorboard=tensorboard,
+        inputs=sources.inputs(learner.config, input or ()),
     )
     raise typer.Exit(loop.train(Job(work, learner, grid), options))
 

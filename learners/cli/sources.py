@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from learners.checkpoint.storage.files import open_directory
+from learners.config import values
+from learners.config.calls import find_inputs
+from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
 
@@ -103,3 +106,22 @@ def renames(texts: Iterable[str]) -> dict[str, str | None]:
     if not all(pattern for pattern, _, _ in parts):
         raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
     return {pattern: new or None for pattern, _, new in parts}
+
+
+def inputs(config: Config, texts: Iterable[str]) -> dict[str, float]:
+    """Checked now, since the update would skip every step on a value that it cannot use."""
+    given = {}
+    for text in texts:
+        name, equals, number = text.partition("=")
+        if not equals or name not in config.inputs:
+            raise ConfigError(
+                f"--input {text}: expected NAME=NUMBER for one of `inputs`. {suggest(name, config.inputs)}"
+            )
+        try:
+            given[name] = values.FINITE.check(values.number(number))
+            for use in find_inputs(config):
+                if use.name == name:
+                    use.check(given[name])
+        except ValueError as error:
+            raise ConfigError(f"--input {text}: {error}") from None
+    return given

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from learners.config import kinds, ranges, registry, trial, values
-from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
+from learners.config.calls import Chain, Constraint, Input, Pairs, Scalar, Schedule, Stage
 from learners.config.kinds import Kind
 from learners.config.selector import MatrixAxes, Selector
-from learners.config.values import Bounds, Calendar, Problems, read_each
+from learners.config.values import Bounds, Problems, Scope, read_each
+from learners.errors import suggest
 
 _NONZERO = {"transition_steps", "decay_steps", "update_proj_gap", "period", "sync_period", "k", "ns_steps"}
 _BOUNDS = {
@@ -17,32 +18,66 @@ _BOUNDS = {
     **dict.fromkeys(("decay", "rho"), values.UNIT),
     **dict.fromkeys(("initial_scale", "initial_accumulator_value"), values.NON_NEGATIVE),
     "max_norm": Bounds(0, open_low=True),
+    "norm": values.POSITIVE,
 }
 
 
-def read_scalar(raw: Any, calendar: Calendar, bounds: Bounds = values.ANY, **implied: int) -> Scalar:
-    """A number or a schedule. `implied` arguments go to a schedule that takes them."""
+def read_scalar(raw: Any, scope: Scope, bounds: Bounds = values.ANY, **implied: int) -> Scalar:
+    """A number, a schedule or an input. `implied` arguments go to a schedule that takes them."""
     if not isinstance(raw, Mapping):
         return bounds.check(values.number(raw))
+    if _is_input(raw):
+        return _read_input(raw, scope, bounds, implied)
     name, factory = _factory(raw, registry.SCHEDULES, "schedule")
-    if name in registry.SCHEDULES:
+    if registry.is_built_in(name):
         raw = {key: value for key, value in implied.items() if key in inspect.signature(factory).parameters} | dict(raw)
-    schedule = Schedule(name, _Reader(name, factory, calendar, bounds).read(raw), factory)
+    schedule = Schedule(name, _Reader(name, factory, scope, bounds).read(raw), factory)
     trial.try_schedule(schedule)
     return schedule
 
 
-def read_chain(raw: Any, calendar: Calendar) -> Chain:
+def _is_input(raw: Any) -> bool:
+    return isinstance(raw, Mapping) and "input" in raw and "name" not in raw
+
+
+def _read_input(raw: Mapping[Any, Any], scope: Scope, bounds: Bounds, implied: dict[str, int]) -> Input:
+    def read(key: Any, value: Any) -> Any:
+        if key == "times":
+            return read_scalar(value, scope, values.FINITE, **implied)
+        if key != "input":
+            raise ValueError(values.unknown_key(key, ("input", "times")))
+        if not isinstance(value, str) or value not in scope.inputs:
+            raise ValueError(f"`inputs` at the top of the config declares no {value!r}. {suggest(value, scope.inputs)}")
+        return value
+
+    given = read_each(raw.items(), read)
+    found = Input(given["input"], given.get("times", 1), bounds)
+    default = scope.inputs[found.name]
+    if default is not None:
+        read_each([("input", default)], lambda _, value: found.check(value))
+    return found
+
+
+def read_constraint(raw: Any, scope: Scope) -> Constraint:
+    name, factory = _factory(raw, registry.CONSTRAINTS, "constraint")
+    selector = Selector.model_validate({key: raw[key] for key in Selector.model_fields if key in raw})
+    arguments = _Reader(name, factory, scope, None).read({k: raw[k] for k in raw if k not in Selector.model_fields})
+    constraint = Constraint(name, arguments, factory, selector, registry.traits_of_constraint(name))
+    trial.try_constraint(constraint)
+    return constraint
+
+
+def read_chain(raw: Any, scope: Scope) -> Chain:
     if not isinstance(raw, list):
-        return Chain((_read_stage(raw, calendar),))
+        return Chain((_read_stage(raw, scope),))
     if not raw:
         raise ValueError("a chain needs at least one optimizer.")
-    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_stage(item, calendar)).values()))
+    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_stage(item, scope)).values()))
 
 
-def _read_stage(raw: Any, calendar: Calendar) -> Stage:
+def _read_stage(raw: Any, scope: Scope) -> Stage:
     name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
-    arguments = _Reader(name, factory, calendar, None).read(raw)
+    arguments = _Reader(name, factory, scope, None).read(raw)
     return trial.try_stage(Stage(name, arguments, factory, registry.traits_of(name)))
 
 
@@ -59,9 +94,9 @@ def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tupl
 class _Reader:
     """Reads the arguments of one factory. `levels` bounds a schedule's values, and is None for an optimizer."""
 
-    def __init__(self, name: str, factory: registry.Factory, calendar: Calendar, levels: Bounds | None) -> None:
-        self.name, self.calendar, self.levels = name, calendar, levels
-        self.built_in = name in registry.OPTIMIZERS or name in registry.SCHEDULES
+    def __init__(self, name: str, factory: registry.Factory, scope: Scope, levels: Bounds | None) -> None:
+        self.name, self.scope, self.levels = name, scope, levels
+        self.built_in = registry.is_built_in(name)
         everything = kinds.parameters(factory)
         self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
         self.parameters = {
@@ -100,20 +135,22 @@ class _Reader:
                 return raw if isinstance(raw, bool) else Selector.model_validate(raw)
             case Kind.MATRIX_AXES:
                 return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
+            case Kind.AXES:
+                return _each(raw, values.integer) if isinstance(raw, list) else values.integer(raw)
             case Kind.DTYPE:
                 return values.float_type(raw)
             case Kind.OPTIMIZER:
-                return read_chain(raw, self.calendar)
+                return read_chain(raw, self.scope)
             case Kind.BOOLEAN:
                 return values.boolean(raw)
             case Kind.INTEGER:
                 return values.integer(raw, least=1) if least and self.built_in else values.integer(raw)
             case Kind.DURATION:
-                return self.calendar.steps(raw, least)
+                return self.scope.steps(raw, least)
             case Kind.NUMBER_OR_DURATION if values.is_duration(raw):
-                return self.calendar.steps(raw)
+                return self.scope.steps(raw)
             case Kind.DURATIONS:
-                return _each(raw, self.calendar.steps)
+                return _each(raw, self.scope.steps)
             case Kind.SCHEDULES:
                 return _each(raw, self._piece)
             case Kind.SCALES_BY_STEP if isinstance(raw, Mapping):
@@ -121,7 +158,7 @@ class _Reader:
         return self._value(name, raw, kind is Kind.TEXT or not self.built_in, default)
 
     def _scales_by_step(self, raw: Mapping[Any, Any]) -> Pairs:
-        scales = read_each(raw.items(), lambda step, scale: (self.calendar.steps(step), values.number(scale)))
+        scales = read_each(raw.items(), lambda step, scale: (self.scope.steps(step), values.number(scale)))
         if len(dict(scales.values())) < len(scales):
             raise ValueError("two boundaries fall on the same step. Merge them into one.")
         return Pairs(sorted(scales.values()))
@@ -132,7 +169,8 @@ class _Reader:
 
         if isinstance(raw, list):
             return _each(raw, lambda item: self._value(name, item, takes_text, default))
-        if isinstance(raw, Mapping) and "name" not in raw and (name == "cosine_kwargs" or not self.built_in):
+        is_plain = isinstance(raw, Mapping) and "name" not in raw and not (_is_input(raw) and self.scope.inputs)
+        if is_plain and (name == "cosine_kwargs" or not self.built_in):
             return Pairs(read_each(raw.items(), entry).items())
         if isinstance(raw, bool) and not self.built_in:
             return raw
@@ -141,9 +179,11 @@ class _Reader:
                 return values.number(raw)
             except ValueError:
                 return raw
+        if self.levels is not None and _is_input(raw):
+            raise ValueError("a schedule's arguments are numbers. Scale it with {input: NAME, times: SCHEDULE}.")
         if self.levels is not None:
             return self._bounds(name, default).check(values.number(raw))
-        return read_scalar(raw, self.calendar, self._bounds(name, default))
+        return read_scalar(raw, self.scope, self._bounds(name, default))
 
     def _bounds(self, name: str, default: object) -> Bounds:
         if self.levels is not None and name in ranges.LEVELS:
@@ -158,7 +198,7 @@ class _Reader:
     def _piece(self, raw: Any) -> Scalar:
         """One of `join_schedules`' schedules, where a bare number is a constant."""
         piece = raw if isinstance(raw, Mapping) else {"name": "constant_schedule", "value": raw}
-        return read_scalar(piece, self.calendar, self.levels or values.ANY)
+        return read_scalar(piece, self.scope, self.levels or values.ANY)
 
 
 def _each(raw: Any, read: Callable[[Any], Any]) -> tuple[Any, ...]:

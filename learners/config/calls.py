@@ -2,16 +2,16 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from learners.config import registry
 from learners.config.selector import Section, Selector
+from learners.config.values import Bounds
 from learners.optimizers.traits import Traits
 
 
@@ -34,23 +34,69 @@ class Invocation:
         return dict(self.arguments).get(name, default)
 
 
+class Clock(NamedTuple):
+    """All that a hyperparameter's value depends on."""
+
+    step: jax.Array
+    inputs: Mapping[str, jax.Array]
+
+
+def default_clock(defaults: Mapping[str, float]) -> Clock:
+    """Step 0, with every input at its default."""
+    return Clock(jnp.zeros((), jnp.int32), {name: jnp.float32(value) for name, value in defaults.items()})
+
+
 class Schedule(Invocation):
-    def __call__(self, count: ArrayLike) -> jax.Array:
-        schedule = self.factory(**_thaw(self.arguments, lambda value: value))
-        return jnp.asarray(schedule(count), jnp.float32)
+    def at(self, clock: Clock) -> jax.Array:
+        def piece(value: Any) -> Any:  # one of `join_schedules`' own
+            return (lambda step: value.at(clock._replace(step=step))) if isinstance(value, Varying) else value
+
+        return jnp.asarray(self.factory(**_thaw(self.arguments, piece))(clock.step), jnp.float32)
 
 
-Scalar = float | Schedule
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A value that the caller gives at run time."""
+
+    name: str
+    times: "Scalar"
+    bounds: Bounds = dataclasses.field(repr=False)
+    """Those of the hyperparameter, which cannot be checked before then."""
+
+    def at(self, clock: Clock) -> jax.Array:
+        return clock.inputs[self.name] * value_at(self.times, clock)
+
+    def check(self, value: float) -> None:
+        """Refuses a value that is sure to be out of bounds."""
+        if not isinstance(self.times, Varying):
+            self.bounds.check(value * self.times)
+
+
+Varying = Schedule | Input
+Scalar = float | Varying
 
 
 def counts_snapshots(decay: Scalar) -> bool:
     """Whether an average's decay weighs each snapshot by how many came before it."""
+    if isinstance(decay, Input):
+        return counts_snapshots(decay.times)
     return isinstance(decay, Schedule) and decay.name in ("uniform_average", "power_ema")
 
 
-def value_at(value: Scalar, count: ArrayLike) -> jax.Array | float:
+def value_at(value: Scalar, clock: Clock) -> jax.Array | float:
     """A hyperparameter's value at a step. Every hyperparameter is read through here."""
-    return value(count) if isinstance(value, Schedule) else value
+    return value.at(clock) if isinstance(value, Varying) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint(Invocation):
+    selector: Selector
+    traits: Traits = dataclasses.field(repr=False)
+
+    def build(self, clock: Clock) -> Callable[[jax.Array], jax.Array]:
+        projection: Callable[[jax.Array], jax.Array]
+        projection = self.factory(**_thaw(self.arguments, lambda value: value_at(value, clock)))
+        return projection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +119,15 @@ class Stage(Invocation):
             for x in self.walk()
         )
 
-    def build(self, count: ArrayLike, bind: Callable[["Stage"], dict[str, Any]]) -> optax.GradientTransformation:
-        """The transformation with its hyperparameters as of step `count`.
+    def build(self, clock: Clock, bind: Callable[["Stage"], dict[str, Any]]) -> optax.GradientTransformation:
+        """The transformation with its hyperparameters as of this clock.
 
         Building it anew for each step keeps schedules out of the state. `bind` gives the arguments
         that depend on the model, such as masks.
         """
 
         def resolve(value: Any) -> Any:
-            return value.build(count, bind) if isinstance(value, Chain) else value_at(value, count)
+            return value.build(clock, bind) if isinstance(value, Chain) else value_at(value, clock)
 
         return self.factory(**_thaw(self.arguments, resolve) | bind(self))
 
@@ -118,8 +164,8 @@ class Stage(Invocation):
 class Chain:
     stages: tuple[Stage, ...]
 
-    def build(self, count: ArrayLike, bind: Callable[[Stage], dict[str, Any]]) -> optax.GradientTransformation:
-        return optax.chain(*(stage.build(count, bind) for stage in self.stages))
+    def build(self, clock: Clock, bind: Callable[[Stage], dict[str, Any]]) -> optax.GradientTransformation:
+        return optax.chain(*(stage.build(clock, bind) for stage in self.stages))
 
     def walk(self) -> Iterator[Stage]:
         """Every stage, nested ones after the stage that holds them."""
@@ -136,7 +182,7 @@ class Chain:
     @property
     def rate(self) -> Scalar | None:
         rates = (stage.argument("learning_rate") for stage in self.walk())
-        return next((rate for rate in rates if isinstance(rate, int | float | Schedule)), None)
+        return next((rate for rate in rates if isinstance(rate, int | Scalar)), None)
 
 
 def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
@@ -147,19 +193,27 @@ def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
     return resolve(value)
 
 
-def find_schedules(node: object, place: str = "") -> Iterator[tuple[str, Schedule]]:
-    """The schedules in any part of a config, each with its dotted key."""
-    if isinstance(node, Schedule):
+def find_varying(node: object, place: str = "") -> Iterator[tuple[str, Varying]]:
+    """The hyperparameters in any part of a config that are schedules or inputs, each with its dotted key."""
+    if isinstance(node, Varying):
         yield place.lstrip("."), node
+    elif isinstance(node, Constraint):
+        yield from find_varying(node.arguments, place)
     elif isinstance(node, Chain):
         for stage in node.stages:
-            yield from find_schedules(stage.arguments, f"{place}.{stage.name}")
+            yield from find_varying(stage.arguments, f"{place}.{stage.name}")
     elif isinstance(node, Section | Pairs | dict):
         for key, child in dict(node).items():
-            yield from find_schedules(child, f"{place}.{key}")
+            yield from find_varying(child, f"{place}.{key}")
     elif isinstance(node, tuple):
         for index, child in enumerate(node):
-            yield from find_schedules(child, f"{place}.{index}")
+            yield from find_varying(child, f"{place}.{index}")
+
+
+def find_inputs(node: object) -> Iterator[Input]:
+    """Also those within schedules and other inputs."""
+    for _, value in find_varying(node):
+        yield from [value, *find_inputs(value.times)] if isinstance(value, Input) else find_inputs(value.arguments)
 
 
 def to_plain(value: Any) -> Any:
@@ -171,6 +225,10 @@ def to_plain(value: Any) -> Any:
         }
     if isinstance(value, Chain):
         return to_plain(value.stages if len(value.stages) > 1 else value.stages[0])
+    if isinstance(value, Input):
+        return {"input": value.name} | ({} if value.times == 1 else {"times": to_plain(value.times)})
+    if isinstance(value, Constraint):
+        return {**to_plain(value.selector), "name": value.name, **to_plain(value.arguments)}
     if isinstance(value, Invocation):
         return {"name": value.name, **to_plain(value.arguments)}
     if isinstance(value, Pairs | dict):

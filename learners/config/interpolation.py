@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from learners.config import files
+from learners.config import arithmetic, files
 from learners.errors import ConfigError
 
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^}]*)")
@@ -18,13 +18,40 @@ def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
     try:
         if _expanded_size(raw, name) > files.MAX_NODES:
             raise ConfigError(f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values.")
-        resolved = OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
+        resolved, bracketed = _resolve(raw), _bracketed(raw)
+        if bracketed != raw:
+            resolved = _with_sums(resolved, _resolve(bracketed))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
     except RecursionError:
         raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
     assert isinstance(resolved, dict)
     return resolved
+
+
+def _resolve(raw: dict[Any, Any]) -> Any:
+    return OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
+
+
+def _bracketed(node: Any) -> Any:
+    """Puts each reference in a sum into parentheses, since it may stand for a sum or a negative number."""
+    if isinstance(node, dict):
+        return {key: _bracketed(item) for key, item in node.items()}
+    if isinstance(node, list):
+        return list(map(_bracketed, node))
+    if isinstance(node, str) and arithmetic.has_operator(node):
+        return re.sub(r"(?<!\\)\$\{[^}]*\}", r"(\g<0>)", node)
+    return node
+
+
+def _with_sums(plain: Any, bracketed: Any) -> Any:
+    """Takes from `bracketed` only what has turned out to be a sum. Other text stays as it was written."""
+    if isinstance(plain, dict):
+        return {key: _with_sums(item, bracketed[key]) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return list(map(_with_sums, plain, bracketed))
+    amount = re.sub(r"(?i)(%|epochs?|steps?)\s*$", "", bracketed) if isinstance(bracketed, str) else ""
+    return bracketed if arithmetic.is_sum(amount) else plain
 
 
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:

@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     SCHEDULES = enum.auto()
     SCALES_BY_STEP = enum.auto()
     MATRIX_AXES = enum.auto()
+    AXES = enum.auto()
 
 
 # No type says that an integer counts steps, and optax annotates masks as `Any` and many counts as arrays.
@@ -76,6 +77,8 @@ def of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
         return Kind.OPTIMIZER
     if built_in and len(members) == 1 and _is_function(*members):
         return Kind.FUNCTION
+    if built_in and members == {int, Sequence}:
+        return Kind.AXES
     if members == {bool}:
         return Kind.BOOLEAN
     if members == {int}:

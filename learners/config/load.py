@@ -12,6 +12,7 @@ import pydantic
 from omegaconf import OmegaConf
 
 from learners.config import files, ranges, values
+from learners.config.calls import find_inputs
 from learners.config.interpolation import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
@@ -61,6 +62,10 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     for learner, options in config.learners.items():
         for doubt in ranges.growing_decays(options.optimizer):
             warnings.warn(f"{name}: learners.{learner}.optimizer: {doubt}", stacklevel=2)
+    for unused in sorted(config.inputs.keys() - {each.name for each in find_inputs(config)}):
+        warnings.warn(
+            f"{name}: inputs.{unused}: nothing reads it. Write {{input: {unused}}} where it belongs.", stacklevel=2
+        )
     return config
 
 
@@ -96,6 +101,11 @@ def _plain(value: Any, name: str, place: values.Location) -> Any:
         return {key: _plain(item, name, (*place, key)) for key, item in value.items()}
     if isinstance(value, list | tuple) or OmegaConf.is_list(value):
         return [_plain(item, name, (*place, index)) for index, item in enumerate(value)]
+    if isinstance(value, jax.core.Tracer):
+        raise ConfigError(
+            f"{name}: {_dotted(place)}: a config cannot hold a traced number. Declare it under `inputs`, write "
+            "{input: NAME} here, and pass `inputs={NAME: value}` to `step` or `update`."
+        )
     if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
         return value.item()
     if isinstance(value, np.dtype | type) and "dtype" in str(place[-1]):
@@ -152,9 +162,16 @@ def _context(raw: dict[Any, Any]) -> dict[str, Any]:
         except ValueError:
             return 1000  # the key reports its own mistake; the durations that use it should not repeat it
 
-    learners = raw.get("learners")
+    def default(value: object) -> float | None:
+        try:
+            return values.FINITE.check(values.number(value))
+        except ValueError:
+            return None
+
+    learners, inputs = raw.get("learners"), raw.get("inputs")
+    defaults = {name: default(value) for name, value in inputs.items()} if isinstance(inputs, dict) else {}
     return {
-        "calendar": values.Calendar(length("total_steps"), length("steps_per_epoch")),
+        "scope": values.Scope(length("total_steps"), length("steps_per_epoch"), defaults),
         "learners": [str(name) for name in learners] if isinstance(learners, dict) else [],
     }
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from learners.config import registry
-from learners.config.calls import Chain, Pairs, Scalar, Schedule, Stage
+from learners.config.calls import Chain, Input, Pairs, Scalar, Schedule, Stage, Varying
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments that are values of a schedule."""
@@ -13,10 +13,10 @@ _BETWEEN_THEIR_LEVELS = ("constant_schedule", "linear_schedule", "polynomial_sch
 
 
 def span(value: Scalar) -> tuple[float, float] | None:
-    """Bounds on all values of a hyperparameter. None for a registered schedule."""
-    if not isinstance(value, Schedule):
+    """Bounds on all values of a hyperparameter. None for a registered schedule, and for an input."""
+    if not isinstance(value, Varying):
         return value, value
-    if value.name not in registry.SCHEDULES:
+    if isinstance(value, Input) or not registry.is_built_in(value.name):
         return None
     if value.name == "join_schedules":
         spans = [span(piece) for piece in value.argument("schedules")]
@@ -33,6 +33,17 @@ def largest(value: Scalar | None, unknown: float) -> float:
     """A bound on the size of a hyperparameter."""
     bounds = None if value is None else span(value)
     return unknown if bounds is None else max(map(abs, bounds))
+
+
+def schedule_in(value: Scalar | None) -> Schedule | None:
+    """What gives a hyperparameter its course over time."""
+    return schedule_in(value.times) if isinstance(value, Input) else value if isinstance(value, Schedule) else None
+
+
+def peak(schedule: Schedule) -> float:
+    """Its highest value; or 0 if its arguments do not say."""
+    pieces = schedule.argument("schedules") if schedule.name == "join_schedules" else [schedule]
+    return largest(schedule, 0) if all(span(piece) and _growth(piece) == 1 for piece in pieces) else 0
 
 
 def _levels(arguments: object) -> Iterator[float]:
@@ -57,7 +68,7 @@ def _growth(schedule: Schedule) -> float:
 def gain(stage: Stage) -> Scalar | None:
     """The factor that a stage puts on the whole update."""
     factors = (stage.argument(name) for name in ("learning_rate", "step_size", "step_size_fn"))
-    return next((factor for factor in factors if isinstance(factor, int | float | Schedule)), None)
+    return next((factor for factor in factors if isinstance(factor, int | Scalar)), None)
 
 
 def growing_decays(chain: Chain) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 import optax
 
 from learners.errors import ConfigError, suggest
-from learners.optimizers import corrected, muon, schedules, traits
+from learners.optimizers import constraints, corrected, muon, schedules, traits
 from learners.optimizers.roles import Role
 from learners.optimizers.traits import Traits
 
@@ -41,11 +41,13 @@ OPTIMIZERS: dict[str, Factory] = {
 SCHEDULES: dict[str, Factory] = {
     **{name: f for name, f in vars(optax.schedules).items() if re.fullmatch(r"\w+_(schedules?|decay)", name)},
     **{factory.__name__: factory for factory in corrected.SCHEDULES},
-    **{
-        f.__name__: f
-        for f in (schedules.multi_step, schedules.ema_warmup, schedules.uniform_average, schedules.power_ema)
-    },
+    **{factory.__name__: factory for factory in schedules.ALL},
 }
+CONSTRAINTS: dict[str, Factory] = {
+    f.__name__: f for f in (constraints.clip, constraints.max_norm, constraints.unit_norm)
+}
+_ADDED_LATER = {"wsd", "rsqrt"}
+"""Programs may have registered these names before they were built in, and then keep their own."""
 _registered: dict[str, Factory] = {}
 _registered_traits: dict[str, Traits] = {}
 
@@ -65,6 +67,14 @@ _REFUSED = {
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
 
 
+def is_built_in(name: str) -> bool:
+    return name not in _registered and any(name in table for table in (OPTIMIZERS, SCHEDULES, CONSTRAINTS))
+
+
+def traits_of_constraint(name: str) -> Traits:
+    return _registered_traits.get(name) or Traits(stays_finite=True, elementwise=name == "clip")
+
+
 def traits_of(name: str) -> Traits:
     """A name that this process has not registered, as in another program's checkpoint, gets the careful ones."""
     return traits.built_in(name) if name in OPTIMIZERS else _registered_traits.get(name, Traits())
@@ -77,7 +87,7 @@ def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
         raise ValueError(f"'{name}' cannot work here: {REFUSED[name]}.")
     if name in built_in:
         return built_in[name]
-    if name in OPTIMIZERS or name in SCHEDULES:
+    if is_built_in(name):
         raise ValueError(f"'{name}' is no {noun}.")
     usable = [known for known in (*built_in, *_registered) if known not in REFUSED]
     raise ValueError(f"unknown {noun} {name!r}. {suggest(name, usable)} Add your own with `learners.register`.")
@@ -100,11 +110,12 @@ def register(name: str, factory: F, **declared: Unpack[_Declared]) -> F: ...
 @overload
 def register(name: str, **declared: Unpack[_Declared]) -> Callable[[F], F]: ...
 def register(name: str, factory: Factory | None = None, **declared: Unpack[_Declared]) -> Any:
-    """Lets configs name your own optax optimizer or schedule factory. Also works as a decorator.
+    """Lets configs name your own optax optimizer, schedule or constraint. Also works as a decorator.
 
     Args:
         name: identifies the algorithm in checkpoints. Register a new one when its state changes meaning.
-        factory: returns the transformation or the schedule. Its arguments become config keys.
+        factory: returns the transformation, the schedule, or a function from a leaf to the constrained leaf.
+            Its arguments become config keys.
         **declared: an optimizer's traits, such as `elementwise=True` or `roles={"left": "factor"}`.
             One that is left out has its careful value. docs/architecture.md lists them.
 
@@ -119,7 +130,7 @@ def register(name: str, factory: Factory | None = None, **declared: Unpack[_Decl
         return lambda decorated: register(name, decorated, **declared)
     if not callable(factory):
         raise TypeError(f"Register a function that returns the optimizer or schedule, not a {type(factory).__name__}.")
-    if name.lower() in {*OPTIMIZERS, *SCHEDULES, *REFUSED}:
+    if name.lower() in {*OPTIMIZERS, *SCHEDULES, *REFUSED} - _ADDED_LATER:
         raise ConfigError(f"'{name}' is built in, and checkpoints rely on what it means. Choose another name.")
     _registered[name.lower()], _registered_traits[name.lower()] = factory, own_traits
     return factory

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import registry, values
-from learners.config.arguments import read_chain, read_scalar
-from learners.config.calls import Chain, Scalar, to_plain
+from learners.config import ranges, registry, values
+from learners.config.arguments import read_chain, read_constraint, read_scalar
+from learners.config.calls import Chain, Constraint, Scalar, to_plain
 from learners.config.frozen import FrozenDict, freeze
 from learners.config.selector import Boolean, Regex, Section, Selector, reader
-from learners.config.values import Bounds, Calendar
+from learners.config.values import Bounds, Scope
 from learners.errors import suggest
 
 
@@ -24,29 +24,46 @@ class Named(pydantic.BaseModel, extra="allow"):
     name: str
 
 
-def _timed(read: Callable[[Any, Calendar], Any], json_type: Any) -> pydantic.PlainValidator:
+class InputReference(pydantic.BaseModel, extra="forbid"):
+    """One of `inputs`, times a number or a schedule."""
+
+    input: str
+    times: float | str | Named = 1
+
+
+class NamedConstraint(Selector, extra="allow"):
+    """A selector, with a constraint from the registry and its arguments."""
+
+    name: str
+
+
+def _timed(read: Callable[[Any, Scope], Any], json_type: Any) -> pydantic.PlainValidator:
     def validate(raw: Any, info: pydantic.ValidationInfo) -> Any:
-        return read(raw, (info.context or {})["calendar"])
+        return read(raw, (info.context or {})["scope"])
 
     return reader(validate, json_type)
 
 
+def _number(bounds: Bounds) -> pydantic.PlainValidator:
+    return reader(lambda raw: bounds.check(values.number(raw)), float | str)
+
+
 def _scalar(bounds: Bounds) -> pydantic.PlainValidator:
-    return _timed(lambda raw, calendar: read_scalar(raw, calendar, bounds), float | str | Named)
+    return _timed(lambda raw, scope: read_scalar(raw, scope, bounds), float | str | Named | InputReference)
 
 
-def _read_limit(raw: Any, calendar: Calendar) -> Scalar | None:
-    limit = None if values.is_none(raw) else read_scalar(raw, calendar, Bounds(0, open_low=True))
+def _read_limit(raw: Any, scope: Scope) -> Scalar | None:
+    limit = None if values.is_none(raw) else read_scalar(raw, scope, Bounds(0, open_low=True))
     return None if limit == math.inf else limit
 
 
-def _read_period(raw: Any, calendar: Calendar) -> Scalar:
-    return read_scalar(raw, calendar, values.NON_NEGATIVE) if isinstance(raw, Mapping) else calendar.steps(raw, 1)
+def _read_period(raw: Any, scope: Scope) -> Scalar:
+    return read_scalar(raw, scope, values.NON_NEGATIVE) if isinstance(raw, Mapping) else scope.steps(raw, 1)
 
 
 def _read_decay(raw: Any, info: pydantic.ValidationInfo) -> Scalar:
     timing = {key: info.data[key] for key in ("start_step", "period") if key in info.data}
-    return read_scalar(raw, (info.context or {})["calendar"], values.UNIT, **timing)
+    return read_scalar(raw, (info.context or {})["scope"], values.UNIT, **timing)
 
 
 def _read_axes(raw: Any) -> tuple[str, ...]:
@@ -79,13 +96,13 @@ def _switch(raw: Any) -> Any:
 _FROZEN = pydantic.AfterValidator(freeze)
 Count = Annotated[int, reader(lambda raw: values.integer(raw, least=1), int | str)]
 Axis = Annotated[int, reader(lambda raw: values.integer(raw), int | str)]
-StepNumber = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw), int | str)]
-Period = Annotated[int, _timed(lambda raw, calendar: calendar.steps(raw, 1), int | str)]
-ScheduledPeriod = Annotated[Scalar, _timed(_read_period, int | str | Named)]
+StepNumber = Annotated[int, _timed(lambda raw, scope: scope.steps(raw), int | str)]
+Period = Annotated[int, _timed(lambda raw, scope: scope.steps(raw, 1), int | str)]
+ScheduledPeriod = Annotated[Scalar, _timed(_read_period, int | str | Named | InputReference)]
 Fraction = Annotated[Scalar, _scalar(values.UNIT)]
 Positive = Annotated[Scalar, _scalar(values.POSITIVE)]
 NonNegative = Annotated[Scalar, _scalar(values.NON_NEGATIVE)]
-Limit = Annotated[Scalar | None, _timed(_read_limit, float | str | Named | None)]
+Limit = Annotated[Scalar | None, _timed(_read_limit, float | str | Named | InputReference | None)]
 FloatType = Annotated[str, reader(values.float_type, str)]
 MeshAxes = Annotated[tuple[str, ...], reader(_read_axes, str | list[str] | None)]
 Offload = Annotated[bool, reader(_read_offload, bool | str)]
@@ -142,6 +159,16 @@ class Kfac(Section):
     """The most rows that a factor may have."""
 
 
+class IndependentDecay(Selector):
+    rate: Fraction
+    """The share of each weight that an update takes away while the learning rate is at its peak."""
+
+
+def _rate_alone(raw: Any) -> Any:
+    is_rate = not isinstance(raw, Mapping) or "name" in raw or "input" in raw
+    return {"rate": raw} if is_rate and raw is not None else raw
+
+
 class Learner(Section):
     optimizer: Annotated[Chain, _timed(read_chain, Named | list[Named])]
     """One optax factory with its arguments, or a list of them."""
@@ -149,6 +176,8 @@ class Learner(Section):
     """Clips the norm of this learner's gradients."""
     lookahead: Annotated[Lookahead | None, pydantic.BeforeValidator(_switch)] = None
     kfac: Annotated[Kfac | None, pydantic.BeforeValidator(_switch)] = None
+    independent_decay: Annotated[IndependentDecay | None, pydantic.BeforeValidator(_rate_alone)] = None
+    """Weight decay that follows the learning rate's schedule, but not its size."""
     start_step: StepNumber = 0
     """The first step on which it runs."""
     stop_step: Period | None = None
@@ -169,8 +198,13 @@ class Learner(Section):
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
         tracker = self.optimizer.first_with("tracks_weights")
-        if self.lookahead and tracker:
-            found.append(("lookahead", f"{tracker} keeps its own track of the weights, which lookahead would break."))
+        for key in ("lookahead", "independent_decay"):
+            if tracker and getattr(self, key):
+                found.append((key, f"{tracker} keeps its own track of the weights, which {key} would break."))
+        schedule = ranges.schedule_in(self.optimizer.rate) if self.independent_decay else None
+        if schedule and not ranges.peak(schedule):
+            fix = "Use a built-in schedule that never rises above its `peak_value` or `init_value`."
+            found.append(("independent_decay", f"the arguments of {schedule.name} do not tell its peak. {fix}"))
         if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:
             found.append(
                 ("kfac", "`kl_clip` needs an optimizer with a `learning_rate`. Add one, or set `kl_clip: null`.")
@@ -215,12 +249,30 @@ class Skip(Section):
     spike: Annotated[Spike | None, pydantic.BeforeValidator(_switch)] = None
 
 
+class LossScale(Section):
+    init: Annotated[float, _number(Bounds(1, 1e38))] = 65536
+    """The first scale."""
+    growth_period: Period = 2000
+    """After this many good steps in a row, the scale is multiplied by `factor`."""
+    factor: Annotated[float, _number(Bounds(1, 1e38, open_low=True))] = 2
+    """An overflow divides the scale by it, down to 1."""
+
+
+def _read_loss_scale(raw: Any, info: pydantic.ValidationInfo) -> LossScale | float | None:
+    if isinstance(raw, Mapping) or raw == "dynamic":
+        return LossScale.model_validate({} if raw == "dynamic" else raw, context=info.context)
+    try:
+        return None if raw is None else Bounds(0, 1e38, open_low=True).check(values.number(raw))
+    except ValueError:
+        raise ValueError(f"expected `dynamic`, a positive number or a mapping; got {raw!r}.") from None
+
+
 class Average(Selector):
     period: Period = 1
     """The copy moves on every `period`-th step."""
     start_step: StepNumber = 0
     """The first step on which the copy moves."""
-    decay: Annotated[Scalar, reader(_read_decay, float | str | Named)]
+    decay: Annotated[Scalar, reader(_read_decay, float | str | Named | InputReference)]
     """The weight of the old copy; 0 makes a hard copy."""
     before_start: Literal["hold", "copy"] = "hold"
     """Whether the copy waits for `start_step`, or tracks the live leaves until then."""
@@ -273,6 +325,10 @@ class Config(Section):
     """Lets a duration be written `5%`."""
     steps_per_epoch: Count | None = None
     """Lets a duration be written `2 epochs`."""
+    inputs: Annotated[dict[str, Annotated[float, _number(values.FINITE)]], _FROZEN] = pydantic.Field(
+        default_factory=FrozenDict
+    )
+    """Hyperparameters that are given at run time, with their defaults. {input: NAME} reads one."""
     stacks: tuple[Stack, ...] = ()
     """Scanned layers, which selectors then see one by one, as in the unrolled model."""
     rules: tuple[Rule, ...]
@@ -280,6 +336,10 @@ class Config(Section):
     learners: Annotated[dict[str, Learner], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     lr_scales: tuple[LrScale, ...] = ()
     """Multiply a leaf's update; all that fit apply."""
+    constraints: tuple[Annotated[Constraint, _timed(read_constraint, NamedConstraint)], ...] = ()
+    """Act on a trained leaf after each update; all that fit apply, in order."""
+    loss_scale: Annotated[LossScale | float | None, reader(_read_loss_scale, LossScale | float | str | None)] = None
+    """For float16 models: `dynamic`, a number, or the settings of a dynamic scale."""
     clip_global_norm: Limit = None
     """Clips the norm of all trainable gradients."""
     skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
@@ -331,6 +391,8 @@ def json_schema() -> dict[str, Any]:
         section.pop("required", None)
     for section, key in (("Learner", "lookahead"), ("Learner", "kfac"), ("Skip", "spike")):
         schema["$defs"][section]["properties"][key]["anyOf"].append({"type": "boolean"})
+    decay = schema["$defs"]["Learner"]["properties"]["independent_decay"]
+    decay["anyOf"] += schema["$defs"]["IndependentDecay"]["properties"]["rate"]["anyOf"]
     names = sorted({*registry.OPTIMIZERS, *registry.SCHEDULES} - {*registry.REFUSED})
     schema["$defs"]["Named"]["properties"]["name"]["examples"] = names
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

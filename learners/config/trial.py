@@ -1,5 +1,6 @@
 """Runs each factory once on abstract values, so that one that cannot work fails when the config loads."""
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -7,12 +8,34 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import Schedule, Stage
+from learners.config.calls import Clock, Constraint, Schedule, Stage, Varying
 from learners.config.values import Problems
 
 _COUNT = jax.ShapeDtypeStruct((), jnp.int32)
 _LOSS = jax.ShapeDtypeStruct((), jnp.float32)
 _PARAMS = {"matrix": jax.ShapeDtypeStruct((4, 4), jnp.float32)}
+
+
+def _clock(count: jax.Array) -> Clock:
+    return Clock(count, collections.defaultdict(lambda: jnp.float32(count)))
+
+
+def try_constraint(constraint: Constraint) -> None:
+    def build(count: jax.Array) -> None:
+        projection: object = constraint.build(_clock(count))
+        if not callable(projection):
+            raise TypeError(f"it returns a {type(projection).__name__}, not a function of the weights")
+
+    if constraint.name == "clip":
+        low, high = constraint.argument("min"), constraint.argument("max")
+        if not constraint.arguments:
+            raise ValueError("clip needs `min`, `max` or both.")
+        if not isinstance(low, Varying) and not isinstance(high, Varying) and low > high:
+            raise Problems([(("min",), f"{low:g} lies above `max`, {high:g}.")])
+    try:
+        jax.eval_shape(build, _COUNT)
+    except Exception as error:
+        raise ValueError(f"{constraint.name} refuses these arguments: {_first_line(error)}") from None
 
 
 def try_schedule(schedule: Schedule) -> None:
@@ -21,7 +44,7 @@ def try_schedule(schedule: Schedule) -> None:
         if len(boundaries) != len(schedule.argument("schedules")) - 1 or boundaries != sorted(boundaries):
             raise Problems([(("boundaries",), "give one boundary fewer than schedules, in rising order.")])
     try:
-        shape = jax.eval_shape(schedule.__call__, _COUNT).shape
+        shape = jax.eval_shape(lambda count: schedule.at(_clock(count)), _COUNT).shape
     except Exception as error:
         raise ValueError(f"{schedule.name} refuses these arguments: {_first_line(error)}") from None
     if shape:
@@ -33,7 +56,7 @@ def try_stage(stage: Stage) -> Stage:
     _check_known_limits(stage)
 
     def build(count: jax.Array) -> Any:
-        tx = stage.build(count, lambda each: dict.fromkeys(each.masks(), _everything))
+        tx = stage.build(_clock(count), lambda each: dict.fromkeys(each.masks(), _everything))
         if not isinstance(tx, optax.GradientTransformation):
             raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
         return optax.with_extra_args_support(tx)
@@ -49,7 +72,7 @@ def try_stage(stage: Stage) -> Stage:
         extra = {"value": _LOSS} if any(each.traits.needs_loss for each in stage.walk()) else {}
         state = jax.eval_shape(step, _COUNT, _PARAMS, **extra)
     except jax.errors.ConcretizationTypeError:
-        scheduled = ", ".join(name for name, value in stage.arguments if isinstance(value, Schedule))
+        scheduled = ", ".join(name for name, value in stage.arguments if isinstance(value, Varying))
         raise ValueError(
             f"{stage.name} branches in Python on a scheduled value ({scheduled}). Give a number."
         ) from None
@@ -67,9 +90,11 @@ def _check_known_limits(stage: Stage) -> None:
     if stage.name == "sam" and stage.argument("opaque_mode"):
         raise ValueError("sam's opaque mode takes gradients inside the update. Set `opaque_mode: false`.")
     for name, value in stage.arguments:
-        scheduled = any(isinstance(part, Schedule) for part in jax.tree.leaves(value))
+        scheduled = any(isinstance(part, Varying) for part in jax.tree.leaves(value))
         if scheduled and name in stage.traits.fixed_arguments:
-            raise Problems([((name,), f"{stage.name} cannot follow a schedule in this argument. Give a number.")])
+            raise Problems(
+                [((name,), f"{stage.name} cannot follow a schedule or an input in this argument. Give a number.")]
+            )
 
 
 def _everything(tree: Any) -> Any:

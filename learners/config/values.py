@@ -4,14 +4,14 @@ import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import pydantic
 from regex import error as RegexError
 
-from learners.config import patterns
+from learners.config import arithmetic, patterns
 from learners.errors import suggest
 
 Location = tuple[str | int, ...]
@@ -76,12 +76,15 @@ def is_duration(value: object) -> bool:
 
 
 def number(value: object) -> int | float:
-    if isinstance(value, str):
+    if isinstance(value, str) and arithmetic.is_sum(value):
+        value = arithmetic.evaluate(value)
+    elif isinstance(value, str):
         text = value.strip().lower().replace(".inf", "inf")
         try:
             value = int(text) if text.lstrip("+-").isdigit() else float(text)
         except ValueError:
             hint = " Write decimals with a point, and group digits with '_'." if "," in text else ""
+            hint = hint or (" In a sum, put spaces around each operator." if re.search(r"\d[*/]+\d", text) else "")
             raise ValueError(f"expected a number, got {value!r}.{hint}") from None
     if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
         raise ValueError(f"expected a number, got {value!r}.")
@@ -136,10 +139,13 @@ class Bounds:
     open_low: bool = False
     open_high: bool = False
 
-    def check(self, value: float) -> float:
+    def hold(self, value: Any) -> Any:
+        """For a number, or for a traced one."""
         above = value > self.low if self.open_low else value >= self.low
-        below = value < self.high if self.open_high else value <= self.high
-        if not (above and below):
+        return above & (value < self.high if self.open_high else value <= self.high)
+
+    def check(self, value: float) -> float:
+        if not self.hold(value):
             interval = f"{'(' if self.open_low else '['}{self.low:g}, {self.high:g}{')' if self.open_high else ']'}"
             raise ValueError(f"must lie in {interval}, got {value:g}.")
         return value
@@ -154,11 +160,13 @@ NON_NEGATIVE = Bounds(0, open_high=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class Calendar:
-    """What `%` and `epochs` stand for."""
+class Scope:
+    """What `%` and `epochs` stand for, and which inputs there are."""
 
     total_steps: int | None = None
     steps_per_epoch: int | None = None
+    inputs: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    """Their defaults. None for one that is invalid."""
 
     def steps(self, value: object, least: int = 0) -> int:
         """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""

@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from learners.adapters.nnx import ModelView
 from learners.core.plan import PyTree
-from learners.core.updating.metrics import Metrics
+from learners.core.updating.metrics import Metrics, take_aux
 from learners.errors import ConfigError
 from learners.jobs.meshes import MODEL_AXES, sharded_shapes
 from learners.jobs.task import Task
-from learners.learner import CompositeLearner, LossFunction
+from learners.learner import CompositeLearner, Inputs, LossFunction
 from learners.variables.binding import bind
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState
@@ -56,13 +56,17 @@ class Job:
         binding = bind(self.learner.config, self.shapes)
         return binding.variables.rebuild(jax.jit(make, out_shardings=binding.variable_shardings())())
 
-    def step(self, seed: int) -> jax.stages.Wrapped:
+    def step(self, seed: int, inputs: Inputs = None) -> jax.stages.Wrapped:
         """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
 
         def step(variables: PyTree, state: LearnerState, batch: PyTree) -> tuple[PyTree, LearnerState, Metrics]:
             with self.context():
                 key = jax.random.fold_in(jax.random.key(seed), 1)
-                return self.learner.step(self.loss, variables, state, batch, key=key)
+                variables, state, metrics = self.learner.step(
+                    self.loss, variables, state, batch, key=key, inputs=inputs or None
+                )
+            take_aux(metrics)
+            return variables, state, metrics
 
         return jax.jit(step, donate_argnums=(0, 1))
 

@@ -1,12 +1,15 @@
 """The schedules that optax lacks."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike
+
+from learners.optimizers.corrected import linear_schedule
 
 
 def multi_step(init_value: float, factor: float, milestones: Sequence[int]) -> optax.Schedule:
@@ -17,6 +20,37 @@ def multi_step(init_value: float, factor: float, milestones: Sequence[int]) -> o
         return jnp.asarray(levels)[sum(jnp.int32(jnp.asarray(count) >= milestone) for milestone in milestones)]
 
     return schedule
+
+
+def wsd(
+    peak_value: float,
+    warmup_steps: int,
+    stable_steps: int,
+    decay_steps: int,
+    init_value: float = 0.0,
+    end_value: float = 0.0,
+    shape: Literal["linear", "cosine", "sqrt"] = "linear",
+) -> optax.Schedule:
+    """Warm-up, stable, decay (Hu et al. 2024). `sqrt` is the 1 - sqrt shape of Hägele et al. 2024."""
+    shapes = {"linear": lambda x: x, "cosine": lambda x: (1 - jnp.cos(jnp.pi * x)) / 2, "sqrt": jnp.sqrt}
+    if shape not in shapes:
+        raise ValueError(f"`shape` is one of {', '.join(shapes)}, not {shape!r}")
+    warmup = linear_schedule(init_value, peak_value, warmup_steps)
+
+    def schedule(count: ArrayLike) -> jax.Array:
+        since = jnp.asarray(count) - (warmup_steps + stable_steps)
+        decaying = peak_value + shapes[shape](jnp.maximum(since, 0) / decay_steps) * (end_value - peak_value)
+        return jnp.select([since >= decay_steps, since > 0], [end_value, decaying], warmup(count))
+
+    return schedule
+
+
+def rsqrt(
+    peak_value: float, warmup_steps: int = 0, init_value: float = 0.0, timescale_steps: int | None = None
+) -> optax.Schedule:
+    """A warm-up, and then `peak_value / sqrt(1 + steps since / timescale)`. The timescale defaults to the warm-up."""
+    warmup, timescale = linear_schedule(init_value, peak_value, warmup_steps), timescale_steps or warmup_steps or 1
+    return lambda count: warmup(count) * jax.lax.rsqrt(1 + jnp.maximum(count - warmup_steps, 0) / timescale)
 
 
 def ema_warmup(decay: float = 0.9999) -> optax.Schedule:
@@ -55,3 +89,6 @@ def power_ema_exponent(width: float) -> float:
     if not 0 < width < 12**-0.5:
         raise ValueError(f"`width` must lie between 0 and 0.288, got {width}")
     return float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max())
+
+
+ALL = (multi_step, wsd, rsqrt, ema_warmup, uniform_average, power_ema)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from learners.config.calls import Scalar, Schedule, Stage
+from learners.config.calls import Scalar, Stage, Varying
 from learners.config.selector import Selector
 from learners.core.plan import PARAMS, Leaf, Plan
 from learners.errors import listing
@@ -29,7 +29,11 @@ def weight_decay(plan: Plan, leaf: Leaf) -> Scalar | None:
                     yield stage.weight_decay
                 yield from decays(list(stage.nested()))
 
-    return next(decays(plan.config.learners[leaf.learner].optimizer.stages), None) if leaf.learner else None
+    if leaf.learner is None:
+        return None
+    options = plan.config.learners[leaf.learner]
+    independent = options.independent_decay
+    return next(decays(options.optimizer.stages), independent.rate if independent and leaf.fits(independent) else None)
 
 
 def likely_mistakes(plan: Plan) -> Iterator[str]:
@@ -43,7 +47,7 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
     for name in plan.owned:
         yield from (f"{name}: {mistake}" for mistake in _of_learner(plan, name))
     for name, average in plan.config.averages.items():
-        if average.dtype in ("bfloat16", "float16") and (isinstance(average.decay, Schedule) or average.decay > 0.99):
+        if average.dtype in ("bfloat16", "float16") and (isinstance(average.decay, Varying) or average.decay > 0.99):
             yield f"{name}: at this decay most steps of a {average.dtype} average round away. Leave `dtype` out."
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from learners.config.calls import Scalar, Schedule, to_plain
+from learners.config.calls import Scalar, Varying, to_plain
 from learners.config.selector import Selector
 from learners.core.parts import scales
 from learners.core.placing import specs
@@ -125,8 +125,8 @@ def _rate_scale(plan: Plan, leaves: list[Leaf]) -> list[float] | Literal["schedu
 
     def read(value: Scalar) -> float:
         nonlocal scheduled
-        scheduled |= isinstance(value, Schedule)
-        return math.nan if isinstance(value, Schedule) else value
+        scheduled |= isinstance(value, Varying)
+        return math.nan if isinstance(value, Varying) else value
 
     factors = [x for leaf in leaves if leaf.learner for x in np.ravel(scales.factor(plan.config, leaf, read)).tolist()]
     if scheduled:

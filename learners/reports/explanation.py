@@ -118,7 +118,7 @@ def _brief(value: Setting) -> str:
     if isinstance(value, list):
         return " > ".join(map(_brief, value))
     if isinstance(value, dict):
-        return str(value["name"])
+        return f"input {value['input']}" if "name" not in value else str(value["name"])
     return "-" if value is None else f"{value:g}"
 
 

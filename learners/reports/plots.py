@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from learners.config.calls import find_schedules
+from learners.config.calls import Clock, default_clock, find_varying
 from learners.config.schema import Config
 from learners.errors import ConfigError, missing_extra
 
@@ -39,11 +39,13 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
 
 
 def schedules(config: Config, path: str | None) -> Figure:
-    found = dict(find_schedules(config))
+    found = dict(find_varying(config))
     if not found:
         raise ConfigError(f"{config.source}: there is no schedule to plot; every hyperparameter is a constant.")
     steps = np.unique(np.linspace(0, config.total_steps or 10_000, 1000).astype(np.int32))
-    return _draw({name: {name: (steps, jax.vmap(schedule)(steps))} for name, schedule in found.items()}, path)
+    inputs = default_clock(config.inputs).inputs
+    values = jax.vmap(lambda step: [each.at(Clock(step, inputs)) for each in found.values()])(steps)
+    return _draw({name: {name: (steps, curve)} for name, curve in zip(found, values, strict=True)}, path)
 
 
 def run(records: Sequence[Mapping[str, Any]], path: IO[bytes]) -> Figure:

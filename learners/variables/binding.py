@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
@@ -57,6 +58,13 @@ class Binding:
         places = self.variable_shardings()
         leaves = {key: x if shardings.is_traced(x) else jax.device_put(x, places[key]) for key, x in leaves.items()}
         return creation.first_values(self.plan, leaves, self.replicated, wanted)
+
+    def with_copying_averages(self) -> Self:
+        """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
+        config = self.plan.config
+        averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
+        plan = dataclasses.replace(self.plan, config=config.model_copy(update={"averages": averages}))
+        return dataclasses.replace(self, plan=plan)
 
     def init(self) -> LearnerState:
         replication.check_plan(self.plan)

@@ -94,3 +94,25 @@ def test_a_state_that_does_not_fit_is_not_adopted():
     with pytest.raises(learners.ConfigError, match="step="):
         single(SGD | {"momentum": 0.9}).adopt(variables, optax.sgd(1.0, 0.9).init(TREE))
     assert jax.tree.leaves(single(SGD).adopt(variables, optax.sgd(1.0).init(TREE), step=7))[0] == 7
+
+
+@pytest.mark.parametrize("inner", [optax.adam(0.1), optax.sgd(0.1, 0.9)], ids=["adam", "sgd"])
+def test_adopt_sees_through_multi_steps(inner, request):
+    optimizer = ADAM if "adam" in request.node.name else {"name": "sgd", "learning_rate": 0.1, "momentum": 0.9}
+    tx, learner = optax.MultiSteps(inner, 2), single(optimizer)
+    tree, opt_state = run_optax(tx, random_tree(w=(3,)), 4)
+    state = learner.adopt({"params": tree}, opt_state)
+    assert state.step == 2
+    expected, _ = run_optax(inner, tree, 2, opt_state.inner_opt_state)
+    assert_close(run(learner, {"params": tree}, 2, state)[0]["params"], expected)
+    with pytest.raises(learners.ConfigError, match="holds the gradients of 1 calls"):
+        learner.adopt({"params": tree}, run_optax(tx, tree, 1, opt_state)[1])
+
+
+def test_multi_steps_accumulates_around_as_optax():
+    ours = optax.MultiSteps(single(ADAM, clip_global_norm=1).as_optax(), 3, should_skip_update_fn=optax.skip_not_finite)
+    theirs, tree = optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1), optax.adam(0.1)), 3), random_tree(w=(3,))
+    state = ours.update({"w": jnp.full(3, jnp.nan)}, ours.init(tree), tree)[1]
+    found, state = run_optax(ours, tree, 7, state)
+    assert_close(found, run_optax(theirs, tree, 7)[0])
+    assert state.inner_opt_state.step == 2

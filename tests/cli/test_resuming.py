@@ -184,3 +184,29 @@ def test_a_second_run_on_one_workdir_touches_nothing(command, place):
 def with_a_step_metric():
     task = kill_and_resume.task()
     return dataclasses.replace(task, loss=lambda *args: learners.Loss(task.loss(*args).value, metrics={"step": 1.0}))
+
+
+def overflowing():
+    """Its float16 gradients overflow at any loss scale above 2**15."""
+    task = kill_and_resume.task()
+
+    def loss(variables, x, key):
+        value = task.loss(variables, x, key).value
+        return learners.Loss(value.astype(np.float16).astype(np.float32), aux={"rows": x}, reduce={"rows": "rows"})
+
+    return dataclasses.replace(task, loss=loss)
+
+
+def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(command, tmp_path):
+    (tmp_path / "half.yaml").write_text(
+        "{extends: default, loss_scale: {init: 1048576}, inputs: {lr: 1},"
+        " learners: {rest: {optimizer: {learning_rate: '${vars.rate}'}}}, vars: {rate: {input: lr}}}"
+    )
+    train = "train half.yaml --task tests.cli.test_resuming:overflowing --workdir run --max-skips 2 --log-every 1"
+    command(f"{train} --steps 3 --input lr=0.5")
+    assert "input lr: 0.5 -> 0.25" in command(f"{train} --steps 8 --input lr=0.25")
+    records = lines(Place(tmp_path / "run"))
+    assert [line["skipped"] for line in records] == [1] * 5 + [0] * 3
+    assert (records[-1]["loss_scale"], records[-1]["rest/learning_rate"]) == (2**15, 0.25)
+    assert "Did you mean 'lr'" in command(f"{train} --input lrr=1", status=2)
+    assert "must lie in [0, inf)" in command(f"{train} --input lr=-1", status=2)

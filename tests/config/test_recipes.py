@@ -1,14 +1,18 @@
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
 import learners
 from learners.config import files
-from tests.helpers import assert_close, random_like, random_tree, run
+from tests.helpers import assert_close, random_like, random_tree, run, run_optax
 
 LAYERS = ["stem", "blocks/0", "blocks/1", "head", "actor/0", "critic/0", "generator/0", "discriminator/0"]
-OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:]}
+OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:], "wgan": ["generator/0", "critic/0"]}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
@@ -62,3 +66,76 @@ def test_the_diffusion_recipes_equal_their_optax_chains(name):
     for actual, expected in zip(ours, [tree, *copies.values()], strict=True):
         size = jnp.abs(expected["w"]).max()
         assert_close(actual["params"]["w"] / size, expected["w"] / size, 1e-4)
+
+
+def by_hand(tx, tree, steps, after):
+    state = None
+    for step in range(steps):
+        tree, state = run_optax(tx, tree, 1, state, step)
+        tree = after(tree, step)
+    return tree
+
+
+def test_wgan_clips_the_critic_alone():
+    tree = {"critic": random_tree(w=(9,)), "generator": random_tree(1, w=(9,))}
+    clipped = by_hand(
+        optax.rmsprop(5e-5), tree, 3, lambda x, _: x | {"critic": {"w": np.clip(x["critic"]["w"], -0.01, 0.01)}}
+    )
+    assert_close(run(learners.CompositeLearner("wgan"), {"params": tree}, 3)[0]["params"], clipped, 1e-6)
+
+
+def test_edm2_normalises_each_output_channel():
+    def normalised(kernel):
+        return kernel / np.linalg.norm(np.reshape(kernel, (-1, kernel.shape[-1])), axis=0).reshape(1, -1)
+
+    tree = {"conv": random_tree(kernel=(3, 3, 2, 4)), "dense": random_tree(kernel=(4, 2))}
+    tx = optax.adam(lambda n: 0.1 * jnp.minimum(n, 1) / jnp.sqrt(1 + jnp.maximum(n - 1, 0) / 10), b2=0.99)
+    expected = by_hand(tx, tree, 4, lambda x, _: jax.tree.map(lambda w: normalised(np.asarray(w)), x))
+    learner = learners.CompositeLearner(learners.load_config("edm2", ["total_steps=100", "vars.lr=0.1"]))
+    assert_close(run(learner, {"params": tree}, 4)[0]["params"], expected)
+
+
+def test_mup_divides_the_matrices_rates_by_the_width():
+    tree = {"blocks": {"0": random_tree(kernel=(4, 8), bias=(8,))}, "embed": random_tree(embedding=(5, 4))}
+    learner = learners.CompositeLearner(learners.load_config("mup", ["vars.width=1024", "total_steps=100"]))
+    adam, expected = optax.chain(optax.clip_by_global_norm(1), optax.scale_by_adam(b2=0.95)), tree
+    state = adam.init(tree)
+    for step, warmup in enumerate([0, 0.5, 1, 1]):
+        direction, state = adam.update(random_like(tree, step + 1), state)
+
+        def moved(path, w, d, warmup=warmup):
+            return w - warmup * (0.1 / 4 * d + 1e-4 * w if path[-1].key == "kernel" else 0.1 * d)
+
+        expected = jax.tree.map_with_path(moved, expected, direction)
+    assert_close(run(learner, {"params": tree}, 4, inputs={"lr": 0.1})[0]["params"], expected)
+
+
+def test_muon_with_the_manuals_qk_clip_caps_the_logits():
+    scope, page = {"jnp": jnp}, (Path(__file__).parents[2] / "docs/steering.md").read_text()
+    exec(re.search(r"def qk_clip.*?(?=```)", page, re.DOTALL)[0], scope)
+
+    def largest(variables, x):
+        q, k = (jnp.einsum("btf,fhd->bthd", x, variables["params"]["attention"][n]["kernel"]) for n in ("query", "key"))
+        return jnp.einsum("bthd,bshd->hbts", q, k).max((1, 2, 3))
+
+    def loss_fn(variables, x, key):
+        logits = largest(variables, x)
+        return learners.Loss(jnp.sum(jnp.sin(logits)), aux={"logits": logits}, reduce={"logits": "max"})
+
+    kernel = random_tree(w=(4, 2, 3))["w"] * jnp.array([1.0, 9.0])[None, :, None]
+    variables = {"params": {"attention": {name: {"kernel": kernel} for name in ("query", "key")}, "norm": jnp.ones(2)}}
+    axes = "[{reduction_axis: 0, output_axis: [1, 2]}]"
+    overrides = ["rules[0].match=attention/.*", f"learners.matrices.optimizer.muon_weight_dimension_numbers={axes}"]
+    overrides += ["learners.rest.optimizer.mask=null", "microbatches=4"]
+    learner, x = (
+        learners.CompositeLearner(learners.load_config("muon_clip", overrides)),
+        random_tree(1, x=(4, 5, 4))["x"],
+    )
+    state = learner.init(variables)
+    state = learner.update(variables, state, variables["params"])[1]  # past the rate of 0
+    plain, clipped = (learner.step(loss_fn, variables, state, x, after_update=fn)[0] for fn in (None, scope["qk_clip"]))
+    before = np.asarray(largest(variables, x))
+    assert before[0] < 100 < before[1]
+    factor = np.sqrt(np.minimum(1, 100 / before))[None, :, None]
+    assert_close(clipped["params"]["attention"], jax.tree.map(lambda w: w * factor, plain["params"]["attention"]))
+    assert largest(clipped, x)[1] == pytest.approx(100, rel=1e-3)

@@ -18,11 +18,11 @@ SHAPES = {"a": (2, 3), "b": (3,), "c": (), "d": (2,), "e": (2,)}
 
 
 def setting(rng, low, high):
-    """A number or a schedule."""
+    """A number or a schedule; at times multiplied by an input."""
     first, last = rng.uniform(low, high), rng.uniform(low, high)
-    return rng.choice(
-        [first, {"name": "linear_schedule", "init_value": first, "end_value": last, "transition_steps": 9}]
-    )
+    schedule = {"name": "linear_schedule", "init_value": first, "end_value": last, "transition_steps": 9}
+    chosen = rng.choice([first, schedule])
+    return {"input": "u", "times": chosen} if rng.random() < 0.3 else chosen
 
 
 def selector(rng):
@@ -46,7 +46,13 @@ def draw_learner(rng):
         "period": rng.choice([1, 1, 2]),
         "offload": rng.random() < 0.2,
         **({"lookahead": lookahead} if rng.random() < 0.5 else {}),
+        **({"independent_decay": selector(rng) | {"rate": 0.05}} if rng.random() < 0.3 else {}),
     }
+
+
+def draw_constraint(rng):
+    name = rng.choice(["clip", "max_norm", "unit_norm"])
+    return selector(rng) | {"name": name, "max" if name == "clip" else "norm": setting(rng, 0.3, 1)}
 
 
 def draw_average(rng):
@@ -70,9 +76,14 @@ def draw_rules(rng):
 def draw_config(rng):
     spike = {"spike": {"warmup_steps": 2, "patience": 2}} if rng.random() < 0.6 else {}
     return {
+        "inputs": {"u": 0.9},
         "rules": draw_rules(rng),
+        "constraints": [draw_constraint(rng) for _ in range(rng.choice([0, 0, 1, 2]))],
         "learners": {name: draw_learner(rng) for name in "xy"},
-        "lr_scales": [selector(rng) | {"scale": setting(rng, 0.1, 3)} for _ in range(rng.randint(0, 2))],
+        "lr_scales": [
+            {"match": "a", "scale": {"input": "u", "times": 1}},
+            *(selector(rng) | {"scale": setting(rng, 0.1, 3)} for _ in range(rng.randint(0, 2))),
+        ],
         "clip_global_norm": rng.choice([setting(rng, 0.5, 3), np.inf]),
         "skip": {"max_norm": rng.choice([500, np.inf]), **spike},
         "averages": {name: draw_average(rng) for name in "pq" if rng.random() < 0.7},
@@ -92,6 +103,7 @@ def train(rng, learner, variables, state, reference):
         rng.choice([[("x", "y")], [("x",), ("y",)], [("x",), ("x", "y")]]),
         rng.choice(["", "a", "cd", "be"]),
     )
+    given = rng.choice(["", "u"])
     update = jax.jit(learner.update, static_argnames="only")
     for _ in range(16):
         only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])
@@ -100,8 +112,12 @@ def train(rng, learner, variables, state, reference):
         new = {
             path: np.float32(rng.choice([1] * 19 + [np.nan]) * numbers.normal(size=SHAPES[path])) for path in written
         }
-        variables, state, metrics = update(variables, state, grads, state_updates={"params": new}, only=only)
-        reason = reference.update(*({path: np.float64(x) for path, x in each.items()} for each in (grads, new)), only)
+        inputs = {name: rng.uniform(0.5, 1) for name in given}
+        variables, state, metrics = update(
+            variables, state, grads, state_updates={"params": new}, only=only, inputs=inputs
+        )
+        exact = ({path: np.float64(x) for path, x in each.items()} for each in (grads, new))
+        reason = reference.update(*exact, only, inputs)
         assert learners.SkipReason(int(metrics["skip_reason"])).name == reason
         assert_close(
             variables["params"], reference.weights, 2e-4 * max(1, *(abs(x).max() for x in reference.weights.values()))

@@ -1,9 +1,11 @@
 """Tells a run that has diverged, whose state must not take the place of a good checkpoint."""
 
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
 
+from learners.config.schema import LossScale
 from learners.core.placing import runs
 from learners.core.plan import Plan, PyTree
 from learners.core.reasons import SkipReason
@@ -13,9 +15,13 @@ _PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH)
 """These end by themselves, and say nothing against the weights."""
 
 
-def of_skips(metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
+def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
     """What is wrong, if anything. A run that is about to stop cannot wait for `limit`, and forgives only one skip."""
     count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
+    # An overflow in the backward pass alone ends once the scale is low enough.
+    overflowed = reason == SkipReason.GRADIENT and math.isfinite(metrics["loss"])
+    if isinstance(plan.config.loss_scale, LossScale) and overflowed and metrics["loss_scale"] > 1:
+        return None
     if count < limit and not (stopping and count > 1 and reason not in _PASSING):
         return None
     return (

@@ -70,7 +70,7 @@ class _Run:
             self._journal = Journal(self._workdir, first, options.tensorboard)
             self._stack.callback(self._journal.close)
 
-        train_step = self._job.step(options.seed)
+        train_step = self._job.step(options.seed, options.inputs)
         with _progress_bar() as bar:
             line = bar.add_task("", total=options.steps, completed=first, loss="")
             for step in range(first + 1, options.steps + 1):
@@ -95,7 +95,7 @@ class _Run:
                 if logging and self._journal:
                     self._journal.write(step, metrics)
                 stopping = last or bool(stop_signal)
-                problem = divergence.of_skips(metrics, options.max_skips, stopping)
+                problem = divergence.of_skips(self._job.plan, metrics, options.max_skips, stopping)
                 if saving or stopping:
                     problem = problem or divergence.of_weights(self._job.plan, self._variables)
                 if problem:

@@ -28,6 +28,7 @@ class Options:
     migrate: bool
     rename: dict[str, str | None]
     tensorboard: bool
+    inputs: dict[str, float]
 
 
 def say(*lines: object) -> None:

@@ -104,6 +104,7 @@ def _is_pending(rollback: Mapping[str, Any], store: Store) -> bool:
 def _settings(job: Job, options: Options) -> dict[str, Any]:
     """What decides a run's course, besides its config."""
     settings = {"task": options.task, "seed": options.seed, "batch size": job.task.batch_size, "data": options.data}
+    settings |= {f"input {name}": value for name, value in options.inputs.items()}
     return settings | {"data content": hosts.on_first(lambda: _sampled_digest(options.data))}
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from learners.core.parts import clip, lookahead, master, optimizer, scales, spike
+from learners.core.parts import clip, constraints, decay, lookahead, loss_scale, master, optimizer, scales, spike
 from learners.core.parts.base import Formula, Observer, Part
 from learners.core.parts.kfac.part import Kfac
 from learners.core.plan import Key, Plan, label
@@ -11,12 +11,15 @@ from learners.core.slots import Slot
 
 # In the order in which they act on an update.
 PARTS: tuple[type[Part], ...] = (
+    loss_scale.DynamicScale,
     spike.Spike,
     clip.Clip,
     Kfac,
     optimizer.Optimizer,
     scales.Scales,
+    decay.IndependentDecay,
     lookahead.Lookahead,
+    constraints.Constraints,
     master.MasterWeights,
 )
 

@@ -3,14 +3,14 @@
 An average may span several learners, so it is no part of one. But it declares its state in the same way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.config.calls import counts_snapshots, value_at
+from learners.config.calls import Clock, counts_snapshots, value_at
 from learners.config.schema import Average
 from learners.core.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
 from learners.core.placing import arrays, offload, runs
@@ -62,12 +62,14 @@ def ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
     return not owners or not owners.isdisjoint(ran)
 
 
-def update(plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str, Condition]) -> AverageState:
+def update(
+    plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str, Condition], inputs: Mapping[str, jax.Array]
+) -> AverageState:
     """`ran` says for each learner that the call included whether it has run."""
     average, tick = plan.config.averages[name], ticks(plan, name, ran)
     t = increment(state.clock)
     due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
-    rate = 1 - value_at(average.decay, state.clock)
+    rate = 1 - value_at(average.decay, Clock(state.clock, inputs))
     if average.before_start == "copy":
         due, rate = due | (t < average.start_step), jnp.where(t < average.start_step, 1.0, rate)
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import jax
 from jax.tree_util import DictKey, KeyPath
 
+from learners.config.calls import Clock
 from learners.config.schema import Config, Learner
+from learners.config.selector import Selector
 from learners.core import paths
 from learners.core.numerics import Condition
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
@@ -19,15 +21,24 @@ from learners.optimizers.roles import Role
 T = TypeVar("T")
 
 
+class Scaling(NamedTuple):
+    """How a backward pass went under a loss scale."""
+
+    scale: jax.Array
+    overflowed: jax.Array
+    counts: Condition
+    """False if there was nothing to differentiate."""
+
+
 class Context(NamedTuple):
     """What is known about a learner's step before anything moves."""
 
-    clock: jax.Array
-    """The step at which to read the learner's hyperparameters."""
+    clock: Clock
+    """At which to read the learner's hyperparameters."""
     updates: jax.Array
     """How often the learner has run before."""
-    applied: jax.Array
-    """The step at which to read hyperparameters that all learners share."""
+    shared_clock: Clock
+    """At which to read hyperparameters that all learners share."""
     consecutive_skips: jax.Array
     """Of the whole run. Any accepted call ends them, also one that leaves this learner out."""
     norm: jax.Array
@@ -38,6 +49,7 @@ class Context(NamedTuple):
     """What each `Observer` has seen in the backward pass."""
     keywords: Mapping[str, Any]
     """The caller's further keywords, such as `value`."""
+    scaling: Scaling | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +61,8 @@ class Update:
     """The leaves before the update. Under offload, these may be only some of the learner's."""
     direction: Flat
     """The gradients at first. From the optimizer on, what is to be added to the weights."""
+    project: Callable[[Flat], Flat]
+    """Constrains weights, for a part that stores a copy of its own."""
     target: Flat | None = None
     """The new weights, where a part has set them outright. Adding a difference would round them."""
 
@@ -63,9 +77,9 @@ class Update:
         return dataclasses.replace(self, direction=self.direction | direction, target=None)
 
     def to(self, target: Flat) -> Self:
-        """This update, ending at exactly these weights."""
-        direction = {key: target[key] - weight for key, weight in self.weights.items()}
-        return dataclasses.replace(self, direction=direction, target=target)
+        """This update, ending at exactly these weights for these leaves."""
+        direction = self.direction | {key: new - self.weights[key] for key, new in target.items()}
+        return dataclasses.replace(self, direction=direction, target=self.new_weights | target)
 
 
 class Formula(NamedTuple):
@@ -78,7 +92,7 @@ class Formula(NamedTuple):
     """True if the live weights are only a probe, so that averages too must follow these."""
 
 
-Metric = Callable[[PyTree, jax.Array], jax.Array]
+Metric = Callable[[PyTree, Clock], jax.Array]
 """From a part's state after an update, and the clock that the update read, to a scalar."""
 
 
@@ -99,7 +113,7 @@ class Part(abc.ABC):
     """Whether `apply` gives the same for a few leaves at a time as for all together."""
     elementwise: ClassVar[bool] = False
     """Whether what it does to an element depends on that element alone."""
-    stays_finite: ClassVar[bool] = False
+    stays_finite: bool = False
     """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
     fetches_own_state: ClassVar[bool] = False
     """Whether `apply` takes offloaded state as it lies, to move it only on the steps that need it."""
@@ -127,6 +141,14 @@ class Part(abc.ABC):
     def doubts(self) -> Iterator[str]:
         """What to warn of, in a config that may be right all the same."""
         return iter(())
+
+    def selectors(self) -> list[Selector]:
+        """Those by which it tells leaves apart. A run of layers ends wherever one of them does."""
+        return []
+
+    def hyperparameters(self) -> object:
+        """What it reads from outside its learner's section of the config, so that schedules in there are checked."""
+        return None
 
     def init(self, weights: Flat) -> PyTree:
         """Its first state, or None if it keeps none."""
@@ -166,6 +188,10 @@ class Part(abc.ABC):
     def metrics(self) -> dict[str, Metric]:
         return {}
 
+    def project(self, weights: Flat, clock: Clock) -> Flat:
+        """Its share of `Update.project`."""
+        return weights
+
     def precise_weights(self, state: PyTree) -> Flat:
         """Copies that stand for the leaves in an update and in averages, because they have more digits."""
         return {}
@@ -194,7 +220,7 @@ class Observer(Part):
         """Zeros in the shape of its statistics."""
 
     @abc.abstractmethod
-    def due(self, state: PyTree, clock: jax.Array) -> jax.Array:
+    def due(self, state: PyTree, clock: Clock) -> jax.Array:
         """Whether the next update wants statistics."""
 
     @abc.abstractmethod

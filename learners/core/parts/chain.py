@@ -6,22 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
-from learners.config.calls import Stage
+from learners.config.calls import Clock, Stage
 from learners.core import paths
 from learners.core.numerics import wide
 from learners.core.parts import layerwise, matrices
 from learners.core.plan import Key, Plan, PyTree
 
 
-def build(plan: Plan, learner: str, count: ArrayLike, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
+def build(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
     """`keywords` are the caller's further ones, such as `value`."""
     cohorts = {each.stage: each.groups for each in plan.cohorts if each.learner == learner}
     has_stacks = any(leaf.layers for leaf in plan.owned[learner])
 
     def made(stage: Stage, plan: Plan, one_layer: bool = False) -> optax.GradientTransformation:
-        return _with_keywords(stage.build(count, lambda each: _bind(plan, each, one_layer)), stage, keywords)
+        return _with_keywords(stage.build(clock, lambda each: _bind(plan, each, one_layer)), stage, keywords)
 
     stages = []
     for index, stage in enumerate(plan.config.learners[learner].optimizer.stages):

@@ -24,7 +24,7 @@ class Clip(Part):
         context, factor = update.context, jnp.float32(1)
         shared_limit, own_limit = self.plan.config.clip_global_norm, self.options.clip_global_norm
         if shared_limit is not None:
-            factor = clip_factor(context.total_norm, value_at(shared_limit, context.applied))
+            factor = clip_factor(context.total_norm, value_at(shared_limit, context.shared_clock))
         if own_limit is not None:
             factor *= clip_factor(factor * context.norm, value_at(own_limit, context.clock))
         return state, update.along({key: grad * factor for key, grad in update.direction.items()})

@@ -41,7 +41,7 @@ class Lookahead(Part):
             fast, stored = weights
             size = value_at(options.step_size, context.clock)
             slow = {key: old + size * (fast[key] - old) for key, old in arrays.fetch(stored).items()}
-            return arrays.store((slow if options.sync else fast, slow), weights)
+            return arrays.store((slow if options.sync else fast, update.project(slow)), weights)
 
         due = context.updates % options.period == options.period - 1
         fast, slow = when(due, slow_step, (update.new_weights, by_key(state)))

@@ -11,11 +11,11 @@ import optax
 from jax.tree_util import KeyPath, SequenceKey
 
 from learners.config import registry
-from learners.config.calls import Chain, Stage, value_at
+from learners.config.calls import Chain, Clock, Stage, default_clock, value_at
 from learners.config.schema import Config, Learner
+from learners.config.selector import Selector
 from learners.core import paths
 from learners.core.hints import misses
-from learners.core.numerics import counter
 from learners.core.parts import chain, matrices
 from learners.core.parts.base import Formula, Metric, Part, Update
 from learners.core.plan import Flat, Key, Leaf, PyTree
@@ -48,13 +48,19 @@ class Optimizer(Part):
             if vector and stage.traits.wants_matrices and not stage.built_in:
                 yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
 
+    def selectors(self) -> list[Selector]:
+        return self.options.optimizer.selectors()
+
     def doubts(self) -> Iterator[str]:
         undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
-        moved = self.options.lookahead or any(leaf.scales for leaf in self.leaves)
+        constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
+        scaled = any(leaf.scales for leaf in self.leaves)
+        moved = self.options.lookahead or self.options.independent_decay or constrained or scaled
         if undeclared and moved and any(self._starts_from_weights):
             yield (
                 f"learners.{self.learner}: {undeclared[0]} keeps a copy of the weights. If it steers by that, "
-                "`lookahead` and `lr_scales` break it. Say whether it does: `register(..., tracks_weights=...)`."
+                "`lookahead`, `lr_scales`, `independent_decay` and `constraints` break it. Say whether it does: "
+                "`register(..., tracks_weights=...)`."
             )
 
     @functools.cached_property
@@ -68,7 +74,8 @@ class Optimizer(Part):
         return [id(var) in reached for var in jaxpr.outvars]
 
     def init(self, weights: Flat) -> PyTree:
-        return chain.build(self.plan, self.learner, counter(), {}).init(paths.masked(self.plan, weights))
+        tx = chain.build(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
+        return tx.init(paths.masked(self.plan, weights))
 
     def describe(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
         for index, (slot, role) in enumerate(self._describe_chain(state)):
@@ -133,7 +140,7 @@ class Optimizer(Part):
         def is_plateau(node: object) -> bool:
             return isinstance(node, optax.contrib.ReduceLROnPlateauState)
 
-        def learning_rate(state: ChainState, clock: jax.Array) -> jax.Array:
+        def learning_rate(state: ChainState, clock: Clock) -> jax.Array:
             cuts = (node.scale for node in jax.tree.leaves(state, is_leaf=is_plateau) if is_plateau(node))
             return jnp.float32(value_at(rate, clock) * math.prod(cuts))
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from learners.config import ranges
-from learners.config.calls import Scalar, value_at
+from learners.config.calls import Scalar, find_inputs, value_at
 from learners.config.schema import Config, Learner
 from learners.core.parts.base import Part, Update
 from learners.core.plan import Leaf, with_axis
@@ -27,7 +27,7 @@ def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Factor]) -> Fact
 
 
 def largest(config: Config, leaf: Leaf) -> float:
-    """A bound on `factor`. A registered schedule is taken to stay at or below 1."""
+    """A bound on `factor`. A registered schedule or an input is taken to stay at or below 1."""
     return float(np.max(factor(config, leaf, lambda value: float(ranges.largest(value, unknown=1))), initial=0))
 
 
@@ -53,6 +53,10 @@ class Scales(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return bool(config.lr_scales)
 
+    def hyperparameters(self) -> object:
+        used = sorted({index for leaf in self.leaves for index, _ in leaf.scales})
+        return tuple(self.plan.config.lr_scales[index] for index in used)
+
     def problems(self) -> Iterator[str]:
         scaled = next((leaf for leaf in self.leaves if leaf.scales), None)
         tracker = self.options.optimizer.first_with("tracks_weights")
@@ -61,7 +65,9 @@ class Scales(Part):
                 f"lr_scales[{scaled.scales[0][0]}]: fits {scaled.path}, but {tracker} (learner '{self.learner}') keeps "
                 "its own track of the weights, which a scaled update would break. Give these leaves their own learner."
             )
-        enlarged = next((leaf for leaf in self.leaves if largest(self.plan.config, leaf) > 1), None)
+        config = self.plan.config
+        unbounded = any(find_inputs(self.hyperparameters()))
+        enlarged = scaled if unbounded else next((leaf for leaf in self.leaves if largest(config, leaf) > 1), None)
         bound = self.options.optimizer.first_with("bounds_weights")
         if enlarged and bound:
             yield (

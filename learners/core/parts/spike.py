@@ -45,6 +45,9 @@ class Spike(Part):
         assert self.plan.config.skip.spike is not None
         return self.plan.config.skip.spike
 
+    def hyperparameters(self) -> object:
+        return self.settings
+
     def init(self, weights: Flat) -> SpikeState:
         return SpikeState(counter(), jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
 
@@ -77,4 +80,4 @@ class Spike(Part):
 
 def _takes_turns(context: Context) -> jax.Array:
     """Whether `only=` has ever left this learner out. The run's count of skips then says nothing about it."""
-    return context.clock != context.applied
+    return context.clock.step != context.shared_clock.step

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -152,6 +152,18 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
 def of(plan: Plan) -> Blueprint:
     structure, entries = _outline(plan)
     return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
+
+
+def map_weights(
+    plan: Plan, function: Callable[[Key, jax.Array], jax.Array], keys: Collection[Key], state: State
+) -> State:
+    """Applies a function to the learners' copies of some leaves, such as master and slow weights."""
+
+    def one(entry: Entry, array: jax.Array) -> jax.Array:
+        key = entry.slot.leaf if entry.role == "weights" and entry.slot.learner else None
+        return function(key, array) if key is not None and key in keys else array
+
+    return of(plan).map(one, state)
 
 
 def offloaded(entry: Entry, array: jax.Array) -> jax.Array:

@@ -120,6 +120,9 @@ def _selection_problems(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
         mine = [leaf for leaf in trainable if index in dict(leaf.scales)]
         if not mine and not scale.optional:
             yield f"lr_scales[{index}]: {misses(scale, trainable, 'trainable leaf')}"
+    for index, constraint in enumerate(config.constraints):
+        if not constraint.selector.optional and not any(leaf.fits(constraint.selector) for leaf in trainable):
+            yield f"constraints[{index}]: {misses(constraint.selector, trainable, 'trainable leaf')}"
     for name, average in config.averages.items():
         if not plan.averaged[name] and not average.optional:
             yield f"averages.{name}: {misses(average, [x for x in plan.leaves if not x.frozen], 'leaf that changes')}"

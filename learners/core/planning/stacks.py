@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from learners.config import patterns
 from learners.config.schema import Config, Stack
+from learners.core.parts import parts_of
 from learners.core.plan import Leaf, Plan, Position, label, with_axis, without_axis
 from learners.errors import ConfigError, listing, nearest
 
@@ -144,12 +145,13 @@ def join(twin: Plan) -> Plan:
     if not stacks:
         return twin
     averaged = [{leaf.key for leaf in leaves} for leaves in twin.averaged.values()]
-    masks = {name: twin.config.learners[name].optimizer.selectors() for name in twin.owned}
+    selectors = {name: [x for part in parts_of(twin, name) for x in part.selectors()] for name in twin.owned}
     cohorts = [set(group) for stage in twin.cohorts for group in stage.groups]
 
     def treatment(layer: Leaf) -> object:
-        own = [*(twin.masks[selector] for selector in masks[layer.learner]), *cohorts] if layer.learner else []
-        selected = [*(layer.key in keys for keys in averaged), *(layer.path in paths for paths in own)]
+        selected = [layer.key in keys for keys in averaged]
+        if layer.learner:
+            selected += [*map(layer.fits, selectors[layer.learner]), *(layer.path in paths for paths in cohorts)]
         return layer.learner, layer.takes_state_updates, [index for index, _ in layer.scales], selected
 
     leaves = [leaf for leaf in twin.leaves if not leaf.position]

@@ -1,22 +1,23 @@
 """One update of all learners and averages."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from learners.config.calls import Clock
 from learners.core.numerics import Condition, all_of, any_of, either, increment, norm, packed, when, widen
 from learners.core.parts import averages
-from learners.core.parts.base import Context
+from learners.core.parts.base import Context, Scaling
 from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.reasons import SkipReason
 from learners.core.state import State
-from learners.core.updating import evaluation, hazards, metrics, sublearner, verdict
+from learners.core.updating import evaluation, hazards, metrics, overwrites, sublearner, verdict
 from learners.core.updating.inputs import UpdateInputs
 from learners.core.updating.metrics import Metrics, Observed
 
@@ -29,6 +30,8 @@ class Call(NamedTuple):
     keywords: tuple[tuple[str, Any], ...] = ()
     """Those for optax that are no arrays."""
     wants_changes: bool = False
+    after_update: Callable[[Plan, dict[str, PyTree], Flat], Flat] | None = None
+    """From `aux` and all variables to state updates."""
 
 
 class Outcome(NamedTuple):
@@ -41,9 +44,13 @@ class Outcome(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def update(
-    plan: Plan, call: Call, leaves: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
+    plan: Plan, call: Call, variables: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
 ) -> tuple[Outcome, Metrics]:
-    """`leaves` are `plan.moving` ones. Jitted, so that an eager caller too compiles the branches only once."""
+    """Jitted, so that an eager caller too compiles the branches only once.
+
+    Of the variables, it returns those that are `plan.moving`, and only `after_update` reads the others.
+    """
+    leaves = plan.moving(variables)
 
     def out_specs() -> PyTree:
         changes = runs.holding(plan, leaves, _trained(plan, call.only)) if call.wants_changes else {}
@@ -51,18 +58,18 @@ def update(
 
     mesh = arrays.mesh_of((leaves, state, inputs))
     function = functools.partial(_update, arrays.seen_from(plan, mesh), call)
-    return arrays.on_mesh(mesh, function, leaves, state, inputs, keywords, out_specs=out_specs)
+    return arrays.on_mesh(mesh, function, variables, state, inputs, keywords, out_specs=out_specs)
 
 
 def _update(
-    plan: Plan, call: Call, leaves: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
+    plan: Plan, call: Call, variables: Flat, state: State, inputs: UpdateInputs, keywords: Mapping[str, PyTree]
 ) -> tuple[Outcome, Metrics]:
     # 1. Gradients, and the one pass that measures them.
-    grads = arrays.like_state(plan, inputs.grads)
+    leaves, grads = plan.moving(variables), arrays.like_state(plan, inputs.grads)
     running = {name: sublearner.runs(plan.config.learners[name], state.learners[name].clock) for name in call.only}
     norms = _norms(plan, grads, running)
     total_norm = norm(norms.values())
-    contexts = _contexts(state, inputs, {**keywords, **dict(call.keywords)}, norms, total_norm)
+    contexts = _contexts(state, inputs, {**keywords, **dict(call.keywords)}, running, norms, total_norm)
 
     # 2. One verdict. Learners that could make a NaN of their own run ahead of it, beside their old state.
     checks = list(verdict.check_inputs(plan, leaves, state, inputs, contexts, running, total_norm))
@@ -75,9 +82,8 @@ def _update(
             result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), old)
             ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
             checks.append((SkipReason.RESULT, any_of(is_finite[name], verdict.excuses(plan, name, contexts[name]))))
-    accepted = verdict.passes(checks)
 
-    def accept(outcome: Outcome) -> Outcome:
+    def optimize(outcome: Outcome) -> Outcome:
         # 3. Each learner.
         for name in call.only:
             old = _share(plan, name, outcome)
@@ -86,19 +92,32 @@ def _update(
             else:
                 own = _run(plan, name, contexts[name], grads, running[name], old)
             outcome = _with_share(plan, name, own, outcome)
-        # 4. State updates overwrite.
-        outcome = _overwrite(plan, inputs.state_updates, leaves, outcome)
-        # 5. Averages.
-        return _average(plan, {name: all_of(running[name], is_finite[name]) for name in call.only}, outcome)
+        # 4. The loss's state updates.
+        return _overwrite(plan, overwrites.of_loss(plan, inputs.state_updates, leaves), outcome)
 
+    # The hook has a say in the verdict, so it gets a preview. The compiler computes only as much of that as it reads.
+    hooked = overwrites.NOTHING
+    if call.after_update:
+        hook = functools.partial(call.after_update, plan, inputs.aux)
+        hooked = overwrites.of_hook(plan, hook, lambda: variables | optimize(if_skipped).leaves, verdict.passes(checks))
+        checks += verdict.check_writes(plan, hooked.values, leaves) if plan.config.skip.nonfinite else ()
+
+    def accept(outcome: Outcome) -> Outcome:
+        # 5. The hook's state updates.
+        outcome = _overwrite(plan, hooked, optimize(outcome))
+        # 6. Averages.
+        ran = {name: all_of(running[name], is_finite[name]) for name in call.only}
+        return _average(plan, ran, inputs.hyperparameters, outcome)
+
+    accepted = verdict.passes(checks)
     new = when(accepted, accept, if_skipped)
     counted = new.state._replace(
         step=increment(state.step),
         applied=increment(state.applied, accepted),
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips)),
     )
-    reason = verdict.reason(checks)
-    observed = Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves, layer_norms={})
+    reason, given = verdict.reason(checks), inputs.hyperparameters
+    observed = Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves, given, {})
     report = metrics.compute(plan, observed)
     changes = _by_variable(plan, leaves, new.changes) if call.wants_changes else {}
     return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
@@ -108,22 +127,28 @@ def _contexts(
     state: State,
     inputs: UpdateInputs,
     keywords: Mapping[str, Any],
+    running: dict[str, Condition],
     norms: dict[str, jax.Array],
     total_norm: jax.Array,
 ) -> dict[str, Context]:
-    """One for each learner that the call includes, which are those that have a norm."""
+    """One for each learner that the call includes."""
+    scaling = None
+    if inputs.loss_scale is not None:
+        counts = all_of(any_of(*running.values()), inputs.has_weight is None or inputs.has_weight)
+        scaling = Scaling(inputs.loss_scale, jnp.logical_not(verdict.gradients_are_finite(inputs, total_norm)), counts)
     return {
         name: Context(
-            clock=state.learners[name].clock,
+            clock=Clock(state.learners[name].clock, inputs.hyperparameters),
             updates=state.learners[name].updates,
-            applied=state.applied,
+            shared_clock=Clock(state.applied, inputs.hyperparameters),
             consecutive_skips=state.consecutive_skips,
-            norm=own_norm,
+            norm=norms[name],
             total_norm=total_norm,
             statistics=inputs.statistics.get(name, {}),
             keywords=keywords,
+            scaling=scaling,
         )
-        for name, own_norm in norms.items()
+        for name in running
     }
 
 
@@ -193,35 +218,16 @@ def _run(
     return when(running, run, unchanged)
 
 
-def _overwrite(plan: Plan, state_updates: Flat, before: Flat, outcome: Outcome) -> Outcome:
-    """Writes the state updates into the leaves, and into every copy of the weights that would otherwise undo them."""
-    if not state_updates:
-        return outcome
-    # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
-    trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
-    handed_back = trained if state_updates.keys() >= {*trained} else []
-    unchanged = {key: jnp.all(state_updates[key] == old) for key, old in runs.take(plan, before, handed_back).items()}
-
-    def write(key: Key | None, old: jax.Array) -> jax.Array:
-        if key not in state_updates:
-            return old
-        new = state_updates[key]
-        return arrays.store(jnp.where(unchanged[key], arrays.fetch(old), new) if key in unchanged else new, old)
-
-    def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
-        return write(entry.slot.leaf, old) if entry.role == "weights" and entry.slot.learner else old
-
-    written = {key: write(key, old) for key, old in runs.take(plan, outcome.leaves, state_updates).items()}
-    state = blueprint.of(plan).map(write_copy, outcome.state)
-    return Outcome(runs.put(plan, outcome.leaves, written), state, outcome.changes)
+def _overwrite(plan: Plan, writes: overwrites.Writes, outcome: Outcome) -> Outcome:
+    return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state), outcome.changes)
 
 
-def _average(plan: Plan, ran: dict[str, Condition], outcome: Outcome) -> Outcome:
+def _average(plan: Plan, ran: dict[str, Condition], inputs: Mapping[str, jax.Array], outcome: Outcome) -> Outcome:
     state = outcome.state
     if not state.averages:
         return outcome
     live = evaluation.precise_leaves(plan, outcome.leaves, state)
     iterates = {key: formula for key, formula in evaluation.formulas(plan).items() if formula.is_iterate}
     live = live | evaluation.compute(plan, iterates, live, state)
-    moved = {name: averages.update(plan, name, average, live, ran) for name, average in state.averages.items()}
+    moved = {name: averages.update(plan, name, average, live, ran, inputs) for name, average in state.averages.items()}
     return outcome._replace(state=state._replace(averages=moved))

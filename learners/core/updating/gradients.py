@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from learners.config.calls import Clock
 from learners.core import varying
-from learners.core.numerics import Condition, any_of, when
-from learners.core.parts import observers
+from learners.core.numerics import Condition, any_of, when, widen
+from learners.core.parts import loss_scale, observers
 from learners.core.placing import arrays, runs
 from learners.core.plan import FP8, Flat, Key, Plan, PyTree
 from learners.core.state import State
-from learners.core.updating import replicas, sublearner
+from learners.core.updating import reductions, replicas, sublearner
 from learners.core.updating.inputs import Loss, Statistics
-from learners.core.updating.metrics import Metrics
+from learners.core.updating.reductions import Modes, Reported
 from learners.errors import ConfigError, listing
 
 FlatLoss = Callable[[Flat, PyTree, jax.Array | None], Loss]
@@ -29,8 +30,7 @@ class Pass(NamedTuple):
     statistics: Statistics
     state_updates: Flat
     """Advanced RNG state is among them."""
-    metrics: Metrics
-    """`loss` is among them."""
+    reported: Reported
     weight: ArrayLike
     """The mean over the replicas."""
 
@@ -53,6 +53,11 @@ class Backward(NamedTuple):
     axes: replicas.Axes
     axes_are_named: bool
     """False if the caller gave no `axis_name`, not even an empty one."""
+    hyperparameters: dict[str, jax.Array]
+
+    @property
+    def scale(self) -> jax.Array | None:
+        return loss_scale.current(self.plan.config, self.state, self.only)
 
     @property
     def fp8_scales(self) -> list[Key]:
@@ -76,7 +81,8 @@ class Backward(NamedTuple):
 
         def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
             loss = self._watched(lambda chosen: self.loss_fn(leaves | chosen, batch, key), probes)(chosen)
-            return varying.along(self._share(loss) * jnp.asarray(loss.value), self.axes), loss
+            value = self._share(loss) * jnp.asarray(loss.value)
+            return varying.along(value if self.scale is None else self.scale * value, self.axes), loss
 
         # Typed as varying, or else `shard_map` would sum their gradients over the replicas at once.
         chosen = runs.holding(self.plan, leaves, self.trained + self.fp8_scales)
@@ -93,14 +99,19 @@ class Backward(NamedTuple):
 
         state_updates = loss.state_updates | runs.take(self.plan, grads, self.fp8_scales)
         grads = runs.holding(self.plan, grads, self.trained)
+        if self.scale is not None:
+            grads = {name: widen(grad) / self.scale for name, grad in grads.items()}
+            statistics = each_observer(self.plan, self.only, "weigh", statistics, 1 / self.scale)
         metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
+        reported = Reported(metrics, dict(loss.aux), Modes(loss.reduce.items())).map(reductions.of_one_pass)
+        _check_rows(reported, batch)
         if not self.axes:
-            return Pass(grads, statistics, state_updates, metrics, loss.weight)
+            return Pass(grads, statistics, state_updates, reported, loss.weight)
         counts = True if is_known_to_count(loss.weight) else jnp.asarray(loss.weight) != 0
         return Pass(
             *replicas.without_padding((grads, statistics), counts),
             state_updates=replicas.agree(self.plan, state_updates, leaves, self.axes, counts),
-            metrics=replicas.mean({name: self._share(loss) * x for name, x in metrics.items()}, self.axes, counts),
+            reported=reductions.over_replicas(reported, self.axes, self._share(loss), counts),
             weight=loss.weight if counts is True else replicas.mean(jnp.float32(loss.weight), self.axes),
         )
 
@@ -114,9 +125,28 @@ class Backward(NamedTuple):
     def _watched(self, loss_fn: Callable[[Flat], Loss], probes: Statistics) -> Callable[[Flat], Loss]:
         for part in observers(self.plan, self.only):
             own = self.state.learners[part.learner]
-            due = part.due(sublearner.state_of(part, own), own.clock) & sublearner.runs(part.options, own.clock)
+            clock = Clock(own.clock, self.hyperparameters)
+            due = part.due(sublearner.state_of(part, own), clock) & sublearner.runs(part.options, own.clock)
             loss_fn = functools.partial(part.watch, loss_fn, probe=probes[part.learner][part.name], due=due)
         return loss_fn
+
+
+def each_observer(plan: Plan, only: tuple[str, ...], method: str, old: Statistics, weights: jax.Array) -> Statistics:
+    new: Statistics = {learner: {} for learner in old}
+    for part in observers(plan, only):
+        new[part.learner][part.name] = getattr(part, method)(old[part.learner][part.name], weights)
+    return new
+
+
+def _check_rows(reported: Reported, batch: PyTree) -> None:
+    sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if getattr(x, "ndim", 0)})
+    for name in (name for name, mode in reported.modes if mode == "rows" and sizes):
+        for array in jax.tree.leaves(reported.aux[name]):
+            if len(array) not in sizes:
+                raise ConfigError(
+                    f"reduce: '{name}' has {len(array)} rows, but the batch that the loss got has {listing(sizes)}. "
+                    "Put the axis of the examples first."
+                )
 
 
 def _gradient_if(

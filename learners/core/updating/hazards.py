@@ -6,10 +6,12 @@ The check holds a learner's new weights and state beside the old ones, which the
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 
 from learners.config import ranges, registry
-from learners.config.calls import Chain, Stage
+from learners.config.calls import Chain, Clock, Input, Scalar, Stage, find_inputs, value_at
+from learners.core.numerics import Condition
 from learners.core.parts import parts_of, scales
 from learners.core.plan import Plan
 from learners.core.planning import blueprint
@@ -45,16 +47,36 @@ def _is_unsafe(stage: Stage) -> bool:
 
 
 def _may_diverge(chain: Chain, rate_scale: float) -> bool:
-    """A registered schedule is taken to give an ordinary rate."""
-    gain = 1.0
-    for stage in chain.walk():
+    """A registered schedule is taken to give an ordinary rate. So is an input, which is checked on each step."""
+    gain, stages = 1.0, list(chain.walk())
+    for index, stage in enumerate(stages):
         if stage.has_state and gain > 1:  # the stage may square what an earlier one has enlarged
+            return True
+        if isinstance(ranges.gain(stage), Input) and any(later.has_state for later in stages[index + 1 :]):
+            return True
+        if stage.name == "add_decayed_weights" and isinstance(stage.weight_decay, Input):  # its sign is not known
             return True
         gain *= ranges.largest(ranges.gain(stage), 1e-3 if ranges.gain(stage) else 1)
     decay = math.fsum(ranges.largest(stage.weight_decay, 0) for stage in chain.walk())
     rate = gain * rate_scale
     # A decay that overshoots, or that has the wrong sign, multiplies the weights on every step.
     return rate > _LARGEST_RATE or decay * rate > 1 or decay > 1 or any(ranges.growing_decays(chain))
+
+
+def inputs_are_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
+    """`_may_diverge` for this step's values, in a learner whose results are not checked."""
+    config, chain = plan.config, plan.config.learners[learner].optimizer
+    if needs_check(plan, learner) or not any(find_inputs((chain, config.lr_scales))):
+        return True
+
+    def size(value: Scalar | None, default: float) -> jax.Array:
+        return jnp.abs(default if value is None else value_at(value, clock))
+
+    scaled = {leaf.scales: leaf for leaf in plan.owned[learner]}.values()
+    scale = jnp.max(jnp.array([jnp.max(scales.factor(config, leaf, lambda x: size(x, 1))) for leaf in scaled]))
+    rate = scale * math.prod(size(ranges.gain(stage), 1) for stage in chain.walk())
+    # Up to 2, a decay that overshoots still shrinks the weights.
+    return (rate <= _LARGEST_RATE) & (rate * sum(size(stage.weight_decay, 0) for stage in chain.walk()) <= 2)
 
 
 def _is_stored_in_float16(plan: Plan, learner: str) -> bool:

@@ -2,17 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from learners.core.plan import Flat, PyTree
-from learners.errors import ConfigError
+from learners.core.updating.reductions import Reduction
+from learners.errors import ConfigError, suggest
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """What a loss function returns when a bare scalar is not enough.
@@ -22,13 +23,26 @@ class Loss:
         weight: how much that mean covers, such as its number of tokens. Microbatches are averaged by it,
             and one of weight 0 contributes nothing.
         state_updates: new values for some variables, such as the `mutated` collections of Linen's `apply`.
-        metrics: scalars to report, averaged like the value.
+        metrics: scalars to report.
+        aux: arrays of any shape. They come back as `metrics["aux"]`, and go to `after_update`.
+        reduce: for the name of a metric or of an entry of `aux`, how it is combined over microbatches and replicas:
+            "mean" (by weight, the default), "sum", "max", "min", or "rows" (one for each row of the batch, in order).
     """
 
     value: ArrayLike
     weight: ArrayLike = 1.0
     state_updates: PyTree = None
     metrics: Mapping[str, ArrayLike] = dataclasses.field(default_factory=dict)
+    aux: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
+    reduce: Mapping[str, Reduction] = dataclasses.field(default_factory=dict)
+
+
+_ARRAY_FIELDS = ("value", "weight", "state_updates", "metrics", "aux")
+jax.tree_util.register_pytree_with_keys(
+    Loss,
+    lambda loss: ([(GetAttrKey(name), getattr(loss, name)) for name in _ARRAY_FIELDS], tuple(loss.reduce.items())),
+    lambda reduce, children: Loss(*children, reduce=dict(reduce)),  # type: ignore[misc]
+)
 
 
 def as_loss(result: Loss | ArrayLike) -> Loss:
@@ -42,8 +56,31 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
         raise ConfigError("The learner already reports loss. Rename your own metric.")
     for name, value in {"value": loss.value, "weight": loss.weight, **loss.metrics}.items():
         if isinstance(value, Mapping) or jnp.shape(value) != ():
-            raise ConfigError(f"The loss's `{name}` must be a scalar. Take its mean or its sum.")
+            raise ConfigError(f"The loss's `{name}` must be a scalar. Take its mean or its sum, or pass it in `aux`.")
+    _check_aux(loss)
     return loss
+
+
+def _check_aux(loss: Loss) -> None:
+    for field in ("aux", "reduce"):
+        if not isinstance(getattr(loss, field), Mapping):
+            raise ConfigError(
+                f"The loss's `{field}` must be a dict by name, not {type(getattr(loss, field)).__name__}."
+            )
+    if loss.aux and "aux" in loss.metrics:
+        raise ConfigError("The loss's `aux` comes back as metrics['aux']. Rename your metric of that name.")
+    if "loss" in loss.reduce:
+        raise ConfigError("reduce: `loss` is always the mean by weight. Report a copy of it under another name.")
+    for name, mode in loss.reduce.items():
+        if name not in loss.aux and name not in loss.metrics:
+            known = [*loss.metrics, *loss.aux]
+            raise ConfigError(
+                f"reduce: the loss has no metric or entry of `aux` named '{name}'. {suggest(name, known)}"
+            )
+        if mode not in get_args(Reduction):
+            raise ConfigError(f"reduce: there is no reduction {mode!r}. {suggest(mode, get_args(Reduction))}")
+        if mode == "rows" and (name in loss.metrics or not all(map(jnp.ndim, jax.tree.leaves(loss.aux[name])))):
+            raise ConfigError(f"reduce: '{name}' is a scalar, so it has no rows. Pass an array in `aux`.")
 
 
 Statistics = dict[str, dict[str, PyTree]]
@@ -56,6 +93,11 @@ class UpdateInputs(NamedTuple):
     state_updates: Flat
     """By leaf."""
     statistics: Statistics
+    hyperparameters: dict[str, jax.Array]
+    """The value of each of the config's `inputs`."""
+    aux: dict[str, PyTree]
+    loss_scale: jax.Array | None = None
+    """The one that the gradients were taken under. They are unscaled already."""
     always_finite: jax.Array | None = None
     """False if an earlier microbatch wrote a NaN that a later one covered up."""
     has_weight: jax.Array | None = None

@@ -7,13 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
+from learners.config.calls import default_clock
 from learners.core import paths
-from learners.core.numerics import counter
 from learners.core.parts import chain
 from learners.core.plan import Flat, Plan, PyTree
-from learners.errors import ConfigError, nearest
+from learners.core.updating import replicas
+from learners.errors import ConfigError, nearest, suggest
 
 Static = tuple[tuple[str, Any], ...]
 
@@ -26,6 +30,26 @@ def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:
         if any(callable(leaf) or isinstance(leaf, str) for leaf in jax.tree.leaves(value))
     }
     return tuple(static.items()), {name: value for name, value in keywords.items() if name not in static}
+
+
+def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replicas.Axes) -> dict[str, jax.Array]:
+    """The value of each of the config's inputs. Replicas take their mean, so that they stay alike."""
+    defaults = plan.config.inputs
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"`inputs` must map names to numbers; got a {type(given).__name__}.")
+    for name, value in (given or {}).items():
+        if name not in defaults:
+            raise ConfigError(f"{plan.config.source}: `inputs` declares no '{name}'. {suggest(name, defaults)}")
+        if not isinstance(value, jax.Array | np.ndarray | np.number | int | float) or jnp.ndim(value):
+            raise ConfigError(f"The input '{name}' must be one number. For a sweep, map the step with `jax.vmap`.")
+    values = replicas.mean({name: jnp.asarray(value, jnp.float32) for name, value in (given or {}).items()}, axes)
+    return {name: values[name] if name in values else jnp.float32(default) for name, default in defaults.items()}
+
+
+def may_take_inputs(plan: Plan) -> bool:
+    """Whether a keyword `inputs` is an optimizer's, as it was in the first release."""
+    stages = (stage for name in plan.owned for stage in plan.config.learners[name].optimizer.stages)
+    return not plan.config.inputs and not all(stage.built_in for stage in stages)
 
 
 def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], may_be_chained: bool) -> None:
@@ -53,14 +77,17 @@ def _refuse_if_surely_wrong(plan: Plan, name: str, collections: set[str]) -> Non
     arguments = {argument for stage in stages for argument in inspect.signature(stage.factory).parameters}
     if name in {"lr", "learning_rate", *arguments}:
         raise TypeError(
-            f"Unexpected keyword '{name}'. Hyperparameters come from the config: give it a schedule there, or go on "
-            "with a learner that has another value."
+            f"Unexpected keyword '{name}'. Hyperparameters come from the config: give it a schedule there, or write "
+            "{input: NAME} and pass `inputs={NAME: value}`."
         )
     collection = nearest(name, {"batch_stats", *collections}, cutoff=0.8)
     if collection:
         raise TypeError(f"Unexpected keyword '{name}'. Did you mean state_updates={{'{collection}': ...}}?")
-    if nearest(name, ["axis_name"], cutoff=0.85):
-        raise TypeError(f"Unexpected keyword '{name}'. Did you mean 'axis_name'?")
+    if name in plan.config.inputs:
+        raise TypeError(f"Unexpected keyword '{name}'. Pass it as inputs={{'{name}': ...}}.")
+    meant = nearest(name, ["axis_name", "inputs", "after_update"], cutoff=0.85)
+    if meant:
+        raise TypeError(f"Unexpected keyword '{name}'." + (f" Did you mean '{meant}'?" if meant != name else ""))
 
 
 def _used(plan: Plan, keywords: Mapping[str, Any]) -> frozenset[str]:
@@ -82,7 +109,8 @@ def _used_by(
     """An optax chain takes any keyword, so its signature does not tell. Its jaxpr does, for those that are arrays."""
 
     def update(traced: dict[str, PyTree], weights: Flat) -> PyTree:
-        tx, tree = chain.build(plan, learner, counter(), traced | dict(static)), paths.masked(plan, weights)
+        tx = chain.build(plan, learner, default_clock(plan.config.inputs), traced | dict(static))
+        tree = paths.masked(plan, weights)
         return tx.update(tree, tx.init(tree), tree)
 
     traced = jax.tree.unflatten(structure, types)

@@ -2,20 +2,22 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from learners.config.calls import Clock
 from learners.core.numerics import norm
-from learners.core.parts import parts_of
+from learners.core.parts import loss_scale, parts_of
 from learners.core.parts.base import Metric, Part
 from learners.core.placing import runs
-from learners.core.plan import Flat, Key, Leaf, Plan
+from learners.core.plan import Flat, Key, Leaf, Plan, PyTree
 from learners.core.state import STORED_FIELDS, State
 from learners.core.updating.sublearner import state_of
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, Any]
+"""Scalars, and under `aux` the loss function's arrays."""
 DERIVED = ("skip_reason", "total_skips")
 """These came after the first release. So a TrainState has no room for them, and a loss function may use their names."""
 
@@ -31,6 +33,7 @@ class Observed(NamedTuple):
     grads: Flat
     changes: Flat
     leaves: Flat
+    inputs: dict[str, jax.Array]
     layer_norms: dict[tuple[str, Key], tuple[jax.Array, ...]]
     """Filled on first use, so that one reduction serves all layers of a run."""
 
@@ -43,6 +46,11 @@ def names(plan: Plan) -> list[str]:
     return [name for name, _ in _readings(plan)]
 
 
+def take_aux(metrics: Metrics) -> dict[str, PyTree]:
+    """Removes `aux` from the metrics, unless that is a scalar of the loss function's."""
+    return metrics.pop("aux") if isinstance(metrics.get("aux"), dict) else {}
+
+
 def compute(plan: Plan, step: Observed) -> Metrics:
     derived = {"skip_reason": step.skip_reason, "total_skips": step.after.step - step.after.applied}
     return {name: read(step) for name, read in _readings(plan)} | derived
@@ -52,6 +60,10 @@ def _readings(plan: Plan) -> Iterator[tuple[str, Reading]]:
     yield "grad_norm", lambda step: step.total_norm
     yield "skipped", lambda step: jnp.int32(step.skip_reason != 0)
     yield "consecutive_skips", lambda step: step.after.consecutive_skips
+    for name in sorted(plan.config.inputs):
+        yield f"inputs/{name}", functools.partial(_input, name)
+    if plan.config.loss_scale is not None:
+        yield "loss_scale", lambda step: jnp.asarray(loss_scale.current(plan.config, step.after, step.norms))
     for learner in plan.owned:
         for name, read in _of_learner(plan, learner):
             yield f"{learner}/{name}", read
@@ -84,7 +96,12 @@ def _stored_position(part: Part) -> int:
 
 
 def _of_part(part: Part, metric: Metric, step: Observed) -> jax.Array:
-    return metric(state_of(part, step.after.learners[part.learner]), step.before.learners[part.learner].clock)
+    clock = Clock(step.before.learners[part.learner].clock, step.inputs)
+    return metric(state_of(part, step.after.learners[part.learner]), clock)
+
+
+def _input(name: str, step: Observed) -> jax.Array:
+    return step.inputs[name]
 
 
 def _values(plan: Plan, source: str, leaves: Sequence[Leaf], step: Observed) -> list[jax.Array]:

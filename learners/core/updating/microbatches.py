@@ -11,13 +11,13 @@ from jax.typing import ArrayLike
 
 from learners.core import varying
 from learners.core.numerics import finite_where_changed, when, widen
-from learners.core.parts import observers
 from learners.core.placing import arrays, runs, specs
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan, PyTree
-from learners.core.updating import gradients, replicas
+from learners.core.updating import gradients, reductions, replicas
 from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Statistics, UpdateInputs
 from learners.core.updating.metrics import Metrics
+from learners.core.updating.reductions import Reported
 from learners.errors import ConfigError, listing
 
 
@@ -40,8 +40,8 @@ def measure(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | No
     else:
         found = backward.run(leaves, batch, key)
         has_weight = None if gradients.is_known_to_count(found.weight) else jnp.asarray(found.weight) != 0
-        inputs = UpdateInputs(found.grads, found.state_updates, found.statistics, None, has_weight)
-        metrics = found.metrics
+        inputs = _inputs(backward, found.grads, found.state_updates, found.statistics, found.reported)
+        inputs, metrics = inputs._replace(has_weight=has_weight), found.reported.metrics
     if not axes:
         return inputs, metrics
     # One exchange for the whole step, and none if nothing was computed.
@@ -49,6 +49,12 @@ def measure(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | No
     zeros = jax.tree.map(lambda x: widen(jnp.zeros(x.shape, x.dtype)), own)
     grads, statistics = when(backward.is_needed, lambda _: replicas.mean(own, axes), zeros)
     return inputs._replace(grads=grads, statistics=statistics), metrics
+
+
+def _inputs(
+    backward: Backward, grads: Flat, state_updates: Flat, statistics: Statistics, reported: Reported
+) -> UpdateInputs:
+    return UpdateInputs(grads, state_updates, statistics, backward.hyperparameters, reported.aux, backward.scale)
 
 
 def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[UpdateInputs, Metrics]:
@@ -79,15 +85,11 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
         grads = arrays.like_state(plan, runs.take(plan, found.grads, running.grads))
         grads = {name: add(total, weight * widen(grads[name])) for name, total in running.grads.items()}
         statistics = jax.tree.map(
-            add, running.statistics, _each_observer(plan, only, "weigh", found.statistics, weight)
+            add, running.statistics, gradients.each_observer(plan, only, "weigh", found.statistics, weight)
         )
         is_finite = finite_where_changed(found.state_updates, runs.take(plan, leaves, found.state_updates))
-        metrics = {name: add(0.0, weight * value) for name, value in found.metrics.items()}
-        return varying.like(_Running(threaded, peaks, grads, statistics), running), (
-            weight,
-            is_finite | ~counts,
-            metrics,
-        )
+        running = varying.like(_Running(threaded, peaks, grads, statistics), running)
+        return running, (weight, is_finite | ~counts, found.reported)
 
     # Which leaves the loss writes is known only once it is traced. `scan` drops those that it leaves alone.
     writable = [leaf.key for leaf in plan.leaves if leaf.takes_state_updates and leaf.collection != FP8]
@@ -102,24 +104,17 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
     if varying.is_tracked():
         first = jax.tree.map(lambda x: x[0], inputs)
         start = varying.settle(lambda running: microbatch(running, first)[0], start)
-    end, (weights, is_finite, metrics) = jax.lax.scan(microbatch, start, inputs)
+    end, (weights, is_finite, reported) = jax.lax.scan(microbatch, start, inputs)
 
-    total = jnp.sum(weights)
-    result = UpdateInputs(
+    total, reported = jnp.sum(weights), reductions.over_microbatches(reported, weights)
+    result = _inputs(
+        backward,
         grads={name: grad / total for name, grad in end.grads.items()},
         state_updates=runs.take(plan, end.leaves | end.peaks, sorted(written)),
-        statistics=_each_observer(plan, only, "normalize", end.statistics, weights),
-        always_finite=jnp.all(is_finite),
-        has_weight=total != 0,
+        statistics=gradients.each_observer(plan, only, "normalize", end.statistics, weights),
+        reported=reported,
     )
-    return result, {name: jnp.sum(values) / total for name, values in metrics.items()}
-
-
-def _each_observer(plan: Plan, only: tuple[str, ...], method: str, old: Statistics, weights: jax.Array) -> Statistics:
-    new: Statistics = {learner: {} for learner in old}
-    for part in observers(plan, only):
-        new[part.learner][part.name] = getattr(part, method)(old[part.learner][part.name], weights)
-    return new
+    return result._replace(always_finite=jnp.all(is_finite), has_weight=total != 0), reported.metrics
 
 
 def _warn_of_unequal_rows(plan: Plan, batch: PyTree) -> None:

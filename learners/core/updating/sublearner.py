@@ -71,9 +71,14 @@ def after_verdict(plan: Plan, name: str, context: Context, state: SubState) -> S
 def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat, check: bool) -> Result:
     precise = arrays.fetch(precise_weights(plan, name, state))
     weights = arrays.like_state(plan, {key: widen(value) for key, value in (leaves | precise).items()})
-    update = Update(context, weights, {key: widen(grads[key]) for key in weights})
-
     parts = parts_of(plan, name)
+
+    def project(weights: Flat) -> Flat:
+        for part in parts:
+            weights = part.project(weights, context.clock)
+        return weights
+
+    update = Update(context, weights, {key: widen(grads[key]) for key in weights}, project)
     loaded = {part.name: arrays.fetch(state_of(part, state)) for part in parts if not part.fetches_own_state}
     new = {}
     for part in parts:

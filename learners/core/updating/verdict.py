@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import jax
 import jax.numpy as jnp
 
-from learners.config.calls import find_schedules, value_at
+from learners.config.calls import Clock, Input, Varying, find_varying, value_at
 from learners.core.numerics import Condition, all_of, any_of, finite, finite_where_changed, negate
 from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Context
@@ -13,7 +13,7 @@ from learners.core.placing.runs import take
 from learners.core.plan import Flat, Plan
 from learners.core.reasons import SkipReason
 from learners.core.state import State
-from learners.core.updating import sublearner
+from learners.core.updating import hazards, sublearner
 from learners.core.updating.inputs import UpdateInputs
 
 Check = tuple[SkipReason, Condition]
@@ -47,45 +47,62 @@ def check_inputs(
     skip = plan.config.skip
     if inputs.has_weight is not None:
         yield SkipReason.EMPTY_BATCH, inputs.has_weight
+    if skip.nonfinite or inputs.loss_scale is not None:
+        yield SkipReason.GRADIENT, gradients_are_finite(inputs, total_norm)
     if skip.nonfinite:
-        yield SkipReason.GRADIENT, all_of(jnp.isfinite(total_norm), finite(inputs.statistics))
-        written = inputs.state_updates
-        yield SkipReason.STATE_UPDATE, finite_where_changed(written, take(plan, leaves, written))
-        yield SkipReason.STATE_UPDATE, averages.can_hold(plan, written)
+        yield from check_writes(plan, inputs.state_updates, leaves)
         if inputs.always_finite is not None:
             yield SkipReason.STATE_UPDATE, inputs.always_finite
         for name, context in contexts.items():
             if any(stage.traits.needs_loss is not False for stage in plan.config.learners[name].optimizer.walk()):
                 yield SkipReason.LOSS, finite(context.keywords.get("value"))
-        yield SkipReason.HYPERPARAMETER, all_of(*_hyperparameters(plan, state, running))
+        yield SkipReason.HYPERPARAMETER, all_of(*_hyperparameters(plan, state, inputs.hyperparameters, running))
     if skip.max_norm is not None:
-        yield SkipReason.NORM, total_norm <= value_at(skip.max_norm, state.applied)
+        yield SkipReason.NORM, total_norm <= value_at(skip.max_norm, Clock(state.applied, inputs.hyperparameters))
     for name, context in contexts.items():
         for part in parts_of(plan, name):
             yield from part.checks(sublearner.state_of(part, state.learners[name]), context)
 
 
-def _hyperparameters(plan: Plan, state: State, running: dict[str, Condition]) -> Iterator[Condition]:
-    """Whether the schedules that this step reads have finite values. A config without any costs nothing."""
+def gradients_are_finite(inputs: UpdateInputs, total_norm: jax.Array) -> Condition:
+    return all_of(jnp.isfinite(total_norm), finite(inputs.statistics))
+
+
+def check_writes(plan: Plan, written: Flat, leaves: Flat) -> Iterator[Check]:
+    yield SkipReason.STATE_UPDATE, finite_where_changed(written, take(plan, leaves, written))
+    yield SkipReason.STATE_UPDATE, averages.can_hold(plan, written)
+
+
+def _hyperparameters(
+    plan: Plan, state: State, inputs: Mapping[str, jax.Array], running: dict[str, Condition]
+) -> Iterator[Condition]:
+    """Whether the inputs, and the schedules that this step reads, are usable. A config without any costs nothing."""
     config = plan.config
-    yield _finite_schedules(
-        {"clip_global_norm": config.clip_global_norm, "max_norm": config.skip.max_norm}, state.applied
-    )
+    yield finite(inputs)
+    shared = {"clip_global_norm": config.clip_global_norm, "max_norm": config.skip.max_norm}
+    yield _usable(shared, Clock(state.applied, inputs))
     for name, runs in running.items():
-        scales = sorted({index for leaf in plan.owned[name] for index, _ in leaf.scales})
-        sections = config.learners[name], config.skip.spike, *(config.lr_scales[index] for index in scales)
-        yield _if(runs, _finite_schedules(sections, state.learners[name].clock))
+        sections = config.learners[name], *(part.hyperparameters() for part in parts_of(plan, name))
+        clock = Clock(state.learners[name].clock, inputs)
+        yield _if(runs, all_of(_usable(sections, clock), hazards.inputs_are_moderate(plan, name, clock)))
     for name, average in state.averages.items():
-        yield _if(averages.ticks(plan, name, running), _finite_schedules(config.averages[name], average.clock))
+        yield _if(averages.ticks(plan, name, running), _usable(config.averages[name], Clock(average.clock, inputs)))
 
 
 def _if(premise: Condition, conclusion: Condition) -> Condition:
     return conclusion is True or any_of(negate(premise), conclusion)
 
 
-def _finite_schedules(section: object, clock: jax.Array) -> Condition:
-    values = [(place, value_at(schedule, clock)) for place, schedule in find_schedules(section)]
-    return all_of(*(value > -jnp.inf if place.endswith(_LIMITS) else jnp.isfinite(value) for place, value in values))
+def _usable(section: object, clock: Clock) -> Condition:
+    conditions: list[Condition] = []
+    for place, hyperparameter in find_varying(section):
+        value = hyperparameter.at(clock)
+        conditions.append(value > -jnp.inf if place.endswith(_LIMITS) else jnp.isfinite(value))
+        if isinstance(hyperparameter, Input):
+            # A schedule may start at 0 where a number may not, and a skip would hold its clock there for good.
+            is_scheduled_zero = isinstance(hyperparameter.times, Varying) and hyperparameter.times.at(clock) == 0
+            conditions.append(any_of(hyperparameter.bounds.hold(value), is_scheduled_zero))
+    return all_of(*conditions)
 
 
 def excuses(plan: Plan, name: str, context: Context) -> Condition:

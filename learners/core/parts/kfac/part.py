@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.config import schema
-from learners.config.calls import value_at
+from learners.config.calls import Clock, value_at
 from learners.core.parts.base import Metric, Observer, Update, by_key
 from learners.core.parts.kfac import factors, taps
 from learners.core.parts.kfac.factors import KfacState, Moments
@@ -96,7 +96,7 @@ class Kfac(Observer):
     def probe(self) -> Statistics:
         return {path: factors.no_moments(*sizes) for path, sizes in self.factor_sizes.items()}
 
-    def due(self, state: KfacState, clock: jax.Array) -> jax.Array:
+    def due(self, state: KfacState, clock: Clock) -> jax.Array:
         return factors.is_due(state.factor_age, self._settings_at(clock).factor_period)
 
     def watch(self, loss: Callable[[Flat], T], weights: Flat, probe: Statistics, due: jax.Array) -> T:
@@ -137,7 +137,7 @@ class Kfac(Observer):
             "inverse_period": lambda _, clock: self._settings_at(clock).inverse_period,
         }
 
-    def _settings_at(self, clock: jax.Array) -> factors.Settings:
+    def _settings_at(self, clock: Clock) -> factors.Settings:
         def period(value: ArrayLike) -> jax.Array:
             # 100 * 0.1 may come out as 9.999999 in float32, which should not be truncated to 9.
             return jnp.maximum(jnp.int32(value * (1 + 4e-7)), 1)

@@ -1,0 +1,74 @@
+"""`reset`: starts some of the state afresh, and copies an average into the live weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from learners.config import values
+from learners.config.selector import Selector
+from learners.core.hints import misses
+from learners.core.plan import Plan
+from learners.core.planning import blueprint
+from learners.core.updating import resets
+from learners.errors import ConfigError, listing, suggest
+from learners.variables import shardings
+from learners.variables.binding import Binding
+from learners.variables.containers import Variables
+from learners.variables.state import LearnerState, arrays_of, with_arrays
+
+Selection = str | Mapping[str, Any] | None
+
+
+def reset(
+    view: Variables, state: LearnerState, names: Sequence[str], select: Selection, weights_from: str | None
+) -> tuple[Variables, LearnerState]:
+    plan, config, selector = state.plan, state.plan.config, _read(select)
+    for name in names:
+        if name not in config.learners and name not in config.averages:
+            known = [*config.learners, *config.averages]
+            raise ConfigError(f"There is no learner '{name}', and no such average. {suggest(name, known)}")
+    if weights_from is not None and weights_from not in config.averages:
+        raise ConfigError(
+            f"weights_from: there is no average '{weights_from}'. {suggest(weights_from, config.averages)}"
+        )
+    learners = tuple(name for name in plan.owned if name in names)
+    averages = tuple(name for name in plan.averaged if name in names and name not in config.learners)
+    if select is not None:
+        _check(plan.unrolled, learners, (*averages, *([weights_from] if weights_from else [])), selector)
+
+    if weights_from is not None:
+        leaves, arrays = resets.take_average(plan, weights_from, selector, plan.moving(view.leaves), arrays_of(state))
+        view, state = Variables(view.rebuild(leaves)), with_arrays(state, arrays)
+    wanted = tuple(resets.entries_to_reset(plan, learners, averages, selector))
+    binding = Binding(view, plan, shardings.find(view)[0] if plan.layout else None).with_copying_averages()
+    entries, new = blueprint.of(plan).entries, jax.tree.leaves(state)
+    for index, fresh in zip(wanted, binding.first_values(wanted), strict=True):
+        key = entries[index].slot.leaf
+        whole = key is None or all(resets.picked(plan.by_key[key], selector))
+        new[index] = fresh if key is None or whole else resets.select(plan.by_key[key], selector, fresh, new[index])
+    return view, with_arrays(state, blueprint.of(plan).assemble(new))
+
+
+def _read(select: Selection) -> Selector:
+    try:
+        return Selector.model_validate(
+            {"match": select} if isinstance(select, str) else {} if select is None else select
+        )
+    except ValueError as error:
+        problems = (": ".join(map(str, ("select", *place, text))) for place, text in values.located(error))
+        raise ConfigError(listing(problems, separator="\n")) from None
+
+
+def _check(twin: Plan, learners: Sequence[str], averages: Sequence[str], selector: Selector) -> None:
+    leaves = [leaf for name in learners for leaf in twin.owned[name]]
+    leaves += [leaf for name in averages for leaf in twin.averaged[name]]
+    if not selector.optional and not any(leaf.fits(selector) for leaf in leaves):
+        raise ConfigError(f"select: {misses(selector, leaves, f'leaf of {listing([*learners, *averages])}')}")
+    for name in learners:
+        stages = (x for x in twin.config.learners[name].optimizer.walk() if x.traits.couples_leaves and x.has_state)
+        coupled = next(stages, None)
+        if coupled and len({leaf.fits(selector) for leaf in twin.owned[name]}) > 1:
+            raise ConfigError(
+                f"select: {coupled.name} couples its leaves, so learner '{name}' is reset only as a whole."
+            )

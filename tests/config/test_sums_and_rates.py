@@ -1,0 +1,118 @@
+"""Arithmetic in a config, the schedules `wsd` and `rsqrt`, and independent weight decay."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import learners
+from learners.config import registry
+from tests.helpers import ADAM, SGD, assert_close, params, random_tree, run, run_optax, single
+
+VARS = {"lr": 0.01, "width": 512, "ratio": "${vars.width} / 256", "alias": "${vars.ratio}", "minus": -2}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("${vars.lr} / ${vars.width}", 0.01 / 512),
+        ("${vars.lr} / ${vars.ratio}", 0.005),
+        ("1 / ${vars.alias} ** 2", 0.25),
+        ("${vars.minus} ** 2", 4),
+        ("(1 - 1e-1) * 1_000 + -1", 899),
+    ],
+)
+def test_sums(text, value):
+    learner = single(SGD | {"learning_rate": text}, vars=VARS)
+    assert learner.config.learners["main"].optimizer.rate == pytest.approx(value)
+    assert learners.load_config(learner.config.to_dict()) == learner.config
+
+
+def test_sums_serve_durations_and_overrides_and_leave_text_alone():
+    words = {"low": 0, "high": 7, "range": "${vars.low}-${vars.high}", "title": "run - ${vars.high}"}
+    raw = {"vars": VARS | words, "total_steps": "${vars.width} * 2", "rules": [{"match": "${vars.low}/${vars.high}"}]}
+    config = learners.load_config(raw | {"skip": {"spike": {"patience": "100 / ${vars.ratio}%"}}}, ["vars.width=1024"])
+    assert (config.total_steps, config.skip.spike.patience, config.rules[0].match) == (2048, 512, "0/7")
+    assert (config.vars["range"], config.vars["title"]) == ("0-7", "run - 7")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 / (${vars.ratio} - 2)", "division by zero"),
+        ("9 ** 9 ** 9 ** 9", "cannot work out"),
+        ("(0 - 1) ** 0.5", "cannot work out"),
+        ("1 + ()", "A sum has numbers"),
+        ("(" * 500 + "1 + 1" + ")" * 500, "A sum has numbers"),
+        ("${vars.lr}/${vars.width}", "put spaces around each operator"),
+        ("abs(1) + 1", "expected a number"),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_sum_is_refused(text, message):
+    with pytest.raises(learners.ConfigError, match=f"learning_rate: .*{message}"):
+        single(SGD | {"learning_rate": text}, vars=VARS)
+
+
+def rates(schedule, steps):
+    learner, variables = single(SGD | {"learning_rate": schedule}), params(w=0)
+    state, found = learner.init(variables), []
+    for _ in range(steps):
+        variables, state, metrics = learner.update(variables, state, {"w": 1.0})
+        found.append(metrics["main/learning_rate"])
+    return np.array(found)
+
+
+@pytest.mark.parametrize(
+    ("shape", "falling"),
+    [("linear", [0.75, 0.5, 0.25]), ("cosine", [0.853553, 0.5, 0.146447]), ("sqrt", [0.5, 0.292893, 0.133975])],
+)
+def test_wsd(shape, falling):
+    schedule = {"name": "wsd", "peak_value": 3, "end_value": 1, "warmup_steps": 2, "stable_steps": 1, "decay_steps": 4}
+    assert_close(rates(schedule | {"shape": shape}, 9), np.array([0, 1.5, 3, 3, *(1 + 2 * np.array(falling)), 1, 1]))
+
+
+def test_rsqrt():
+    n = np.arange(8)
+    assert_close(rates({"name": "rsqrt", "peak_value": 2}, 8), 2 / np.sqrt(n + 1))
+    noam = 2 * np.minimum(n / 3, np.sqrt(3 / np.maximum(n, 1)))
+    assert_close(rates({"name": "rsqrt", "peak_value": 2, "warmup_steps": 3}, 8), noam)
+    assert_close(rates({"name": "rsqrt", "peak_value": 2, "timescale_steps": 4}, 8), 2 / np.sqrt(1 + n / 4))
+
+
+def test_a_program_keeps_the_wsd_that_it_has_registered(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_registered_traits", {})
+    learners.register("wsd", lambda level: lambda count: jnp.float32(level))
+    assert rates({"name": "wsd", "level": 0.5}, 1) == [0.5]
+
+
+@pytest.mark.parametrize("as_input", [False, True])
+def test_independent_decay_is_adamws_over_the_peak_rate(as_input):
+    schedule = {"name": "warmup_cosine_decay_schedule", "init_value": 0, "warmup_steps": 2, "decay_steps": 6}
+    rate = {"input": "lr", "times": schedule | {"peak_value": 2}} if as_input else schedule | {"peak_value": 0.02}
+    own, tree = {"independent_decay": {"match": "a", "rate": 0.1}}, random_tree(a=(3,), b=(3,))
+    learner = single(ADAM | {"learning_rate": rate}, own, inputs={"lr": 0.01} if as_input else {})
+    schedule = optax.warmup_cosine_decay_schedule(0, 0.02, 2, 6)
+    tx = optax.adamw(schedule, weight_decay=0.1 / 0.02, mask={"a": True, "b": False})
+    assert_close(run(learner, {"params": tree}, 5)[0]["params"], run_optax(tx, tree, 5)[0])
+    assert learners.load_config(learner.config.to_dict()) == learner.config
+
+
+def test_independent_decay_takes_a_bare_number_and_ignores_the_scales():
+    learner = single(SGD | {"learning_rate": 0}, {"independent_decay": 0.5}, lr_scales=[{"scale": 0.1}])
+    assert run(learner, params(w=8), 2)[0]["params"]["w"] == 2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "decay", "message"),
+    [
+        (SGD, 2, r"rate: must lie in \[0, 1\]"),
+        (SGD, {"match": "v", "rate": 0.1}, "'v' matches no leaf of this learner"),
+        ({"name": "schedule_free_sgd"}, 0.1, "keeps its own track"),
+        (SGD | {"learning_rate": {"name": "multi_step", "init_value": 1, "factor": 2, "milestones": [1]}}, 0.1, "peak"),
+    ],
+)
+def test_independent_decay_says_where_it_cannot_work(optimizer, decay, message):
+    with pytest.raises(learners.ConfigError, match=message):
+        single(optimizer, {"independent_decay": decay}).init(params(w=1))

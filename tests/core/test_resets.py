@@ -1,0 +1,90 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import learners
+from tests.helpers import ADAM, assert_identical, both_meshes, is_split_as, mesh_of, put, random_tree, run, single
+from tests.models import NnxNet, X, as_linen, nnx_loss
+from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
+
+TARGET = {"target": {"decay": 0.9}}
+VARIABLES = {"params": random_tree(body=(3,), head=(2,))}
+
+
+def test_a_plasticity_reset_reaches_the_target_network():
+    learner = single(ADAM, averages=TARGET)
+    variables, old = run(learner, VARIABLES, 3)
+    variables["params"]["head"] = jnp.ones(2)
+    new = jax.jit(lambda v, s: learner.reset(v, s, ["main", "target"], select="head"))(variables, old)
+    before, after = (state.learners["main"].optimizer[0][0] for state in (old, new))
+    assert_identical((after.count, after.mu), (before.count, before.mu | {"head": jnp.zeros(2)}))
+    copies = old.averages["target"].copies["params"] | {"head": jnp.ones(2)}
+    assert_identical(new.averages["target"], old.averages["target"]._replace(copies={"params": copies}))
+
+
+def test_an_average_starts_afresh_as_a_copy():
+    learner = single(averages={"swa": {"decay": {"name": "uniform_average"}, "init": "zeros"}})
+    variables, old = run(learner, VARIABLES, 3)
+    state = learner.reset(variables, old, "swa")
+    assert_identical(
+        (learner.eval_variables(variables, state, average="swa"), state.learners), (variables, old.learners)
+    )
+    variables, state = run(learner, variables, 1, state)
+    assert_identical(learner.eval_variables(variables, state, average="swa"), variables)
+
+
+def test_an_average_becomes_the_live_the_master_and_the_slow_weights():
+    learner = single(ADAM, {"master_weights": True, "lookahead": True, "offload": True}, averages=TARGET)
+    variables, old = run(learner, optax.tree.cast(VARIABLES, jnp.bfloat16), 3)
+    found, state = learner.reset(variables, old, (), weights_from="target")
+    assert_identical(found, learner.eval_variables(variables, old, average="target"))
+    own, copies = state.learners["main"], old.averages["target"].copies["params"]
+    assert_identical([own.master, own.slow, own.optimizer], [copies, copies, old.learners["main"].optimizer])
+    assert own.master["head"].sharding.memory_kind == "pinned_host"
+
+
+@both_meshes
+def test_single_layers_of_a_split_stack(kind):
+    learner = with_stacks(config(own={"offload": True}, rules=[FROZEN], averages=TARGET))
+    specs = {"params": {"layers": {"kernel": P(None, "x"), "scale": P()}, "head": P()}}
+    variables, old, _ = train(learner, put(stack_all(unrolled()), mesh_of(kind, x=2), specs), 2, axis=0)
+    found, state = learner.reset(
+        variables, old, "main", select={"match": "layers/2/.*", "ndim": 2}, weights_from="target"
+    )
+
+    expected = jax.tree.map(np.array, variables)
+    target = learner.eval_variables(variables, old, average="target")
+    expected["params"]["layers"]["kernel"][2] = np.asarray(target["params"]["layers"]["kernel"])[2]
+    assert_identical(found, expected)
+    before, after = (x.learners["main"].optimizer[0][0].mu["layers"]["{1..3}"]["kernel"] for x in (old, state))
+    assert np.array_equal(after, np.asarray(before) * np.float32([1, 0, 1])[:, None, None])
+    assert (is_split_as(after, P(None, "x")), after.sharding.memory_kind) == (True, "pinned_host")
+
+
+def test_an_nnx_model_takes_its_average_in_place():
+    model = NnxNet()
+    optimizer = learners.Optimizer(model, single(averages=TARGET))
+    optimizer.train_step(model, nnx_loss, X)
+    expected = as_linen(optimizer.eval_model(model, average="target"))
+    optimizer.reset(model, "main", weights_from="target")
+    assert_identical(as_linen(model), expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "keywords", "message"),
+    [
+        ("targte", {}, "Did you mean 'target'"),
+        ((), {"weights_from": "ema"}, "there is no average 'ema'"),
+        ("target", {"select": "hed"}, "'hed' matches no leaf of target"),
+        ("target", {"select": {"mach": "head"}}, "Did you mean 'match'"),
+        ("target", {"select": "("}, "not a valid regex"),
+        ("main", {"select": "head"}, "prodigy couples its leaves"),
+    ],
+)
+def test_mistakes_name_their_cause(names, keywords, message):
+    learner = single({"name": "prodigy"}, averages=TARGET)
+    with pytest.raises(learners.ConfigError, match=message):
+        learner.reset(VARIABLES, learner.init(VARIABLES), names, **keywords)
