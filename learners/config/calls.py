@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from learners.config import registry
 from learners.config.selector import Section, Selector
@@ -47,6 +48,10 @@ def default_clock(defaults: Mapping[str, float]) -> Clock:
 
 
 class Schedule(Invocation):
+    def __call__(self, count: ArrayLike) -> jax.Array:
+        """Like an optax schedule, for one that reads no input."""
+        return self.at(Clock(jnp.asarray(count), {}))
+
     def at(self, clock: Clock) -> jax.Array:
         def piece(value: Any) -> Any:  # one of `join_schedules`' own
             return (lambda step: value.at(clock._replace(step=step))) if isinstance(value, Varying) else value

@@ -47,6 +47,7 @@ def test_every_optimizer_survives_zeros_and_empty_and_scalar_leaves(name):
 LEVELS = {"value": 0.3, "init_value": 0.01, "peak_value": 0.1, "end_value": 1e-4, "decay_rate": 0.5, "power": 0.9}
 OTHERS = {
     "factor": 0.5,
+    "stable_steps": 3,
     "milestones": [3],
     "boundaries": [3],
     "schedules": [0.1, 0.01],
