@@ -23,10 +23,10 @@ from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError, listing, suggest
 from learners.reports.explain import explain
 from learners.reports.explanation import Explanation
-from learners.variables import replication, resetting
+from learners.variables import hooks, replication, resetting
 from learners.variables.binding import bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
-from learners.variables.hooks import AfterUpdate, FlatHook
+from learners.variables.hooks import AfterUpdate
 from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
 
@@ -327,6 +327,6 @@ def _run(
     if after_update is None:
         call, variables = composite.Call(only, static, as_optax), plan.moving(view.leaves)
     else:
-        hook = FlatHook(after_update, view.structure, tuple(view.leaves))
+        hook = hooks.flatten(after_update, view)
         call, variables = composite.Call(only, static, as_optax, hook), view.leaves
     return composite.update(plan, call, variables, arrays_of(state), inputs, traced)

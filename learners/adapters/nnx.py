@@ -110,8 +110,8 @@ def _warn_of_dropped(writes: Callable[[], Flat]) -> None:
     if changed:
         warnings.warn(
             f"The forward pass changes {listing(map(label, changed))} in place. That is dropped, because an optimizer "
-            "trains them. To keep weights clipped or normalised, use `constraints` or `after_update`. For a parameter "
-            "that the model maintains itself, say `update: state`.",
+            "trains them. To keep weights clipped or normalised, use `constraints`. For a parameter that "
+            "the model maintains itself, say `update: state`.",
             stacklevel=2,
         )
 

@@ -50,8 +50,7 @@ def _with_sums(plain: Any, bracketed: Any) -> Any:
         return {key: _with_sums(item, bracketed[key]) for key, item in plain.items()}
     if isinstance(plain, list):
         return list(map(_with_sums, plain, bracketed))
-    amount = re.sub(r"(?i)(%|epochs?|steps?)\s*$", "", bracketed) if isinstance(bracketed, str) else ""
-    return bracketed if arithmetic.is_sum(amount) else plain
+    return bracketed if isinstance(bracketed, str) and arithmetic.is_sum(bracketed) else plain
 
 
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:

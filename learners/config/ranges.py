@@ -35,9 +35,15 @@ def largest(value: Scalar | None, unknown: float) -> float:
     return unknown if bounds is None else max(map(abs, bounds))
 
 
-def schedule_in(value: Scalar | None) -> Schedule | None:
-    """What gives a hyperparameter its course over time."""
-    return schedule_in(value.times) if isinstance(value, Input) else value if isinstance(value, Schedule) else None
+def rate_schedules(chain: Chain) -> list[Schedule]:
+    """Those whose product gives the size of the updates its course over time."""
+    own = [schedule for stage in chain.stages if (schedule := _schedule_in(gain(stage)))]
+    nested = _schedule_in(chain.rate)
+    return own or ([nested] if nested else [])
+
+
+def _schedule_in(value: Scalar | None) -> Schedule | None:
+    return _schedule_in(value.times) if isinstance(value, Input) else value if isinstance(value, Schedule) else None
 
 
 def peak(schedule: Schedule) -> float:

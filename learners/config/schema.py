@@ -201,10 +201,10 @@ class Learner(Section):
         for key in ("lookahead", "independent_decay"):
             if tracker and getattr(self, key):
                 found.append((key, f"{tracker} keeps its own track of the weights, which {key} would break."))
-        schedule = ranges.schedule_in(self.optimizer.rate) if self.independent_decay else None
-        if schedule and not ranges.peak(schedule):
-            fix = "Use a built-in schedule that never rises above its `peak_value` or `init_value`."
-            found.append(("independent_decay", f"the arguments of {schedule.name} do not tell its peak. {fix}"))
+        for schedule in ranges.rate_schedules(self.optimizer) if self.independent_decay else ():
+            if not ranges.peak(schedule):
+                fix = "Use a built-in schedule that never rises above its `peak_value` or `init_value`."
+                found.append(("independent_decay", f"the arguments of {schedule.name} do not tell its peak. {fix}"))
         if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:
             found.append(
                 ("kfac", "`kl_clip` needs an optimizer with a `learning_rate`. Add one, or set `kl_clip: null`.")

@@ -72,7 +72,7 @@ def is_none(value: object) -> bool:
 
 
 def is_duration(value: object) -> bool:
-    return isinstance(value, str) and _DURATION.fullmatch(value.strip()) is not None
+    return isinstance(value, str) and (_DURATION.fullmatch(value.strip()) is not None or arithmetic.has_unit(value))
 
 
 def number(value: object) -> int | float:
@@ -170,17 +170,23 @@ class Scope:
 
     def steps(self, value: object, least: int = 0) -> int:
         """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""
-        match = _DURATION.fullmatch(value.strip()) if isinstance(value, str) else None
-        if match is None:
-            return integer(value, least)
-        unit = match["unit"].lower()
-        if unit.startswith("step"):
-            return integer(match["amount"], least)
-        key, divisor = ("total_steps", 100) if unit == "%" else ("steps_per_epoch", 1)
-        length = getattr(self, key)
-        if length is None:
-            raise ValueError(f"'{value}' needs `{key}` at the top of the config.")
-        steps = math.floor(Bounds(0, 2**31).check(number(match["amount"]) * length / divisor) + 0.5)
+        text = value.strip() if isinstance(value, str) else ""
+        match = _DURATION.fullmatch(text)
+        if arithmetic.is_sum(text):
+            exact = arithmetic.evaluate(text, lambda unit: self._length(unit, text) / (100 if unit == "%" else 1))
+        elif match and not match["unit"].lower().startswith("step"):
+            exact = number(match["amount"]) * self._length(match["unit"], text) / (100 if match["unit"] == "%" else 1)
+        else:
+            return integer(match["amount"] if match else value, least)
+        steps = math.floor(Bounds(0, 2**31).check(exact) + 0.5)
         if steps < least:
             raise ValueError(f"'{value}' rounds to {steps} steps, but this must be at least {least}.")
         return integer(steps)
+
+    def _length(self, unit: str, text: str) -> int:
+        """The steps of the whole run, of an epoch, or of a step."""
+        key = "total_steps" if unit == "%" else "steps_per_epoch"
+        length: int | None = 1 if unit.startswith("step") else getattr(self, key)
+        if length is None:
+            raise ValueError(f"'{text}' needs `{key}` at the top of the config.")
+        return length

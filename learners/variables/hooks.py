@@ -1,12 +1,14 @@
 """Turns a user's `after_update`, which works on variables, into a function of flat leaves."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
+from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from learners.core.plan import RNGS, Flat, Key, Plan, PyTree, by_collection
+from learners.variables import shardings
 from learners.variables.containers import Variables, read_state_updates
 
 AfterUpdate = Callable[[PyTree, dict[str, PyTree]], PyTree]
@@ -14,9 +16,9 @@ AfterUpdate = Callable[[PyTree, dict[str, PyTree]], PyTree]
 
 @dataclasses.dataclass(frozen=True)
 class FlatHook:
-    """It compares by value, so that an eager caller's update is compiled once."""
-
-    function: AfterUpdate
+    function: AfterUpdate = dataclasses.field(compare=False)
+    identity: Hashable
+    """Equal hooks share a trace of the update."""
     structure: PyTreeDef
     keys: tuple[Key, ...]
 
@@ -25,6 +27,21 @@ class FlatHook:
         returned = self.function(variables, aux)
         written: Flat = {}
         for tree in (variables, {} if returned is None else returned):  # the first for what it wrote in place
-            given = Variables(tree, "state updates of `after_update`").leaves
+            given = self._by_key(tree, is_nnx=isinstance(variables, nnx.State))
             written |= {key: x for key, x in given.items() if x is not leaves.get(key) and key[0] != RNGS}
         return read_state_updates(plan, leaves, by_collection(written))
+
+    def _by_key(self, tree: PyTree, is_nnx: bool) -> Flat:
+        """In NNX a path tells the collection, so an array needs no variable around it."""
+        view, by_path = Variables(tree, "state updates of `after_update`"), {key[1]: key for key in self.keys}
+        found = {}
+        for key, value in view.leaves.items():
+            path = key[1] if isinstance(tree, nnx.State) else "/".join(filter(None, key))
+            found[by_path.get(path, key) if is_nnx and by_path.get(key[1]) != key else key] = value
+        return found
+
+
+def flatten(function: AfterUpdate, view: Variables) -> FlatHook:
+    """An eager caller's update is compiled once. A new outer trace runs the hook anew, since it may have changed."""
+    is_reused = isinstance(function, Hashable) and not any(map(shardings.is_traced, view.leaves.values()))
+    return FlatHook(function, function if is_reused else object(), view.structure, tuple(view.leaves))

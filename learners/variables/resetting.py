@@ -38,6 +38,7 @@ def reset(
         _check(plan.unrolled, learners, (*averages, *([weights_from] if weights_from else [])), selector)
 
     if weights_from is not None:
+        _check_trackers(plan, [name for name in plan.owned if name not in learners], weights_from, selector)
         leaves, arrays = resets.take_average(plan, weights_from, selector, plan.moving(view.leaves), arrays_of(state))
         view, state = Variables(view.rebuild(leaves)), with_arrays(state, arrays)
     wanted = tuple(resets.entries_to_reset(plan, learners, averages, selector))
@@ -71,4 +72,17 @@ def _check(twin: Plan, learners: Sequence[str], averages: Sequence[str], selecto
         if coupled and len({leaf.fits(selector) for leaf in twin.owned[name]}) > 1:
             raise ConfigError(
                 f"select: {coupled.name} couples its leaves, so learner '{name}' is reset only as a whole."
+            )
+
+
+def _check_trackers(plan: Plan, learners: Sequence[str], average: str, selector: Selector) -> None:
+    """An optimizer that computes the weights from sums of its own would lead them straight back."""
+    with_copies = {e.slot.owner for e in blueprint.of(plan).entries if e.role == "weights" and e.slot.algorithm}
+    written = {leaf.learner for leaf in plan.unrolled.averaged[average] if leaf.fits(selector)}
+    for name in learners:
+        tracker = plan.config.learners[name].optimizer.first_with("tracks_weights")
+        if tracker and name in written and name not in with_copies:
+            raise ConfigError(
+                f"weights_from: {tracker} keeps its own track of the weights, and would undo that. Reset learner "
+                f"'{name}' in the same call."
             )

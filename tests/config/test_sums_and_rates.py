@@ -31,9 +31,37 @@ def test_sums(text, value):
 def test_sums_serve_durations_and_overrides_and_leave_text_alone():
     words = {"low": 0, "high": 7, "range": "${vars.low}-${vars.high}", "title": "run - ${vars.high}"}
     raw = {"vars": VARS | words, "total_steps": "${vars.width} * 2", "rules": [{"match": "${vars.low}/${vars.high}"}]}
-    config = learners.load_config(raw | {"skip": {"spike": {"patience": "100 / ${vars.ratio}%"}}}, ["vars.width=1024"])
+    config = learners.load_config(
+        raw | {"skip": {"spike": {"patience": "(100 / ${vars.ratio})%"}}}, ["vars.width=1024"]
+    )
     assert (config.total_steps, config.skip.spike.patience, config.rules[0].match) == (2048, 512, "0/7")
     assert (config.vars["range"], config.vars["title"]) == ("0-7", "run - 7")
+
+
+def with_start(text):
+    config = single(
+        SGD, {"start_step": text}, total_steps=1000, steps_per_epoch=50, vars={"warmup": "5%", "n": 2}
+    ).config
+    return config.learners["main"].start_step
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("${total_steps} - ${vars.warmup}", 950),
+        ("100% - 10%", 900),
+        ("100 + ${vars.n} epochs - 1 step", 199),
+        ("${vars.warmup} / 3", 17),
+        ("0.07 * 100", 7),
+    ],
+)
+def test_a_unit_belongs_to_the_number_before_it(text, steps):
+    assert with_start(text) == steps
+
+
+def test_nothing_is_divided_by_a_unit():
+    with pytest.raises(learners.ConfigError, match=r"write `\(100 / 4\)%`"):
+        with_start("100 / 4%")
 
 
 @pytest.mark.parametrize(
@@ -46,8 +74,9 @@ def test_sums_serve_durations_and_overrides_and_leave_text_alone():
         ("(" * 500 + "1 + 1" + ")" * 500, "A sum has numbers"),
         ("${vars.lr}/${vars.width}", "put spaces around each operator"),
         ("abs(1) + 1", "expected a number"),
+        ("1 + 5%", "takes no unit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_is_no_sum_is_refused(text, message):
     with pytest.raises(learners.ConfigError, match=f"learning_rate: .*{message}"):
@@ -116,3 +145,14 @@ def test_independent_decay_takes_a_bare_number_and_ignores_the_scales():
 def test_independent_decay_says_where_it_cannot_work(optimizer, decay, message):
     with pytest.raises(learners.ConfigError, match=message):
         single(optimizer, {"independent_decay": decay}).init(params(w=1))
+
+
+@pytest.mark.parametrize("stage", [("scale_by_schedule", "step_size_fn"), ("scale", "step_size")])
+def test_independent_decay_follows_a_schedule_anywhere_in_a_chain(stage):
+    schedule = {"name": "wsd", "peak_value": 0.5, "warmup_steps": 2, "stable_steps": 1, "decay_steps": 1}
+    learner = single([ADAM, {"name": stage[0], stage[1]: schedule}], {"independent_decay": 0.1})
+    variables, state, shares = params(w=1), learner.init(params(w=1)), []
+    for _ in range(5):
+        new, state, _ = learner.update(variables, state, {"w": 0.0})
+        shares.append(1 - new["params"]["w"])
+    assert_close(shares, [0, 0.05, 0.1, 0.1, 0])

@@ -1,5 +1,7 @@
 """`Loss.aux`, `Loss.reduce` and `after_update`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +135,67 @@ def test_elements_that_the_hook_leaves_keep_their_master_and_slow_weights():
     variables = {"params": {"w": jnp.ones(2, jnp.bfloat16)}}
     grads = {"w": jnp.full(2, 2**-12)}
     own = learner.update(variables, learner.init(variables), grads, after_update=halve_the_second)[1].learners["main"]
-    assert_identical([own.master["w"], own.slow["w"]], [jnp.array([1 - 2**-12, 0.5]), jnp.array([1, 0.5])])
+    assert_identical(
+        [own.master["w"], own.slow["w"]], [jnp.array([1, 0.5]) * (1 - 2**-12), jnp.array([1, 0.5 - 2**-13])]
+    )
+
+
+@dataclasses.dataclass
+class Multiply:
+    factor: float
+
+    def __call__(self, variables, aux):
+        return jax.tree.map(lambda w: w * self.factor, variables)
+
+    def method(self, variables, aux):
+        return self(variables, aux)
+
+
+def test_a_hook_that_writes_every_element_loses_no_small_update():
+    learner, variables = single(SGD, {"master_weights": True}), {"params": {"w": jnp.ones(2, jnp.bfloat16)}}
+
+    def step(carry, _):
+        return learner.update(*carry, {"w": jnp.full(2, 1e-3)}, after_update=Multiply(0.99999))[:2], None
+
+    found = jax.lax.scan(step, (variables, learner.init(variables)), length=500)[0][0]["params"]["w"]
+    np.testing.assert_allclose(np.float32(found), 0.496, atol=2e-3)
+
+
+def test_a_new_trace_sees_a_changed_hook_and_gradients_pass_through():
+    learner, hook, grads = single(), Multiply(2), {"w": 0.0}
+    state = learner.init(params(w=1))
+
+    def weight(variables, hook):
+        return learner.update(variables, state, grads, after_update=hook)[0]["params"]["w"]
+
+    for hook.factor in (2, 3):
+        assert jax.jit(lambda variables: weight(variables, hook.method))(params(w=1)) == hook.factor
+        assert weight(params(w=1), hook) == hook.factor
+    assert jax.grad(lambda factor: weight(params(w=1), Multiply(factor)))(1.0) == 1
+
+
+def assign(state, aux):
+    state["bias"] = jnp.ones(2)
+
+
+@pytest.mark.parametrize(
+    "hook", [assign, lambda *_: {"bias": jnp.ones(2)}, lambda *_: nnx.State({"bias": jnp.ones(2)})]
+)
+def test_an_nnx_hook_may_give_bare_arrays(hook):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    learners.Optimizer(model, single()).train_step(model, lambda m, x: m(x).sum(), jnp.ones((1, 2)), after_update=hook)
+    assert model.bias[...].tolist() == [1, 1]
+
+
+def test_a_sum_of_small_integers_does_not_wrap_across_replicas():
+    def counting(variables, rows, key):
+        return learners.Loss(variables["params"]["w"], aux={"n": jnp.uint8(100)}, reduce={"n": "sum"})
+
+    learner, variables = single(), params(w=1)
+    step = jax.vmap(
+        lambda x: learner.step(counting, variables, learner.init(variables), x, axis_name="i"), axis_name="i"
+    )
+    assert step(jnp.ones((4, 1)))[2]["aux"]["n"].tolist() == [400] * 4
 
 
 def test_a_hook_leaves_the_frozen_layers_of_a_stack():

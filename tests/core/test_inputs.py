@@ -121,8 +121,9 @@ def test_a_value_that_is_left_out_is_the_default_and_a_new_one_compiles_nothing(
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1.0, 1e30, 30.0])
-def test_a_value_that_cannot_be_used_skips_the_step(value):
-    learner, variables = with_rate({"name": "adamw", "weight_decay": 0.1}), params(w=1)
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+def test_a_value_that_cannot_be_used_skips_the_step(name, value):
+    learner, variables = with_rate({"name": name, "weight_decay": 0.1}), params(w=1)
     new, state, metrics = learner.update(variables, learner.init(variables), {"w": 1.0}, inputs={"lr": value})
     assert (new["params"]["w"], state.applied, metrics["skip_reason"]) == (1, 0, learners.SkipReason.HYPERPARAMETER)
 

@@ -88,3 +88,12 @@ def test_mistakes_name_their_cause(names, keywords, message):
     learner = single({"name": "prodigy"}, averages=TARGET)
     with pytest.raises(learners.ConfigError, match=message):
         learner.reset(VARIABLES, learner.init(VARIABLES), names, **keywords)
+
+
+def test_an_optimizer_that_would_lead_the_weights_back_is_reset_with_them():
+    learner = single({"name": "cocob"}, averages={"target": {"decay": 1}})
+    variables, state = run(learner, VARIABLES, 3)
+    with pytest.raises(learners.ConfigError, match="Reset learner 'main' in the same call"):
+        learner.reset(variables, state, (), weights_from="target")
+    variables, state = learner.reset(variables, state, "main", weights_from="target")
+    assert_identical(learner.update(variables, state, jax.tree.map(jnp.zeros_like, variables["params"]))[0], VARIABLES)

@@ -33,8 +33,7 @@ class IndependentDecay(Part):
         settings, clock = self.options.independent_decay, update.context.clock
         assert settings is not None
         share = value_at(settings.rate, clock)
-        schedule = ranges.schedule_in(self.options.optimizer.rate)
-        if schedule is not None:
-            share *= value_at(schedule, clock) / ranges.peak(schedule)
+        for schedule in ranges.rate_schedules(self.options.optimizer):
+            share *= abs(schedule.at(clock)) / ranges.peak(schedule)
         decayed = (leaf.key for leaf in self.leaves if leaf.key in update.weights and leaf.fits(settings))
         return state, update.along({key: update.direction[key] - share * update.weights[key] for key in decayed})

@@ -99,7 +99,9 @@ def _update(
     hooked = overwrites.NOTHING
     if call.after_update:
         hook = functools.partial(call.after_update, plan, inputs.aux)
-        hooked = overwrites.of_hook(plan, hook, lambda: variables | optimize(if_skipped).leaves, verdict.passes(checks))
+        hooked = overwrites.of_hook(
+            plan, hook, lambda: variables | _precise(plan, optimize(if_skipped)), verdict.passes(checks)
+        )
         checks += verdict.check_writes(plan, hooked.values, leaves) if plan.config.skip.nonfinite else ()
 
     def accept(outcome: Outcome) -> Outcome:
@@ -216,6 +218,13 @@ def _run(
         return new._replace(leaves=runs.put(plan, old.leaves, new.leaves), changes=changes)
 
     return when(running, run, unchanged)
+
+
+def _precise(plan: Plan, outcome: Outcome) -> Flat:
+    """The variables with the digits of their master weights, which a hook's results would otherwise wipe out."""
+    masters = arrays.fetch(evaluation.precise_leaves(plan, {}, outcome.state))
+    holders = jax.tree.map(widen, runs.holding(plan, outcome.leaves, masters))
+    return outcome.leaves | runs.put(plan, holders, masters)
 
 
 def _overwrite(plan: Plan, writes: overwrites.Writes, outcome: Outcome) -> Outcome:

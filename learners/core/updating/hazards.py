@@ -64,9 +64,10 @@ def _may_diverge(chain: Chain, rate_scale: float) -> bool:
 
 
 def inputs_are_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
-    """`_may_diverge` for this step's values, in a learner whose results are not checked."""
+    """`_may_diverge` for this step's values. Checked results would let huge weights pass, if they are finite."""
     config, chain = plan.config, plan.config.learners[learner].optimizer
-    if needs_check(plan, learner) or not any(find_inputs((chain, config.lr_scales))):
+    sizes = tuple((ranges.gain(stage), stage.weight_decay) for stage in chain.walk())
+    if not any(find_inputs((sizes, config.lr_scales))):
         return True
 
     def size(value: Scalar | None, default: float) -> jax.Array:

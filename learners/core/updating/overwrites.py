@@ -36,8 +36,9 @@ def of_hook(plan: Plan, hook: Callable[[Flat], Flat], preview: Callable[[], Flat
     def call() -> Writes:
         variables = preview()
         values = hook(variables)
-        # Elements that it leaves alone keep their master and slow weights, as most do under a clip.
-        seen = runs.take(plan, variables, (key for key in values if plan.by_key[key].learner))
+        # Elements that it leaves alone keep their slow weights, as most do under a clip.
+        copied = {e.slot.leaf for e in blueprint.of(plan).entries if e.role == "weights" and e.slot.learner}
+        seen = runs.take(plan, variables, (key for key in values if key in copied))
         return Writes(values, {key: values[key] == old for key, old in seen.items()})
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())

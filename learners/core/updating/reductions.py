@@ -39,7 +39,7 @@ def of_one_pass(_: str, mode: Reduction, value: jax.Array) -> jax.Array:
     """Gives a value the type that it would have after any number of microbatches."""
     if mode == "mean":
         return value.astype(jnp.result_type(widen(value), float))
-    return value.astype(jnp.result_type(value, int)) if mode == "sum" and value.dtype == bool else value
+    return jnp.sum(value[None], axis=0) if mode == "sum" else value  # a sum widens small integers
 
 
 def over_microbatches(reported: Reported, weights: jax.Array) -> Reported:
