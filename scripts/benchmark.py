@@ -26,6 +26,7 @@ import learners
 from learners.cli.tasks import text
 from learners.tpu import compiler as tpu
 from scripts.checkpoints import peak_memory, side, trained, update
+from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text, tpu_smallest_slice
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import (
     adam_groups,
@@ -186,6 +187,17 @@ def checked():
     sides = {"ours": ours(single(ADAMW | {"eps": 1e-19}, **guards))}
     sides["ours, checked"] = ours(single(ADAMW | {"eps": 1e-21}, **guards))
     compare("Checking the results of AdamW with an EMA; 27M", sides, lambda: filled(tree), filled(tree, 1), 41)
+
+
+def few_bytes():
+    tree = transformer(8, 512)
+    sides = {"ours": ours(single(ADAMW, FEW, clip_global_norm=1))}
+    sides["master weights"] = ours(single(ADAMW, MASTER, clip_global_norm=1))
+
+    def halves(seed=0):
+        return optax.tree.cast(filled(tree, seed), jnp.bfloat16)
+
+    compare("AdamW on bfloat16 weights, with int8 moments; 27M", sides, halves, halves(1), 21, ["master weights"])
 
 
 def td3():
@@ -369,6 +381,22 @@ def tpu_stacks():
         )
 
 
+def tpu_few_bytes():
+    print("\nAdamW on the bfloat16 stacks of a Llama-shaped 7B; v5e:2x4, the compiler's estimates")
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=tpu.devices("v5e:2x4"))
+    tree = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), scanned_llama("7B", mesh))
+    count = sum(x.size for x in jax.tree.leaves(tree)) / 8
+    for name, options in {"master weights": MASTER, "bfloat16": FEW | {"state_dtype": "bfloat16"}, "int8": FEW}.items():
+        init, step = ours(single(ADAMW, options, stacks=[{"match": "blocks"}], clip_global_norm=1))
+        compiled = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
+        memory = compiled.memory_analysis()
+        print(
+            f"  {name:<16}{memory.argument_size_in_bytes / count:.3f} bytes a parameter, "
+            f"temporaries {memory.temp_size_in_bytes / count:.3f}, "
+            f"{tpu.estimated_cycles(compiled.as_text()) / 1e6:.1f}M cycles"
+        )
+
+
 def checkpoints():
     for layers in (2, 20):
         run, grads = trained(layers)
@@ -407,6 +435,7 @@ ROWS = [
     frozen,
     text_task,
     checked,
+    few_bytes,
     td3,
     compilation,
     stack_compilation,
@@ -415,9 +444,11 @@ ROWS = [
     python_time,
     checkpoints,
 ]
+ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2]
+ON_REQUEST += [tpu_guarded, tpu_checked, tpu_muon, tpu_stacks, tpu_few_bytes, tpu_smallest_slice]
 
 if __name__ == "__main__":
-    by_name = {row.__name__: row for row in (*ROWS, large_compilation, tpu_guarded, tpu_checked, tpu_muon, tpu_stacks)}
+    by_name = {row.__name__: row for row in ROWS + ON_REQUEST}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"No such row: {', '.join(unknown)}. The rows: {', '.join(by_name)}.")
     print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")

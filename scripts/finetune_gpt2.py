@@ -121,7 +121,8 @@ def fine_tune(recipe, train, held_out):
     print(f"{second / 1e6:.1f} MB, or {second / size:.1%} of the model's {size / 1e6:.0f} MB", flush=True)
 
 
-def main(file=None):
+def read_windows(file=None):
+    """Those to train on, and the held-out ones."""
     manual = "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     tokens = np.asarray(tokenizer.encode(Path(file).read_text(encoding="utf-8") if file else manual).ids, np.int32)
@@ -129,8 +130,13 @@ def main(file=None):
     if len(windows) < 10:
         sys.exit(f"The text has {len(tokens)} tokens, and needs at least {10 * (CONTEXT + 1)}.")
     train, rest = np.split(windows, [len(windows) * 9 // 10])
+    return train, rest[:: max(len(rest) // 32, 1)][:32]
+
+
+def main(file=None):
+    windows = read_windows(file)
     for recipe in CONFIGS:
-        fine_tune(recipe, train, rest[:: max(len(rest) // 32, 1)][:32])
+        fine_tune(recipe, *windows)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,6 @@ def peer(tx, ema=False):
     return init, step
 
 
-def single(optimizer, **config):
-    return learners.CompositeLearner(
-        {"rules": [{"learner": "all"}], "learners": {"all": {"optimizer": optimizer}}} | config
-    )
+def single(optimizer, options=None, **config):
+    learner = {"optimizer": optimizer, **(options or {})}
+    return learners.CompositeLearner({"rules": [{"learner": "all"}], "learners": {"all": learner}} | config)

@@ -17,6 +17,8 @@ from learners.core.parts.optimizer import Optimizer
 from learners.core.placing import runs
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
+from learners.core.storing import recoding
+from learners.core.storing.quantization import without_scales
 from learners.errors import ConfigError, bullets, listing
 from learners.variables import annotations
 from learners.variables.binding import Binding
@@ -113,7 +115,7 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
         (step,) = counts
 
     # With each array replaced by its index, our own state can be walked in the same way as theirs.
-    numbered = assemble(plan, range(len(entries)))
+    numbered = without_scales(blueprint.of(plan).assemble(range(len(entries))))
     ours = [item for sub in numbered.learners.values() for item in _arrays(plan, getattr(sub, Optimizer.name))]
     values, problems = _pair(ours, theirs)
     problems += [
@@ -133,9 +135,14 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     for index, entry in enumerate(entries):
         if entry.slot.name in ("step", "applied", "clock", "updates") and not entry.slot.algorithm:
             values[index] = step
+    for index, value in list(values.items()):
+        entry, like = entries[index], abstract[index]
+        # A copy, so that donating our state leaves theirs alive.
+        values[index] = jax.device_put(jnp.array(value, jnp.float32 if entry.quantized else like.dtype), like.sharding)
+        if entry.quantized and entry.slot.leaf:
+            axis, shardings = plan.by_key[entry.slot.leaf].layer_axis, (like.sharding, abstract[index + 1].sharding)
+            values[index], values[index + 1] = recoding.encoded(values[index], entry.dtype, axis, shardings)
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
-    # Copies, so that donating our state leaves theirs alive.
-    values = {i: jax.device_put(jnp.array(x, abstract[i].dtype), abstract[i].sharding) for i, x in values.items()}
     values |= zip(wanted, binding.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))
 

@@ -53,10 +53,16 @@ class Record(NamedTuple):
     folder: str | None = None
     """The shared folder that holds it, if its step does not."""
     layers: Layers | None = None
+    scale: "Record | None" = None
+    """For int8 codes, the record of their scales. A reader pairs the two; a manifest lists each by itself."""
 
     @property
     def size(self) -> int:
         return math.prod(self.batch + self.shape)
+
+    @property
+    def layer_axis(self) -> int | None:
+        return self.layers.axis if self.layers else None
 
     @property
     def type(self) -> np.dtype:
@@ -126,7 +132,8 @@ class Manifest:
 
 
 def _plain(record: Record) -> dict[str, Any]:
-    return record._asdict() | {"slot": record.slot._asdict(), "layers": record.layers and record.layers._asdict()}
+    fields = {name: value for name, value in record._asdict().items() if name != "scale"}
+    return fields | {"slot": record.slot._asdict(), "layers": record.layers and record.layers._asdict()}
 
 
 def _record(raw: dict[str, Any]) -> Record:

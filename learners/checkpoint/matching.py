@@ -46,8 +46,10 @@ class Matching:
         self._match_variables()
         self._ancestors = {name: self._ancestor(name) for name in plan.owned}
         groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-        for entry in blueprint.of(plan).entries:
-            groups[entry.slot.kind, entry.slot.owner].append(entry)
+        for entry in _without_scales(plan):
+            # Codes stand for floating-point values, and can come from any.
+            values = entry._replace(dtype=np.dtype("float32")) if entry.quantized else entry
+            groups[entry.slot.kind, entry.slot.owner].append(values)
             if entry.slot.learner is None:
                 self._match_run_state(entry.slot)
         split: list[Cohorts] = []
@@ -163,9 +165,13 @@ class Matching:
         return own or self._stored.by_slot[_APPLIED]
 
     def _keeps_its_type(self, record: Record, dtype: np.dtype) -> bool:
-        """The first release let `state_dtype` narrow more than moments. Widening those again is no migration."""
+        """The first release let `state_dtype` narrow more than moments. Widening those again is no migration.
+
+        Nor is it one where `stacks` shows that a quantized matrix was a stack of vectors.
+        """
         options = self.plan.config.learners.get(record.slot.learner or "")
-        return record.dtype in (str(dtype), options.state_dtype if options else None)
+        stored_as = "int8" if record.scale else record.dtype
+        return record.dtype == str(dtype) or stored_as == (options.state_dtype if options else None)
 
     def _change_of_form(self, slot: Slot, record: Record) -> str | None:
         leaf = self.plan.by_key.get(slot.leaf) if slot.leaf and slot.is_variable else None
@@ -175,7 +181,7 @@ class Matching:
 
     def report(self) -> MigrationReport:
         dtypes = {variable_slot(self.plan, key): dtype for key, (_, dtype) in self._like.items()}
-        dtypes |= {entry.slot: entry.dtype for entry in blueprint.of(self.plan).entries}
+        dtypes |= {entry.slot: entry.dtype for entry in _without_scales(self.plan)}
         # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
         never_stored = {RNGS} - set(map(_collection, self._stored.by_slot))
         not_asked_for = {RNGS, FIELDS} - set(map(_collection, dtypes))
@@ -212,6 +218,10 @@ class _Lines:
 
     def folded(self) -> list[str]:
         return list(map(folding.folded, self._alike.values()))
+
+
+def _without_scales(plan: Plan) -> Iterator[Entry]:
+    return (entry for entry in blueprint.of(plan).entries if not entry.slot.is_scale)
 
 
 def _collection(slot: Slot) -> str | None:

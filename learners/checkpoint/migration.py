@@ -35,7 +35,8 @@ class Migration:
         self.plan = dataclasses.replace(plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
 
         found = {variable_slot(self.plan, key): self._of_variable(key) for key in like}
-        found |= {entry.slot: self._of_state(entry) for entry in blueprint.of(self.plan).entries}
+        for entry in blueprint.of(self.plan).entries:
+            found |= {} if entry.slot.is_scale else self._with_scale(entry, self._of_state(entry))
         self.sources = {slot: source for slot, source in found.items() if source is not None}
 
     @property
@@ -54,6 +55,16 @@ class Migration:
         if leaf is None or not leaf.layers:
             return self._source([entry.slot], None)
         return self._source([entry.slot._replace(leaf=x.key) for x in leaf.layers], leaf.axis_in(entry.shape))
+
+    def _with_scale(self, entry: Entry, source: Record | Splice | None) -> dict[Slot, Record | Splice | None]:
+        """Codes are read as they are if their rows stay the same. Otherwise a splice converts them by their values."""
+        if not isinstance(source, Record) or not (entry.quantized or source.scale):
+            return {entry.slot: source}
+        assert entry.slot.leaf is not None
+        same_rows = source.layer_axis == self.plan.by_key[entry.slot.leaf].layer_axis
+        if entry.quantized and source.dtype == str(entry.dtype) and same_rows:
+            return {entry.slot: source, entry.slot.scale: source.scale}
+        return {entry.slot: Splice((Span(source),), None, len(source.shape))}
 
     def _source(self, slots: list[Slot], axis: int | None) -> Record | Splice | None:
         records = map(self._matching.sources.get, slots)

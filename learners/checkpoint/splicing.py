@@ -1,4 +1,4 @@
-"""Makes an array out of layers that a checkpoint holds in other arrays."""
+"""Makes an array out of layers that a checkpoint holds in other arrays, or in another encoding."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,8 @@ from learners.checkpoint.manifest import Record
 from learners.checkpoint.unstacking import Span
 from learners.core.placing import arrays, runs, specs
 from learners.core.plan import with_axis, without_axis
+from learners.core.storing import recoding
+from learners.core.storing.quantization import Quantized
 
 
 class Splice(NamedTuple):
@@ -21,7 +23,7 @@ class Splice(NamedTuple):
     pieces: tuple[Span | int, ...]
     """In order. A number stands for so many layers that the checkpoint lacks."""
     axis: int | None
-    """That of its layers, or None if it is one layer."""
+    """That of its layers, or None if it is one layer or only changes its encoding."""
     layer_ndim: int
 
     @property
@@ -82,7 +84,7 @@ def make(
     sources, starts, cuts, position = [], [], [], 0
     for piece in splice.pieces:
         if isinstance(piece, Span):
-            source, (_, axis, start, length) = stored[piece.record], piece
+            source, (_, axis, start, length) = _values(piece.record, stored), piece
         else:
             assert fresh is not None
             source, axis, start, length = fresh, splice.axis, position, piece
@@ -92,6 +94,26 @@ def make(
         position += length
     splicer = _splicer(tuple(cuts), from_the_end(splice.axis), splice.layer_ndim, dtype, sharding)
     return jax.device_put(splicer(sources, starts), sharding)
+
+
+def make_quantized(
+    splice: Splice,
+    stored: Mapping[Record, jax.Array],
+    fresh: Quantized | None,
+    dtype: np.dtype,
+    layer_axis: int | None,
+    shardings: tuple[Sharding, Sharding],
+) -> Quantized:
+    """`make`, for an int8 moment. Rows that were stored as one get the same codes again."""
+    gaps = fresh and recoding.decoded(fresh, layer_axis, len(splice.batch))
+    values = make(splice, stored, gaps, np.dtype("float32"), shardings[0])
+    return recoding.encoded(values, dtype, layer_axis, shardings, len(splice.batch))
+
+
+def _values(record: Record, stored: Mapping[Record, jax.Array]) -> jax.Array:
+    if record.scale is None:
+        return stored[record]
+    return recoding.decoded(Quantized(stored[record], stored[record.scale]), record.layer_axis, len(record.batch))
 
 
 @functools.lru_cache(maxsize=64)

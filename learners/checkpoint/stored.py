@@ -26,6 +26,7 @@ class Stored:
     """
 
     def __init__(self, records: Sequence[Record], plan: Plan | None = None, renames: Renames | None = None) -> None:
+        records = _with_scales(records)
         self.by_slot = {record.slot: record for record in records}
         self.origins: dict[Record, Span] = {}
         if plan is not None:
@@ -66,7 +67,7 @@ class Stored:
 
 def conflict(record: Record, shape: Shape, dtype: np.dtype) -> str | None:
     """Why a record cannot become an array of this type, even by a cast between floating-point types."""
-    castable = all(jnp.issubdtype(each, jnp.floating) for each in (record.type, dtype))
+    castable = all(jnp.issubdtype(each, jnp.floating) for each in ((record.scale or record).type, dtype))
     if record.shape == shape and (record.dtype == str(dtype) or castable):
         return None
     return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
@@ -74,6 +75,12 @@ def conflict(record: Record, shape: Shape, dtype: np.dtype) -> str | None:
 
 def matches_any(pattern: str, records: Sequence[Record]) -> bool:
     return any(patterns.fullmatch(pattern, record.slot.leaf[1]) for record in records if record.slot.leaf)
+
+
+def _with_scales(records: Sequence[Record]) -> list[Record]:
+    """An int8 moment is matched as one array, like any other."""
+    scales = {record.slot: record for record in records if record.slot.is_scale}
+    return [record._replace(scale=scales.get(record.slot.scale)) for record in records if not record.slot.is_scale]
 
 
 def _unowned(slot: Slot) -> Slot:

@@ -1,6 +1,7 @@
 """What a restore fills: a run's variables and state, with their types and shardings."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +20,7 @@ from learners.core.plan import RNGS, Flat, Key, PyTree, Shape, label
 from learners.core.planning import blueprint
 from learners.core.planning.blueprint import Entry
 from learners.core.slots import Slot
+from learners.core.storing.quantization import Quantized
 from learners.errors import CheckpointError, listing
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import Value, Variables, type_of
@@ -69,6 +71,8 @@ class Target:
                 sharding = splicing.sharding_to_read(source, span, targets[slot][1])
                 dtype = span.record.type if span.record.fits_jax else targets[slot][0]
                 spliced.setdefault(span.record, Request(span.record, dtype, sharding))
+                if span.record.scale:
+                    spliced[span.record.scale] = Request(span.record.scale, span.record.scale.type, self.replicated)
         return [*whole, *spliced.values()]
 
     def _targets(self, migration: Migration) -> dict[Slot, tuple[np.dtype, Sharding]]:
@@ -84,7 +88,8 @@ class Target:
         plan, targets = migration.plan, self._targets(migration)
         splices = {slot: source for slot, source in migration.sources.items() if isinstance(source, Splice)}
         arrays = dict(zip((slot for slot in migration.sources if slot not in splices), read, strict=False))
-        records = dict.fromkeys(span.record for splice in splices.values() for span in splice.spans)
+        spliced = (span.record for splice in splices.values() for span in splice.spans)
+        records = dict.fromkeys(each for record in spliced for each in (record, record.scale) if each)
         stored = dict(zip(records, read[len(arrays) :], strict=True))
 
         def finished(slot: Slot) -> jax.Array:
@@ -103,6 +108,13 @@ class Target:
             binding = dataclasses.replace(self._binding, plan=plan).with_copying_averages()
             fresh = self._first_values(binding, missing, leaves)
             arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
+        for codes, scale in itertools.pairwise(entries):
+            if codes.quantized and codes.slot.leaf and codes.slot in splices:
+                splice, axis = splices.pop(codes.slot), plan.by_key[codes.slot.leaf].layer_axis
+                gaps = Quantized(arrays[codes.slot], arrays[scale.slot]) if splice.has_gaps else None
+                shardings = targets[codes.slot][1], self._sharding_to_read(scale, splice)
+                made = splicing.make_quantized(splice, stored, gaps, codes.dtype, axis, shardings)
+                arrays[codes.slot], arrays[scale.slot] = made
         return leaves, assemble(plan, (self._placed(entry, finished(entry.slot)) for entry in entries))
 
     def _sharding_to_read(self, entry: Entry, source: Record | Splice) -> Sharding:

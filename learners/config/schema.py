@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import ranges, registry, values
+from learners.config import moments, ranges, registry, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, to_plain
 from learners.config.frozen import FrozenDict, freeze
@@ -104,6 +104,8 @@ Positive = Annotated[Scalar, _scalar(values.POSITIVE)]
 NonNegative = Annotated[Scalar, _scalar(values.NON_NEGATIVE)]
 Limit = Annotated[Scalar | None, _timed(_read_limit, float | str | Named | InputReference | None)]
 FloatType = Annotated[str, reader(values.float_type, str)]
+StateType = Annotated[str, reader(values.state_type, str)]
+Rounding = Literal["nearest", "stochastic"]
 MeshAxes = Annotated[tuple[str, ...], reader(_read_axes, str | list[str] | None)]
 Offload = Annotated[bool, reader(_read_offload, bool | str)]
 LearnerName = Annotated[str, pydantic.AfterValidator(_known_learner)]
@@ -184,8 +186,10 @@ class Learner(Section):
     """The first step on which it no longer runs."""
     period: Period = 1
     """It runs on every `period`-th step."""
-    state_dtype: FloatType | None = None
-    """The type in which moments are stored; float32 by default."""
+    state_dtype: StateType | None = None
+    """The type in which moments are stored: float32 by default, a narrower floating-point type, or int8."""
+    rounding: Rounding = "nearest"
+    """How results get into half-precision weights and narrow moments."""
     master_weights: Boolean = False
     """Keeps a float32 copy of half-precision leaves."""
     offload: Offload = False
@@ -193,8 +197,19 @@ class Learner(Section):
     optional: Boolean = False
     """Whether it may own no leaf."""
 
+    @property
+    def rounds_weights_stochastically(self) -> bool:
+        """Master weights keep what rounding loses, so there the nearest is the best."""
+        return self.rounding == "stochastic" and not self.master_weights
+
     def conflicts(self) -> list[tuple[str, str]]:
         found = []
+        obstacle = moments.why_not_narrowed(self.optimizer) if self.state_dtype == "int8" else None
+        if obstacle:
+            found.append(("state_dtype", f"int8 cannot be used: {obstacle}"))
+        own_type = moments.own_narrow_type(self.optimizer)
+        if own_type and (self.state_dtype == "int8" or self.rounding == "stochastic"):
+            found.append(("optimizer", f"with `{own_type}`, optax rounds to the nearest. Use `state_dtype` instead."))
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
         tracker = self.optimizer.first_with("tracks_weights")
@@ -286,6 +301,8 @@ class Average(Selector):
     """What becomes of leaves outside `params`."""
     dtype: FloatType | None = None
     """The type in which the copy is stored; float32 by default."""
+    rounding: Rounding = "nearest"
+    """How the copy gets into a half-precision `dtype`."""
     offload: Offload = False
     """Keeps the copy in pinned host memory."""
 

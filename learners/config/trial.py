@@ -10,6 +10,8 @@ import optax
 
 from learners.config.calls import Clock, Constraint, Schedule, Stage, Varying
 from learners.config.values import Problems
+from learners.optimizers import roles
+from learners.optimizers.roles import Role
 
 _COUNT = jax.ShapeDtypeStruct((), jnp.int32)
 _LOSS = jax.ShapeDtypeStruct((), jnp.float32)
@@ -55,19 +57,13 @@ def try_stage(stage: Stage) -> Stage:
     """Returns the stage, with what the trial showed about it."""
     _check_known_limits(stage)
 
-    def build(count: jax.Array) -> Any:
-        tx = stage.build(_clock(count), lambda each: dict.fromkeys(each.masks(), _everything))
-        if not isinstance(tx, optax.GradientTransformation):
-            raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
-        return optax.with_extra_args_support(tx)
-
     def step(count: jax.Array, params: Any, **extra: jax.Array) -> Any:
-        tx = build(count)
+        tx = _build(stage, count)
         return tx.update(params, tx.init(params), params, **extra)[1]
 
     try:
         if not stage.built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
-            jax.eval_shape(lambda count: build(count) and None, _COUNT)
+            jax.eval_shape(lambda count: _build(stage, count) and None, _COUNT)
             return stage
         extra = {"value": _LOSS} if any(each.traits.needs_loss for each in stage.walk()) else {}
         state = jax.eval_shape(step, _COUNT, _PARAMS, **extra)
@@ -79,6 +75,29 @@ def try_stage(stage: Stage) -> Stage:
     except Exception as error:
         raise ValueError(f"{stage.name} refuses these arguments: {_first_line(error)}") from None
     return dataclasses.replace(stage, has_state=bool(jax.tree.leaves(state)))
+
+
+def roles_of(stage: Stage) -> set[Role | None]:
+    """Those of the arrays that it keeps in the shape of a matrix. None for one whose role is not known."""
+    declared = {field: role for each in stage.walk() for field, role in each.traits.roles}
+    try:
+        state = jax.eval_shape(lambda count, params: _build(stage, count).init(params), _COUNT, _PARAMS)
+    except Exception:  # a user's optimizer may rely on the real model's structure
+        return set(declared.values()) or {None}
+    found = set()
+    for (path, array), role in zip(jax.tree.leaves_with_path(state), roles.of_optax_state(state), strict=True):
+        for key in path:
+            role = declared.get(jax.tree_util.keystr((key,), simple=True), role)
+        if array.shape == _PARAMS["matrix"].shape:
+            found.add(role)
+    return found
+
+
+def _build(stage: Stage, count: jax.Array) -> optax.GradientTransformationExtraArgs:
+    tx = stage.build(_clock(count), lambda each: dict.fromkeys(each.masks(), _everything))
+    if not isinstance(tx, optax.GradientTransformation):
+        raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
+    return optax.with_extra_args_support(tx)
 
 
 def _check_known_limits(stage: Stage) -> None:

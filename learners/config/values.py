@@ -118,6 +118,16 @@ def float_type(value: object) -> str:
     return jnp.dtype(name).name
 
 
+def state_type(value: object) -> str:
+    if str(value).lower().removeprefix("jnp.") == "int8":
+        return "int8"
+    try:
+        return float_type(value)
+    except ValueError:
+        hint = suggest(str(value), [*_FLOAT_TYPES, "int8"])
+        raise ValueError(f"{value!r} is not a floating-point type, or int8. {hint}") from None
+
+
 def regex(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"expected a regex, got {value!r}. Put it in single quotes; join alternatives with '|'.")

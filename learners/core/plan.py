@@ -124,6 +124,11 @@ class Leaf(NamedTuple):
         return self.position.axis
 
     @property
+    def layer_axis(self) -> int | None:
+        """`axis` if it is a run."""
+        return self.axis if self.layers else None
+
+    @property
     def start(self) -> int:
         assert self.position is not None
         return self.position.number

@@ -12,6 +12,8 @@ CLOCK = "clock"
 """A counter of one learner."""
 AVERAGE = "average"
 
+_SCALE = ":scale"
+
 
 class Slot(NamedTuple):
     kind: str
@@ -37,3 +39,12 @@ class Slot(NamedTuple):
     def learner(self) -> str | None:
         """The learner whose state it is."""
         return None if self.kind in (VARIABLE, COUNTER, AVERAGE) else self.owner
+
+    @property
+    def scale(self) -> "Slot":
+        """The slot of the rows' scales, if this one holds int8 codes."""
+        return self._replace(name=self.name + _SCALE)
+
+    @property
+    def is_scale(self) -> bool:
+        return self.name.endswith(_SCALE)

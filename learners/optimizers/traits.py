@@ -31,6 +31,8 @@ class Traits:
     serves_stacks: bool = False
     """Given a stack as one array, it does what it would do to the layers, with state of the stack's shape."""
     draws_noise: bool = False
+    subtracts_moments: bool = False
+    """It takes a variance as a difference of moments, which rounding could make negative."""
     bounds_weights: bool = False
     """It cuts the update short at a bound on the weights, which a larger step would cross."""
     fixed_arguments: tuple[str, ...] = ()
@@ -85,6 +87,7 @@ _declare(
 _declare(f"cocob scale_by_cocob madgrad scale_by_madgrad mechanize sam {_SCHEDULE_FREE}", tracks_weights=True)
 _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_loss=True)
 _declare("keep_params_nonnegative", bounds_weights=True)
+_declare("scale_by_stddev", subtracts_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon", stays_finite=True)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

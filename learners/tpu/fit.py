@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec
 
+from learners.config import moments
 from learners.config.load import ConfigLike
+from learners.config.schema import Learner
 from learners.core.placing import specs
 from learners.core.plan import Plan, PyTree
 from learners.errors import ConfigError
@@ -22,6 +24,8 @@ from learners.tpu import compiler
 from learners.tpu.report import FitReport, Saving
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
+
+_FOR_AVERAGES: list[Mapping[str, object]] = [{"offload": True}, {"dtype": "bfloat16", "rounding": "stochastic"}]
 
 
 def fit(
@@ -131,11 +135,34 @@ def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]
     }
     for name in plan.owned:
         options[f"learners.{name}.offload=true"] = with_key("learners", name, offload=True)
-        options[f"learners.{name}.state_dtype=bfloat16"] = with_key("learners", name, state_dtype="bfloat16")
-    options |= {f"averages.{name}.offload=true": with_key("averages", name, offload=True) for name in plan.averaged}
+        for change in _fewer_bytes(config.learners[name]):
+            options[_overrides(f"learners.{name}", change)] = with_key("learners", name, **change)
+    for name in plan.averaged:
+        for change in _FOR_AVERAGES:
+            options[_overrides(f"averages.{name}", change)] = with_key("averages", name, **change)
     now = resident(plan)
     saved = {change: now - resident(option) for change, option in options.items()}
     if whole_step:  # a guess: halves the activations, and may add an accumulator
         accumulator = used["variables"] if config.microbatches == 1 else 0
         saved[f"microbatches={2 * config.microbatches}"] = used["temporaries"] // 2 - accumulator
     return [Saving(change, size) for change, size in sorted(saved.items(), key=lambda item: -item[1]) if size > 0]
+
+
+def _fewer_bytes(learner: Learner) -> Iterator[Mapping[str, object]]:
+    """Only changes that are safe for its optimizer. Rounded to the nearest, slow moments and weights would stall."""
+    if moments.own_narrow_type(learner.optimizer):
+        return
+    if not moments.why_not_narrowed(learner.optimizer):
+        yield from ({"state_dtype": dtype, "rounding": "stochastic"} for dtype in ("int8", "bfloat16"))
+    if learner.master_weights and _bears_rounded_weights(learner):
+        yield {"master_weights": False, "rounding": "stochastic"}
+
+
+def _bears_rounded_weights(learner: Learner) -> bool:
+    """One that steers by the weights, or measures how far they have come, would take the noise for a signal."""
+    traits = [stage.traits for stage in learner.optimizer.walk() if stage.has_state]
+    return all(each.tracks_weights is False and each.couples_leaves is False for each in traits)
+
+
+def _overrides(section: str, change: Mapping[str, object]) -> str:
+    return " ".join(f"{section}.{key}={str(value).lower()}" for key, value in change.items())

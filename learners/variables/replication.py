@@ -46,7 +46,9 @@ def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object] | No
 
 @functools.lru_cache(maxsize=32)
 def _large(plan: Plan) -> list[tuple[int, blueprint.Entry]]:
-    return [(index, e) for index, e in enumerate(blueprint.of(plan).entries) if e.slot.leaf and e.bytes >= LARGE_BYTES]
+    """The scales of int8 moments are left out: they are small beside their codes, and a split row has but one."""
+    entries = enumerate(blueprint.of(plan).entries)
+    return [(index, e) for index, e in entries if e.slot.leaf and e.bytes >= LARGE_BYTES and not e.slot.is_scale]
 
 
 def _is_meant(plan: Plan, entry: blueprint.Entry) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import learners
 from learners.cli.tasks import digits, text
 from learners.tpu import compiler
-from scripts.workloads import scanned_llama, shapes, transformer, upper_quarter
+from scripts.workloads import ours, scanned_llama, shapes, transformer, upper_quarter
 from tests.helpers import ADAM, single
 
 needs_tpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs the `tpu` extra")
@@ -77,3 +77,39 @@ def test_the_upper_quarter_of_a_scanned_7b_is_updated_in_place(axis, split):
     assert moments == 2 * weights / 4
     compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4  # one layer of one leaf
+
+
+@needs_tpu
+@pytest.mark.parametrize("split", [1, 2], ids=["rows", "last axis"])
+def test_few_bytes_are_six_without_temporaries_and_in_fewer_cycles(split):
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,), devices=compiler.devices("v5e:2x4"))
+    sharding = jax.NamedSharding(mesh, jax.P(*[None] * split, "x"))
+    model = {"params": {"blocks": jax.ShapeDtypeStruct((16, 4096, 16384), "bfloat16", sharding=sharding)}}
+    master = ["learners.all.master_weights=true", "learners.all.state_dtype=null", "learners.all.rounding=nearest"]
+    found = []
+    for overrides in ([], master):
+        init, step = ours(learners.CompositeLearner(learners.load_config("few_bytes", overrides)))
+        found.append(jax.jit(step, donate_argnums=0).lower(init(model["params"]), model["params"]).compile())
+    memory, size = found[0].memory_analysis(), 16 * 4096 * 16384 / 8
+    assert memory.argument_size_in_bytes < 6.1 * size
+    assert memory.temp_size_in_bytes < 0.1 * size
+    assert compiler.estimated_cycles(found[0].as_text()) < compiler.estimated_cycles(found[1].as_text())
+
+
+@needs_tpu
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (ADAM, {"state_dtype=int8": 24, "state_dtype=bfloat16": 16, "master_weights=false": 16}),
+        ({"name": "rmsprop", "learning_rate": 1, "centered": True}, {"master_weights=false": 16}),
+        ({"name": "schedule_free_sgd"}, {}),
+    ],
+    ids=["adam", "centered", "schedule-free"],
+)
+def test_only_safe_savings_are_proposed(optimizer, expected):
+    model = {"params": {"w": jax.ShapeDtypeStruct((2**16, 2**16), "bfloat16")}}
+    savings = fit(single(optimizer, {"master_weights": True}), model, mesh="data=4")["savings"]
+    found = {x["change"].replace("learners.main.", ""): round(x["bytes"] / 2**30) for x in savings}
+    assert {change: size for change, size in found.items() if "rounding" in change} == {
+        f"{change} rounding=stochastic": size for change, size in expected.items()
+    }

@@ -17,6 +17,7 @@ from learners.core.placing import arrays, offload, runs
 from learners.core.plan import PARAMS, Flat, Plan, by_collection
 from learners.core.slots import AVERAGE, Slot
 from learners.core.state import AverageState
+from learners.core.storing import rounding
 from learners.optimizers.roles import Role
 
 T = TypeVar("T")
@@ -81,7 +82,10 @@ def update(
         def blend(group: tuple[Flat, Flat]) -> Flat:
             old, new = arrays.fetch(group)
             averaged = {key for key in old if key[0] == PARAMS or average.collections == "average"}
-            return arrays.store({k: _blend(old[k], new[k], share if k in averaged else 1) for k in old}, group[0])
+            blended = {key: _blend(old[key], new[key], share if key in averaged else 1) for key in old}
+            if average.rounding == "stochastic":
+                blended = {k: rounding.like(x, old[k], plan.by_key[k], AVERAGE, t) for k, x in blended.items()}
+            return arrays.store(blended, group[0])
 
         groups = offload.groups(plan.averaged[name]) if average.offload else [list(stored)]
         pairs = (({key: stored[key] for key in keys}, runs.take(plan, live, keys)) for keys in groups)

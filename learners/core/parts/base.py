@@ -16,6 +16,7 @@ from learners.core.numerics import Condition
 from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.core.reasons import SkipReason
 from learners.core.slots import Slot
+from learners.core.storing.quantization import is_quantized
 from learners.optimizers.roles import Role
 
 T = TypeVar("T")
@@ -175,7 +176,7 @@ class Part(abc.ABC):
             leaf, _ = self._split(path)
             return array if leaf is None or leaf in keys else None
 
-        return jax.tree.map_with_path(keep, state)
+        return jax.tree.map_with_path(keep, state, is_leaf=is_quantized)
 
     def checks(self, state: PyTree, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
         """Conditions that must hold, or else all learners skip the step."""

@@ -112,6 +112,8 @@ class Optimizer(Part):
         return all(stage.leaf_by_leaf for stage in self.options.optimizer.stages)
 
     def measure(self) -> str | None:
+        if self.options.state_dtype == "int8":
+            return "`state_dtype: int8`"
         return next((stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise), None)
 
     def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:

@@ -13,11 +13,14 @@ from jax.tree_util import PyTreeDef
 
 from learners.core.numerics import counter, widen
 from learners.core.parts import averages, parts_of
+from learners.core.parts.base import Part
 from learners.core.placing import arrays, specs
 from learners.core.plan import Flat, Key, Plan, PyTree, Shape
 from learners.core.planning import axes
 from learners.core.slots import CLOCK, COUNTER, Slot
 from learners.core.state import State, SubState, sub_state
+from learners.core.storing import quantization
+from learners.core.storing.quantization import Quantized
 from learners.optimizers.roles import Role
 
 
@@ -30,6 +33,8 @@ class Entry(NamedTuple):
     spec: PartitionSpec | None
     """None without a mesh, and where it follows a leaf whose spec traced code could not see."""
     offloaded: bool
+    quantized: bool = False
+    """Whether it holds int8 codes. The next entry then holds their scales."""
 
     @property
     def bytes(self) -> int:
@@ -66,23 +71,31 @@ def _first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
     weights, fields = {leaf.key: widen(leaves[leaf.key]) for leaf in plan.owned[name]}, {}
     for part in parts_of(plan, name):
         state = part.init(weights)
-        if state is None:
-            continue
-        values, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, state))
-        types = [
-            _storage_type(plan, *meaning, x.dtype) for meaning, x in zip(part.describe(state), values, strict=True)
-        ]
-        # The cast also drops a weak type.
-        fields[part.name] = jax.tree.unflatten(structure, [x.astype(t) for x, t in zip(values, types, strict=True)])
+        if state is not None:
+            values, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, state))
+            fields[part.name] = jax.tree.unflatten(structure, _as_stored(part, list(part.describe(state)), values))
     return sub_state(clock=counter(), updates=counter(), **fields)
 
 
-def _storage_type(plan: Plan, slot: Slot, role: Role | None, dtype: np.dtype) -> np.dtype:
-    wanted = plan.config.learners[slot.owner].state_dtype
-    if wanted is None or slot.leaf is None or not jnp.issubdtype(dtype, jnp.floating):
-        return dtype
+def _as_stored(
+    part: Part, meanings: list[tuple[Slot, Role | None]], values: list[jax.Array]
+) -> Iterator[jax.Array | Quantized]:
+    # An optimizer's own average of the weights may pass for a moment.
+    formulas = part.evaluation_weights([slot for slot, _ in meanings]) if part.options.state_dtype == "int8" else {}
+    evaluated = {slot for formula in formulas.values() for slot in formula.slots}
+    for (slot, role), x in zip(meanings, values, strict=True):
+        leaf = part.plan.by_key[slot.leaf] if slot.leaf and jnp.issubdtype(x.dtype, jnp.floating) else None
+        wanted = part.options.state_dtype if leaf else None
+        codes = quantization.CODE_TYPES.get(role) if wanted == "int8" and slot not in evaluated else None
+        if leaf and codes is not None and quantization.saves_bytes(leaf, x.shape):
+            yield quantization.encode(x, codes, leaf.layer_axis)
+        else:
+            yield x.astype(_storage_type(wanted, role, x.dtype))  # the cast also drops a weak type
+
+
+def _storage_type(wanted: str | None, role: Role | None, dtype: np.dtype) -> np.dtype:
     # In float16 the square of 1e-4 is 0, and Adam would divide by that. State of unknown role may hold squares too.
-    narrowed = ("moment",) if wanted == "float16" else ("moment", "second_moment", None)
+    narrowed = {"float16": ("moment",), "int8": (), None: ()}.get(wanted, ("moment", "second_moment", None))
     return jnp.dtype(wanted) if role in narrowed else dtype
 
 
@@ -94,9 +107,17 @@ def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
         parts = {part.name: part for part in parts_of(plan, learner)}
         for name in own._fields:
             if name in parts:
-                yield from parts[name].describe(getattr(own, name))
+                yield from _describe_part(parts[name], getattr(own, name))
     for name, average in sorted(state.averages.items()):
         yield from averages.describe(name, average)
+
+
+def _describe_part(part: Part, state: PyTree) -> Iterator[tuple[Slot, Role | None]]:
+    nodes = jax.tree.leaves(state, is_leaf=quantization.is_quantized)
+    for (slot, role), node in zip(part.describe(quantization.without_scales(state)), nodes, strict=True):
+        yield slot, role
+        if quantization.is_quantized(node):
+            yield slot.scale, "other"
 
 
 def moving_shapes(plan: Plan) -> dict[Key, jax.ShapeDtypeStruct]:
@@ -108,8 +129,13 @@ def _outline(plan: Plan) -> Blueprint:
     """A blueprint that does not yet say where the arrays lie."""
     state = first_state.eval_shape(plan, moving_shapes(plan))
     shapes, structure = jax.tree.flatten(state)
-    described = zip(_describe(plan, state), shapes, strict=True)
-    return Blueprint(structure, tuple(Entry(*meaning, x.shape, x.dtype, None, False) for meaning, x in described))
+    meanings = list(_describe(plan, state))
+    scales = {slot for slot, _ in meanings if slot.is_scale}
+    entries = (
+        Entry(slot, role, x.shape, x.dtype, None, False, quantized=slot.scale in scales)
+        for (slot, role), x in zip(meanings, shapes, strict=True)
+    )
+    return Blueprint(structure, tuple(entries))
 
 
 @functools.lru_cache(maxsize=32)
@@ -125,6 +151,8 @@ def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
     if entry.slot.leaf is None or entry.role == "factor" or not entry.shape:
         return (None,) * len(entry.shape)
     leaf = plan.by_key[entry.slot.leaf]
+    if entry.slot.is_scale:
+        return quantization.scale_axes(len(leaf.shape), leaf.layer_axis)
     # With two axes of one size, an array of the leaf's shape may as well be a factor for one of them.
     in_doubt = entry.role is None and len(set(leaf.layer_shape)) < len(leaf.layer_shape)
     if entry.shape == leaf.shape and not in_doubt:

@@ -121,7 +121,7 @@ def _update(
     reason, given = verdict.reason(checks), inputs.hyperparameters
     observed = Observed(state, counted, reason, total_norm, norms, grads, new.changes, new.leaves, given, {})
     report = metrics.compute(plan, observed)
-    changes = _by_variable(plan, leaves, new.changes) if call.wants_changes else {}
+    changes = _deltas(plan, leaves, new) if call.wants_changes else {}
     return Outcome(arrays.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
 
 
@@ -167,7 +167,14 @@ def _no_changes(leaves: Flat) -> Flat:
     return {key: jnp.full_like(widen(value), -0.0) for key, value in leaves.items()}
 
 
-def _by_variable(plan: Plan, leaves: Flat, changes: Flat) -> Flat:
+def _deltas(plan: Plan, leaves: Flat, new: Outcome) -> Flat:
+    """The changes, by variable. Adding one rounds to the nearest, so stochastic rounding has to be part of it."""
+    changes = dict(new.changes)
+    for name, own in plan.owned.items():
+        narrow = [leaf.key for leaf in own if leaf.key in changes and leaf.dtype.itemsize < 4]
+        for key in narrow if plan.config.learners[name].rounds_weights_stochastically else ():
+            before, after = (widen(runs.take(plan, values, [key])[key]) for values in (leaves, new.leaves))
+            changes[key] = jnp.where(after == before, -0.0, after - before)
     return arrays.like_variables(plan, runs.put(plan, _no_changes(runs.holding(plan, leaves, changes)), changes))
 
 

@@ -13,6 +13,7 @@ from learners.core.parts.base import Context, Part, Update
 from learners.core.placing import arrays, offload
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.state import SubState
+from learners.core.updating import narrowing
 
 
 class Result(NamedTuple):
@@ -82,10 +83,15 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
     loaded = {part.name: arrays.fetch(state_of(part, state)) for part in parts if not part.fetches_own_state}
     new = {}
     for part in parts:
-        own = _widened(loaded[part.name], part.options.state_dtype) if part.name in loaded else state_of(part, state)
-        own, update = part.apply(own, update)
-        new[part.name] = _decaying(own, state_of(part, state)) if part.options.state_dtype == "float16" else own
-    rounded, finite = arrays.store(update.new_weights, leaves), None
+        if part.name in loaded:
+            own, update = part.apply(narrowing.widened_state(part, loaded[part.name]), update)
+            new[part.name] = narrowing.narrowed_state(part, own, loaded[part.name], context.clock.step)
+        else:
+            new[part.name], update = part.apply(state_of(part, state), update)
+    results = update.new_weights
+    if plan.config.learners[name].rounds_weights_stochastically:
+        results = narrowing.stochastic_weights(plan, results, leaves, context.clock.step)
+    rounded, finite = arrays.store(results, leaves), None
     if check:
         # The very values that are stored. Computed a second time, they might round differently.
         computed = arrays.store({name: new[name] for name in loaded}, loaded)
@@ -99,24 +105,3 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
     fields = {name: own for name, own in new.items() if own is not None}
     stored = arrays.store(state._replace(updates=increment(state.updates), **fields), state)
     return Result(stored, arrays.like_variables(plan, rounded), update.direction, finite)
-
-
-def _widened(state: PyTree, stored_as: str | None) -> PyTree:
-    return jax.tree.map(lambda x: widen(x) if x.dtype == stored_as else x, state) if stored_as else state
-
-
-def _decaying(new: PyTree, stored: PyTree) -> PyTree:
-    """Rounds float16's subnormals towards 0.
-
-    Rounded to nearest, a moment would stop decaying at 2e-7, while the second moment that it is divided by goes on.
-    """
-    spacing = 2.0**-24
-
-    def one(x: jax.Array, old: jax.Array) -> jax.Array:
-        return (
-            jnp.where(jnp.abs(x) < 2.0**-14, jnp.trunc(widen(x) / spacing) * spacing, x)
-            if old.dtype == jnp.float16
-            else x
-        )
-
-    return jax.tree.map(one, new, stored)
