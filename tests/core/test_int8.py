@@ -16,6 +16,7 @@ from tests.helpers import (
     SGD,
     assert_identical,
     both_meshes,
+    compilations,
     is_split_as,
     mesh_of,
     params,
@@ -216,6 +217,28 @@ def test_a_stack_has_the_rows_of_its_twin(axis):
     states = [each.reset(*run[:2], "main", select="layers/2/.*") for each, run in ((twin, expected), (learner, found))]
     expected = train(twin, expected[0], 2, states[0], 2)
     assert_identical(train(learner, found[0], 2, states[1], 2, axis=axis)[0], stack_all(expected[0], axis))
+
+
+@pytest.mark.parametrize("wrap", [lambda init: init, jax.jit], ids=["eager", "jit"])
+def test_first_moments_are_the_optimizers_own(wrap):
+    learner = single({"name": "rmsprop", "learning_rate": 1, "initial_scale": 0.5}, INT8)
+    np.testing.assert_allclose(value_of(moment(wrap(learner.init)(params(w=jnp.ones((3, 4)))), "nu")), 0.5, rtol=1e-6)
+    first = moment(wrap(single(ADAM, INT8).init)(params(w=jnp.ones((3, 4)))), "mu")
+    assert_identical(tuple(first), (np.zeros((3, 4), np.int8), np.zeros(3, np.float32)))
+
+
+def test_init_compiles_nothing_for_small_zeros():
+    learner, variables = single(ADAM, INT8), params(w=jnp.ones((5, 7)))
+    with compilations() as seen:
+        learner.init(variables)
+    assert seen == []
+
+
+def test_init_leaves_the_compiler_no_matrix_to_evaluate():
+    variables = params(w=jnp.ones((256, 256)))
+    program = jax.jit(single(ADAM, INT8).init).lower(variables)
+    assert "optimization_barrier" in program.as_text()
+    assert program.compile().memory_analysis().temp_size_in_bytes < 256 * 256
 
 
 def test_adopt_quantizes():

@@ -88,7 +88,7 @@ def _as_stored(
         wanted = part.options.state_dtype if leaf else None
         codes = quantization.CODE_TYPES.get(role) if wanted == "int8" and slot not in evaluated else None
         if leaf and codes is not None and quantization.saves_bytes(leaf, x.shape):
-            yield quantization.encode(x, codes, leaf.layer_axis)
+            yield quantization.encode_constant(x, codes, leaf.layer_axis)
         else:
             yield x.astype(_storage_type(wanted, role, x.dtype))  # the cast also drops a weak type
 

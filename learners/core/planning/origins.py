@@ -19,6 +19,10 @@ class Origin(NamedTuple):
     dtypes: tuple[np.dtype, ...]
     """Those that the value passes through."""
 
+    @property
+    def is_zero(self) -> bool:
+        return self.leaf is None and not any(self.number)
+
     def value(self) -> np.ndarray:
         """The number, in the last of `dtypes`."""
         array = np.frombuffer(self.number, self.dtypes[0])
@@ -44,4 +48,7 @@ def of(plan: Plan) -> list[Origin | None]:
             known[equation.outvars[0]] = source._replace(dtypes=(*source.dtypes, equation.params["new_dtype"]))
         elif source and equation.primitive is core.primitives.broadcast_in_dim_p and source.leaf is None:
             known[equation.outvars[0]] = source
+        elif source and source.is_zero and equation.params.get("name") == "encode_constant":
+            # Zeros as an int8 moment: both its codes and its scales are zeros.
+            known |= {var: source._replace(dtypes=(*source.dtypes, var.aval.dtype)) for var in equation.outvars}
     return list(map(origin, jaxpr.outvars))

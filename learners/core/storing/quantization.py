@@ -6,6 +6,7 @@ A row runs along the last axis of a layer, and its scale is its largest size. A 
 Rows need no reshape. The blocks that GPU libraries use would have a TPU copy every array.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -68,6 +69,12 @@ def encode(values: jax.Array, dtype: np.dtype, layer_axis: int | None, bits: jax
     else:
         codes = jnp.where(sizes > 0, jnp.maximum(codes, _LEAST_SECOND_MOMENT), 0)
     return Quantized(codes.astype(dtype), jnp.squeeze(jnp.transpose(scale, (*kept, row)), -1))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def encode_constant(values: jax.Array, dtype: np.dtype, layer_axis: int | None) -> Quantized:
+    """Hides the values from XLA, which would find their scales while it compiles, at seconds for each matrix."""
+    return encode(values + jax.lax.optimization_barrier(jnp.zeros((), values.dtype)), dtype, layer_axis)
 
 
 def decode(stored: Quantized, layer_axis: int | None) -> jax.Array:
