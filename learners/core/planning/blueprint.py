@@ -72,30 +72,39 @@ def _first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
     for part in parts_of(plan, name):
         state = part.init(weights)
         if state is not None:
-            values, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, state))
-            fields[part.name] = jax.tree.unflatten(structure, _as_stored(part, list(part.describe(state)), values))
+            state, wanted = jax.tree.map(_strongly_typed, state), part.options.state_dtype
+            fields[part.name] = _as_stored(part, state, wanted) if wanted else state
     return sub_state(clock=counter(), updates=counter(), **fields)
 
 
-def _as_stored(
-    part: Part, meanings: list[tuple[Slot, Role | None]], values: list[jax.Array]
-) -> Iterator[jax.Array | Quantized]:
+def _strongly_typed(value: jax.typing.ArrayLike) -> jax.Array:
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _as_stored(part: Part, state: PyTree, wanted: str) -> PyTree:
+    meanings = list(part.describe(state))
     # An optimizer's own average of the weights may pass for a moment.
-    formulas = part.evaluation_weights([slot for slot, _ in meanings]) if part.options.state_dtype == "int8" else {}
+    formulas = part.evaluation_weights([slot for slot, _ in meanings]) if wanted == "int8" else {}
     evaluated = {slot for formula in formulas.values() for slot in formula.slots}
-    for (slot, role), x in zip(meanings, values, strict=True):
-        leaf = part.plan.by_key[slot.leaf] if slot.leaf and jnp.issubdtype(x.dtype, jnp.floating) else None
-        wanted = part.options.state_dtype if leaf else None
+
+    def one(meaning: tuple[Slot, Role | None], x: jax.Array) -> jax.Array | Quantized:
+        slot, role = meaning
+        if slot.leaf is None or not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        leaf = part.plan.by_key[slot.leaf]
         codes = quantization.CODE_TYPES.get(role) if wanted == "int8" and slot not in evaluated else None
-        if leaf and codes is not None and quantization.saves_bytes(leaf, x.shape):
-            yield quantization.encode_constant(x, codes, leaf.layer_axis)
-        else:
-            yield x.astype(_storage_type(wanted, role, x.dtype))  # the cast also drops a weak type
+        if codes is not None and quantization.saves_bytes(leaf, x.shape):
+            return quantization.encode_constant(x, codes, leaf.layer_axis)
+        return x.astype(_storage_type(wanted, role, x.dtype))
+
+    values, structure = jax.tree.flatten(state)
+    return jax.tree.unflatten(structure, map(one, meanings, values))
 
 
-def _storage_type(wanted: str | None, role: Role | None, dtype: np.dtype) -> np.dtype:
+def _storage_type(wanted: str, role: Role | None, dtype: np.dtype) -> np.dtype:
     # In float16 the square of 1e-4 is 0, and Adam would divide by that. State of unknown role may hold squares too.
-    narrowed = {"float16": ("moment",), "int8": (), None: ()}.get(wanted, ("moment", "second_moment", None))
+    narrowed = {"float16": ("moment",), "int8": ()}.get(wanted, ("moment", "second_moment", None))
     return jnp.dtype(wanted) if role in narrowed else dtype
 
 
@@ -132,7 +141,7 @@ def _outline(plan: Plan) -> Blueprint:
     meanings = list(_describe(plan, state))
     scales = {slot for slot, _ in meanings if slot.is_scale}
     entries = (
-        Entry(slot, role, x.shape, x.dtype, None, False, quantized=slot.scale in scales)
+        Entry(slot, role, x.shape, x.dtype, None, False, quantized=bool(scales) and slot.scale in scales)
         for (slot, role), x in zip(meanings, shapes, strict=True)
     )
     return Blueprint(structure, tuple(entries))

@@ -32,7 +32,7 @@ def first_values(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: 
 
 def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> dict[int, jax.Array]:
     """Those that have an origin. Alike arrays share a small program, where one for all would be slow to compile."""
-    entries, found, made = blueprint.of(plan).entries, origins.of(plan), {}
+    entries, found, made, on_host = blueprint.of(plan).entries, origins.of(plan), {}, {}
     any_leaf = next(iter(leaves.values()), None)  # without a sharding, it says which device is meant
     anywhere = replicated is None and not any(getattr(leaf, "committed", False) for leaf in leaves.values())
     for index in wanted:
@@ -40,19 +40,17 @@ def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: t
         if origin is None or (origin.leaf is not None and origin.leaf not in leaves):
             continue
         if origin.number and entry.bytes <= _SMALL_BYTES and (replicated or (anywhere and not entry.offloaded)):
-            made[index] = _from_the_host(origin, entry, replicated)
+            on_host[index] = np.full(entry.shape, origin.value(), entry.dtype)  # needs no program at all
         else:
             make = _small_maker(origin._replace(leaf=None), entry._replace(slot=Slot("")), replicated)
             made[index] = make(leaves[origin.leaf] if origin.leaf else any_leaf)
-    return made
-
-
-def _from_the_host(origin: origins.Origin, entry: blueprint.Entry, replicated: Sharding | None) -> jax.Array:
-    """Needs no program at all."""
-    value = np.full(entry.shape, origin.value(), entry.dtype)
     if replicated is None:
-        return jax.device_put(value)
-    return jax.make_array_from_callback(entry.shape, entry.sharding(replicated), lambda index: np.array(value[index]))
+        return made | dict(zip(on_host, jax.device_put(list(on_host.values())), strict=True))
+    return made | {index: _in_shards(value, entries[index].sharding(replicated)) for index, value in on_host.items()}
+
+
+def _in_shards(value: np.ndarray, sharding: Sharding) -> jax.Array:
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))
 
 
 @functools.lru_cache(maxsize=1024)
