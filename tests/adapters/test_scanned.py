@@ -75,6 +75,7 @@ def twin_after(recipe, steps):
 
 
 @pytest.mark.parametrize("layers", [None, "stage"])
+@pytest.mark.slow
 def test_linen_scan_with_flaxs_sharded_init(layers):
     recipe, mesh = RECIPE | {"microbatches": 2}, mesh_of(stage=4, fsdp=2)
     learner = learners.CompositeLearner(recipe | {"stacks": STACKS})

@@ -123,6 +123,7 @@ def test_a_step_is_never_overwritten(tmp_path):
 
 @both_meshes
 @pytest.mark.parametrize("devices", [2, 1])
+@pytest.mark.slow
 def test_from_eight_devices_onto_fewer(tmp_path, kind, devices):
     config = RICH | {"averages": {"ema": {"decay": 0.9, "offload": True}}, "sharding": {"state_axes": ["x"]}}
     learner = learners.CompositeLearner(config)

@@ -98,6 +98,7 @@ def test_a_mask_that_cuts_a_stack_needs_no_migration(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [ADAM, SGD | {"momentum": 0.9}, ADAFACTOR], ids=lambda x: x["name"])
+@pytest.mark.slow
 def test_layers_can_be_unfrozen(tmp_path, optimizer):
     first, second = config(optimizer, rules=[LOWER_HALF], averages=EMA), config(optimizer, averages=EMA)
     restored = assert_like_the_twin(tmp_path, first, second, (1, 1))
@@ -110,6 +111,7 @@ def test_layers_can_be_unfrozen(tmp_path, optimizer):
 
 
 @pytest.mark.parametrize("axes", [(None, 1), (0, None), (0, 1)], ids=str)
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_the_forms(tmp_path, axes):
     report = assert_like_the_twin(tmp_path, EVERYTHING, EVERYTHING, axes).report
     assert (report.fresh, report.dropped, bool(report.moved)) == ([], [], None in axes)

@@ -36,6 +36,7 @@ def test_digits_reaches_97_percent(command, tmp_path):
     assert task.evaluate(final, task.held_out[0])["accuracy"] == pytest.approx(last["eval/ema/accuracy"])
 
 
+@pytest.mark.slow
 def test_kfac_trains_digits(command, tmp_path):
     command("train kfac --task digits --steps 30 --workdir run")
     first, *_, last = records(tmp_path / "run")
@@ -43,6 +44,7 @@ def test_kfac_trains_digits(command, tmp_path):
     assert (first["layers/inverse_period"], last["layers/inverse_period"]) == (5, 10)
 
 
+@pytest.mark.slow
 def test_text_learns_a_file_on_a_mesh(command, tmp_path):
     (tmp_path / "a.txt").write_text("to be or not to be, " * 40)
     output = command("train default total_steps=20 --data a.txt --steps 12 --mesh fsdp=2,model=2 --batch-size 4")

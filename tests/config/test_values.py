@@ -97,7 +97,7 @@ LINE = {"name": "linear_schedule", "init_value": 0.5, "end_value": 0.9, "transit
         ({"own": {"start_step": "2 epochs"}}, "needs `steps_per_epoch`"),
         ({"own": {"start_step": "5%"}}, "needs `total_steps`"),
         ({"own": {"start_step": 5, "stop_step": 5}}, "never runs"),
-        ({"own": {"state_dtype": "int8"}}, "not a floating-point type"),
+        ({"own": {"state_dtype": "int16"}}, "not a floating-point type, or int8"),
         ({"averages": {"ema": {"decay": 1.5}}}, r"averages.ema.decay: must lie in \[0, 1\]"),
         ({"averages": {"ema": {}}}, "decay: this key is required"),
         ({"averages": {"ema": {"decay": 0.5, "follows": "x"}}}, "no learner 'x'"),

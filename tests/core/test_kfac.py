@@ -186,6 +186,7 @@ def test_linen_equals_nnx_and_a_skip_leaves_the_factors():
 
 @both_meshes
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.slow
 def test_eight_devices_equal_one(kind, count):
     module = linen.Sequential([linen.Conv(8, (2,)), jnp.tanh, *[linen.Dense(8) for _ in range(3)]])
     x, mesh = random_tree(x=(16, 3, 4))["x"], mesh_of(kind, data=8)

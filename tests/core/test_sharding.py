@@ -201,6 +201,7 @@ def test_inside_shard_map_and_after_leaving_the_mesh():
 
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor", "sm3", "muon", "schedule_free_adamw", "prodigy", "noisy_sgd"])
+@pytest.mark.slow
 def test_offloading_in_parts_changes_no_optimizer(name):
     optimizer = {"name": name, "learning_rate": 0.1} | ({"key": 0} if name == "noisy_sgd" else {})
     variables = {"params": random_tree(a=(4, 3), b=(4, 3), c=(2, 5))}

@@ -74,6 +74,7 @@ def test_freezing_masks_decay_phases_and_averages_in_one_stack(axis):
 
 @both_meshes
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")], ids=["layers", "rows"])
+@pytest.mark.slow
 def test_a_stack_may_be_split_along_any_axis(kind, spec):
     mesh = mesh_of(kind, x=4, y=2)
     specs = {"params": {"layers": {"kernel": spec, "scale": spec}, "head": P()}}
@@ -117,6 +118,7 @@ def test_a_nan_is_traced_to_its_layer():
 
 
 @pytest.mark.parametrize("own", [{"master_weights": True}, {"offload": True}, {"state_dtype": "bfloat16"}], ids=str)
+@pytest.mark.slow
 def test_storage_options_hold_for_runs(own):
     like = optax.tree.cast(unrolled(), jnp.bfloat16) if "master_weights" in own else unrolled()
     assert_twins(config(LAMB, own, [FROZEN], averages={"ema": {"decay": 0.5, "offload": True}}), 1, like, 2)
