@@ -1,15 +1,16 @@
 """Whether an optimizer's moments can be stored in few bits."""
 
+import jax
 import jax.numpy as jnp
 
 from learners.config import trial
-from learners.config.calls import Chain
+from learners.config.calls import Chain, Stage
 
 
 def why_not_narrowed(chain: Chain) -> str | None:
     """Only state that is known to be a moment is safe to store with few digits."""
-    for stage in chain.walk():
-        if stage.traits.subtracts_moments or stage.argument("centered") is True:
+    for stage in chain.stages:
+        if any(each.traits.subtracts_moments for each in stage.walk()) or _is_centered(stage):
             return f"{stage.name} subtracts one moment from another, which takes all their digits. Leave the key out."
     roles = [(stage.name, trial.roles_of(stage)) for stage in chain.stages]
     unknown = next((name for name, own in roles if None in own), None)
@@ -21,6 +22,21 @@ def why_not_narrowed(chain: Chain) -> str | None:
 
 
 def own_narrow_type(chain: Chain) -> str | None:
-    """The argument, such as `mu_dtype`, with which an optimizer narrows its state by itself."""
-    types = (pair for stage in chain.walk() for pair in stage.arguments if "dtype" in pair[0])
-    return next((name for name, value in types if value in ("bfloat16", "float16", jnp.bfloat16, jnp.float16)), None)
+    """The argument, such as `mu_dtype`, or the registered optimizer that narrows the state by itself."""
+    halves = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
+    for stage in chain.walk():
+        for name, value in stage.arguments:
+            if "dtype" in name and value in halves:
+                return name
+        if not stage.built_in and any(x.dtype in halves for x in jax.tree.leaves(trial.first_state(stage))):
+            return stage.name
+    return None
+
+
+def _is_centered(stage: Stage) -> bool:
+    """By its state, which also shows a centered RMSProp inside a registered optimizer."""
+
+    def is_its_state(node: object) -> bool:
+        return type(node).__name__.startswith("ScaleByRStdDev")  # optax exports only one of the two classes
+
+    return any(map(is_its_state, jax.tree.leaves(trial.first_state(stage), is_leaf=is_its_state)))

@@ -207,9 +207,10 @@ class Learner(Section):
         obstacle = moments.why_not_narrowed(self.optimizer) if self.state_dtype == "int8" else None
         if obstacle:
             found.append(("state_dtype", f"int8 cannot be used: {obstacle}"))
-        own_type = moments.own_narrow_type(self.optimizer)
-        if own_type and (self.state_dtype == "int8" or self.rounding == "stochastic"):
-            found.append(("optimizer", f"with `{own_type}`, optax rounds to the nearest. Use `state_dtype` instead."))
+        rounds_itself = self.state_dtype == "int8" or self.rounding == "stochastic"
+        if rounds_itself and (own_type := moments.own_narrow_type(self.optimizer)):
+            message = f"`{own_type}` narrows the state by rounding to the nearest. Use `state_dtype` instead."
+            found.append(("optimizer", message))
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
         tracker = self.optimizer.first_with("tracks_weights")

@@ -77,12 +77,20 @@ def try_stage(stage: Stage) -> Stage:
     return dataclasses.replace(stage, has_state=bool(jax.tree.leaves(state)))
 
 
+def first_state(stage: Stage) -> optax.OptState | None:
+    """The shapes of its state for one float32 matrix, if it can be had."""
+    try:
+        state: optax.OptState = jax.eval_shape(lambda count, params: _build(stage, count).init(params), _COUNT, _PARAMS)
+    except Exception:  # a user's optimizer may rely on the real model's structure
+        return None
+    return state
+
+
 def roles_of(stage: Stage) -> set[Role | None]:
     """Those of the arrays that it keeps in the shape of a matrix. None for one whose role is not known."""
     declared = {field: role for each in stage.walk() for field, role in each.traits.roles}
-    try:
-        state = jax.eval_shape(lambda count, params: _build(stage, count).init(params), _COUNT, _PARAMS)
-    except Exception:  # a user's optimizer may rely on the real model's structure
+    state = first_state(stage)
+    if state is None:
         return set(declared.values()) or {None}
     found = set()
     for (path, array), role in zip(jax.tree.leaves_with_path(state), roles.of_optax_state(state), strict=True):

@@ -256,6 +256,13 @@ def test_a_registered_optimizer_needs_its_roles():
     assert moment(state, "sum").codes.dtype == jnp.int8
 
 
+@pytest.mark.parametrize("debiased", [False, True])
+def test_centered_rmsprop_is_found_inside_a_registered_optimizer(debiased):
+    learners.register(f"centered_{debiased}", lambda: optax.rmsprop(1, centered=True, bias_correction=debiased))
+    with pytest.raises(learners.ConfigError, match="subtracts one moment from another"):
+        single({"name": f"centered_{debiased}"}, INT8)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [

@@ -72,6 +72,12 @@ def test_a_second_moment_and_an_average_track_float32():
         assert (found.dtype, mean(found)) == (jnp.bfloat16, pytest.approx(1 - 0.999**3000, abs=3e-3))
 
 
+def test_a_float16_moment_is_right_on_average_among_the_subnormals():
+    learner = single(ADAM, {"state_dtype": "float16", **STOCHASTIC})
+    _, state = repeat(learner, full(1, jnp.float32), 4e-7, 100)
+    assert mean(optax.tree.get(state.learners, "mu")["w"]) == pytest.approx(4e-7, rel=0.02)
+
+
 def test_leaves_steps_and_positions_draw_their_own_bits():
     learner, variables = single(SGD, STOCHASTIC), {"params": dict.fromkeys("ab", full(1)["params"]["w"])}
     grads, state, draws = jax.tree.map(lambda w: w * -(2.0**-8), variables["params"]), learner.init(variables), []
@@ -125,8 +131,11 @@ def test_a_gradient_passes_through():
 
 
 def test_optaxs_own_narrowing_is_refused_and_idle_rounding_is_pointed_out():
-    with pytest.raises(learners.ConfigError, match="`mu_dtype`, optax rounds to the nearest"):
+    with pytest.raises(learners.ConfigError, match="`mu_dtype` narrows the state"):
         single(ADAM | {"mu_dtype": "bfloat16"}, STOCHASTIC)
+    learners.register("narrow_adam", lambda learning_rate: optax.adam(learning_rate, mu_dtype=jnp.bfloat16))
+    with pytest.raises(learners.ConfigError, match="`narrow_adam` narrows the state"):
+        single({"name": "narrow_adam", "learning_rate": 1}, STOCHASTIC)
     idle = single(ADAM, STOCHASTIC, averages={"ema": {"decay": 0.9, **STOCHASTIC}}).explain(full(1, jnp.float32))
     assert [text[:30] for text in idle.warnings] == ["main: `rounding` has no effect", "ema: `rounding` has no effect "]
     assert single(ADAM, NARROW, averages=EMA).explain(full(1)).warnings == []

@@ -38,9 +38,9 @@ def narrowed_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> 
         if isinstance(old, Quantized):
             bits = rounding.random_bits(leaf, name, values.shape, step) if is_stochastic else None
             return quantization.encode(values, old.codes.dtype, leaf.layer_axis, bits)
-        if old.dtype == jnp.float16 and part.options.state_dtype == "float16":
-            values = _decaying(values)
-        return rounding.like(values, old, leaf, name, step) if is_stochastic else values
+        if is_stochastic:
+            return rounding.like(values, old, leaf, name, step)
+        return _decaying(values) if old.dtype == jnp.float16 and part.options.state_dtype == "float16" else values
 
     return jax.tree.map_with_path(one, new, stored) if part.options.state_dtype else new
 
