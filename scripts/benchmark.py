@@ -4,8 +4,10 @@ Both sides run interleaved in one process with their buffers donated, after thei
 Times are medians, with the quartiles in brackets. The `tpu` rows need the `tpu` extra, and compile only.
 """
 
+import dataclasses
 import functools
 import gc
+import itertools
 import os
 import sys
 import tempfile
@@ -31,6 +33,7 @@ from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import (
     adam_groups,
     filled,
+    kernels,
     optax_adam_groups,
     ours,
     peer,
@@ -111,13 +114,15 @@ def plain():
 
 
 def muon():
-    tree = shapes({str(index): (256, 256) for index in range(32)})
+    """The kernels of 8 transformer blocks: four square ones and two of 4:1 in each."""
     mesh = jax.make_mesh((min(8, jax.device_count()),), ("x",), (AxisType.Auto,))
     places = {"replicated": NamedSharding(mesh, P()), "split by rows": NamedSharding(mesh, P("x")), "one device": None}
-    for name, place in places.items():
+    for width, (name, place) in itertools.product((256, 512), places.items()):
+        tree = kernels(8, width)
         sides = {"ours": ours(single(MUON)), "optax": peer(optax.contrib.muon(0.02))}
+        make = functools.partial(filled, tree, 0, place)
         compare(
-            f"Muon, 32 x 256², {name}", sides, functools.partial(filled, tree, 0, place), filled(tree, 1, place), 11
+            f"Muon, 8 blocks of width {width}, {name}", sides, make, filled(tree, 1, place), 11 if width == 256 else 5
         )
 
 
@@ -365,6 +370,21 @@ def tpu_muon():
             compile_for_tpu(f"Muon, {count} x 2048², {name}", topology, sides, tree, spec)
 
 
+def tpu_decompositions():
+    print("\nCompiling a whole step of a transformer with factors of 1,024 and 4,096 rows for v5e:2x4")
+    task = dataclasses.replace(text.task(), init=lambda key: text.Transformer(nnx.Rngs(key), 1024, 4))
+    rules = [{"match": "blocks/.*/kernel", "learner": "all"}, {"update": "none"}]
+    with_biases = [{"match": "blocks/.*/(kernel|bias)", "learner": "all"}, {"update": "none"}]
+    sides = {
+        "SOAP": single({"name": "soap", "learning_rate": 1e-3}, rules=rules),
+        "K-FAC": single({"name": "sgd", "learning_rate": 0.1}, {"kfac": {"max_factor_size": 4097}}, rules=with_biases),
+    }
+    for name, learner in sides.items():
+        start = time.process_time()
+        learners.fit(learner.config, task, tpu="v5e:2x4")
+        print(f"  {name:<8}{time.process_time() - start:.0f} CPU seconds")
+
+
 def tpu_stacks():
     print("\nAdamW on the upper quarter of a scanned Llama-shaped 7B; v5e:2x4, the compiler's estimates")
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=tpu.devices("v5e:2x4"))
@@ -445,7 +465,7 @@ ROWS = [
     checkpoints,
 ]
 ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2]
-ON_REQUEST += [tpu_guarded, tpu_checked, tpu_muon, tpu_stacks, tpu_few_bytes, tpu_smallest_slice]
+ON_REQUEST += [tpu_guarded, tpu_checked, tpu_muon, tpu_decompositions, tpu_stacks, tpu_few_bytes, tpu_smallest_slice]
 
 if __name__ == "__main__":
     by_name = {row.__name__: row for row in ROWS + ON_REQUEST}

@@ -20,6 +20,11 @@ def transformer(layers, width):
     return shapes({"embedding": (8 * width, width), "blocks": {str(index): block for index in range(layers)}})
 
 
+def kernels(layers, width):
+    blocks = transformer(layers, width)["blocks"].items()
+    return {f"{index}_{name}": x["kernel"] for index, block in blocks for name, x in block.items() if "kernel" in x}
+
+
 def llama(size):
     """The shapes of Llama 2 (Touvron et al. 2023)."""
     layers, width, hidden, keys = {"7B": (32, 4096, 11008, 4096), "70B": (80, 8192, 28672, 1024)}[size]

@@ -14,7 +14,7 @@ from learners.errors import suggest
 _NONZERO = {"transition_steps", "decay_steps", "update_proj_gap", "period", "sync_period", "k", "ns_steps"}
 _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
-    **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum"), values.BELOW_ONE),
+    **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum", "factor_decay"), values.BELOW_ONE),
     **dict.fromkeys(("decay", "rho"), values.UNIT),
     **dict.fromkeys(("initial_scale", "initial_accumulator_value"), values.NON_NEGATIVE),
     "max_norm": Bounds(0, open_low=True),
@@ -112,7 +112,7 @@ class _Reader:
     def _argument(self, name: Any, raw: Any) -> Any:
         parameter = self.parameters.get(name, self.rest if isinstance(name, str) else None)
         if parameter is None:
-            if self.name == "muon" and str(name).startswith("adam_"):
+            if self.name in ("muon", "normuon") and str(name).startswith("adam_"):
                 raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
             raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.name}"))
         kind = kinds.of(name, parameter, self.built_in)
@@ -143,6 +143,10 @@ class _Reader:
                 return read_chain(raw, self.scope)
             case Kind.BOOLEAN:
                 return values.boolean(raw)
+            case Kind.INTEGER if self.built_in and name == "precondition_period":
+                return self.scope.steps(raw, 1)
+            case Kind.INTEGER if self.built_in and name == "max_factor_size":
+                return values.integer(raw, least=0)
             case Kind.INTEGER:
                 return values.integer(raw, least=1) if least and self.built_in else values.integer(raw)
             case Kind.DURATION:

@@ -113,8 +113,13 @@ class Stage(Invocation):
     """A trial run finds that out for built-in factories."""
 
     @property
+    def is_registered(self) -> bool:
+        return self.factory is not registry.OPTIMIZERS.get(self.name)
+
+    @property
     def built_in(self) -> bool:
-        return self.name in registry.OPTIMIZERS and all(stage.built_in for stage in self.nested())
+        """Whether the stages that it holds are too."""
+        return not self.is_registered and all(stage.built_in for stage in self.nested())
 
     @property
     def leaf_by_leaf(self) -> bool:

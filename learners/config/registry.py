@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 import optax
 
 from learners.errors import ConfigError, suggest
-from learners.optimizers import constraints, corrected, muon, schedules, traits
+from learners.optimizers import constraints, corrected, muon, schedules, soap, traits
 from learners.optimizers.roles import Role
 from learners.optimizers.traits import Traits
 
@@ -36,7 +36,7 @@ OPTIMIZERS: dict[str, Factory] = {
     **_optax_factories(returning="GradientTransformation"),
     **{factory.__name__: factory for factory in (*_UNANNOTATED, *corrected.OPTIMIZERS)},
     "scale_by_schedule": _scale_by_schedule,
-    "muon": muon.muon,
+    **{factory.__name__: factory for factory in (muon.muon, muon.normuon, soap.soap)},
 }
 SCHEDULES: dict[str, Factory] = {
     **{name: f for name, f in vars(optax.schedules).items() if re.fullmatch(r"\w+_(schedules?|decay)", name)},
@@ -46,7 +46,7 @@ SCHEDULES: dict[str, Factory] = {
 CONSTRAINTS: dict[str, Factory] = {
     f.__name__: f for f in (constraints.clip, constraints.max_norm, constraints.unit_norm)
 }
-_ADDED_LATER = {"wsd", "rsqrt"}
+_ADDED_LATER = {"wsd", "rsqrt", "normuon", "soap"}
 """Programs may have registered these names before they were built in, and then keep their own."""
 _registered: dict[str, Factory] = {}
 _registered_traits: dict[str, Traits] = {}
@@ -77,7 +77,7 @@ def traits_of_constraint(name: str) -> Traits:
 
 def traits_of(name: str) -> Traits:
     """A name that this process has not registered, as in another program's checkpoint, gets the careful ones."""
-    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits.get(name, Traits())
+    return _registered_traits.get(name) or (traits.built_in(name) if name in OPTIMIZERS else Traits())
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:

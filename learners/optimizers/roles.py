@@ -6,12 +6,13 @@ from typing import Literal
 import jax
 import optax
 
-Role = Literal["moment", "second_moment", "weights", "factor", "counter", "other"]
+Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "counter", "other"]
 """
 - `moment`: a signed running average of gradients or updates. `state_dtype` may narrow it.
 - `second_moment`: the same of their squares or sizes.
 - `weights`: a copy of the weights. State updates reach it, and a new one starts from the weights.
 - `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
+- `split_factor`: a factor that is split over every axis of the mesh.
 - `counter`: a count of steps.
 - `other`: anything else, such as a step size, a starting point, or a sum that never decays and so needs its digits.
 """
@@ -21,6 +22,7 @@ _FIELDS: dict[Role, str] = {
     "moment": "mu m m1 m2 trace ema exp_avg grad_sum g previous_gradient prev_updates",
     "second_moment": "nu nu_max n v v_row v_col e_g e_x exp_avg_sq",
     "weights": "z cache",
+    "split_factor": "left_factor right_factor left_basis right_basis",
 }
 _ROLES = {field: role for role, fields in _FIELDS.items() for field in fields.split()}
 _EXCEPTIONS: dict[tuple[str, str], Role] = {

@@ -30,6 +30,8 @@ class Traits:
     """The role of each field of its state. Those of optax's own state classes are known."""
     serves_stacks: bool = False
     """Given a stack as one array, it does what it would do to the layers, with state of the stack's shape."""
+    gathers_updates: bool = False
+    """Replicas share the work on its matrices, and gather the results."""
     draws_noise: bool = False
     subtracts_moments: bool = False
     """It takes a variance as a difference of moments, which rounding could make negative."""
@@ -89,11 +91,12 @@ _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_lo
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("scale_by_stddev", subtracts_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
-_declare("clip_by_global_norm muon", stays_finite=True)
+_declare("clip_by_global_norm muon normuon soap", stays_finite=True)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)
-_declare("clip_by_global_norm muon", serves_stacks=True)
+_declare("clip_by_global_norm muon normuon soap", serves_stacks=True)
 _declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf
-_declare("muon", wants_matrices=True, fixed_arguments=("ns_coeffs",))
+_declare("muon normuon soap", wants_matrices=True)
+_declare("muon normuon", gathers_updates=True, fixed_arguments=("ns_coeffs",))
 
 _declare(_SCHEDULE_FREE, fixed_arguments=("b1",))
 _declare("rprop scale_by_rprop", fixed_arguments=("learning_rate",))

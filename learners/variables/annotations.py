@@ -5,7 +5,7 @@ import warnings
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from learners.core.placing import specs
-from learners.core.plan import Plan
+from learners.core.plan import Plan, Shape
 from learners.core.planning import axes, blueprint
 
 
@@ -34,8 +34,22 @@ def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[Partit
 def _annotation(plan: Plan, entry: blueprint.Entry, mesh: AbstractMesh | None) -> PartitionSpec:
     leaf = plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
     annotation = plan.annotated.get(leaf.variable.key) if leaf else None
-    if annotation is None or leaf is None or not entry.shape:
+    if leaf is None or not entry.shape:
         return PartitionSpec()
-    spec = annotation.variable if annotation.state is None else annotation.state
+    spec = annotation and (annotation.variable if annotation.state is None else annotation.state)
     spec = specs.for_leaf(mesh, leaf, spec or PartitionSpec())
-    return axes.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry))
+    if entry.role != "split_factor":
+        return axes.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry)) if annotation else spec
+    if mesh and not specs.problem(spec, leaf.shape, mesh):
+        return specs.factor_spec(mesh, leaf, entry.shape)
+    return _in_logical_names(spec, leaf.shape, entry.shape)
+
+
+def _in_logical_names(spec: PartitionSpec, leaf: Shape, factor: Shape) -> PartitionSpec:
+    """A name that splits an axis of the leaf can also split a side of the factor that is a multiple of that axis."""
+    split: list[tuple[str, ...]] = [()] * len(factor)
+    for size, names in sorted(zip(leaf, specs.axes_of(spec, len(leaf)), strict=True), reverse=True):
+        free = [axis for axis, side in enumerate(factor) if size and side % size == 0 and not split[axis]]
+        if free:
+            split[free[-1]] = names
+    return specs.to_spec(split)

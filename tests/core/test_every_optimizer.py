@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NEED_FUNCTIONS = {"stateless", "stateless_with_tree_map", "conditionally_mask", "conditionally_transform"}
 NEED_FUNCTIONS |= {"measure_with_ema", "snapshot"}
-NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS)
+NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS - {"normuon", "soap"})
 
 
 def arguments(name):

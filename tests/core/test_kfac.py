@@ -230,7 +230,9 @@ def test_leaves_that_cannot_be_served(rules, settings, message):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda k: jax.lax.scan(lambda x, _: (x @ k, None), X, length=2)[0], "enters a `scan`"),
+        (lambda k: jax.lax.scan(lambda k, _: (2 * k, X @ k), k, length=2)[1], "`scan` changes it"),
+        (lambda k: jax.lax.scan(lambda x, row: (x * row, None), X[0], k)[0], "Name that axis in `stacks`"),
+        (lambda k: jax.lax.cond(True, lambda: X @ k, lambda: X), "enters a `cond`"),
         (lambda k: X @ k @ k.T, "enters a `transpose`"),
         (lambda k: X @ (2 * k), "never as the kernel"),
         (lambda k: k @ X.T, "transposed"),

@@ -220,7 +220,7 @@ def test_an_entry_that_does_not_fit_names_the_leaves(stacks, message):
     [
         (config(rules=[{"match": "layers/kernel", "update": "none"}]), "holds its layer's number"),
         (config(MUON), "cannot read layers/0/scale, of shape"),
-        (config(SGD, {"kfac": True}), "layers/kernel stacks layers"),
+        (config(SGD, {"kfac": True}), "layers/0/scale is no Dense"),
         (config(lr_scales=[{"match": "layers/.*", "layer_decay": 0.5, "stack_axis": 1}]), "on another axis than 1"),
     ],
 )

@@ -1,12 +1,14 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers as Axes
 
 import learners
-from learners.optimizers import spread
+from learners.core.parts import matrices
+from learners.optimizers import newton_schulz, spread
 from tests.helpers import (
     assert_close,
     both_meshes,
@@ -31,6 +33,7 @@ MUON = {"name": "muon", "learning_rate": 0.02}
         {"nesterov": False, "beta": 0.8, "weight_decay": 0.1, "ns_steps": 3},
         {"adaptive": True, "consistent_rms": 0.2},
         {"ns_coeffs": "dion", "preconditioning": "aol"},
+        {"ns_coeffs": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)], "preconditioning": "schatten"},
         {"ns_coeffs": (2.0, -1.5, 0.5), "preconditioning": "spectral", "mu_dtype": "bfloat16"},
     ],
 )
@@ -126,3 +129,103 @@ def test_a_deep_stack_is_worked_through_in_a_loop(monkeypatch):
     tx = optax.contrib.muon(0.02, muon_weight_dimension_numbers=dict.fromkeys(tree, Axes(1, 2)))
     assert_close(compiled(*args)[0]["params"], run_optax(tx, tree, 1)[0], 1e-4)
     assert collectives(compiled).count("all-to-all") == 6
+
+
+def singular_values_after(learner, values, columns=64):
+    """Those of the first update, for a gradient with these singular values."""
+    rng = np.random.default_rng(0)
+    u, v = (np.linalg.qr(rng.normal(size=(size, len(values))))[0] for size in (len(values), columns))
+    variables = {"params": {"w": jnp.zeros((len(values), columns))}}
+    new, _, _ = learner.update(variables, learner.init(variables), {"w": jnp.float32(u * values @ v.T)})
+    return -np.diag(u.T @ new["params"]["w"] @ v) / np.sqrt(columns / len(values))
+
+
+@pytest.mark.parametrize("gram", [True, False])
+@pytest.mark.parametrize(("steps", "error"), [(5, 0.16), (6, 0.01), (10, 1e-4)])
+def test_polar_express_meets_its_bound_down_to_a_thousandth(steps, error, gram):
+    learner = single(
+        {"name": "muon", "learning_rate": 1, "ns_coeffs": "polar_express", "ns_steps": steps, "gram": gram}
+    )
+    assert np.abs(singular_values_after(learner, np.geomspace(1.5e-3, 0.5, 16)) - 1).max() < error
+
+
+def in_float64(x, table):
+    for a, b, c in table:
+        x = a * x + (b * x @ x.T + c * x @ x.T @ x @ x.T) @ x
+    return x
+
+
+@pytest.mark.parametrize("name", ["standard", "polar_express", "dion"])
+@pytest.mark.parametrize("rank", [1, 4, 32])
+def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_HALVED_FROM_ROWS", 32)
+    tree, table = random_tree(u=(33, rank), v=(rank, 128)), newton_schulz.coefficients(name, 5)
+    x = tree["u"] @ tree["v"]
+    expected = in_float64(np.float64(x) / np.linalg.norm(x), table)
+    for gram in (True, False):
+        found = newton_schulz.orthogonalize(x, table, "frobenius", 1e-8, gram)
+        assert np.linalg.norm(found - expected) < 2e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("rank", [1, 4, 32])
+def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank):
+    def rounded(a, b):
+        return jnp.matmul(jnp.bfloat16(a), jnp.bfloat16(b.T), preferred_element_type=jnp.float32)
+
+    tree, table = random_tree(u=(20, 32, rank), v=(20, rank, 128)), newton_schulz.coefficients("polar_express", 10)
+    iterate = jax.vmap(lambda x: newton_schulz.plain_form(x / jnp.linalg.norm(x), np.float32(table), rounded))
+    assert np.linalg.norm(iterate(tree["u"] @ tree["v"]), 2, axis=(1, 2)).max() < 1.05
+
+
+@pytest.mark.parametrize(
+    ("platform", "precision", "gram", "expected"),
+    [
+        ("cpu", None, None, True),
+        ("cpu", None, False, False),
+        ("tpu", None, None, False),
+        ("cuda", None, None, False),
+        ("tpu", "highest", None, True),
+        ("tpu", None, True, True),
+    ],
+)
+def test_the_gram_form_is_the_default_only_where_products_are_exact(platform, precision, gram, expected):
+    learner, variables = single(MUON | {"gram": gram}), {"params": random_tree(w=(4, 16))}
+    with jax.default_matmul_precision(precision):
+        traced = jax.jit(learner.update).trace(variables, learner.init(variables), variables["params"])
+        assert ("stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()) == expected
+
+
+@pytest.mark.parametrize("rms", [None, 0.2])
+def test_normuon_equals_the_paper(rms):
+    tree = random_tree(wide=(4, 10), tall=(10, 4))
+    arguments = {"name": "normuon", "learning_rate": 0.1, "b2": 0.8, "nesterov": False, "weight_decay": 0.1}
+    found, _ = run(single(arguments | {"consistent_rms": rms}), {"params": tree}, 4)
+    for name, w in tree.items():
+        w, m, v = np.float64(w), 0, 0
+        for step in range(4):
+            m = 0.95 * m + 0.05 * np.float64(random_like(tree, step + 1)[name])
+            o = in_float64(m / np.linalg.norm(m), [(3.4445, -4.775, 2.0315)] * 5)
+            v = 0.8 * v + 0.2 * np.mean(o**2, axis=0)  # a Flax kernel's columns are its neurons
+            norm = rms * np.sqrt(w.size) if rms else np.linalg.norm(o) * np.sqrt(max(1, w.shape[1] / w.shape[0]))
+            o = o / (np.sqrt(v) + 1e-8)
+            w = w - 0.1 * (0.1 * w + norm * o / np.linalg.norm(o))
+        assert_close(found["params"][name], w, 1e-4)
+
+
+def test_normuon_on_a_mesh_with_zero_gradients():
+    tree = random_tree(**{f"w{index}": (16, 16) for index in range(4)})
+    learner = single({"name": "normuon", "learning_rate": 0.1, "consistent_rms": 0.2})
+    compiled, args = compile_on(mesh_of(x=4, y=2), P("x", "y"), tree, learner)
+    variables, state, _ = compiled(*args)
+    assert_close(variables, run(learner, {"params": tree}, 1)[0], 1e-4)
+    assert is_split_as(state.learners["main"].optimizer[0][1].nu["w0"], P("y"))
+    assert_close(compiled(*args[:2], jax.tree.map(jnp.zeros_like, args[2]))[0], args[0], 0)
+
+
+def test_replicas_gather_large_updates_in_turns(monkeypatch):
+    monkeypatch.setattr(matrices, "TURN_BYTES", 1)
+    tree = random_tree(**{f"w{index}": (12, 12) for index in range(20)})
+    compiled, args = compile_on(mesh_of(x=8), P(), tree, single(MUON, clip_global_norm=1e9))
+    assert_close(compiled(*args)[0]["params"], run_optax(optax.contrib.muon(0.02), tree, 1)[0], 1e-4)
+    assert collectives(compiled) == ["all-gather"] * 3
+    assert compiled(*args)[1].learners["main"].optimizer[0][0].count == 1

@@ -165,6 +165,10 @@ class Part(abc.ABC):
         """`leaf_by_leaf`, for a part where that depends on the config."""
         return self.leaf_by_leaf
 
+    def turns(self) -> list[list[Key]]:
+        """Groups of leaves that should be updated one after another, to hold fewer temporaries."""
+        return [[leaf.key for leaf in self.leaves]]
+
     def measure(self) -> str | None:
         """For messages: what in it looks beyond one element, and so would be wrong on one shard of a leaf."""
         return None if self.elementwise else f"`{self.name}`"

@@ -42,7 +42,7 @@ def _bind(plan: Plan, stage: Stage, one_layer: bool) -> dict[str, Any]:
 
     bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in stage.masks().items()}
     if stage.traits.wants_matrices and stage.built_in:
-        bound["_view"] = lambda path: matrices.matrix_view(plan, stage, paths.leaf_at(plan, path), one_layer)
+        bound["_view"] = lambda path, _: matrices.matrix_view(plan, stage, paths.leaf_at(plan, path), one_layer)
     return bound
 
 

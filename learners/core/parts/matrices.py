@@ -1,14 +1,19 @@
 """How a leaf looks to an optimizer that wants matrices."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
+
 import jax
 
 from learners.config.calls import Stage
-from learners.core.placing.specs import annotated, axes_of, work_spec
-from learners.core.plan import Leaf, Plan, without_axis
+from learners.core.placing.specs import annotated, axes_of, factor_spec, ways, work_spec
+from learners.core.plan import Key, Leaf, Plan, Shape, without_axis
 from learners.errors import ConfigError
-from learners.optimizers.muon import MatrixView
+from learners.optimizers.views import MatrixView, Split
 
 VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
+TURN_BYTES = 128 * 2**20
 
 
 def matrix_view(plan: Plan, stage: Stage, leaf: Leaf, one_layer: bool) -> MatrixView:
@@ -17,12 +22,38 @@ def matrix_view(plan: Plan, stage: Stage, leaf: Leaf, one_layer: bool) -> Matrix
     mesh = jax.sharding.get_abstract_mesh()
     split = axes_of(work_spec(plan, leaf.key) if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape))
     if leaf.layers and one_layer:
-        split = without_axis(split, leaf.axis)
+        split, leaf = without_axis(split, leaf.axis), leaf.first_layer
     elif leaf.layers:
         rows, columns = (tuple(axis + (axis >= leaf.axis) for axis in axes) for axes in (rows, columns))
     stack = tuple(axis for axis in range(len(split)) if axis not in rows + columns)
-    along = [tuple(name for axis in axes for name in split[axis]) for axes in (stack, rows, columns)]
-    return MatrixView(stack, rows, columns, (along[0], along[1], along[2]))
+
+    def split_factor(shape: Shape) -> Split:
+        return axes_of(factor_spec(mesh, leaf, shape), len(shape))
+
+    return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor)
+
+
+def turns(plan: Plan, stage: Stage, leaves: Sequence[Leaf]) -> list[list[Key]]:
+    """Groups of leaves to update one after another. Otherwise each replica may gather all their updates at once.
+
+    A group ends once it is large and has a matrix of its last shape for every device.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.manual_axes:
+        return [[leaf.key for leaf in leaves]]
+    views = {leaf.key: matrix_view(plan, stage, leaf, one_layer=False) for leaf in leaves}
+    groups: list[list[Key]] = [[]]
+    counts: Counter[Shape] = Counter()
+    gathered = 0
+    for key, view in sorted(views.items(), key=lambda item: item[1].sizes[1:]):
+        groups[-1].append(key)
+        shards = ways(mesh, sum(view.spec, ()))
+        gathered += 4 * math.prod(view.shape) // shards if shards < mesh.size else 0
+        counts[view.sizes[1:]] += view.sizes[0]
+        if gathered >= TURN_BYTES and counts[view.sizes[1:]] % mesh.size == 0:
+            groups.append([])
+            gathered = 0
+    return [group for group in groups if group]
 
 
 def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -111,6 +111,10 @@ class Optimizer(Part):
     def divisible(self) -> bool:
         return all(stage.leaf_by_leaf for stage in self.options.optimizer.stages)
 
+    def turns(self) -> list[list[Key]]:
+        stage = next((x for x in self.options.optimizer.stages if x.traits.gathers_updates), None)
+        return matrices.turns(self.plan, stage, self.leaves) if stage else super().turns()
+
     def measure(self) -> str | None:
         if self.options.state_dtype == "int8":
             return "`state_dtype: int8`"

@@ -1,6 +1,7 @@
 """Passes offloaded state through the device a few leaves at a time.
 
 Left alone, the TPU compiler starts every transfer at once, and the device ends up holding the whole state after all.
+The same goes for updates that replicas gather, so those take turns too.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -75,6 +75,11 @@ def divisible_shape(leaf: Leaf, shape: Shape) -> Shape:
     return with_axis(without_axis(shape, axis), axis, 1)
 
 
+def factor_spec(mesh: AbstractMesh, leaf: Leaf, shape: Shape) -> PartitionSpec:
+    """For the role `split_factor`. A stack comes first, so where its layers divide, a device holds whole factors."""
+    return split_over(mesh, PartitionSpec(), divisible_shape(leaf, shape), mesh.axis_names)
+
+
 def for_leaf(mesh: AbstractMesh | None, leaf: Leaf, spec: PartitionSpec) -> PartitionSpec:
     """A variable's spec for a leaf in it. Mesh axes that split a stack's layers split a partial run's other axes."""
     split = axes_of(spec, len(leaf.shape)) if leaf.is_partial else ()

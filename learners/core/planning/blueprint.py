@@ -157,7 +157,7 @@ def _probed_shapes(plan: Plan) -> dict[Slot, Shape]:
 
 def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
     """For each axis of an array of state, the axis of its leaf that it runs along."""
-    if entry.slot.leaf is None or entry.role == "factor" or not entry.shape:
+    if entry.slot.leaf is None or entry.role in ("factor", "split_factor") or not entry.shape:
         return (None,) * len(entry.shape)
     leaf = plan.by_key[entry.slot.leaf]
     if entry.slot.is_scale:
@@ -178,6 +178,8 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
     if plan.layout is None:
         return entry._replace(offloaded=owner.offload)
     leaf = plan.by_key[slot.leaf]
+    if entry.role == "split_factor":
+        return entry._replace(spec=specs.factor_spec(plan.layout.mesh, leaf, entry.shape), offloaded=owner.offload)
     spec = PartitionSpec() if entry.role == "factor" else specs.state_spec(plan, leaf.key)
     if spec is not None:
         spec = axes.project(spec, len(leaf.shape), leaf_axes(plan, entry))

@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from learners.config import ranges, registry
+from learners.config import ranges
 from learners.config.calls import Chain, Clock, Input, Scalar, Stage, find_inputs, value_at
 from learners.core.numerics import Condition
 from learners.core.parts import parts_of, scales
@@ -20,7 +20,11 @@ from learners.core.planning import blueprint
 _LARGEST_RATE = 1e6
 _LEAST_EPS = 1e-20
 _LARGEST_DECAY = 1 - 1e-7  # above it, a bias correction rounds to 0 / 0
-_SAFE_CHOICES = {"centered": False, "adaptive": False, "ns_coeffs": "standard", "preconditioning": "frobenius"}
+_SAFE_CHOICES = {
+    **dict.fromkeys(("centered", "adaptive", "gram"), (False,)),
+    "ns_coeffs": ("standard", "polar_express"),
+    "preconditioning": ("frobenius",),
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,13 +39,13 @@ def needs_check(plan: Plan, learner: str) -> bool:
 
 
 def _is_unsafe(stage: Stage) -> bool:
-    if not stage.traits.stays_finite or stage.name not in registry.OPTIMIZERS:
+    if not stage.traits.stays_finite or stage.is_registered:
         return not stage.traits.stays_finite
     eps = stage.argument("eps")
     return (
         (eps is not None and (ranges.span(eps) or (0, 0))[0] < _LEAST_EPS)
         or any(ranges.largest(stage.argument(name) or 0, 1) > _LARGEST_DECAY for name in ("b1", "b2", "beta", "decay"))
-        or any(stage.argument(name) not in (None, safe) for name, safe in _SAFE_CHOICES.items())
+        or any(stage.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
         or stage.argument("threshold") not in (None, 5.0)  # RAdam's, which guards a square root
     )
 

@@ -45,7 +45,9 @@ def precise_weights(plan: Plan, name: str, state: SubState) -> Flat:
 
 def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat, check: bool) -> Result:
     parts = parts_of(plan, name)
-    if not (plan.config.learners[name].offload and all(part.divisible() for part in parts)):
+    is_offloaded = plan.config.learners[name].offload
+    groups = offload.groups(plan.owned[name]) if is_offloaded else max((part.turns() for part in parts), key=len)
+    if len(groups) == 1 or not all(part.divisible() for part in parts):
         return _update(plan, name, context, state, leaves, grads, check)
 
     def share(keys: list[Key]) -> tuple[SubState, Flat]:
@@ -53,8 +55,7 @@ def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fla
         restricted = {part.name: part.restrict(state_of(part, state), {*keys}) for part in stateful}
         return state._replace(**restricted), {key: leaves[key] for key in keys}
 
-    shares = map(share, offload.groups(plan.owned[name]))
-    results = offload.in_turns(lambda each: _update(plan, name, context, *each, grads, check), shares)
+    results = offload.in_turns(lambda each: _update(plan, name, context, *each, grads, check), map(share, groups))
     # Every share advances the counts that they have in common in the same way, so any one of them serves.
     return Result(
         paths.merge(state, (result.state for result in results)),

@@ -1,6 +1,8 @@
-"""Kronecker factors, their eigenpairs, and the preconditioned gradient."""
+"""Kronecker factors, their eigenpairs, and the preconditioned gradient.
 
-import functools
+For a run of layers in a stack, every array has one more axis, which comes first.
+"""
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,10 +11,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.core.numerics import clip_factor
-from learners.optimizers.spread import REPLICATED, spread
+from learners.core.plan import Shape
+from learners.optimizers import decompositions
+from learners.optimizers.decompositions import matmul
+from learners.optimizers.spread import REPLICATED, spread_in_one_loop
 
-# A TPU multiplies float32 in bfloat16 by default, which would drown the small eigenvalues.
-matmul = functools.partial(jnp.matmul, precision="highest")
+
+class Sizes(NamedTuple):
+    stack: Shape
+    """The number of layers in a run, or nothing."""
+    inputs: int
+    """The rows of A."""
+    outputs: int
+    """The rows of G."""
 
 
 class Moments(NamedTuple):
@@ -54,17 +65,20 @@ class Settings(NamedTuple):
     kl_clip: ArrayLike | None
 
 
-def no_moments(inputs: int, outputs: int) -> Moments:
-    return Moments(*(jnp.zeros(shape, jnp.float32) for shape in ((inputs, inputs), (outputs, outputs), ())))
+def no_moments(sizes: Sizes) -> Moments:
+    shapes = (sizes.inputs, sizes.inputs), (sizes.outputs, sizes.outputs), ()
+    return Moments(*(jnp.zeros(sizes.stack + shape, jnp.float32) for shape in shapes))
 
 
-def init(sizes: Mapping[str, tuple[int, int]]) -> KfacState:
-    def factor(size: int) -> Factor:
-        return Factor(
-            jnp.zeros((size, size), jnp.float32), jnp.eye(size, dtype=jnp.float32), jnp.zeros(size, jnp.float32)
-        )
+def init(sizes: Mapping[str, Sizes]) -> KfacState:
+    def factor(stack: Shape, size: int) -> Factor:
+        zeros = jnp.zeros((*stack, size, size), jnp.float32)
+        return Factor(zeros, jnp.broadcast_to(jnp.eye(size, dtype=jnp.float32), zeros.shape), zeros[..., 0])
 
-    layers = {path: Layer(jnp.zeros((), bool), factor(a), factor(g)) for path, (a, g) in sizes.items()}
+    layers = {
+        path: Layer(jnp.zeros(stack, bool), factor(stack, inputs), factor(stack, outputs))
+        for path, (stack, inputs, outputs) in sizes.items()
+    }
     return KfacState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), layers)
 
 
@@ -88,33 +102,32 @@ def refresh(state: KfacState, moments: Mapping[str, Moments], now: Settings) -> 
 
 def _estimate(layer: Layer, moments: Moments, decay: ArrayLike) -> Layer:
     called = moments.rows > 0
-    rate = jnp.where(called, jnp.where(layer.seen, 1 - decay, 1.0), 0.0)
+    rate = jnp.where(called, jnp.where(layer.seen, 1 - decay, 1.0), 0.0)[..., None, None]
 
     def blend(factor: Factor, batch: jax.Array) -> Factor:
         return factor._replace(matrix=(1 - rate) * factor.matrix + rate * batch)
 
-    inputs = moments.inputs / jnp.maximum(moments.rows, 1)
+    inputs = moments.inputs / jnp.maximum(moments.rows, 1)[..., None, None]
     return Layer(layer.seen | called, blend(layer.inputs, inputs), blend(layer.outputs, moments.outputs))
 
 
 def _eigenpairs(matrix: jax.Array) -> jax.Array:
     """The eigenvectors, with the eigenvalues in one more row."""
-    # Scaled and shifted, because eigensolvers lose their way on tiny, singular or all-zero matrices.
-    scale = jnp.maximum(jnp.max(jnp.diagonal(matrix)), 1e-30)
-    shift = 1e-6
-    values, vectors = jnp.linalg.eigh(matrix / scale + shift * jnp.eye(len(matrix), dtype=matrix.dtype))
-    return jnp.concatenate([vectors, scale * jnp.maximum(values - shift, 0)[None]])
+    values, vectors = decompositions.eigh(matrix)
+    return jnp.concatenate([vectors, values[None]])
 
 
 def _decompose(layers: dict[str, Layer]) -> dict[str, Layer]:
+    def with_pairs(factor: Factor, pairs: jax.Array) -> Factor:
+        pairs = pairs.reshape(*factor.matrix.shape[:-2], *pairs.shape[1:])
+        # Should a solver fail all the same, stale eigenpairs are better than NaN weights.
+        stale = jnp.concatenate([factor.vectors, factor.values[..., None, :]], axis=-2)
+        pairs = jnp.where(jnp.all(jnp.isfinite(pairs), axis=(-2, -1), keepdims=True), pairs, stale)
+        return Factor(factor.matrix, pairs[..., :-1, :], pairs[..., -1, :])
+
     factors = [factor for layer in layers.values() for factor in (layer.inputs, layer.outputs)]
-    pairs = spread(_eigenpairs, [factor.matrix[None] for factor in factors], [REPLICATED] * len(factors))
-    # Should a solver fail all the same, stale eigenpairs are better than NaN weights.
-    kept = [
-        jnp.where(jnp.all(jnp.isfinite(pair)), pair[0], jnp.concatenate([factor.vectors, factor.values[None]]))
-        for factor, pair in zip(factors, pairs, strict=True)
-    ]
-    fresh = (Factor(factor.matrix, pair[:-1], pair[-1]) for factor, pair in zip(factors, kept, strict=True))
+    stacks = [factor.matrix.reshape(-1, *factor.matrix.shape[-2:]) for factor in factors]
+    fresh = map(with_pairs, factors, spread_in_one_loop(_eigenpairs, stacks, [REPLICATED] * len(stacks)))
     return {path: Layer(layer.seen, next(fresh), next(fresh)) for path, layer in layers.items()}
 
 
@@ -123,8 +136,9 @@ def precondition(state: KfacState, grads: dict[str, jax.Array], now: Settings, r
     natural = {}
     for path, grad in grads.items():
         _, a, g = state.layers[path]
-        rotated = matmul(matmul(a.vectors.T, grad), g.vectors) / (jnp.outer(a.values, g.values) + now.damping)
-        natural[path] = matmul(matmul(a.vectors, rotated), g.vectors.T)
+        curvature = a.values[..., :, None] * g.values[..., None, :] + now.damping
+        rotated = matmul(matmul(a.vectors.mT, grad), g.vectors) / curvature
+        natural[path] = matmul(matmul(a.vectors, rotated), g.vectors.mT)
     if now.kl_clip is None:
         return natural
     change = jnp.abs(rate**2 * sum(jnp.sum(natural[path] * grad) for path, grad in grads.items()))

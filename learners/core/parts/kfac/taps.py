@@ -3,6 +3,7 @@
 The loss is traced to a jaxpr and run again, with a tap behind every product that one of the kernels enters.
 A tap is the identity. It takes a dummy argument, the probe, and its backward rule returns the layer's moments
 as the probe's gradient. Working on the jaxpr serves Linen and NNX alike, and shows every use of a kernel.
+A stack has a probe for each layer, and a `scan` over the stack scans over those too.
 """
 
 import functools
@@ -18,8 +19,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from learners.core import varying
 from learners.core.numerics import when
-from learners.core.parts.kfac.factors import Moments, matmul
+from learners.core.parts.kfac.factors import Moments
 from learners.errors import ConfigError
+from learners.optimizers.decompositions import matmul
 
 T = TypeVar("T")
 Rows = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array, int]]
@@ -37,14 +39,28 @@ class Probe(NamedTuple):
     """Whether this step wants the moments."""
 
 
+class _Kernel(NamedTuple):
+    """What a value of the jaxpr is known to be."""
+
+    path: str
+    layer_axis: int | None
+    """None if it is one layer's kernel."""
+
+
+_Tags = list[_Kernel | None]
+_Tagged = tuple[list[jax.Array], _Tags]
+
+
 def tapped(
-    function: Callable[[dict[str, jax.Array]], T], kernels: dict[str, jax.Array], probes: Mapping[str, Probe]
+    function: Callable[[dict[str, jax.Array]], T],
+    kernels: dict[str, jax.Array],
+    layer_axes: Mapping[str, int | None],
+    probes: Mapping[str, Probe],
 ) -> T:
     """`function(kernels)`, whose gradient by each kernel's probe is that layer's moments."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(kernels)
-    paths = sorted(kernels)
-    run = _Run(probes)
-    outputs, _ = run.jaxpr(traced.jaxpr, traced.consts, [kernels[path] for path in paths], paths)
+    paths, run = sorted(kernels), _Run(probes, used=set(), tapped=set())
+    outputs, _ = run.jaxpr(traced, [kernels[path] for path in paths], [_Kernel(x, layer_axes[x]) for x in paths])
     unseen = sorted(run.used - run.tapped)
     if unseen:
         raise ConfigError(
@@ -55,54 +71,55 @@ def tapped(
     return result
 
 
-class _Run:
+class _Run(NamedTuple):
     """Evaluates a jaxpr, and keeps track of which values are kernels."""
 
-    def __init__(self, probes: Mapping[str, Probe]) -> None:
-        self.probes = probes
-        self.used: set[str] = set()
-        self.tapped: set[str] = set()
+    probes: Mapping[str, Probe]
+    used: set[str]
+    tapped: set[str]
 
-    def jaxpr(
-        self, jaxpr: core.Jaxpr, consts: Sequence[jax.Array], args: Sequence[jax.Array], paths: Sequence[str | None]
-    ) -> tuple[list[jax.Array], list[str | None]]:
+    def jaxpr(self, closed: Any, args: Sequence[jax.Array], tags: _Tags) -> _Tagged:
+        jaxpr, consts = _open(closed), getattr(closed, "consts", ())
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        kernels = dict(zip(jaxpr.invars, paths, strict=True))
+        kernels = dict(zip(jaxpr.invars, tags, strict=True))
 
-        def read(atoms: Sequence[Any]) -> tuple[list[jax.Array], list[str | None]]:
+        def read(atoms: Sequence[Any]) -> _Tagged:
             return (
                 [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms],
                 [None if isinstance(atom, core.Literal) else kernels.get(atom) for atom in atoms],
             )
 
         for equation in jaxpr.eqns:
-            outputs, tags = self._equation(equation, *read(equation.invars))
+            outputs, found = self._equation(equation, *read(equation.invars))
             values.update(zip(equation.outvars, outputs, strict=True))
-            kernels.update(zip(equation.outvars, tags, strict=False))
+            kernels.update(zip(equation.outvars, found, strict=False))
         return read(jaxpr.outvars)
 
-    def _equation(
-        self, equation: core.JaxprEqn, args: list[jax.Array], paths: list[str | None]
-    ) -> tuple[list[jax.Array], list[str | None]]:
+    def _equation(self, equation: core.JaxprEqn, args: list[jax.Array], tags: _Tags) -> _Tagged:
         name, params = equation.primitive.name, equation.params
-        path = next(filter(None, paths), None)
-        if path and name in ("jit", "checkpoint", "remat2"):
-            return self._nested(name, params, args, paths)
+        kernel = next(filter(None, tags), None)
+        if kernel and name in ("jit", "checkpoint", "remat2"):
+            return self._nested(name, params, args, tags)
+        if kernel and name == "scan":
+            return self._scan(equation, args, tags)
 
         with equation.ctx.manager:
             result = equation.primitive.bind(*args, **equation.primitive.get_bind_params(params))
         outputs = list(result) if equation.primitive.multiple_results else [result]
-        if path is None or name == "stop_gradient":
+        if kernel is None or name == "stop_gradient":
             return outputs, []
         if name in _TRANSPARENT:
-            return outputs, paths
+            return outputs, tags
+        path = kernel.path
+        if name == "transpose" and _moves_only(kernel.layer_axis, params["permutation"]):
+            return outputs, [_Kernel(path, params["permutation"].index(kernel.layer_axis))]
         self.used.add(path)
         if name == "transpose" or any(True for _ in core.jaxprs_in_params(params)):
             raise ConfigError(f"K-FAC cannot serve {path}: it enters a `{name}`, which K-FAC cannot see into. {_FIX}")
         if name not in ("dot_general", "conv_general_dilated"):
             return outputs, []  # such as a weight penalty in the loss
         layer = _dense if name == "dot_general" else _conv
-        rows = None if paths[0] else layer(params, *(array.shape for array in args))
+        rows = None if tags[0] or kernel.layer_axis is not None else layer(params, *(array.shape for array in args))
         if rows is None:
             raise ConfigError(f"K-FAC cannot serve {path}: its layer is grouped, stacked or transposed. {_FIX}")
         if varying.axes_of(result) - varying.axes_of(self.probes[path].moments):
@@ -110,19 +127,59 @@ class _Run:
         self.tapped.add(path)
         return [_tap(rows, result, args[0], *self.probes[path])], []
 
-    def _nested(
-        self, name: str, params: dict[str, Any], args: list[jax.Array], paths: list[str | None]
-    ) -> tuple[list[jax.Array], list[str | None]]:
-        inner = params["jaxpr"]
-        tags: list[str | None] = []
+    def _nested(self, name: str, params: dict[str, Any], args: list[jax.Array], tags: _Tags) -> _Tagged:
+        found: _Tags = []
 
         def call(*args: jax.Array) -> list[jax.Array]:
-            outputs, tags[:] = self.jaxpr(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), args, paths)
+            outputs, found[:] = self.jaxpr(params["jaxpr"], args, tags)
             return outputs
 
         if name == "jit":
-            return call(*args), tags
-        return jax.checkpoint(call, prevent_cse=params["prevent_cse"], policy=params["policy"])(*args), tags
+            return call(*args), found
+        return jax.checkpoint(call, prevent_cse=params["prevent_cse"], policy=params["policy"])(*args), found
+
+    def _scan(self, equation: core.JaxprEqn, args: list[jax.Array], tags: _Tags) -> _Tagged:
+        params, body = equation.params, _open(equation.params["jaxpr"])
+        # The arguments are constants, the carry, and what is scanned over. JAX's releases count them in different ways.
+        first_scanned, carried = _whole(equation.invars, body.invars), _whole(equation.outvars, body.outvars)
+        first_carried = first_scanned - carried
+        changed = next(filter(None, tags[first_carried:first_scanned]), None)
+        if changed:
+            raise ConfigError(f"K-FAC cannot serve {changed.path}: a `scan` changes it from step to step. {_FIX}")
+        stacks = list(filter(None, tags[first_scanned:]))
+        unnamed = [tag.path for tag in stacks if tag.layer_axis != 0]
+        if unnamed:
+            raise ConfigError(f"K-FAC cannot serve {unnamed[0]}: a `scan` runs over it. Name that axis in `stacks`.")
+        inner_tags = tags[:first_scanned] + [tag and _Kernel(tag.path, None) for tag in tags[first_scanned:]]
+        found: _Tags = []
+
+        def step(carry: list[jax.Array], scanned: tuple[list[jax.Array], dict[str, Probe]]) -> Any:
+            slices, probes = scanned
+            run = self._replace(probes={**self.probes, **probes})
+            outputs, found[:] = run.jaxpr(params["jaxpr"], [*args[:first_carried], *carry, *slices], inner_tags)
+            return outputs[:carried], outputs[carried:]
+
+        scanned = args[first_scanned:], {tag.path: self.probes[tag.path] for tag in stacks}
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        carry, stacked = lax.scan(step, args[first_carried:first_scanned], scanned, **options)
+        # NNX hands the layers back, and the next call reads those.
+        handed_back = [_Kernel(tag.path, 0) if tag and tag.path in scanned[1] else None for tag in found[carried:]]
+        return [*carry, *stacked], [None] * carried + handed_back
+
+
+def _open(jaxpr: Any) -> core.Jaxpr:
+    opened: core.Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    return opened
+
+
+def _whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """How many values a `scan` shares whole with its body. The others have one axis fewer in there."""
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+
+def _moves_only(axis: int | None, permutation: Sequence[int]) -> bool:
+    others = [each for each in permutation if each != axis]
+    return axis is not None and others == sorted(others)
 
 
 def _dense(params: dict[str, Any], inputs: tuple[int, ...], kernel: tuple[int, ...]) -> Rows | None:

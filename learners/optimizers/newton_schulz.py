@@ -1,0 +1,132 @@
+"""Moves a matrix's singular values towards 1: X becomes (a + b XXᵀ + c (XXᵀ)²) X, several times."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
+Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+"""a bᵀ, where that is known to be symmetric."""
+
+_NAMED: dict[str, Coefficients] = {
+    "standard": (3.4445, -4.775, 2.0315),  # Jordan et al. 2024
+    "dion": (  # as in optax
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+# Amsel, Persson, Musco and Gower 2025 (arXiv 2505.16932), for singular values from 0.001 to 1.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+)
+_CLASSIC = (1.875, -1.25, 0.375)
+_MARGIN = 1.01
+"""The authors' room for rounding: a singular value just past a polynomial's range would grow without bound."""
+_HALVED_FROM_ROWS = 512
+
+
+def coefficients(given: Coefficients, steps: int) -> np.ndarray:
+    """One row (a, b, c) for each iteration."""
+    if given == "polar_express":
+        with_margin = np.array(_POLAR_EXPRESS) / _MARGIN ** np.array([1, 3, 5])
+        with_margin[0] /= _MARGIN ** np.array([1, 3, 5])  # and once more for the matrix's norm
+        return np.array([*with_margin, *[_CLASSIC] * steps][:steps])
+    if isinstance(given, str) and given not in _NAMED:
+        raise ValueError(f"`ns_coeffs` is a list or one of {', '.join(_NAMED)} and polar_express, not '{given}'")
+    table = np.array(_NAMED[given] if isinstance(given, str) else given, float)
+    if table.ndim not in (1, 2) or table.shape[-1] != 3:
+        raise ValueError(f"`ns_coeffs` takes three numbers, or three for each iteration, not the shape {table.shape}")
+    if table.ndim == 2 and len(table) > steps:
+        raise ValueError(f"`ns_coeffs` lists {len(table)} iterations. Set `ns_steps` to that")
+    return np.tile(table, (steps, 1)) if table.ndim == 1 else table
+
+
+def orthogonalize(
+    matrix: jax.Array, table: np.ndarray, preconditioning: Preconditioning, eps: float, gram: bool | None
+) -> jax.Array:
+    """With `gram=None`, the Gram form is used where products keep all of float32's digits."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = _scaled(matrix.T if is_tall else matrix, preconditioning, eps)
+    is_oblong = x.shape[1] > 1.5 * x.shape[0]  # from there on, the Gram form takes fewer operations
+
+    def iterate(x: jax.Array, product: Product, is_exact: bool) -> jax.Array:
+        form = gram_form if is_oblong and (is_exact if gram is None else gram) else plain_form
+        return form(x, table.astype(x.dtype), product)
+
+    # Accelerators round the factors of a product to 8 or 11 bits, unless they are told not to.
+    told = x.dtype == jnp.float64 or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    x = lax.platform_dependent(
+        x,
+        cpu=lambda x: iterate(x, _by_halves if len(x) >= _HALVED_FROM_ROWS else _whole, is_exact=True),
+        default=lambda x: iterate(x, _whole, is_exact=told),
+    )
+    return x.T if is_tall else x
+
+
+def _scaled(x: jax.Array, preconditioning: Preconditioning, eps: float) -> jax.Array:
+    """So that no singular value exceeds 1."""
+    match preconditioning:
+        case "frobenius" | "spectral":
+            return x / (jnp.linalg.norm(x, "fro" if preconditioning == "frobenius" else 2) + eps)
+        case "aol":
+            return x * lax.rsqrt(jnp.maximum(jnp.abs(x @ x.T).sum(axis=1, keepdims=True), 1e-8))
+        case "schatten":
+            return x * lax.rsqrt(jnp.maximum(jnp.linalg.norm(x @ x.T), 1e-8))
+    raise ValueError(f"`preconditioning` is one of {', '.join(get_args(Preconditioning))}, not '{preconditioning}'")
+
+
+def plain_form(x: jax.Array, table: np.ndarray, product: Product) -> jax.Array:
+    def iteration(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
+        a, b, c = row
+        square = product(x, x)
+        return a * x + (b * square + c * product(square, square)) @ x, None
+
+    return lax.scan(iteration, x, jnp.asarray(table))[0]
+
+
+def gram_form(x: jax.Array, table: np.ndarray, product: Product) -> jax.Array:
+    """Iterates on the small matrix XXᵀ, and multiplies X by the result (Zhang, Amsel, Chen and Dao 2026).
+
+    Rounding gives XXᵀ small negative eigenvalues, which each iteration enlarges. So it is computed anew from X after
+    two iterations, and then after every three.
+    """
+
+    def polynomial(row: np.ndarray, square: jax.Array) -> jax.Array:
+        a, b, c = row.tolist()
+        result: jax.Array = a * jnp.eye(len(x), dtype=x.dtype) + b * square + c * product(square, square)
+        return result
+
+    for rows in np.split(table, range(2, len(table), 3)):
+        square = product(x, x)
+        total = factor = polynomial(rows[0], square)
+        for row in rows[1:]:
+            square = product(product(factor, square), factor)
+            factor = polynomial(row, square)
+            total = product(factor, total)
+        x = total @ x
+    return x
+
+
+def _whole(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("ik,jk->ij", a, b)
+
+
+def _by_halves(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Three quarters of the work: the fourth block mirrors another."""
+    half = len(a) // 2
+    corner = _whole(a[:half], b[half:])
+    return jnp.block([[_whole(a[:half], b[:half]), corner], [corner.T, _whole(a[half:], b[half:])]])
