@@ -47,9 +47,9 @@ def orthonormalize(matrix: jax.Array) -> jax.Array:
     return q
 
 
-def size_of(matrices: jax.Array) -> jax.Array:
-    """The largest element of each matrix, or a tiny number to divide by if all are 0."""
-    return jnp.maximum(jnp.max(jnp.abs(matrices), axis=(-2, -1)), 1e-30)
+def size_of(matrix: jax.Array) -> jax.Array:
+    """Its largest element, or a tiny number to divide by if all are 0."""
+    return jnp.maximum(jnp.max(jnp.abs(matrix)), 1e-30)
 
 
 def _library_eigh(matrix: jax.Array) -> Eigenpairs:

@@ -4,6 +4,7 @@ Both moments are stored in those bases. Each element is then rounded relative to
 does not leak large directions into small ones.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ from jax import lax
 
 from learners.optimizers import decompositions
 from learners.optimizers.decompositions import matmul
-from learners.optimizers.spread import spread_in_one_loop
+from learners.optimizers.spread import Axes, StackSpec, spread, spread_in_one_loop
 from learners.optimizers.views import MatrixView, Viewer, plain_matrix, views_of
 
-LEFT, RIGHT = -2, -1
+LEFT, RIGHT = 0, 1
 """A side is named by the axis of the gradient that it rotates."""
+Sides = dict[int, jax.Array]
+"""A factor or a basis for each side that is rotated."""
 
 
 class SoapState(NamedTuple):
@@ -37,28 +40,48 @@ class SoapState(NamedTuple):
 
 
 class _Leaf(NamedTuple):
-    """One leaf's share of the state, as it is stored."""
+    """One leaf's share of the state, with each array folded into a stack of matrices."""
 
     mu: jax.Array
     nu: jax.Array
-    factors: dict[int, jax.Array]
-    bases: dict[int, jax.Array]
+    factors: Sides
+    bases: Sides
 
 
-class _Views(NamedTuple):
+class _Layout(NamedTuple):
+    """How a leaf and its factors are stored."""
+
     leaf: MatrixView
-    sides: dict[int, MatrixView]
+    sides: tuple[MatrixView, ...]
 
     @property
-    def rotated(self) -> dict[int, MatrixView]:
-        return {side: view for side, view in self.sides.items() if view.rows}
+    def rotated(self) -> list[int]:
+        return [side for side in (LEFT, RIGHT) if self.sides[side].rows]
 
-    def rotate(self, matrices: jax.Array, bases: dict[int, jax.Array], back: bool = False) -> jax.Array:
-        """Into the eigenbases, or back."""
-        for side, view in self.rotated.items():
-            basis = view.matrices(bases[side]).mT if back else view.matrices(bases[side])
-            matrices = matmul(basis.mT, matrices) if side == LEFT else matmul(matrices, basis)
-        return matrices
+    @property
+    def spec(self) -> StackSpec:
+        """One way to split the gradient and the factors alike, as close to the factors' own as their sizes allow."""
+        mesh, (stack, rows, columns) = jax.sharding.get_abstract_mesh(), self.sides[self.rotated[0]].spec
+        size = math.gcd(self.leaf.sizes[1], *(self.sides[side].sizes[1] for side in self.rotated))
+        axes: Axes = ()
+        for axis in rows + columns:
+            if size % mesh.shape[axis] == 0:
+                size, axes = size // mesh.shape[axis], (*axes, axis)
+        return stack, axes, ()
+
+    def fold(self, stored: Sequence[jax.Array]) -> _Leaf:
+        mu, nu, *pairs = stored
+        factors, bases = ({x: self.sides[x].fold(pair[x]) for x in self.rotated} for pair in (pairs[:2], pairs[2:]))
+        return _Leaf(self.leaf.fold(mu), self.leaf.fold(nu), factors, bases)
+
+    def unfold(self, leaf: _Leaf) -> list[jax.Array]:
+        """In the order of `SoapState`'s fields."""
+        squares = [
+            view.unfold(own[side]) if side in own else jnp.zeros(view.shape, leaf.mu.dtype)
+            for own in (leaf.factors, leaf.bases)
+            for side, view in enumerate(self.sides)
+        ]
+        return [self.leaf.unfold(leaf.mu), self.leaf.unfold(leaf.nu), *squares]
 
 
 def soap(
@@ -78,39 +101,37 @@ def soap(
 ) -> optax.GradientTransformation:
     """The plan turns `muon_weight_dimension_numbers` and `stack_axis` into `_view`, as for Muon."""
 
-    def with_sides(view: MatrixView) -> _Views:
-        sizes = {side: view.sizes[side] for side in (LEFT, RIGHT)}
-        rotated = {side: size if size <= max_factor_size and all(view.sizes) else None for side, size in sizes.items()}
-        return _Views(view, {side: view.of_factor(size) for side, size in rotated.items()})
+    def layout_of(view: MatrixView) -> _Layout:
+        sizes = (size if size <= max_factor_size and all(view.sizes) else None for size in view.sizes[1:])
+        return _Layout(view, tuple(map(view.of_factor, sizes)))
 
     def init(params: optax.Params) -> SoapState:
-        leaves, structure = jax.tree.flatten(params)
-        views = map(with_sides, views_of(params, _view))
-        return _joined(jnp.zeros((), jnp.int32), structure, list(map(_first_state, views, leaves)))
+        (weights, structure), layouts = jax.tree.flatten(params), map(layout_of, views_of(params, _view))
+        return _state(jnp.zeros((), jnp.int32), structure, list(map(_first_arrays, layouts, weights)))
 
-    def adam(views: _Views, old: _Leaf, grad: jax.Array, count: jax.Array) -> tuple[jax.Array, _Leaf]:
-        grad = views.leaf.matrices(grad)
-        rotated = views.leaf.unfold(views.rotate(grad, old.bases))
+    def adam(old: _Leaf, rotated: jax.Array, products: Sides, count: jax.Array) -> tuple[jax.Array, _Leaf]:
         # The first gradient only gives the bases. In its own bases it is diagonal, and Adam would amplify the rounding.
-        steps = count if views.rotated else optax.safe_increment(count)
+        steps = count if old.bases else optax.safe_increment(count)
         rotated, steps = jnp.where(steps > 0, rotated, 0), jnp.maximum(steps, 1)
         mu, nu = b1 * old.mu + (1 - b1) * rotated, b2 * old.nu + (1 - b2) * rotated**2
         mean, square = optax.tree.bias_correction(mu, b1, steps), optax.tree.bias_correction(nu, b2, steps)
-        direction = jnp.where(mean == 0, 0, mean / (jnp.sqrt(square) + eps))
-
-        factors = dict(old.factors)
-        for side, view in views.rotated.items():
-            product = matmul(grad, grad.mT) if side == LEFT else matmul(grad.mT, grad)
-            factors[side] = factor_decay * old.factors[side] + (1 - factor_decay) * view.unfold(product)
-        change = views.rotate(views.leaf.matrices(direction), old.bases, back=True)
-        return views.leaf.unfold(change), _Leaf(mu, nu, factors, old.bases)
+        factors = optax.tree.update_moment(products, old.factors, factor_decay, 1)
+        return jnp.where(mean == 0, 0, mean / (jnp.sqrt(square) + eps)), _Leaf(mu, nu, factors, old.bases)
 
     def update(grads: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[optax.Updates, SoapState]:
-        (leaves, structure), views = jax.tree.flatten(grads), list(map(with_sides, views_of(grads, _view)))
-        results = [adam(*each, state.count) for each in zip(views, _parted(state), leaves, strict=True)]
-        new = _with_new_bases(views, [leaf for _, leaf in results], state.count, precondition_period)
-        changes = jax.tree.unflatten(structure, [change for change, _ in results])
-        return changes, _joined(optax.safe_increment(state.count), structure, new)
+        (arrays, structure), layouts = jax.tree.flatten(grads), list(map(layout_of, views_of(grads, _view)))
+        stored = list(zip(*map(jax.tree.leaves, state[1:]), strict=True))
+        old = list(map(_Layout.fold, layouts, stored))
+
+        with_bases = [(x.leaf.fold(grad), leaf.bases) for x, grad, leaf in zip(layouts, arrays, old, strict=True)]
+        seen = _each_matrix(_rotated_and_squared, layouts, with_bases)
+        stepped = [adam(leaf, grad, products, state.count) for leaf, (grad, products) in zip(old, seen, strict=True)]
+        changes = _each_matrix(_rotated_back, layouts, [(direction, leaf.bases) for direction, leaf in stepped])
+        changes = [layout.leaf.unfold(change) for layout, (change, _) in zip(layouts, changes, strict=True)]
+
+        new = [layout.unfold(leaf) for layout, (_, leaf) in zip(layouts, stepped, strict=True)]
+        new = _with_new_bases(layouts, new, state.count, precondition_period)
+        return jax.tree.unflatten(structure, changes), _state(optax.safe_increment(state.count), structure, new)
 
     return optax.chain(
         optax.GradientTransformation(init, update),
@@ -119,80 +140,98 @@ def soap(
     )
 
 
-def _first_state(views: _Views, weights: jax.Array) -> _Leaf:
-    def identity(view: MatrixView) -> jax.Array:
-        return view.unfold(jnp.broadcast_to(jnp.eye(view.sizes[1], dtype=weights.dtype), view.sizes))
-
-    factors = {side: jnp.zeros(view.shape, weights.dtype) for side, view in views.sides.items()}
-    bases = {side: identity(view) for side, view in views.sides.items()}
-    return _Leaf(jnp.zeros_like(weights), jnp.zeros_like(weights), factors, bases)
+def _first_arrays(layout: _Layout, weights: jax.Array) -> list[jax.Array]:
+    zeros = jnp.zeros(layout.leaf.sizes, weights.dtype)
+    factors = {side: jnp.zeros(layout.sides[side].sizes, weights.dtype) for side in layout.rotated}
+    bases = {side: jnp.broadcast_to(jnp.eye(x.shape[1], dtype=x.dtype), x.shape) for side, x in factors.items()}
+    return layout.unfold(_Leaf(zeros, zeros, factors, bases))
 
 
-def _parted(state: SoapState) -> list[_Leaf]:
-    fields = zip(*map(jax.tree.leaves, state[1:]), strict=True)
-    return [_Leaf(mu, nu, {LEFT: l, RIGHT: r}, {LEFT: ql, RIGHT: qr}) for mu, nu, l, r, ql, qr in fields]  # noqa: E741
+def _state(count: jax.Array, structure: jax.tree_util.PyTreeDef, leaves: list[list[jax.Array]]) -> SoapState:
+    fields = range(len(SoapState._fields) - 1)
+    return SoapState(count, *(jax.tree.unflatten(structure, [arrays[field] for arrays in leaves]) for field in fields))
 
 
-def _joined(count: jax.Array, structure: jax.tree_util.PyTreeDef, leaves: Sequence[_Leaf]) -> SoapState:
-    rows = [(x.mu, x.nu, x.factors[LEFT], x.factors[RIGHT], x.bases[LEFT], x.bases[RIGHT]) for x in leaves]
-    return SoapState(count, *(jax.tree.unflatten(structure, [row[field] for row in rows]) for field in range(6)))
+def _each_matrix(function: Callable[[Any], Any], layouts: list[_Layout], operands: list[Any]) -> list[Any]:
+    """Left to itself, the compiler would gather all bases on every device. Leaves with no basis are passed through."""
+    chosen = [index for index, layout in enumerate(layouts) if layout.rotated]
+    results = spread(function, [operands[x] for x in chosen], [layouts[x].spec for x in chosen], always=True)
+    return list((dict(enumerate(operands)) | dict(zip(chosen, results, strict=True))).values())
 
 
-def _with_new_bases(views: list[_Views], leaves: list[_Leaf], count: jax.Array, period: int) -> list[_Leaf]:
+def _rotate(matrix: jax.Array, bases: Sides) -> jax.Array:
+    matrix = matmul(bases[LEFT].T, matrix) if LEFT in bases else matrix
+    return matmul(matrix, bases[RIGHT]) if RIGHT in bases else matrix
+
+
+def _rotate_back(matrix: jax.Array, bases: Sides) -> jax.Array:
+    return _rotate(matrix, jax.tree.map(jnp.transpose, bases))
+
+
+def _rotated_and_squared(operands: tuple[jax.Array, Sides]) -> tuple[jax.Array, Sides]:
+    grad, bases = operands
+    return _rotate(grad, bases), {
+        side: matmul(grad, grad.T) if side == LEFT else matmul(grad.T, grad) for side in bases
+    }
+
+
+def _rotated(operands: tuple[jax.Array, Sides]) -> tuple[jax.Array, None]:
+    return _rotate(*operands), None
+
+
+def _rotated_back(operands: tuple[jax.Array, Sides]) -> tuple[jax.Array, None]:
+    return _rotate_back(*operands), None
+
+
+def _with_new_bases(
+    layouts: list[_Layout], stored: list[list[jax.Array]], count: jax.Array, period: int
+) -> list[list[jax.Array]]:
     """Exact eigenvectors on the first step, and then one power iteration in each period. Other steps do no work."""
 
     def first(leaves: list[_Leaf]) -> list[_Leaf]:
-        def falling_eigenvectors(factor: jax.Array) -> jax.Array:
-            return decompositions.eigh(factor)[1][:, ::-1]
-
-        found = _decomposed(falling_eigenvectors, views, leaves, [leaf.factors for leaf in leaves])
-        return [leaf._replace(bases=bases) for leaf, bases in zip(leaves, found, strict=True)]
+        return _decomposed(lambda factor: decompositions.eigh(factor)[1][:, ::-1], layouts, leaves)
 
     def later(leaves: list[_Leaf]) -> list[_Leaf]:
-        started = list(map(_power_iteration, views, leaves))
-        found = _decomposed(decompositions.orthonormalize, views, leaves, [products for products, _ in started])
-        moved = []
-        for own, leaf, (_, nu), bases in zip(views, leaves, started, found, strict=True):
-            mu = own.rotate(own.rotate(own.leaf.matrices(leaf.mu), leaf.bases, back=True), bases)
-            # Rotating leaves rounding errors in every direction, also where the second moment is exactly 0.
-            rounding = jnp.sum((jnp.finfo(mu.dtype).eps * mu) ** 2, axis=(-2, -1), keepdims=True) if own.rotated else 0
-            nu = jnp.maximum(nu, rounding)
-            moved.append(_Leaf(own.leaf.unfold(mu), own.leaf.unfold(nu), leaf.factors, bases))
-        return moved
+        moved = _decomposed(decompositions.orthonormalize, layouts, _each_matrix(_before_qr, layouts, leaves))
+        means = _each_matrix(_rotated, layouts, [(leaf.mu, leaf.bases) for leaf in moved])
+        return [
+            _Leaf(mu, new.nu, old.factors, new.bases) for old, new, (mu, _) in zip(leaves, moved, means, strict=True)
+        ]
 
-    branch = jnp.where(count == 0, 1, 2 * (count % period == 0))
-    result: list[_Leaf] = lax.switch(branch, (lambda unchanged: unchanged, first, later), leaves)
-    return result
+    def on_stored(branch: Callable[[list[_Leaf]], list[_Leaf]]) -> Callable[[Any], Any]:
+        return lambda stored: list(map(_Layout.unfold, layouts, branch(list(map(_Layout.fold, layouts, stored)))))
+
+    index = jnp.where(count == 0, 1, 2 * (count % period == 0))
+    stored = lax.switch(index, (lambda unchanged: unchanged, on_stored(first), on_stored(later)), stored)
+    return stored
 
 
-def _power_iteration(views: _Views, leaf: _Leaf) -> tuple[dict[int, jax.Array], jax.Array]:
-    """Each factor times its basis, and the second moment, both in the order of the eigenvalues' estimates.
+def _before_qr(leaf: _Leaf) -> _Leaf:
+    """The mean out of its bases, and in place of each factor its product with the basis.
 
-    The authors' code sorts like this. Otherwise QR could hand a direction to a column whose second moment is 0.
+    As in the authors' code, the columns and the second moment are sorted by the eigenvalues' estimates. Otherwise QR
+    could hand a direction to a column whose second moment is 0.
     """
-    products, nu = {}, views.leaf.matrices(leaf.nu)
-    for side, view in views.rotated.items():
-        factor, basis = view.matrices(leaf.factors[side]), view.matrices(leaf.bases[side])
-        product = matmul(factor / decompositions.size_of(factor)[..., None, None], basis)
-        order = jnp.argsort(-jnp.sum(basis * product, axis=-2, keepdims=True), axis=-1)
-        products[side] = view.unfold(jnp.take_along_axis(product, order, axis=-1))
-        nu = jnp.take_along_axis(nu, order.mT if side == LEFT else order, axis=side)
-    return products, nu
+    products, nu = {}, leaf.nu
+    for side, factor in leaf.factors.items():
+        product = matmul(factor / decompositions.size_of(factor), leaf.bases[side])
+        order = jnp.argsort(-jnp.sum(leaf.bases[side] * product, axis=0))
+        products[side], nu = product[:, order], jnp.take(nu, order, axis=side)
+    # Rotating the mean leaves rounding errors in every direction, also where the second moment is exactly 0.
+    rounding = jnp.sum((jnp.finfo(nu.dtype).eps * leaf.mu) ** 2)
+    return _Leaf(_rotate_back(leaf.mu, leaf.bases), jnp.maximum(nu, rounding), products, None)  # type: ignore[arg-type]
 
 
-def _decomposed(
-    function: Callable[[jax.Array], jax.Array],
-    views: list[_Views],
-    leaves: list[_Leaf],
-    matrices: list[dict[int, jax.Array]],
-) -> list[dict[int, jax.Array]]:
-    """Each leaf's new bases: the function of its matrices, on one device each."""
-    places = [(index, side, view) for index, own in enumerate(views) for side, view in own.rotated.items()]
-    stacks = [view.fold(matrices[index][side]) for index, side, view in places]
-    results = spread_in_one_loop(function, stacks, [view.spec for _, _, view in places])
-    bases = [dict(leaf.bases) for leaf in leaves]
-    for (index, side, view), stack in zip(places, results, strict=True):
+def _decomposed(function: Callable[[jax.Array], jax.Array], layouts: list[_Layout], leaves: list[_Leaf]) -> list[_Leaf]:
+    """With the function of each factor as its basis."""
+    factors, structure = jax.tree.flatten([leaf.factors for leaf in leaves])
+    specs = [layout.spec for layout in layouts for _ in layout.rotated]
+    found = jax.tree.unflatten(structure, spread_in_one_loop(function, factors, specs))
+
+    def if_sound(new: jax.Array, old: jax.Array) -> jax.Array:
         # Should a solver fail all the same, a stale basis is better than NaN weights.
-        is_sound = jnp.all(jnp.isfinite(stack), axis=(1, 2), keepdims=True)
-        bases[index][side] = view.unfold(jnp.where(is_sound, stack, view.fold(bases[index][side])))
-    return bases
+        return jnp.where(jnp.all(jnp.isfinite(new), axis=(1, 2), keepdims=True), new, old)
+
+    return [
+        leaf._replace(bases=jax.tree.map(if_sound, new, leaf.bases)) for leaf, new in zip(leaves, found, strict=True)
+    ]

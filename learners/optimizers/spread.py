@@ -25,51 +25,67 @@ REPLICATED: StackSpec = ((), (), ())
 CHUNK_BYTES = 32 * 2**20
 """A device takes on matrices of about this size at a time, or one if that is larger."""
 
-Function = Callable[[jax.Array], jax.Array]
-Stacks = list[jax.Array]
+Stack = Any
+"""An array of matrices, or a pytree of such arrays whose matrices belong together. Those are split alike."""
+Function = Callable[[Stack], Stack]
 
 
-def spread(function: Function, stacks: Sequence[jax.Array], specs: Sequence[StackSpec]) -> Stacks:
+def spread(
+    function: Function, stacks: Sequence[Stack], specs: Sequence[StackSpec], always: bool = False
+) -> list[Stack]:
     """`[vmap(function)(stack) for stack in stacks]` on the current mesh, each result split like its input.
 
-    `function` maps a matrix to one of its shape.
+    Args:
+        function: keeps the shapes. In place of a matrix that it only reads it returns None, and that is not sent back.
+        always: spreads even a few matrices. Most devices then idle, but none gathers a whole stack.
     """
     each = jax.jit(jax.vmap(function))  # traced once for each shape
 
-    def one_group(group: Stacks, spec: StackSpec) -> Stacks:
-        mesh, count = _mesh(), sum(len(stack) for stack in group)
-        # With too few matrices most devices would idle, where the compiler has them all share each product.
-        if mesh is None or count == 1 or 2 * count < _devices(mesh, sum(spec, ())):
-            return [each(stack) for stack in group]
+    def one_group(group: list[Stack], spec: StackSpec) -> list[Stack]:
+        mesh, count = _mesh(), sum(map(_length, group))
+        # With too few matrices, it is faster to let the compiler have all devices share each product.
+        if mesh is None or (not always and (count == 1 or 2 * count < _devices(mesh, sum(spec, ())))):
+            return [_or_unchanged(each(stack), stack) for stack in group]
         return _on_each_device(_in_chunks, each, group, mesh, spec)
 
     return _by_group(one_group, stacks, specs)
 
 
-def spread_in_one_loop(function: Function, stacks: Sequence[jax.Array], specs: Sequence[StackSpec]) -> Stacks:
+def spread_in_one_loop(function: Function, stacks: Sequence[jax.Array], specs: Sequence[StackSpec]) -> list[jax.Array]:
     """`spread` for a decomposition, which is slow to compile and which no compiler can split.
 
     All matrices of one shape pass through a single copy of it. It may change the size of an axis that is not split.
     """
-    each = jax.jit(jax.vmap(function))
 
-    def one_group(group: Stacks, spec: StackSpec) -> Stacks:
+    def in_batches(matrices: jax.Array) -> jax.Array:
+        rounds = math.ceil(len(matrices) / _chunk_of(matrices, sharers=1))
+        padded = jnp.pad(matrices, ((0, -len(matrices) % rounds), (0, 0), (0, 0)))
+        results = lax.map(jax.vmap(function), padded.reshape(rounds, -1, *matrices.shape[1:]))
+        return lax.collapse(results, 0, 2)[: len(matrices)]
+
+    def each(matrices: jax.Array) -> jax.Array:
+        # A batched LAPACK call blocks a thread while it waits for others. On two cores, two such calls wait for ever.
+        results: jax.Array = lax.platform_dependent(matrices, cpu=lambda x: lax.map(function, x), default=in_batches)
+        return results
+
+    def one_group(group: list[Stack], spec: StackSpec) -> list[Stack]:
         mesh = _mesh()
         if mesh is None:
-            return _in_one_loop(_Team(each, size=1, chunk=_chunk_of(group[0][0].nbytes)), group)
-        return _on_each_device(_in_one_loop, each, group, mesh, spec)
+            return _all_at_once(_Team(each, chunk=1), group)
+        return _on_each_device(_all_at_once, each, group, mesh, spec)
 
     return _by_group(one_group, stacks, specs)
 
 
 def _by_group(
-    work: Callable[[Stacks, StackSpec], Stacks], stacks: Sequence[jax.Array], specs: Sequence[StackSpec]
-) -> Stacks:
+    work: Callable[[list[Stack], StackSpec], list[Stack]], stacks: Sequence[Stack], specs: Sequence[StackSpec]
+) -> list[Stack]:
     groups: dict[Any, list[int]] = defaultdict(list)
     for index, (stack, spec) in enumerate(zip(stacks, specs, strict=True)):
-        groups[stack.shape[1:], stack.dtype, spec].append(index)
-    results: dict[int, jax.Array] = {}
-    for (_, _, spec), indices in groups.items():
+        arrays, structure = jax.tree.flatten(stack)
+        groups[spec, structure, *((array.shape[1:], array.dtype) for array in arrays)].append(index)
+    results: dict[int, Stack] = {}
+    for (spec, *_), indices in groups.items():
         results |= zip(indices, work([stacks[index] for index in indices], spec), strict=True)
     return [results[index] for index in range(len(stacks))]
 
@@ -84,7 +100,9 @@ def _devices(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _chunk_of(matrix_bytes: int) -> int:
+def _chunk_of(blocks: Stack, sharers: int) -> int:
+    """How many matrices one device takes on at a time."""
+    matrix_bytes = sharers * sum(array.nbytes // len(array) for array in jax.tree.leaves(blocks))
     return max(1, CHUNK_BYTES // matrix_bytes)
 
 
@@ -93,101 +111,121 @@ class _Team(NamedTuple):
 
     work: Function
     """From this device's blocks of some matrices to its blocks of the results."""
-    size: int
     chunk: int
     """How many matrices it takes on at a time."""
 
 
 def _on_each_device(
-    schedule: Callable[[_Team, Stacks], Stacks], each: Function, group: Stacks, mesh: AbstractMesh, spec: StackSpec
-) -> Stacks:
+    schedule: Callable[[_Team, list[Stack]], list[Stack]],
+    each: Function,
+    group: list[Stack],
+    mesh: AbstractMesh,
+    spec: StackSpec,
+) -> list[Stack]:
     split = PartitionSpec(*(axes or None for axes in spec))
 
     @functools.partial(jax.shard_map, in_specs=(split,), out_specs=split, check_vma=False)
-    def share(local: Stacks) -> Stacks:
+    def share(local: list[Stack]) -> list[Stack]:
         return schedule(_team(each, local, mesh, spec), local)
 
-    results: Stacks = share(group)
+    results: list[Stack] = share(group)
     return results
 
 
-def _team(each: Function, local: Stacks, mesh: AbstractMesh, spec: StackSpec) -> _Team:
+def _team(each: Function, local: list[Stack], mesh: AbstractMesh, spec: StackSpec) -> _Team:
     """`local` holds this device's block of every matrix."""
     _, rows, columns = spec
-    count = sum(len(stack) for stack in local)
+    count = sum(map(_length, local))
     sharers = _devices(mesh, rows + columns)
     idle = tuple(axis for axis in mesh.axis_names if axis not in spec[0] + rows + columns)
     replicas = _devices(mesh, idle)
     # The fewest replicas that give each matrix a device: more would gather padding.
     used = next(n for n in range(1, replicas + 1) if replicas % n == 0 and (n * sharers >= count or n == replicas))
     workers = sharers * used
+    exchanges = [(axes, dimension) for dimension, axes in ((1, rows), (2, columns)) if axes]
 
-    def work(blocks: jax.Array) -> jax.Array:
-        size = len(blocks)
-        blocks = jnp.pad(blocks, ((0, -size % workers), (0, 0), (0, 0)))
+    def deal(blocks: jax.Array) -> jax.Array:
+        blocks = jnp.pad(blocks, ((0, -len(blocks) % workers), (0, 0), (0, 0)))
         if used > 1:
             share = len(blocks) // used
             blocks = lax.dynamic_slice_in_dim(blocks, lax.axis_index(idle) % used * share, share)
-        exchanges = [(axes, dimension) for dimension, axes in ((1, rows), (2, columns)) if axes]
         for axes, dimension in exchanges:
             blocks = lax.all_to_all(blocks, axes, split_axis=0, concat_axis=dimension, tiled=True)
-        blocks = each(blocks)
+        return blocks
+
+    def collect(matrices: jax.Array) -> jax.Array:
         for axes, dimension in reversed(exchanges):
-            blocks = lax.all_to_all(blocks, axes, split_axis=dimension, concat_axis=0, tiled=True)
-        if used > 1:
-            teams = [list(range(first, first + used)) for first in range(0, replicas, used)]
-            blocks = lax.all_gather(blocks, idle, axis_index_groups=teams if used < replicas else None, tiled=True)
-        return blocks[:size]
+            matrices = lax.all_to_all(matrices, axes, split_axis=dimension, concat_axis=0, tiled=True)
+        if used == 1:
+            return matrices
+        teams = [list(range(first, first + used)) for first in range(0, replicas, used)] if used < replicas else None
+        gathered: jax.Array = lax.all_gather(matrices, idle, axis_index_groups=teams, tiled=True)
+        return gathered
 
-    return _Team(work, workers, workers * _chunk_of(local[0][0].nbytes * sharers))
+    def work(blocks: Stack) -> Stack:
+        results = jax.tree.map(collect, each(jax.tree.map(deal, blocks)))
+        return _or_unchanged(_slice(results, 0, _length(blocks)), blocks)
 
-
-def _in_one_loop(team: _Team, local: Stacks) -> Stacks:
-    blocks = jnp.concatenate(local)
-    rounds = math.ceil(len(blocks) / team.chunk)
-    chunk = math.ceil(len(blocks) / (rounds * team.size)) * team.size  # even rounds need the least padding
-    padded = jnp.pad(blocks, ((0, rounds * chunk - len(blocks)), (0, 0), (0, 0)))
-    results = lax.map(team.work, padded.reshape(rounds, chunk, *blocks.shape[1:]))
-    return jnp.split(lax.collapse(results, 0, 2), np.cumsum([len(stack) for stack in local]))[:-1]
+    return _Team(work, workers * _chunk_of(local[0], sharers))
 
 
-def _in_chunks(team: _Team, local: Stacks) -> Stacks:
-    """Without a copy of all the matrices, which one loop over them would need."""
-    work, chunk, count = team.work, team.chunk, sum(len(stack) for stack in local)
+def _all_at_once(team: _Team, local: list[jax.Array]) -> list[jax.Array]:
+    return jnp.split(team.work(jnp.concatenate(local)), np.cumsum([len(stack) for stack in local[:-1]], dtype=int))
 
-    def in_a_loop(stack: jax.Array) -> jax.Array:
+
+def _in_chunks(team: _Team, local: list[Stack]) -> list[Stack]:
+    """Without the copy of all matrices that `_all_at_once` makes."""
+    chunk, lengths = team.chunk, list(map(_length, local))
+
+    def in_a_loop(stack: Stack) -> Stack:
         """Works on its whole chunks in place, with a program that does not grow with the stack's depth."""
 
-        def one(index: jax.Array, stack: jax.Array) -> jax.Array:
-            blocks = work(lax.dynamic_slice_in_dim(stack, index * chunk, chunk))
-            return lax.dynamic_update_slice_in_dim(stack, blocks, index * chunk, 0)
+        def one(index: jax.Array, stack: Stack) -> Stack:
+            blocks = team.work(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * chunk, chunk), stack))
+            return jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, index * chunk, 0), stack, blocks)
 
-        result: jax.Array = lax.fori_loop(0, len(stack) // chunk, one, stack)
-        return result
+        return lax.fori_loop(0, _length(stack) // chunk, one, stack)
 
-    looped = [len(stack) // chunk * chunk if len(stack) >= 3 * chunk else 0 for stack in local]
-    rest = [stack[size:] for stack, size in zip(local, looped, strict=True)]
-    done: list[jax.Array] = []
-    for start in range(0, count - sum(looped), chunk):
-        pieces = _rows(rest, start, start + chunk)
+    looped = [length // chunk * chunk if length >= 3 * chunk else 0 for length in lengths]
+    rest = list(map(_slice, local, looped, lengths))
+    done: list[Stack] = []
+    for start in range(0, sum(lengths) - sum(looped), chunk):
+        pieces = _pieces(rest, start, start + chunk)
         if done:  # or the compiler may hold every chunk at once
             pieces, done[-1] = lax.optimization_barrier((pieces, done[-1]))
-        done.append(work(jnp.concatenate(pieces)))
+        done.append(team.work(_concatenate(pieces)))
 
     results, start = [], 0
-    for stack, size in zip(local, looped, strict=True):
-        stop = start + len(stack) - size
-        head = [in_a_loop(stack[:size])] if size else []
-        results.append(jnp.concatenate([*head, *_rows(done, start, stop)]))
+    for stack, length, size in zip(local, lengths, looped, strict=True):
+        stop = start + length - size
+        # XLA's CPU runtime may run a loop's collectives at the same time as others, mix them up, and abort.
+        head = [lax.platform_dependent(_slice(stack, 0, size), cpu=team.work, default=in_a_loop)] if size else []
+        results.append(_concatenate([*head, *_pieces(done, start, stop)]))
         start = stop
     return results
 
 
-def _rows(stacks: list[jax.Array], start: int, stop: int) -> list[jax.Array]:
-    """The pieces of `concatenate(stacks)[start:stop]`, without building the whole."""
+def _pieces(stacks: list[Stack], start: int, stop: int) -> list[Stack]:
+    """Those of `concatenate(stacks)[start:stop]`, without building the whole."""
     pieces = []
     for stack in stacks:
-        if start < len(stack) and stop > 0:
-            pieces.append(stack[max(start, 0) : stop])
-        start, stop = start - len(stack), stop - len(stack)
+        if start < _length(stack) and stop > 0:
+            pieces.append(_slice(stack, max(start, 0), stop))
+        start, stop = start - _length(stack), stop - _length(stack)
     return pieces
+
+
+def _length(stack: Stack) -> int:
+    return len(jax.tree.leaves(stack)[0])
+
+
+def _slice(stack: Stack, start: int, stop: int) -> Stack:
+    return jax.tree.map(lambda array: array[start:stop], stack)
+
+
+def _concatenate(stacks: list[Stack]) -> Stack:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)
+
+
+def _or_unchanged(new: Stack, old: Stack) -> Stack:
+    return jax.tree.map(lambda a, b: b if a is None else a, new, old, is_leaf=lambda node: node is None)

@@ -122,13 +122,18 @@ def test_each_device_does_its_share_with_few_collectives(spec, expected):
     assert many.cost_analysis()["flops"] < one.cost_analysis()["flops"] / 5
 
 
-def test_a_deep_stack_is_worked_through_in_a_loop(monkeypatch):
+@pytest.mark.parametrize(
+    ("loops", "depths", "exchanges"), [(False, (27, 32, 2), 6), (True, (32,), 2)], ids=["on a CPU", "elsewhere"]
+)
+def test_the_program_does_not_grow_with_a_stack(loops, depths, exchanges, monkeypatch):
     monkeypatch.setattr(spread, "CHUNK_BYTES", 1)
-    tree = random_tree(a=(27, 8, 4), b=(32, 8, 4), c=(2, 8, 4))
+    if loops:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, default, **_: default(x))
+    tree = random_tree(**{f"w{depth}": (depth, 8, 4) for depth in depths})
     compiled, args = compile_on(mesh_of(x=4, y=2), P(None, "x"), tree, single(MUON | {"stack_axis": 0}))
     tx = optax.contrib.muon(0.02, muon_weight_dimension_numbers=dict.fromkeys(tree, Axes(1, 2)))
     assert_close(compiled(*args)[0]["params"], run_optax(tx, tree, 1)[0], 1e-4)
-    assert collectives(compiled).count("all-to-all") == 6
+    assert collectives(compiled).count("all-to-all") == exchanges
 
 
 def singular_values_after(learner, values, columns=64):

@@ -8,12 +8,14 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.config import registry
+from learners.optimizers import spread
 from tests import twins
 from tests.helpers import (
     ADAM,
     assert_close,
     assert_identical,
     both_meshes,
+    collectives,
     mesh_of,
     plain,
     put,
@@ -127,6 +129,18 @@ def test_eight_devices_equal_one_and_each_holds_an_eighth(kind, spec):
     assert_close(variables, run(learner, {"params": tree}, 4)[0], 1e-3)
     for array in jax.tree.leaves(state.learners["main"].optimizer[0][0][3:]):
         assert array.addressable_shards[0].data.size == array.size // 8
+
+
+def test_no_device_gathers_a_basis(monkeypatch):
+    monkeypatch.setattr(spread, "CHUNK_BYTES", 1)
+    tree, learner = random_tree(a=(27, 8, 8), b=(3, 8, 16)), single(SOAP | {"stack_axis": 0, "max_factor_size": 8})
+    variables = put({"params": tree}, mesh_of(x=8), P(None, "x"))
+    state, grads = learner.init(variables), variables["params"]
+    update = jax.jit(learner.update).lower(variables, state, grads).compile()
+    assert "all-gather" not in collectives(update)
+    for step in range(4):
+        variables, state, _ = update(variables, state, put(random_like(tree, step + 1), mesh_of(x=8), P(None, "x")))
+    assert_close(variables, run(learner, {"params": tree}, 4)[0], 1e-3)
 
 
 def test_each_decomposition_runs_on_one_device_and_off_steps_run_none(monkeypatch):

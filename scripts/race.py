@@ -1,0 +1,159 @@
+"""AdamW, Muon, NorMuon, SOAP and K-FAC on the `text` task: python -m scripts.race [PICTURE]
+
+Only the optimizer of the blocks' kernels differs. Each gets the same number of rates, tried on one seed. The best is
+then run on three. A run that decays its rate is best only at its end, so the steps that an optimizer needs are found
+from whole runs of several lengths, and not read off one curve. Needs the `plot` extra.
+"""
+
+import functools
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+import learners
+from learners.cli.tasks import text
+from learners.jobs.job import Job
+
+SEEDS, STEPS, SHARES = range(3), 800, (0.375, 0.5, 0.625)
+"""AdamW runs for `STEPS`. The others are tuned at the middle share of that."""
+REST_RATE = 8e-3
+
+
+def rate(name):
+    shape = {"name": "warmup_cosine_decay_schedule", "init_value": 0, "peak_value": 1}
+    return {"input": name, "times": shape | {"warmup_steps": "5%", "decay_steps": "100%"}}
+
+
+def decaying(name, **arguments):
+    return {"optimizer": {"name": name, "learning_rate": rate("rate"), "weight_decay": 0.1, **arguments}}
+
+
+def doubling(first):
+    return [first * 2**index for index in range(4)]
+
+
+KFAC = {"kfac": {"damping": 1e-3, "kl_clip": 1e-2}}
+ENTRANTS = {
+    "AdamW": (decaying("adamw", b2=0.95), doubling(1e-3)),
+    "Muon": (decaying("muon", consistent_rms=0.2), doubling(2e-3)),
+    "NorMuon": (decaying("normuon", consistent_rms=0.2), doubling(2e-3)),
+    "SOAP": (decaying("soap"), doubling(2e-3)),
+    "K-FAC": (KFAC | {"optimizer": {"name": "sgd", "learning_rate": rate("rate"), "momentum": 0.9}}, doubling(0.01)),
+}
+
+
+@functools.cache
+def task():
+    """Python's standard library is about 4 MB of text, of which the longest run reads a fifth."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    order = np.random.default_rng(0).permutation(len(sources))
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(b"".join(sources[index].read_bytes() for index in order))
+        return text.task(file.name)
+
+
+@functools.cache
+def program(name, steps):
+    own = ENTRANTS[name][0]
+    layers = "blocks/.*/(kernel|bias)" if "kfac" in own else "blocks/.*/kernel"
+    rest = {"name": "adamw", "learning_rate": rate("rest"), "b2": 0.95, "weight_decay": 0.1, "mask": {"ndim": 2}}
+    config = {
+        "total_steps": steps,
+        "inputs": {"rate": 0, "rest": REST_RATE},
+        "rules": [{"match": layers, "learner": "matrices"}, {"learner": "rest"}],
+        "learners": {"matrices": own, "rest": {"optimizer": rest}},
+        "clip_global_norm": 1,
+    }
+    job = Job(task(), learners.CompositeLearner(config), None)
+
+    def step(variables, state, batch, rate):
+        return job.learner.step(job.loss, variables, state, batch, inputs={"rate": rate})[:2]
+
+    return job, jax.jit(step, donate_argnums=(0, 1))
+
+
+def run(name, steps, rate, seed):
+    """Yields the variables and the state before each step, and after the last."""
+    job, step = program(name, steps)
+    variables = job.create(seed)
+    carry = variables, job.learner.init(variables)
+    for index in range(steps):
+        yield carry
+        carry = jax.block_until_ready(step(*carry, job.batch(seed * STEPS + index), rate))
+    yield carry
+
+
+@functools.cache
+def final_loss(name, steps, rate, seed):
+    *_, (variables, _) = run(name, steps, rate, seed)
+    loss = np.nan_to_num(program(name, steps)[0].evaluate(variables)["loss"], nan=np.inf)
+    print(f"  {name}, {steps} steps, rate {rate:g}, seed {seed}: {loss:.4f}", flush=True)
+    return loss
+
+
+def costs():
+    """The seconds of a step and the bytes of state. All take turns of two periods, since a machine's speed drifts."""
+    runs = {name: run(name, STEPS // 2, grid[1], 0) for name, (_, grid) in ENTRANTS.items()}
+    sizes = {name: sum(array.nbytes for array in jax.tree.leaves(next(each)[1])) for name, each in runs.items()}
+    seconds = {name: [] for name in runs}
+    for _ in range(11):
+        for name, each in runs.items():
+            start = time.perf_counter()
+            for _ in range(20):
+                next(each)
+            seconds[name].append((time.perf_counter() - start) / 20)
+    return {name: (np.median(seconds[name][1:]), sizes[name]) for name in runs}  # the first turn compiles
+
+
+def tuned(name, steps):
+    grid = ENTRANTS[name][1]
+    best = min(grid, key=lambda rate: final_loss(name, steps, rate, SEEDS[0]))
+    if best in (grid[0], grid[-1]):
+        print(f"The best rate of {name} lies at the edge of its grid.")
+    return best
+
+
+def main(picture=None):
+    cost, rates, lengths, losses = costs(), {}, {}, {}
+    print(cost, flush=True)
+    for name in ENTRANTS:
+        lengths[name] = [STEPS // 2, STEPS] if name == "AdamW" else [int(share * STEPS) for share in SHARES]
+        rates[name] = tuned(name, lengths[name][1])
+        losses[name] = np.array([[final_loss(name, n, rates[name], seed) for seed in SEEDS] for n in lengths[name]])
+
+    goals = losses["AdamW"][-1]
+    print(
+        "\n| | Rate | Mean loss (steps) | Steps, by seed | Share | ms a step | Seconds | State |\n" + "|---" * 8 + "|"
+    )
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    for name, own in losses.items():
+        steps, (seconds, size) = np.array(lengths[name]), cost[name]
+        # Each seed against AdamW's run with that seed, between the two lengths around it.
+        needed = [np.interp(-goal, -x, steps, left=np.nan, right=np.nan) for x, goal in zip(own.T, goals, strict=True)]
+        means = ", ".join(f"{loss:.3f} ({n})" for loss, n in zip(own.mean(1), steps, strict=True))
+        print(
+            f"| {name} | {rates[name]:g} | {means} | {', '.join(f'{n:.0f}' for n in needed)} | "
+            f"{np.mean(needed) / STEPS:.0%} | {1e3 * seconds:.1f} | {np.mean(needed) * seconds:.1f} | "
+            f"{size / 1e6:.1f} MB |"
+        )
+        for axes, x in ((by_step, steps), (by_time, steps * seconds)):
+            axes.plot(x, own.mean(1), marker="o", label=name)
+            axes.fill_between(x, own.min(1), own.max(1), alpha=0.2)
+    for axes, unit in ((by_step, "steps"), (by_time, "seconds")):
+        axes.axhline(goals.mean(), color="gray", linestyle=":", label="AdamW's final loss")
+        axes.set_xlabel(f"{unit} of the whole run")
+    by_step.set_ylabel("held-out loss at its end")
+    by_step.legend()
+    if picture:
+        figure.savefig(picture, dpi=100)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
