@@ -6,11 +6,15 @@ from whole runs of several lengths, and not read off one curve. Needs the `plot`
 """
 
 import functools
+import os
 import sys
 import sysconfig
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin while they wait, on the cores that XLA needs
 
 import jax
 import numpy as np
@@ -20,8 +24,8 @@ import learners
 from learners.cli.tasks import text
 from learners.jobs.job import Job
 
-SEEDS, STEPS, SHARES = range(3), 800, (0.375, 0.5, 0.625)
-"""AdamW runs for `STEPS`. The others are tuned at the middle share of that."""
+SEEDS, STEPS = range(3), 800
+"""AdamW's loss after so many steps is the goal."""
 REST_RATE = 8e-3
 
 
@@ -35,22 +39,29 @@ def decaying(name, **arguments):
 
 
 def doubling(first):
-    return [first * 2**index for index in range(4)]
+    return [first * 2**index for index in range(5)]
 
 
-KFAC = {"kfac": {"damping": 1e-3, "kl_clip": 1e-2}}
+class Entrant(NamedTuple):
+    learner: dict
+    rates: list[float]
+    lengths: tuple[int, ...] = (400, 480, 600)
+    tuned_at: int = 400
+
+
+MOMENTUM = {"optimizer": {"name": "sgd", "learning_rate": rate("rate"), "momentum": 0.9}}
 ENTRANTS = {
-    "AdamW": (decaying("adamw", b2=0.95), doubling(1e-3)),
-    "Muon": (decaying("muon", consistent_rms=0.2), doubling(2e-3)),
-    "NorMuon": (decaying("normuon", consistent_rms=0.2), doubling(2e-3)),
-    "SOAP": (decaying("soap"), doubling(2e-3)),
-    "K-FAC": (KFAC | {"optimizer": {"name": "sgd", "learning_rate": rate("rate"), "momentum": 0.9}}, doubling(0.01)),
+    "AdamW": Entrant(decaying("adamw", b2=0.95), doubling(1e-3), (400, STEPS), tuned_at=STEPS),
+    "Muon": Entrant(decaying("muon", consistent_rms=0.2), doubling(3e-3)),
+    "NorMuon": Entrant(decaying("normuon", consistent_rms=0.2), doubling(3e-3)),
+    "SOAP": Entrant(decaying("soap"), doubling(3e-3)),
+    "K-FAC": Entrant(MOMENTUM | {"kfac": {"damping": 0.01, "kl_clip": None}}, doubling(2.5e-3), (400, STEPS)),
 }
 
 
 @functools.cache
 def task():
-    """Python's standard library is about 4 MB of text, of which the longest run reads a fifth."""
+    """Python's standard library is over 4 MB of text, and the longest run reads 0.8 MB."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     order = np.random.default_rng(0).permutation(len(sources))
     with tempfile.NamedTemporaryFile() as file:
@@ -60,7 +71,7 @@ def task():
 
 @functools.cache
 def program(name, steps):
-    own = ENTRANTS[name][0]
+    own = ENTRANTS[name].learner
     layers = "blocks/.*/(kernel|bias)" if "kfac" in own else "blocks/.*/kernel"
     rest = {"name": "adamw", "learning_rate": rate("rest"), "b2": 0.95, "weight_decay": 0.1, "mask": {"ndim": 2}}
     config = {
@@ -99,7 +110,7 @@ def final_loss(name, steps, rate, seed):
 
 def costs():
     """The seconds of a step and the bytes of state. All take turns of two periods, since a machine's speed drifts."""
-    runs = {name: run(name, STEPS // 2, grid[1], 0) for name, (_, grid) in ENTRANTS.items()}
+    runs = {name: run(name, each.tuned_at, each.rates[1], 0) for name, each in ENTRANTS.items()}
     sizes = {name: sum(array.nbytes for array in jax.tree.leaves(next(each)[1])) for name, each in runs.items()}
     seconds = {name: [] for name in runs}
     for _ in range(11):
@@ -111,8 +122,8 @@ def costs():
     return {name: (np.median(seconds[name][1:]), sizes[name]) for name in runs}  # the first turn compiles
 
 
-def tuned(name, steps):
-    grid = ENTRANTS[name][1]
+def tuned(name):
+    grid, steps = ENTRANTS[name].rates, ENTRANTS[name].tuned_at
     best = min(grid, key=lambda rate: final_loss(name, steps, rate, SEEDS[0]))
     if best in (grid[0], grid[-1]):
         print(f"The best rate of {name} lies at the edge of its grid.")
@@ -120,12 +131,10 @@ def tuned(name, steps):
 
 
 def main(picture=None):
-    cost, rates, lengths, losses = costs(), {}, {}, {}
-    print(cost, flush=True)
-    for name in ENTRANTS:
-        lengths[name] = [STEPS // 2, STEPS] if name == "AdamW" else [int(share * STEPS) for share in SHARES]
-        rates[name] = tuned(name, lengths[name][1])
-        losses[name] = np.array([[final_loss(name, n, rates[name], seed) for seed in SEEDS] for n in lengths[name]])
+    cost, rates, losses = costs(), {}, {}
+    for name, entrant in ENTRANTS.items():
+        rates[name] = tuned(name)
+        losses[name] = np.array([[final_loss(name, n, rates[name], seed) for seed in SEEDS] for n in entrant.lengths])
 
     goals = losses["AdamW"][-1]
     print(
@@ -134,8 +143,8 @@ def main(picture=None):
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     for name, own in losses.items():
-        steps, (seconds, size) = np.array(lengths[name]), cost[name]
-        # Each seed against AdamW's run with that seed, between the two lengths around it.
+        steps, (seconds, size) = np.array(ENTRANTS[name].lengths), cost[name]
+        # Each seed against AdamW's run with that seed, between the two lengths around it. NaN if none are around it.
         needed = [np.interp(-goal, -x, steps, left=np.nan, right=np.nan) for x, goal in zip(own.T, goals, strict=True)]
         means = ", ".join(f"{loss:.3f} ({n})" for loss, n in zip(own.mean(1), steps, strict=True))
         print(
