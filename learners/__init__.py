@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from learners.checkpoint.checkpointer import Checkpointer as Checkpointer
     from learners.checkpoint.checkpointer import Restored as Restored
     from learners.checkpoint.report import MigrationReport as MigrationReport
-    from learners.checkpoint.weights import load_variables as load_variables
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
     from learners.tpu.fit import fit as fit
     from learners.tpu.report import FitReport as FitReport
     from learners.variables.state import LearnerState as LearnerState
+    from learners.weights.exporting import export_variables as export_variables
+    from learners.weights.loading import load_variables as load_variables
 
 __version__ = "0.1.0"
 
@@ -47,9 +48,10 @@ _MODULES = {
     "Task": "jobs.task",
     "TrainState": "adapters.linen",
     "delayed_update": "core.parts.averages",
+    "export_variables": "weights.exporting",
     "fit": "tpu.fit",
     "load_config": "config.load",
-    "load_variables": "checkpoint.weights",
+    "load_variables": "weights.loading",
     "periodic_incremental_update": "core.parts.averages",
     "reestimate_batch_stats": "adapters.statistics",
     "register": "config.registry",

@@ -59,13 +59,13 @@ def few_bytes_text():
 
 
 def few_bytes_gpt2():
-    from scripts import finetune_gpt2 as gpt2  # it needs the `finetune` extra
+    from scripts import gpt2  # it needs the `finetune` extra
 
     train, held_out = gpt2.read_windows()
     compare_losses(
         "The distilgpt2 fine-tune",
         "finetune",
-        gpt2.CONFIGS["finetune"],
+        gpt2.UPPER_HALF,
         lambda seed: gpt2.pretrained(),
         gpt2.loss_fn,
         lambda seed: train[np.random.default_rng(seed).integers(len(train), size=(gpt2.STEPS, gpt2.BATCH))],

@@ -77,6 +77,12 @@ def logged(workdir):
     return path.read_text().count("\n") if path.exists() else 0
 
 
+def journal(workdir):
+    """Its lines, less the one figure that depends on the clock."""
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "examples_per_second"} for line in lines]
+
+
 def kill(run, workdir, steps, number, rng, during_rollback=False):
     done = logged(workdir)
     target = (FORK if done == steps else done) + rng.randint(2, 5)  # a whole record is about to be cut short
@@ -128,7 +134,7 @@ def check(root, signals, seed=0):
     assert "Resuming" in finish(rollback())
     finish(reference)
 
-    assert (killed / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
+    assert journal(killed) == journal(whole)
     assert contents(killed, steps) == contents(whole, steps) != old_end
     assert contents(killed, f"{steps}.rolled-back") == old_end
     assert not list((killed / "checkpoints").glob("*.rolled-back.*")), "it was rolled back twice"

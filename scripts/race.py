@@ -136,27 +136,26 @@ def main(picture=None):
         rates[name] = tuned(name)
         losses[name] = np.array([[final_loss(name, n, rates[name], seed) for seed in SEEDS] for n in entrant.lengths])
 
-    goals = losses["AdamW"][-1]
+    goal = losses["AdamW"].mean(1)[-1]
     print(
-        "\n| | Rate | Mean loss (steps) | Steps, by seed | Share | ms a step | Seconds | State |\n" + "|---" * 8 + "|"
+        "\n| | Rate | Mean loss (steps) | Steps to the goal | ms a step | Seconds to it | State |\n" + "|---" * 7 + "|"
     )
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     for name, own in losses.items():
         steps, (seconds, size) = np.array(ENTRANTS[name].lengths), cost[name]
-        # Each seed against AdamW's run with that seed, between the two lengths around it. NaN if none are around it.
-        needed = [np.interp(-goal, -x, steps, left=np.nan, right=np.nan) for x, goal in zip(own.T, goals, strict=True)]
+        # Between the two lengths around the goal, or NaN if it lies outside them all.
+        needed = np.interp(-goal, -own.mean(1), steps, left=np.nan, right=np.nan)
         means = ", ".join(f"{loss:.3f} ({n})" for loss, n in zip(own.mean(1), steps, strict=True))
         print(
-            f"| {name} | {rates[name]:g} | {means} | {', '.join(f'{n:.0f}' for n in needed)} | "
-            f"{np.mean(needed) / STEPS:.0%} | {1e3 * seconds:.1f} | {np.mean(needed) * seconds:.1f} | "
-            f"{size / 1e6:.1f} MB |"
+            f"| {name} | {rates[name]:g} | {means} | {needed:.0f} ({needed / STEPS:.0%}) | {1e3 * seconds:.1f} | "
+            f"{needed * seconds:.1f} | {size / 1e6:.1f} MB |"
         )
         for axes, x in ((by_step, steps), (by_time, steps * seconds)):
             axes.plot(x, own.mean(1), marker="o", label=name)
             axes.fill_between(x, own.min(1), own.max(1), alpha=0.2)
     for axes, unit in ((by_step, "steps"), (by_time, "seconds")):
-        axes.axhline(goals.mean(), color="gray", linestyle=":", label="AdamW's final loss")
+        axes.axhline(goal, color="gray", linestyle=":", label="AdamW's final loss")
         axes.set_xlabel(f"{unit} of the whole run")
     by_step.set_ylabel("held-out loss at its end")
     by_step.legend()

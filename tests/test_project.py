@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
     errors optimizers config core core.placing core.storing core.parts core.planning core.updating variables reports
-    adapters.optax learner adapters jobs checkpoint tpu __init__ cli __main__
+    adapters.optax learner adapters jobs checkpoint weights tpu __init__ cli __main__
 """.split()  # noqa: SIM905
 
 

@@ -88,7 +88,7 @@ def _unowned(slot: Slot) -> Slot:
 
 
 def _renamed(records: Sequence[Record], renames: Renames) -> dict[Slot, Record]:
-    paths = _new_paths({record.slot.leaf[1] for record in records if record.slot.leaf}, renames)
+    paths = new_paths({record.slot.leaf[1] for record in records if record.slot.leaf}, renames)
     result: dict[Slot, Record] = {}
     origins: dict[Key, Key] = {}
     for record in records:
@@ -106,7 +106,7 @@ def _renamed(records: Sequence[Record], renames: Renames) -> dict[Slot, Record]:
     return result
 
 
-def _new_paths(stored: set[str], renames: Renames) -> dict[str, str | None]:
+def new_paths(stored: set[str], renames: Renames) -> dict[str, str | None]:
     """The first pattern that fits a path applies, and None discards."""
     paths: dict[str, str | None] = {}
     for pattern, replacement in renames.items():

@@ -28,6 +28,12 @@ def start(mesh: str | None, simulate: bool, cluster: Cluster) -> Mesh | None:
         _simulate(count // hosts)
     if cluster.detect or cluster != Cluster(None, None, None, False):
         _join(cluster)
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        # A TPU pod finds its chips by itself and would train, but its hosts could not agree on a checkpoint.
+        raise ConfigError(
+            f"This is one of {jax.process_count()} hosts, and they need a coordinator to save. Add --detect-cluster, "
+            "or give --coordinator, --num-processes and --process-id."
+        )
     if sizes is None:
         return make_mesh({"data": jax.device_count()}, jax.devices()) if jax.process_count() > 1 else None
     if count > jax.device_count() or (jax.process_count() > 1 and count < jax.device_count()):

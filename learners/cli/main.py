@@ -30,9 +30,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 TaskName = Annotated[str | None, _option("text (the default), text-scanned, digits, or module:function.", "TASK")]
 Data = Annotated[str | None, _option("Passed to the task; for `text`, the file to learn.", "FILE")]
 BatchSize = Annotated[int | None, _option("Passed to the task.", "N", min=1)]
-Weights = Annotated[str | None, _option("A .safetensors file or a folder of them; only headers are read.", "FILE")]
-Checkpoint = Annotated[str | None, _option("Takes the shapes from a checkpoint.", "DIR")]
+Weights = Annotated[str | None, _option("Takes the shapes from safetensors, or from any Orbax checkpoint.", "SOURCE")]
+Checkpoint = Annotated[str | None, _option("The same as --weights.", "DIR")]
 Mesh = Annotated[str | None, _option("Mesh axes, such as data=2,model=4.", "AXES")]
+Transpose = Annotated[list[str] | None, _option("Transposes the matrices with these paths in the model.", "REGEX")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact counts.")]
 
 
@@ -59,9 +60,19 @@ def train(
     ] = "each_step",
     save_timeout: Annotated[int, _option("Seconds after which a save has failed.", "N", min=1, max=10**6)] = 1200,
     from_step: Annotated[int | None, _option("Rolls back to this step, once.", "N", min=0)] = None,
+    skip_batches: Annotated[int, _option("With --from-step, passes over this many batches.", "N", min=0)] = 0,
+    restart_stream: Annotated[
+        bool, typer.Option("--restart-stream", help="If its position is for other hosts, starts the stream anew.")
+    ] = False,
+    init_from: Annotated[str | None, _option("A new run starts from these stored weights.", "SOURCE")] = None,
+    transpose: Transpose = None,
+    allow_missing: Annotated[list[str] | None, _option("Leaves that --init-from need not give.", "REGEX")] = None,
+    allow_unused: Annotated[list[str] | None, _option("Stored weights that may be left over.", "REGEX")] = None,
     max_skips: Annotated[int, _option("Stops after this many skipped steps in a row.", "N", min=1)] = 50,
     migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False,
-    rename: Annotated[list[str] | None, _option("With --migrate; an empty NEW discards.", "REGEX=NEW")] = None,
+    rename: Annotated[
+        list[str] | None, _option("For --init-from, or else --migrate; an empty NEW discards.", "REGEX=NEW")
+    ] = None,
     input: Annotated[list[str] | None, _option("A value for one of the config's inputs.", "NAME=NUMBER")] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False,
     mesh: Mesh = None,
@@ -77,7 +88,13 @@ def train(
     from learners.cli.train import loop
     from learners.cli.train.options import Options
     from learners.jobs.job import Job
+    from learners.weights.loading import Conversion
 
+    if skip_batches and from_step is None:
+        raise ConfigError("--skip-batches needs --from-step, which may name the newest step.")
+    if init_from is None and (transpose or allow_missing or allow_unused):
+        raise ConfigError("--transpose, --allow-missing and --allow-unused need --init-from.")
+    renames = sources.renames(rename or ())
     grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
     work = sources.task(task, data, batch_size)  # before the config, which may name what its module registers
     learner = CompositeLearner(load_config(config, overrides or ()))
@@ -103,7 +120,11 @@ def train(
         from_step=from_step,
         max_skips=max_skips,
         migrate=migrate,
-        rename=sources.renames(rename or ()),
+        rename=renames if init_from is None else {},
+        init_from=init_from,
+        conversion=Conversion(renames, sources.transposer(transpose or ()), allow_missing or (), allow_unused or ()),
+        skip_batches=skip_batches,
+        restart_stream=restart_stream,
         tensorboard=tensorboard,
         inputs=sources.inputs(learner.config, input or ()),
     )
@@ -144,6 +165,7 @@ def fit(
     tpu: Annotated[str, _option("The slice, such as v5e:16x16 or v5p:4x4x4.", "SLICE")],
     overrides: Overrides = None,
     mesh: Mesh = None,
+    slices: Annotated[int, _option("How many such slices.", "N", min=1)] = 1,
     task: TaskName = None,
     data: Data = None,
     batch_size: BatchSize = None,
@@ -157,7 +179,7 @@ def fit(
     from learners.cli import sources
 
     target = sources.target(task, data, batch_size, weights, checkpoint)
-    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, mesh=mesh), as_json)
+    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, mesh=mesh, slices=slices), as_json)
 
 
 @app.command()
@@ -166,9 +188,34 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show the steps, sizes, learners and config of a checkpoint directory."""
-    from learners.cli import inspection, sources
+    from learners.cli import inspection
+    from learners.weights.sources import checkpoint_directory
 
-    _show(inspection.inspect(sources.checkpoint_directory(directory)), as_json)
+    _show(inspection.inspect(checkpoint_directory(directory)), as_json)
+
+
+@app.command()
+def export(
+    checkpoints: Annotated[str, typer.Argument(help="A checkpoint directory or a workdir, or any stored weights.")],
+    out: Annotated[str, typer.Argument(metavar="OUT.safetensors", help="A large model becomes shards beside it.")],
+    step: Annotated[int | None, _option("The newest by default.", "N", min=0)] = None,
+    average: Annotated[str | None, _option("Writes this average instead of the live weights.", "NAME")] = None,
+    slow: Annotated[bool, typer.Option("--slow", help="Writes the slow or evaluation weights instead.")] = False,
+    dtype: Annotated[str | None, _option("For all floating-point arrays, such as bfloat16.", "TYPE")] = None,
+    select: Annotated[str | None, _option("Writes only the leaves with these paths.", "REGEX")] = None,
+    unroll: Annotated[bool, typer.Option("--unroll", help="Writes stacks layer by layer.")] = False,
+    rename: Annotated[list[str] | None, _option("An empty NEW leaves a leaf out.", "REGEX=NEW")] = None,
+    transpose: Transpose = None,
+    max_shard_bytes: Annotated[int, _option("The size of one file.", "N", min=1)] = 5 * 10**9,
+) -> None:
+    """Write a checkpoint's weights as safetensors."""
+    from learners.cli import sources
+    from learners.weights.exporting import Export, export_stored
+    from learners.weights.ours import Choice
+
+    how = Export(sources.renames(rename or ()), sources.transposer(transpose or ()), dtype, select, max_shard_bytes)
+    files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, how)
+    print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
 
 
 @app.command()

@@ -1,33 +1,28 @@
-"""Where the command line gets a model from: a task, a safetensors header or a checkpoint."""
+"""Where the command line gets a model from: a task, or stored weights; and how it reads its options."""
 
 import importlib
 import inspect
-import json
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from learners.checkpoint.storage.files import open_directory
-from learners.config import values
+from learners.config import patterns, values
 from learners.config.calls import find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
+from learners.weights.sources import shapes
+from learners.weights.tensors import Transform
 
 _BUILT_IN = {
     "text": "learners.cli.tasks.text:task",
     "text-scanned": "learners.cli.tasks.text:scanned_task",
     "digits": "learners.cli.tasks.digits:task",
 }
-_SAFETENSORS_TYPES = {
-    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
-    **{"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
-}
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
@@ -65,36 +60,8 @@ def target(
     """A task, or abstract variables."""
     if sum(source is not None for source in (name or data or batch_size, weights, checkpoint)) > 1:
         raise ConfigError("Give only one of --task (with its options), --weights and --checkpoint.")
-    if checkpoint is not None:
-        from learners.checkpoint.weights import stored_shapes
-
-        return stored_shapes(checkpoint_directory(checkpoint))
-    return task(name, data, batch_size) if weights is None else safetensors_shapes(Path(weights))
-
-
-def safetensors_shapes(path: Path) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-    """Reads only the headers, so the first megabytes of each file are enough."""
-    shapes = {}
-    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            text = stream.read(length) if length <= _MAX_HEADER_BYTES else b""
-        try:
-            for name, tensor in json.loads(text).items():
-                if name != "__metadata__":
-                    dtype = jnp.dtype(_SAFETENSORS_TYPES[tensor["dtype"]])
-                    shapes[name.replace(".", "/")] = jax.ShapeDtypeStruct(tensor["shape"], dtype)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ConfigError(f"{file} does not start with a safetensors header that lists known types.") from None
-    if not shapes:
-        raise ConfigError(f"There are no safetensors weights in {path}.")
-    return {"params": shapes}
-
-
-def checkpoint_directory(directory: str) -> str:
-    """A workdir stands for the checkpoints in it."""
-    files = open_directory(directory)
-    return files.path("checkpoints") if files.entries("checkpoints") else files.root
+    stored = checkpoint if weights is None else weights
+    return task(name, data, batch_size) if stored is None else shapes(stored)
 
 
 def default_workdir(config: str, task: str | None) -> str:
@@ -106,6 +73,23 @@ def renames(texts: Iterable[str]) -> dict[str, str | None]:
     if not all(pattern for pattern, _, _ in parts):
         raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
     return {pattern: new or None for pattern, _, new in parts}
+
+
+def transposer(texts: Iterable[str]) -> Transform | None:
+    """Swaps the last two axes of the arrays whose paths these regexes match."""
+    try:
+        regexes = list(map(values.regex, texts))
+    except ValueError as error:
+        raise ConfigError(f"--transpose: {error}") from None
+
+    def transform(path: str, array: np.ndarray) -> np.ndarray:
+        if not any(patterns.fullmatch(regex, path) for regex in regexes):
+            return array
+        if array.ndim < 2:
+            raise ConfigError(f"--transpose: {path} has the shape {list(array.shape)}. Match only matrices.")
+        return array.mT
+
+    return transform if regexes else None
 
 
 def inputs(config: Config, texts: Iterable[str]) -> dict[str, float]:

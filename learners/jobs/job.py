@@ -1,16 +1,21 @@
 """A task on a mesh."""
 
 import contextlib
+import copy
 import functools
 import math
+from collections.abc import Collection
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.adapters.nnx import ModelView
-from learners.core.plan import PyTree
+from learners.core.plan import Flat, Key, PyTree
 from learners.core.updating.metrics import Metrics, take_aux
 from learners.errors import ConfigError
 from learners.jobs.meshes import MODEL_AXES, sharded_shapes
@@ -31,7 +36,8 @@ class Job:
             made = nnx.eval_shape(lambda: task.init(jax.random.key(0)))
         self._view = ModelView(made) if isinstance(made, nnx.Module) else None
         self.shapes = sharded_shapes(learner, self._view.variables if self._view else made, mesh)
-        self.plan = bind(learner.config, self.shapes).plan
+        self.binding = bind(learner.config, self.shapes)
+        self.plan = self.binding.plan
         self.loss: LossFunction = self._view.functional(task.loss, self.plan) if self._view else task.loss
         self._axes = tuple(axis for axis in mesh.axis_names if axis not in MODEL_AXES) if mesh else ()
         self._ways = math.prod(mesh.shape[axis] for axis in self._axes) if mesh else 1
@@ -47,14 +53,24 @@ class Job:
 
     def create(self, seed: int) -> PyTree:
         """The first variables, made in their shards."""
+        return self.binding.variables.rebuild(self.first_values(seed, self.binding.variables.leaves))
 
-        def make() -> PyTree:
+    def first_values(self, seed: int, keys: Collection[Key]) -> Flat:
+        """Those of some variables. The compiler leaves the others out."""
+
+        def make() -> Flat:
             with self.context():
                 made = self.task.init(jax.random.key(seed))
-            return Variables(ModelView(made).variables if self._view else made).leaves
+            leaves = Variables(ModelView(made).variables if self._view else made).leaves
+            return {key: leaves[key] for key in keys}
 
-        binding = bind(self.learner.config, self.shapes)
-        return binding.variables.rebuild(jax.jit(make, out_shardings=binding.variable_shardings())())
+        # Weights that `init` has loaded or closed over are passed in. As constants, the compiler would copy them.
+        traced, shapes = jax.make_jaxpr(make, return_shape=True)()
+        places = self.binding.variable_shardings()
+        shardings = jax.tree.leaves({key: places[key] for key in shapes})
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr), out_shardings=shardings)
+        made: Flat = jax.tree.unflatten(jax.tree.structure(shapes), run(list(map(_movable, traced.consts))))
+        return made
 
     def step(self, seed: int, inputs: Inputs = None) -> jax.stages.Wrapped:
         """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
@@ -71,30 +87,42 @@ class Job:
         return jax.jit(step, donate_argnums=(0, 1))
 
     @functools.cached_property
-    def batch_shapes(self) -> PyTree:
+    def _batch_sharding(self) -> Sharding:
         size, parts = self.task.batch_size, self._ways * self.learner.config.microbatches
         if size % parts:
             raise ConfigError(
                 f"A batch of {size} does not divide over {self._ways} devices times "
                 f"{self.learner.config.microbatches} microbatches. Make the batch size a multiple of {parts}."
             )
-        split = self._rows_split()
+        return self._rows_split()
+
+    @functools.cached_property
+    def batch_shapes(self) -> PyTree:
+        sharding, stream = self._batch_sharding, self.task.stream
+        if stream is None:
+            rows = self._rows(0, 0, 1)
+        else:
+            state, rows = copy.deepcopy(stream.get_state()), next(stream)
+            stream.set_state(state)
 
         def shape(row: np.ndarray) -> jax.ShapeDtypeStruct:
-            if np.shape(row)[:1] != (1,):
+            if stream is None and np.shape(row)[:1] != (1,):
                 raise ConfigError(
                     f"Asked for one row, the task's `batch` gave the shape {np.shape(row)}. Apply `rows`."
                 )
-            return jax.ShapeDtypeStruct(
-                (size, *row.shape[1:]), jax.dtypes.canonicalize_dtype(row.dtype), sharding=split
-            )
+            dtype = jax.dtypes.canonicalize_dtype(row.dtype)
+            return jax.ShapeDtypeStruct((self.task.batch_size, *row.shape[1:]), dtype, sharding=sharding)
 
-        return jax.tree.map(shape, self.task.batch(0, slice(0, 1)))
+        return jax.tree.map(shape, rows)
+
+    def _rows(self, step: int, start: int, stop: int) -> PyTree:
+        assert self.task.batch is not None
+        return self.task.batch(step, slice(start, stop))
 
     def batch(self, step: int) -> PyTree:
         """One step's batch, of which this host loads only the rows that its devices need."""
         shapes, structure = jax.tree.flatten(self.batch_shapes)
-        rows = functools.cache(lambda start, stop: jax.tree.leaves(self.task.batch(step, slice(start, stop))))
+        rows = functools.cache(lambda start, stop: jax.tree.leaves(self._rows(step, start, stop)))
 
         def assemble(index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.make_array_from_callback(
@@ -104,6 +132,24 @@ class Job:
             )
 
         return jax.tree.unflatten(structure, [assemble(index, shape) for index, shape in enumerate(shapes)])
+
+    def placed(self, share: PyTree) -> PyTree:
+        """The batch that all hosts' shares make together."""
+        sharding, size, count = self._batch_sharding, self.task.batch_size, jax.process_count()
+        for array in jax.tree.leaves(share):
+            if array.dtype.kind in "OSU" or array.ndim == 0 or len(array) * count != size:
+                raise ConfigError(
+                    f"The task's stream gave an array of {array.dtype}{list(array.shape)}, but each of {count} hosts "
+                    f"must give numbers in {size / count:g} rows. Batch it with `drop_remainder=True`."
+                )
+        if count == 1:
+            return jax.device_put(share, sharding)
+        local = {index[0].indices(size) for index in sharding.addressable_devices_indices_map((size,)).values()}  # type: ignore[index]
+        if count * sum(len(range(*rows)) for rows in local) == size:
+            return jax.make_array_from_process_local_data(sharding, share)
+        # A model axis spans hosts, so several need the same rows.
+        whole = multihost_utils.process_allgather(share, tiled=True)
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), whole)
 
     def evaluate(self, variables: PyTree) -> dict[str, float]:
         """Means over the held-out batches."""
@@ -127,3 +173,9 @@ class Job:
                 return self.task.evaluate(variables, batch)
 
         return jax.jit(evaluate)
+
+
+def _movable(constant: Any) -> Any:
+    """An array that is tied to one device could not enter a program for the whole mesh."""
+    is_tied = isinstance(constant, jax.Array) and constant.committed and constant.sharding.num_devices == 1
+    return np.asarray(constant) if is_tied and not jnp.issubdtype(constant.dtype, jax.dtypes.prng_key) else constant

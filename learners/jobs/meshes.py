@@ -1,8 +1,10 @@
 """Meshes from their description, and a model's shardings on one."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from learners.core.placing.specs import axes_of, split_over, to_spec
@@ -25,7 +27,36 @@ def parse_mesh(text: str) -> dict[str, int]:
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), devices=devices)
+    """Several TPU slices or GPU nodes are joined by a slow network, which only axes of the batch cross."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    across = _across_slices(sizes, slices)
+    within = [size // across[axis] for axis, size in sizes.items()]
+    try:
+        if slices == 1:
+            grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+        else:
+            between = [across[axis] for axis in sizes]
+            grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        raise ConfigError(
+            f"The mesh {dict(sizes)} cannot be laid over these {len(devices)} devices. Use all devices of equal "
+            f"slices. JAX says: {error}"
+        ) from None
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def _across_slices(sizes: Mapping[str, int], slices: int) -> dict[str, int]:
+    """The factor of each axis that spans slices. `fsdp` is the last resort, as it sends the weights on every step."""
+    across, left = dict.fromkeys(sizes, 1), slices
+    for axis in sorted((axis for axis in sizes if axis not in MODEL_AXES), key=lambda axis: axis == "fsdp"):
+        across[axis] = math.gcd(sizes[axis], left)
+        left //= across[axis]
+    if left > 1:
+        raise ConfigError(
+            f"The devices lie in {slices} slices or nodes, but the mesh's batch axes do not divide by that. "
+            f"Add an axis such as data={slices}, so that no model axis crosses the slow network."
+        )
+    return across
 
 
 def sharded_shapes(learner: CompositeLearner, variables: PyTree, mesh: Mesh | AbstractMesh | None) -> PyTree:

@@ -28,7 +28,8 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-        axes.set(xlabel="step", yscale="log" if title in log else "linear")
+        is_log = title in log and any(y > 0 for _, ys in curves.values() for y in ys)
+        axes.set(xlabel="step", yscale="log" if is_log else "linear")
         axes.grid(alpha=0.3)
         if list(curves) != [title]:
             for text in axes.legend(lines, list(curves), fontsize=8).get_texts():

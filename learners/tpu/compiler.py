@@ -25,7 +25,7 @@ _COLLECTIVE = re.compile(
 )
 
 
-def devices(topology: str) -> Sequence[jax.Device]:
+def devices(topology: str, slices: int = 1) -> Sequence[jax.Device]:
     """Devices to compile for, such as the 256 of `v5e:16x16`. Nothing can run on them."""
     if not re.fullmatch(rf"({'|'.join(HBM_BYTES)}):\d+(x\d+){{1,2}}", topology):
         raise ConfigError(f"Cannot read the TPU '{topology}'. Write v5e:16x16 or v5p:4x4x4, for {listing(HBM_BYTES)}.")
@@ -34,7 +34,8 @@ def devices(topology: str) -> Sequence[jax.Device]:
     for name, value in _OFFLINE.items():
         os.environ.setdefault(name, value)
     try:
-        found: Sequence[jax.Device] = topologies.get_topology_desc(topology, "tpu").devices
+        several = {"num_slices": slices} if slices > 1 else {}
+        found: Sequence[jax.Device] = topologies.get_topology_desc(topology, "tpu", **several).devices
     except RuntimeError as error:
         raise ConfigError(f"The TPU compiler refuses '{topology}': {str(error).splitlines()[0]}") from None
     return found

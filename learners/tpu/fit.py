@@ -29,17 +29,20 @@ _FOR_AVERAGES: list[Mapping[str, object]] = [{"offload": True}, {"dtype": "bfloa
 
 
 def fit(
-    config: ConfigLike, target: Task | PyTree, *, tpu: str, mesh: str | Mapping[str, int] | None = None
+    config: ConfigLike, target: Task | PyTree, *, tpu: str, mesh: str | Mapping[str, int] | None = None, slices: int = 1
 ) -> FitReport:
     """Compiles for a TPU slice, with no TPU and without allocating the model, and reports the memory per chip.
 
     Args:
         target: a `Task`, to compile its whole train step; or variables, best abstract, to compile the update alone.
         tpu: the generation and the topology, such as `v5e:16x16`.
-        mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over all chips.
+        mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over a
+            slice's chips, and `data` over the slices.
+        slices: how many such slices there are.
     """
-    learner, chips = CompositeLearner(config), compiler.devices(tpu)
-    sizes = parse_mesh(mesh) if isinstance(mesh, str) else dict(mesh or {"fsdp": len(chips)})
+    learner, chips = CompositeLearner(config), compiler.devices(tpu, slices)
+    default = {"fsdp": len(chips)} if slices == 1 else {"data": slices, "fsdp": len(chips) // slices}
+    sizes = parse_mesh(mesh) if isinstance(mesh, str) else dict(mesh or default)
     if math.prod(sizes.values()) != len(chips):
         raise ConfigError(f"The mesh has {math.prod(sizes.values())} devices, but {tpu} has {len(chips)} chips.")
     if isinstance(target, Task):

@@ -1,4 +1,3 @@
-import json
 import re
 import signal
 import socket
@@ -7,7 +6,7 @@ import sys
 
 import pytest
 
-from scripts.kill_and_resume import ROOT, check, finish, start
+from scripts.kill_and_resume import ROOT, check, finish, journal, start
 from tests.places import Place, save, start_python
 
 
@@ -37,9 +36,7 @@ def test_two_processes_train_and_one_resumes_on_another_mesh(place, tmp_path):
     resumed, uninterrupted = start(split, 8, "--mesh", "fsdp=2,model=4", "--simulate"), start(whole, 8)
     assert "Resuming from step 4" in finish(resumed)
     finish(uninterrupted)
-    ours, theirs = (
-        [json.loads(line) for line in (run / "metrics.jsonl").read().splitlines()] for run in (split, whole)
-    )
+    ours, theirs = journal(split), journal(whole)
     assert len(ours) == 8
     for a, b in zip(ours, theirs, strict=True):
         assert {key: a[key] for key in b} == pytest.approx(b, rel=1e-3, abs=1e-5)

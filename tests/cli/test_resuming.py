@@ -19,7 +19,8 @@ FAULTY = "--task tests.cli.test_resuming:faulty"
 
 
 def lines(workdir, name="metrics.jsonl"):
-    return [json.loads(line) for line in (workdir / name).read().splitlines()]
+    found = map(json.loads, (workdir / name).read().splitlines())
+    return [{key: value for key, value in line.items() if key != "examples_per_second"} for line in found]
 
 
 def faulty(data):

@@ -75,14 +75,18 @@ class _Read:
         return array.block_until_ready()
 
 
+def folder_spec(path: str) -> dict[str, str]:
+    """A folder, as TensorStore names it."""
+    scheme, is_url, rest = path.partition("://")
+    if not is_url:
+        return {"driver": "file", "path": f"{path}/"}
+    bucket, _, folder = rest.partition("/")
+    return {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{folder}/"}
+
+
 def _open(path: str, records: Sequence[Record]) -> list[ts.TensorStore]:
     context = ts.Context({"file_io_concurrency": {"limit": 32}, "cache_pool#index": {"total_bytes_limit": 10**8}})
-    scheme, is_url, rest = path.partition("://")
-    bucket, _, folder = rest.partition("/")
-    base = {"driver": "file", "path": f"{path}/"}
-    if is_url:
-        base = {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{folder}/"}
-    index = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index"}
+    index = {"driver": "ocdbt", "base": folder_spec(path), "cache_pool": "cache_pool#index"}
     database = ts.KvStore.open(index, context=context).result()
     spec = {"driver": "zarr", "fill_missing_data_reads": False}
     spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}

@@ -81,6 +81,10 @@ class Files(abc.ABC):
         """Deletes a file, if it is there."""
 
     @abc.abstractmethod
+    def replace(self, name: str, target: str) -> None:
+        """Renames a file, over any that has the new name."""
+
+    @abc.abstractmethod
     def begin(self, folder: str) -> str:
         """Returns the name to write under, until `commit`."""
 
@@ -155,6 +159,9 @@ class Disk(Files):
 
     def delete(self, name: str) -> None:
         Path(self.path(name)).unlink(missing_ok=True)
+
+    def replace(self, name: str, target: str) -> None:
+        self.move(name, target)
 
     def begin(self, folder: str) -> str:
         return folder + UNFINISHED
@@ -246,6 +253,11 @@ class Bucket(Files):
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
             self._system.rm_file(self.path(name))
+
+    def replace(self, name: str, target: str) -> None:
+        with _as_os_errors():
+            self._system.cp_file(self.path(name), self.path(target))
+        self.delete(name)
 
     def begin(self, folder: str) -> str:
         self.write(folder + UNFINISHED, b"The folder of this name is being written or removed.\n")

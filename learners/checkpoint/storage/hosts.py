@@ -106,6 +106,19 @@ def sharing_errors() -> Iterator[None]:
         raise _RANKED[ranks.max()](message)
 
 
+def from_all(value: Any) -> list[Any]:
+    """Each host's value, which must be JSON data. A collective."""
+    data = json.dumps(value).encode()
+    if jax.process_count() == 1:
+        return [json.loads(data)]
+    length = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(_padded(data, length))]
+
+
+def _padded(data: bytes, length: int) -> np.ndarray:
+    return np.frombuffer(data.ljust(2 ** max(length.bit_length(), 10)), np.uint8)  # each size is compiled
+
+
 def _rank(failure: Exception | None) -> int:
     if failure is None:
         return -1
@@ -116,5 +129,5 @@ def _broadcast(value: Any, source: int) -> Any:
     is_source = jax.process_index() == source
     data = json.dumps(value).encode() if is_source else b""
     length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data)), is_source))
-    padded = np.frombuffer(data.ljust(2 ** max(length.bit_length(), 10)), np.uint8)  # each size is compiled
-    return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded, is_source), np.uint8).tobytes())
+    shared = multihost_utils.broadcast_one_to_all(_padded(data, length), is_source)
+    return json.loads(np.asarray(shared, np.uint8).tobytes())

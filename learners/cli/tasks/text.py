@@ -58,11 +58,14 @@ def evaluate(model: Transformer, windows: jax.Array) -> dict[str, Any]:
     return {"loss": result.value, **result.metrics}
 
 
+def python_manual() -> str:
+    # Some of its topics repeat others, which would leak into the held-out part.
+    return "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
+
+
 def task(data: str | None = None, batch_size: int = 16) -> learners.Task:
     """Learns a file, or else the reference manual that Python ships. The last tenth is held out."""
-    # Some of the manual's topics repeat others, which would leak into the held-out part.
-    manual = "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
-    text = np.frombuffer(Path(data).read_bytes() if data else manual.encode(), np.uint8)
+    text = np.frombuffer(Path(data).read_bytes() if data else python_manual().encode(), np.uint8)
     least = 3 * (CONTEXT + 1)
     if len(text) < least:
         raise learners.ConfigError(f"{data} has {len(text)} bytes, and the text task needs at least {least}.")

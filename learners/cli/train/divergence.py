@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 
+from learners.cli.train.progress import reason_of
 from learners.config.schema import LossScale
 from learners.core.placing import runs
 from learners.core.plan import Plan, PyTree
@@ -25,7 +26,7 @@ def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: boo
     if count < limit and not (stopping and count > 1 and reason not in _PASSING):
         return None
     return (
-        f"the last {count} steps were skipped (reason: {reason.name.lower().replace('_', ' ')}; "
+        f"the last {count} steps were skipped (reason: {reason_of(metrics)}; "
         f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
     )
 

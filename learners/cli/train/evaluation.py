@@ -10,6 +10,7 @@ from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
+from learners.cli.train.feeds import Feed
 from learners.core.plan import Flat, PyTree
 from learners.core.updating import evaluation
 from learners.core.updating.inputs import as_loss
@@ -28,8 +29,8 @@ _STATISTICS_BATCHES = 32
 class Evaluator:
     """Works on the live weights, the slow ones and each average, holding only one further copy at a time."""
 
-    def __init__(self, job: Job, workdir: Files, seed: int) -> None:
-        self._job, self._workdir, self._seed = job, workdir, seed
+    def __init__(self, job: Job, feed: Feed, workdir: Files, seed: int) -> None:
+        self._job, self._feed, self._workdir, self._seed = job, feed, workdir, seed
         self._averages: dict[str, str | None] = {"slow": None} if evaluation.formulas(job.plan) else {}
         self._averages |= {name: name for name in job.learner.config.averages}
         self._scorable = job.task.evaluate is not None and len(job.task.held_out) > 0
@@ -87,7 +88,7 @@ class Evaluator:
         def forward(variables: PyTree, batch: PyTree) -> PyTree:
             return as_loss(job.loss(variables, batch, jax.random.key(self._seed))).state_updates or {}
 
-        batches = map(job.batch, range(_STATISTICS_BATCHES))
+        batches = self._feed.first_batches(_STATISTICS_BATCHES)
         try:
             with job.context():
                 weights = reestimate_batch_stats(weights, forward, batches, learner=job.learner)

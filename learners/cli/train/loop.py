@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import sys
+import time
 from collections.abc import Mapping
 
 import jax
@@ -15,10 +16,11 @@ from learners.checkpoint.storage.files import open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
-from learners.cli.train import divergence, resuming, signals
+from learners.cli.train import divergence, feeds, resuming, signals
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal
 from learners.cli.train.options import Options, say
+from learners.cli.train.progress import Progress, on_host
 from learners.errors import ConfigError, suggest
 from learners.jobs.job import Job
 from learners.reports import render
@@ -36,7 +38,8 @@ class _Run:
         self._job, self._options, self._stack = job, options, stack
         self._workdir = open_directory(options.workdir)
         self._signals = stack.enter_context(signals.caught())
-        self._evaluator = Evaluator(job, self._workdir, options.seed)
+        self._feed = stack.enter_context(contextlib.closing(feeds.feed_for(job, options.restart_stream)))
+        self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
         self._keep_best = options.keep_best and _with_weights(options.keep_best)
         self._best_metric = Retention(best=self._keep_best).metric
 
@@ -54,7 +57,7 @@ class _Run:
         )
         self._keep: int | None = options.keep
         self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
-        start = resuming.start(job, options, self._workdir, self._checkpointer, writer)
+        start = resuming.start(job, options, self._workdir, self._checkpointer, writer, self._feed)
         self._variables, self._state, self._extra, self._metrics_before = start
         self._journal: Journal | None = None
 
@@ -71,29 +74,31 @@ class _Run:
             self._stack.callback(self._journal.close)
 
         train_step = self._job.step(options.seed, options.inputs)
+        report = Progress(self._job.task, self._journal, first)
         with _progress_bar() as bar:
             line = bar.add_task("", total=options.steps, completed=first, loss="")
             for step in range(first + 1, options.steps + 1):
-                self._variables, self._state, on_device = train_step(
-                    self._variables, self._state, self._job.batch(step - 1)
-                )
+                self._variables, self._state, on_device = train_step(self._variables, self._state, self._feed.next())
                 bar.update(line, completed=step)
-                last = step == options.steps
+                last = step == options.steps or self._feed.has_ended()
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
                 stop_signal = 0 if last else signals.agreed(self._signals, sync=logging)
+                if not logging:
+                    report.unlogged(step, on_device)
                 if not (logging or saving or stop_signal or step == first + 1):
                     continue  # without waiting for the device
 
-                metrics = {name: value.item() for name, value in jax.device_get(on_device).items()}
+                metrics, finished_at = on_host(on_device), time.perf_counter()
+                report.catch_up()
                 bar.update(line, loss=f"loss {metrics['loss']:.4f}")
                 if step == first + 1:
                     self._after_first_step(metrics)
                 scores = self._evaluator.scores(self._variables, self._state, final=last) if evaluating else {}
                 metrics |= {f"eval/{name}/{key}": x for name, each in scores.items() for key, x in each.items()}
-                if logging and self._journal:
-                    self._journal.write(step, metrics)
+                if logging:
+                    report.log(step, metrics, finished_at)
                 stopping = last or bool(stop_signal)
                 problem = divergence.of_skips(self._job.plan, metrics, options.max_skips, stopping)
                 if saving or stopping:
@@ -107,9 +112,13 @@ class _Run:
                 if stop_signal:
                     say(f"{signal.Signals(stop_signal).name}: saved step {step}. Run the same command to resume.")
                     return 128 + stop_signal
+                if last:
+                    break
 
+        if step < options.steps:
+            say(f"The task's stream has ended, before step {options.steps}.")
         self._evaluator.save_final_models(self._variables, self._state)
-        say(f"Step {options.steps}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")
+        say(f"Step {step}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")
         _show(scores)
         return 0
 
@@ -138,7 +147,9 @@ class _Run:
         if keep != self._keep:
             self._checkpointer.close()
             self._keep, self._checkpointer = keep, self._stack.enter_context(self._new_checkpointer(keep=keep))
-        self._checkpointer.save(self._variables, self._state, extra=self._extra, metrics=metrics)
+        self._checkpointer.save(
+            self._variables, self._state, extra=self._extra | self._feed.position(), metrics=metrics
+        )
         if stopping:
             self._checkpointer.wait()
 

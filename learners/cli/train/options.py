@@ -5,6 +5,8 @@ from typing import Literal
 
 import jax
 
+from learners.weights.loading import Conversion
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -29,6 +31,11 @@ class Options:
     rename: dict[str, str | None]
     tensorboard: bool
     inputs: dict[str, float]
+    init_from: str | None
+    conversion: Conversion
+    """Of the weights in `init_from`."""
+    skip_batches: int
+    restart_stream: bool
 
 
 def say(*lines: object) -> None:

@@ -1,11 +1,11 @@
-"""Where a run starts: afresh, from its newest step, or from an older one."""
+"""Where a run starts: afresh, from stored weights, from its newest step, or from an older one."""
 
 import contextlib
 import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restored
@@ -14,11 +14,15 @@ from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
 from learners.cli.train import journal
+from learners.cli.train.feeds import Feed
 from learners.cli.train.options import Options, say
-from learners.core.plan import PyTree
-from learners.errors import CheckpointError, listing
+from learners.core.plan import RNGS, Flat, Key, PyTree
+from learners.errors import CheckpointError, bullets, listing
 from learners.jobs.job import Job
 from learners.variables.state import LearnerState
+from learners.weights import sources
+from learners.weights.loading import convert
+from learners.weights.ours import Choice
 
 _SAMPLE_BYTES = 2**24
 
@@ -32,18 +36,23 @@ class Start(NamedTuple):
     """Those of the restored step, if the settings or the config have changed since."""
 
 
-def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer, writer: Writer) -> Start:
+def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer, writer: Writer, feed: Feed) -> Start:
     store, settings = Store(workdir.path("checkpoints")), _settings(job, options)
     if options.from_step is None and not store.steps():
-        variables = job.create(options.seed)
+        variables = job.create(options.seed) if options.init_from is None else _loaded(job, options, options.init_from)
         return Start(variables, job.learner.init(variables), {"settings": settings})
 
     config = json.loads(json.dumps(job.learner.config.to_dict()))
-    rollback = _rollback(options.from_step, {"settings": settings, "config": config})
+    passing_over = {"passes over": options.skip_batches} if options.skip_batches else {}
+    rollback = _rollback(options.from_step, {"settings": settings, "config": config, **passing_over})
     rolling_back = rollback is not None and _is_pending(rollback, store)
     restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
     stored = store.manifest(restored.step)
     before = stored.extra if isinstance(stored.extra, dict) else {}
+    feed.seek(restored.step, before)
+    if rolling_back and options.skip_batches:
+        feed.pass_over(options.skip_batches)
+        say(f"Passed over {options.skip_batches} batches.")
 
     later = [step for step in store.steps() if step > restored.step] if rolling_back else []
     if later:
@@ -56,6 +65,20 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
     extra = {"settings": settings, "rollback": rollback or before.get("rollback")}
     extra = {key: value for key, value in extra.items() if value is not None}
     return Start(restored.variables, restored.state, extra, stored.metrics if changes else None)
+
+
+def _loaded(job: Job, options: Options, source: str) -> PyTree:
+    """Only what the source lacks is initialised."""
+
+    def first_values(keys: Collection[Key]) -> Flat:
+        return job.first_values(options.seed, [*keys, *(key for key in job.binding.variables.leaves if key[0] == RNGS)])
+
+    found = sources.find(source, None, Choice())
+    leaves, notes = sources.use(
+        found, None, Choice(), lambda x: convert(x, job.binding, options.conversion, first_values)
+    )
+    say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
+    return job.binding.variables.rebuild(leaves)
 
 
 def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -> None:

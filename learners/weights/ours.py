@@ -1,27 +1,31 @@
-"""Reading weights out of a checkpoint, without its config and without its optimizer state."""
+"""Reading weights out of one of our checkpoints, without its config and without its optimizer state."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 
-from learners.adapters.nnx import ModelView
-from learners.checkpoint import arguments, splicing
-from learners.checkpoint.manifest import Manifest, Record
+from learners.checkpoint import splicing
+from learners.checkpoint.manifest import Record
 from learners.checkpoint.matching import FIELDS
-from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Request, Store
 from learners.checkpoint.stored import Stored, conflict
-from learners.config.load import load_config
 from learners.core import parts
 from learners.core.numerics import widen
-from learners.core.plan import RNGS, Flat, Key, PyTree, label
+from learners.core.plan import RNGS, Flat, Key, label
 from learners.errors import CheckpointError, bullets, suggest
-from learners.variables.binding import bind
+from learners.variables.binding import Binding
 from learners.variables.containers import Value, type_of
+from learners.weights.tensors import Reader, Tensor, reader_of
+
+
+class Choice(NamedTuple):
+    """Which weights to read. The live ones, if neither is set."""
+
+    average: str | None = None
+    slow: bool = False
 
 
 class _Source(NamedTuple):
@@ -33,27 +37,13 @@ class _Source(NamedTuple):
     """If the leaf is only some layers of its variable: a record of those layers."""
 
 
-def load_variables(
-    directory: Directory,
-    variables_like: PyTree,
-    *,
-    average: str | None = None,
-    slow: bool = False,
-    step: int | None = None,
-) -> PyTree:
-    """Reads the live weights of a step, by default the newest sound one.
+def has_all(store: Store, step: int, binding: Binding) -> bool:
+    stored = Stored(store.manifest(step).records)
+    return all(key[0] == RNGS or stored.variable(key) for key in binding.variables.leaves)
 
-    Args:
-        variables_like: gives the structure, dtypes and shardings. It may be abstract, and may be a part of what
-            was saved. An NNX model gives a new model.
-        average: reads this average instead, and the live weights of leaves that it does not cover.
-        slow: reads lookahead's slow weights and schedule-free's evaluation weights instead.
-    """
-    if average is not None and slow:
-        raise CheckpointError("Ask for either an average or the slow weights.")
-    store, step = Store(directory), arguments.count("step", step, least=0)
-    model = ModelView(variables_like) if isinstance(variables_like, nnx.Module) else None
-    binding = bind(load_config({"rules": [{"update": "none"}]}), model.variables if model else variables_like)
+
+def read_as_saved(store: Store, step: int, binding: Binding, choice: Choice) -> Flat:
+    """For variables in the form in which they were saved. Each host reads only its shards."""
     like, shardings = binding.variables.leaves, binding.variable_shardings()
 
     def request(key: Key, source: _Source, record: Record) -> Request:
@@ -64,17 +54,44 @@ def load_variables(
             return Request(record, dtype, shardings[key])
         return Request(record, dtype, splicing.sharding_of_run(record, shardings[key]))
 
-    def load(step: int) -> Flat:
-        sources = _sources(store.manifest(step), like, average, slow)
-        arrays = iter(store.read(step, [request(key, x, record) for key, x in sources for record in x.records]))
-        leaves: Flat = {}
-        for key, source in sources:
-            value = _value(source, [next(arrays) for _ in source.records], type_of(like[key])[1])
-            leaves[key] = splicing.with_run(leaves[key], value, source.run) if source.run else value
-        return leaves
+    stored = Stored(store.manifest(step).records)
+    sources = _sources(stored, _live_records(stored, like), choice)
+    arrays = iter(store.read(step, [request(key, x, record) for key, x in sources for record in x.records]))
+    leaves: Flat = {}
+    for key, source in sources:
+        value = _value(source, [next(arrays) for _ in source.records], type_of(like[key])[1])
+        leaves[key] = splicing.with_run(leaves[key], value, source.run) if source.run else value
+    return leaves
 
-    variables = binding.variables.rebuild(store.read_only(step, load))
-    return model.merge(variables) if model else variables
+
+def tensors(store: Store, step: int, choice: Choice) -> list[Tensor]:
+    """A checksum covers a whole array, so every host reads each of these whole."""
+    stored = Stored(store.manifest(step).records)
+    live = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.is_variable and slot.leaf}
+    live = {key: record for key, record in live.items() if key[0] not in (RNGS, FIELDS) and not record.prng}
+    by_key: dict[Key, list[_Source]] = {key: [] for key in live}
+    for key, source in _sources(stored, live, choice):
+        by_key[key].append(source)
+
+    def read(sources: list[_Source], dtype: np.dtype) -> Reader:
+        def value(source: _Source) -> np.ndarray:
+            arrays = store.read(step, [Request(record, record.type, None) for record in source.records])
+            return np.asarray(_value(source, arrays, dtype)).astype(dtype, copy=False)
+
+        whole = np.require(value(sources[0]), requirements="W")
+        for source in sources[1:]:
+            assert source.run and source.run.layers
+            axis, layers = len(source.run.batch) + source.run.layers.axis, value(source)
+            whole.swapaxes(0, axis)[source.run.layers.start :][: layers.shape[axis]] = layers.swapaxes(0, axis)
+        return reader_of(whole)
+
+    found = []
+    for key, record in live.items():
+        # An average may have more digits than its variable.
+        dtype = max((record.type, *(x.records[0].type for x in by_key[key])), key=lambda dtype: dtype.itemsize)
+        shape, layers = record.batch + record.shape, None if record.batch else record.layers
+        found.append(Tensor(*key, shape, dtype, functools.partial(read, by_key[key], dtype), layers))
+    return found
 
 
 def _value(source: _Source, arrays: list[jax.Array], dtype: np.dtype) -> jax.Array:
@@ -88,14 +105,11 @@ def _value(source: _Source, arrays: list[jax.Array], dtype: np.dtype) -> jax.Arr
     return compute(*map(widen, arrays)).astype(dtype)
 
 
-def _sources(
-    manifest: Manifest, like: Mapping[Key, Value], average: str | None, slow: bool
-) -> list[tuple[Key, _Source]]:
+def _sources(stored: Stored, live: Mapping[Key, Record], choice: Choice) -> list[tuple[Key, _Source]]:
     """One for each variable, and then those that replace some of its layers."""
-    stored = Stored(manifest.records)
-    sources = {key: _Source([record]) for key, record in _live_records(stored, like).items()}
+    sources = {key: _Source([record]) for key, record in live.items()}
     runs = []
-    for record, source in _other_weights(stored, average, slow):
+    for record, source in _other_weights(stored, *choice):
         key = _variable_of(record)
         if key in sources and key == record.slot.leaf:
             sources[key] = source
@@ -130,8 +144,8 @@ def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record
     for key, value in like.items():
         record, (shape, dtype) = stored.variable(key), type_of(value)
         if record is None:
-            problems += [] if key[0] == RNGS else [f"{label(key)}: not in the checkpoint"]
-        elif (record.batch + record.shape, record.dtype) != (shape, str(dtype)):
+            continue  # RNG state, which may be new
+        if (record.batch + record.shape, record.dtype) != (shape, str(dtype)):
             whole = record._replace(shape=record.batch + record.shape)
             cast = f"stored as {record.dtype}, not {dtype}. Cast it after loading."
             problems.append(f"{label(key)}: {conflict(whole, shape, dtype) or cast}")
@@ -142,11 +156,7 @@ def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record
     return records
 
 
-def stored_shapes(directory: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
-    """The newest step's variables, as shapes. Of a batched run, one member's."""
-    store = Store(directory)
-    shapes: dict[str, dict[str, jax.ShapeDtypeStruct]] = defaultdict(dict)
-    for record in store.read_only(None, store.manifest).records:
-        if record.slot.is_variable and record.slot.leaf and record.slot.leaf[0] not in (RNGS, FIELDS):
-            shapes[record.slot.leaf[0]][record.slot.leaf[1]] = jax.ShapeDtypeStruct(record.shape, record.type)
-    return dict(shapes)
+def shapes(store: Store, step: int) -> dict[Key, jax.ShapeDtypeStruct]:
+    """Of the variables. Of a batched run, one member's."""
+    leaves = {x.slot.leaf: x for x in store.manifest(step).records if x.slot.is_variable and x.slot.leaf}
+    return {key: jax.ShapeDtypeStruct(x.shape, x.type) for key, x in leaves.items() if key[0] not in (RNGS, FIELDS)}

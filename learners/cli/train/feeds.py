@@ -1,0 +1,161 @@
+"""Where the loop's batches come from: a function of the step, or a stream. Either has a position that is saved."""
+
+import abc
+import collections
+import concurrent.futures
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from learners.checkpoint.storage import hosts
+from learners.cli.train import positions
+from learners.cli.train.options import say
+from learners.core.plan import PyTree
+from learners.errors import CheckpointError, ConfigError
+from learners.jobs.job import Job
+from learners.jobs.task import Stream
+
+_PREFETCHED = 2
+
+
+class Feed(abc.ABC):
+    @abc.abstractmethod
+    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
+        """Goes to where `position` was when this step was saved."""
+
+    @abc.abstractmethod
+    def pass_over(self, count: int) -> None: ...
+
+    @abc.abstractmethod
+    def next(self) -> PyTree: ...
+
+    @abc.abstractmethod
+    def position(self) -> dict[str, Any]:
+        """For a checkpoint's `extra`. All hosts call it together."""
+
+    @abc.abstractmethod
+    def first_batches(self, count: int) -> Iterator[PyTree]:
+        """Those that a new run starts with. Only for after the last step."""
+
+    def has_ended(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        return
+
+
+def feed_for(job: Job, restart_stream: bool) -> Feed:
+    return _Steps(job) if job.task.stream is None else _Streamed(job, job.task.stream, restart_stream)
+
+
+class _Steps(Feed):
+    def __init__(self, job: Job) -> None:
+        self._job, self._step, self._passed_over = job, 0, 0
+
+    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
+        self._step, self._passed_over = step, extra.get("batches passed over", 0)
+
+    def pass_over(self, count: int) -> None:
+        self._passed_over += count
+
+    def next(self) -> PyTree:
+        self._step += 1
+        return self._job.batch(self._step - 1 + self._passed_over)
+
+    def position(self) -> dict[str, Any]:
+        return {"batches passed over": self._passed_over} if self._passed_over else {}
+
+    def first_batches(self, count: int) -> Iterator[PyTree]:
+        return map(self._job.batch, range(count))
+
+
+class _Fetched(NamedTuple):
+    rows: PyTree
+    state_after: Any
+
+
+class _Streamed(Feed):
+    """A thread reads ahead. Each batch carries the stream's state, so what is saved is that of the last one used."""
+
+    def __init__(self, job: Job, stream: Stream, may_restart: bool) -> None:
+        self._job, self._stream, self._may_restart = job, stream, may_restart
+        self._start = self._state = positions.encode(stream.get_state())
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="learners-stream")
+        self._ahead: collections.deque[concurrent.futures.Future[_Fetched | None]] = collections.deque()
+
+    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
+        states, count = extra.get("stream"), jax.process_count()
+        if states is not None and len(states) == count:
+            self._state = states[jax.process_index()]
+            with hosts.sharing_errors():
+                self._set(self._state)
+        elif self._may_restart:
+            say("The stream starts again from its beginning.")
+        else:
+            had = (
+                "no stream" if states is None else f"a stream on each of {len(states)} hosts, and this one has {count}"
+            )
+            raise CheckpointError(
+                f"The run that saved step {step} had {had}. A position holds only for the stream that it was taken "
+                "from, so going on would repeat or lose records. Resume on as many hosts with the same task, or add "
+                "--restart-stream to keep the weights and the state, and read the data from its beginning."
+            )
+
+    def _set(self, state: Any) -> None:
+        try:
+            self._stream.set_state(positions.decode(state))
+        except (ValueError, KeyError, TypeError) as error:
+            raise CheckpointError(
+                f"The task's stream refuses its saved position: {error}. Build it as the run that saved it did."
+            ) from error
+
+    def pass_over(self, count: int) -> None:
+        for _ in range(count):
+            self._take()
+
+    def next(self) -> PyTree:
+        return self._job.placed(self._take())
+
+    def has_ended(self) -> bool:
+        # Hosts could not agree on that without waiting for each other on every step.
+        upcoming = self._upcoming()
+        return jax.process_count() == 1 and upcoming.exception() is None and upcoming.result() is None
+
+    def _take(self) -> PyTree:
+        fetched = self._upcoming().result()
+        if fetched is None:
+            raise ConfigError(
+                "The task's stream has ended. Make it longer, as with Grain's `repeat()`, or lower --steps."
+            )
+        self._ahead.popleft()
+        self._state = fetched.state_after
+        self._upcoming()
+        return fetched.rows
+
+    def _upcoming(self) -> concurrent.futures.Future[_Fetched | None]:
+        while len(self._ahead) < _PREFETCHED:
+            self._ahead.append(self._thread.submit(self._fetch))
+        return self._ahead[0]
+
+    def _fetch(self) -> _Fetched | None:
+        try:
+            rows = next(self._stream)
+        except StopIteration:
+            return None
+        # Copied, since a stream may fill the same buffers again.
+        return _Fetched(jax.tree.map(np.array, rows), positions.encode(self._stream.get_state()))
+
+    def position(self) -> dict[str, Any]:
+        return {"stream": hosts.from_all(self._state)}
+
+    def first_batches(self, count: int) -> Iterator[PyTree]:
+        self.close()
+        self._set(self._start)
+        for fetched in itertools.islice(iter(self._fetch, None), count):
+            yield self._job.placed(fetched.rows)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

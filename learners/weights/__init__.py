@@ -1,0 +1,1 @@
+"""Weights alone, in and out: our checkpoints, plain Orbax ones, and safetensors."""

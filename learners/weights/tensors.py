@@ -1,0 +1,66 @@
+"""Stored arrays, whatever holds them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from learners.checkpoint.manifest import Layers
+from learners.checkpoint.stored import Renames, new_paths
+from learners.config.calls import to_plain
+from learners.config.load import load_config
+from learners.config.schema import Config, Stack
+from learners.core.plan import Shape
+from learners.errors import CheckpointError
+
+Index = tuple[slice, ...]
+Reader = Callable[[Index], np.ndarray]
+Rename = Renames | Callable[[str], str | None]
+Transform = Callable[[str, np.ndarray], np.ndarray]
+Stacks = Sequence[Stack | Mapping[str, object]]
+
+
+class Tensor(NamedTuple):
+    collection: str | None
+    """None if the source does not say."""
+    path: str
+    shape: Shape
+    dtype: np.dtype
+    open: Callable[[], Reader]
+    """All hosts call this together. Each then reads the parts that it needs."""
+    layers: Layers | None = None
+    """Set if the source knows it for a stack."""
+
+    def read(self) -> np.ndarray:
+        return self.open()((slice(None),) * len(self.shape))
+
+
+def reader_of(array: np.ndarray) -> Reader:
+    return lambda index: np.asarray(array[index])
+
+
+def new_names(paths: set[str], rename: Rename | None) -> dict[str, str | None]:
+    """For each path. None leaves it out."""
+    if callable(rename):
+        return {path: rename(path) for path in paths}
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(f"`rename` must map regexes to new paths, or be a function; got a {type(rename).__name__}.")
+    return {path: path for path in paths} | new_paths(paths, rename or {})
+
+
+def cast(array: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+        is_floating = jnp.issubdtype(dtype, jnp.inexact)
+        lost = (np.isfinite(array) & ~np.isfinite(result)) if is_floating else result != array
+    if lost.any():
+        raise CheckpointError(f"{path} holds values beyond the range of {dtype}. Choose a wider type.")
+    return result
+
+
+def frozen_config(stacks: Stacks | None) -> Config:
+    """A config that does nothing but name stacks."""
+    return load_config({"stacks": to_plain(stacks or []), "rules": [{"update": "none"}]})

@@ -1,0 +1,238 @@
+"""`learners train` on a stream and from stored weights, and what it tells as it goes."""
+
+import dataclasses
+import json
+import random
+import threading
+from pathlib import Path
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import learners
+from learners.cli.train import positions
+from learners.jobs.job import Job
+from scripts import kill_and_resume
+from tests.cli.test_processes import free_address
+from tests.helpers import assert_identical, mesh_of, single
+
+TRAIN = "train lookahead --workdir run --log-every 1 --task tests.cli.test_streams:"
+HERE = "tests.cli.test_streams"
+
+
+def journal(name, workdir="run"):
+    return [line.get(name) for line in map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())]
+
+
+class Counter:
+    """Fills one buffer again and again, and hands out its one state."""
+
+    def __init__(self, stop=10**6, rows=2):
+        self.state, self.stop, self.buffer = {"next": 0}, stop, np.zeros(rows, np.float32)
+
+    def __next__(self):
+        if self.state["next"] == self.stop:
+            raise StopIteration
+        assert threading.current_thread() is not threading.main_thread(), "it was not prefetched"
+        self.state["next"] += 1
+        self.buffer[:] = self.state["next"]
+        return self.buffer
+
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.state = state
+
+
+def on(stream=None, batch=None, batch_size=2):
+    """Its metric `seen` shows the batch."""
+
+    def loss(variables, x, key):
+        return learners.Loss(jnp.mean((variables["params"]["w"] - x[:1]) ** 2), metrics={"seen": x.mean()})
+
+    def init(key):
+        return {"params": {"w": jnp.ones(1)}}
+
+    return learners.Task(init=init, loss=loss, batch_size=batch_size, stream=stream, batch=batch)
+
+
+def counted(data=10**6):
+    return on(Counter(int(data)))
+
+
+def by_step():
+    return on(batch=lambda step, rows: np.full(2, step + 1, np.float32)[rows])
+
+
+def shuffled():
+    hosts = jax.process_count()
+    records = grain.MapDataset.source(np.float32(2 ** np.arange(12))).shuffle(seed=1).repeat()
+    return on(iter(records[jax.process_index() :: hosts].to_iter_dataset().batch(2 // hosts)))
+
+
+def loaded():
+    sampler = grain.samplers.IndexSampler(12, shuffle=True, seed=1)
+    source, batching = list(np.float32(2 ** np.arange(12))), [grain.transforms.Batch(2)]
+    return on(iter(grain.DataLoader(data_source=source, sampler=sampler, operations=batching)))
+
+
+@pytest.mark.parametrize("task", ["counted", "shuffled", "loaded"])
+def test_a_resumed_run_sees_the_records_of_an_unbroken_one(task, command):
+    for steps in (2, 7):
+        command(f"{TRAIN}{task} --steps {steps}")
+    stream = globals()[task]().stream
+    assert journal("seen") == ([*range(1, 8)] if task == "counted" else [next(stream).mean() for _ in range(7)])
+
+
+@pytest.mark.parametrize("task", ["counted", "by_step"])
+def test_a_rollback_passes_over_batches_once(task, command):
+    command(f"{TRAIN}{task} --steps 4 --save-every 2")
+    for steps in (4, 6):
+        command(f"{TRAIN}{task} --steps {steps} --from-step 2 --skip-batches 10")
+    command(f"{TRAIN}{task} --steps 7")
+    assert journal("seen") == [1, 2, 13, 14, 15, 16, 17]
+    assert "needs --from-step" in command(f"{TRAIN}{task} --steps 9 --skip-batches 1", status=2)
+
+
+def test_a_stream_that_ends_is_saved_and_one_that_is_new_must_be_asked_for(command):
+    assert "has ended, before step 9" in command(f"{TRAIN}counted --data 3 --steps 9")
+    assert "has ended" in command(f"{TRAIN}counted --data 3 --steps 9", status=2)
+    command(f"{TRAIN}by_step --steps 4")
+    assert "had no stream" in command(f"{TRAIN}counted --steps 6", status=2)
+    for steps in (5, 6):
+        command(f"{TRAIN}counted --steps {steps} --restart-stream")
+    assert journal("seen") == [1, 2, 3, 4, 1, 2]
+
+
+def wrong_rows():
+    return on(Counter(rows=3))
+
+
+def test_streams_that_cannot_serve(command):
+    assert "must give numbers in 2 rows" in command(f"{TRAIN}wrong_rows --steps 2", status=2)
+    for options, message in (({"stream": iter([])}, "has no `get_state`"), ({}, "needs data")):
+        with pytest.raises(learners.ConfigError, match=message):
+            on(**options)
+    with pytest.raises(learners.ConfigError, match="holds a set"):
+        positions.encode({"seen": {1}})
+
+
+def test_a_position_keeps_its_types():
+    state = {1: random.Random(0).getstate(), "numpy": np.random.default_rng(0).bit_generator.state, "raw": [b"\xff"]}
+    assert positions.decode(json.loads(json.dumps(positions.encode(state)))) == state
+    arrays = [np.arange(3, dtype=np.uint32), np.float32(0.1)]
+    assert_identical(positions.decode(json.loads(json.dumps(positions.encode(arrays)))), arrays)
+
+
+def test_the_shape_of_a_batch_costs_no_record():
+    job = Job(shuffled(), single(), None)
+    assert job.batch_shapes.shape == (2,)
+    assert_identical(next(job.task.stream), next(shuffled().stream))
+
+
+def with_statistics():
+    task = kill_and_resume.task()
+    rows = np.concatenate([task.batch(step, slice(None)) for step in range(40)])
+    return dataclasses.replace(task, batch=None, stream=iter(grain.MapDataset.source(rows).to_iter_dataset().batch(8)))
+
+
+def with_statistics_by_step():
+    return kill_and_resume.task()
+
+
+def test_final_statistics_come_from_the_start_of_the_stream(command):
+    like, found = jax.eval_shape(kill_and_resume.task().init, jax.random.key(0)), []
+    for task in ("with_statistics", "with_statistics_by_step"):
+        command(f"train default --steps 2 --workdir {task} --task {HERE}:{task}")
+        found.append(learners.load_variables(f"{task}/final/ema", like))
+    assert_identical(*found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["data=2", "model=2"])
+def test_each_of_two_hosts_keeps_its_position(mesh, command, tmp_path):
+    save_file({"w": np.float32([3])}, "w.safetensors")
+    for steps in (2, 5):
+        options = [
+            "--task",
+            f"{HERE}:shuffled",
+            "--mesh",
+            mesh,
+            "--simulate",
+            "--init-from",
+            str(tmp_path / "w.safetensors"),
+        ]
+        options += ["--coordinator", free_address(), "--num-processes", "2"]
+        hosts = [
+            kill_and_resume.start(tmp_path / "run", steps, *options, "--process-id", x, config="lookahead")
+            for x in "01"
+        ]
+        try:
+            for host in hosts:
+                kill_and_resume.finish(host)
+        finally:
+            for host in hosts:
+                host.kill()
+    stream = shuffled().stream
+    assert journal("seen") == [next(stream).mean() for _ in range(5)]
+    assert "on each of 2 hosts, and this one has 1" in command(f"{TRAIN}shuffled --steps 6", status=2)
+
+
+def tracked():
+    def on_log(step, metrics):
+        print("TRACKED", step, metrics["skip_reason"])
+        if step == 8:
+            raise ConnectionError("the tracker is down")
+
+    task = on(batch=lambda step, rows: np.full(2, np.nan if step + 1 in (3, 5, 6) else 1, np.float32)[rows])
+    return dataclasses.replace(task, on_log=on_log)
+
+
+def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
+    with pytest.warns(RuntimeWarning, match="the tracker is down"):
+        output = command(f"{TRAIN}tracked --steps 9 --log-every 8")
+    assert journal("step") == [1, 3, 5, 6, 8, 9]
+    assert journal("skip_reason") == [0, 1, 1, 1, 0, 0]
+    assert [speed is not None and speed > 0 for speed in journal("examples_per_second")] == [1, 0, 0, 0, 1, 1]
+    assert all(f"Step {step} was skipped (reason: gradient)" in output for step in (3, 5, 6))
+    assert output.count("TRACKED") == 6
+
+
+def test_a_run_starts_from_stored_weights_once(command):
+    stored = {f"{name}.weight": np.arange(64, dtype=np.float32).reshape(8, 8) for name in ("body", "old_head")}
+    save_file(stored, "w.safetensors")
+    train = (
+        "train lookahead learners.model.optimizer.learning_rate=0 --workdir run --task scripts.kill_and_resume:task "
+    )
+    train += r"--mesh fsdp=2 --init-from w.safetensors --rename (.*)/weight=\1/kernel --transpose .*/kernel"
+    assert "old_head/kernel: left over" in command(f"{train} --steps 1", status=2)
+    train += " --allow-missing head/.*|.*/bias|mean --allow-unused old_head/.*"
+    assert "head/kernel: missing" in command(f"{train} --steps 1")
+    Path("w.safetensors").unlink()
+    assert "Resuming from step 1" in command(f"{train} --steps 2")
+    first = jax.jit(kill_and_resume.task().init)(jax.random.key(0))
+    first["params"]["body"]["kernel"] = stored["body.weight"].T
+    assert_identical(learners.load_variables("run", first)["params"], first["params"])
+
+
+def test_weights_that_init_loads_are_no_constants_of_a_program(tmp_path, monkeypatch):
+    weights = {"params": {"w": np.arange(4096, dtype=np.float32)}}
+    learners.export_variables(tmp_path / "w.safetensors", weights)
+    task = dataclasses.replace(by_step(), init=lambda key: learners.load_variables(tmp_path, weights))
+    job, programs, jit = Job(task, single(), mesh_of(fsdp=8)), [], jax.jit
+
+    def spying(function, **options):
+        def call(*args):
+            programs.append(jit(function, **options).lower(*args).as_text())
+            return jit(function, **options)(*args)
+
+        return call
+
+    monkeypatch.setattr(jax, "jit", spying)
+    assert_identical(job.create(0), weights)
+    assert 0 < len(programs[0]) < 4096

@@ -1,0 +1,280 @@
+import json
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from jax.sharding import PartitionSpec as P
+from safetensors.numpy import save_file
+
+import learners
+from tests import twins
+from tests.helpers import ADAM, assert_identical, is_split_as, mesh_of, params, put, random_tree, single
+from tests.models import NnxNet, as_linen, train_state
+
+TREE = {"params": {"dense": random_tree(kernel=(8, 4), bias=(4,))}}
+NAMED = {f"dense.{name}": np.asarray(x) for name, x in TREE["params"]["dense"].items()}
+
+
+def abstract(tree, mesh=None, spec=P()):
+    sharding = mesh and jax.NamedSharding(mesh, spec)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def write_shards(folder):
+    for name, array in NAMED.items():
+        save_file({name: array}, folder / f"{name}.safetensors")
+    index = {"weight_map": {name: f"{name}.safetensors" for name in NAMED}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_raw(path, data=b"", **fields):
+    header = json.dumps({"w": {"data_offsets": [0, len(data)], **fields}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+
+
+@pytest.mark.parametrize("source", ["", "model.safetensors.index.json", "consolidated.safetensors"])
+def test_a_folder_an_index_and_a_file_go_into_shards(source, tmp_path):
+    write_shards(tmp_path)
+    save_file(NAMED, tmp_path / "consolidated.safetensors")
+    loaded = learners.load_variables(tmp_path / source, abstract(TREE, mesh_of(x=4, y=2), P("x")))
+    assert_identical(loaded, TREE)
+    assert is_split_as(loaded["params"]["dense"]["kernel"], P("x"))
+
+
+def test_explain_counts_by_the_index_and_leaves_out_running_statistics(command, tmp_path):
+    def parameters(source):
+        return json.loads(command(f"explain lookahead --weights {source} --json"))["parameters"]
+
+    write_shards(tmp_path)
+    save_file(NAMED, tmp_path / "consolidated.safetensors")
+    assert parameters(".") == 36
+    (tmp_path / "dense.bias.safetensors").unlink()
+    assert "missing: dense.bias.safetensors" in command("explain default --weights .", status=2)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert "hold dense.kernel" in command("explain default --weights .", status=2)
+    statistics = {
+        "bn.running_mean": np.ones(4),
+        "bn.running_var": np.ones(4),
+        "bn.num_batches_tracked": np.ones((), int),
+    }
+    save_file(NAMED | statistics | {"rotary": np.ones(2, np.complex64)}, "resnet.safetensors")
+    assert parameters("resnet.safetensors") == 36
+
+
+@pytest.mark.parametrize(
+    ("code", "data", "expected"),
+    [
+        ("F8_E8M0", [127, 129], [1, 4]),
+        ("F8_E4M3FNUZ", [0x40, 0xC8], [1, -2]),
+        ("F8_E4M3", [0x38, 0xC0], [1, -2]),
+        ("F4", [0xC2], [1, -2]),
+        ("BF16", [0x80, 0x3F, 0, 0xC0], [1, -2]),
+    ],
+)
+def test_narrow_types(code, data, expected, tmp_path, command):
+    write_raw(tmp_path / "w.safetensors", bytes(data), dtype=code, shape=[2])
+    assert_identical(learners.load_variables(tmp_path, params(w=[0, 0])), params(w=expected))
+    assert json.loads(command("explain lookahead --weights w.safetensors --json"))["parameters"] == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        *(
+            ({"dtype": "F32", "shape": shape}, "w needs .* a shape of whole numbers")
+            for shape in ([-1, 4], [1.5], "ab")
+        ),
+        ({"dtype": "Q3", "shape": [2]}, "has the type Q3"),
+        ({"dtype": "F32", "shape": [2]}, "cut short or damaged"),
+        ({"dtype": "F8_E5M2", "shape": [2]}, "cut short"),
+    ],
+)
+def test_damaged_files(fields, message, tmp_path):
+    write_raw(tmp_path / "w.safetensors", **fields)
+    with pytest.raises(learners.CheckpointError, match=message):
+        learners.load_variables(tmp_path, params(w=[0, 0]))
+
+
+def test_all_that_does_not_fit_is_listed_unless_allowed(tmp_path):
+    stored = {"body": np.ones(2, np.float32), "head": np.ones(9, np.float32), "pooler": np.ones(1, np.float32)}
+    save_file(stored, tmp_path / "w.safetensors")
+    like = params(body=[0, 0], head=[5, 5], lora=[7])
+    with pytest.raises(
+        learners.CheckpointError, match=r"(?s)head: stored as float32\[9\].*lora: missing.*pooler: left over"
+    ):
+        learners.load_variables(tmp_path, like)
+    with pytest.raises(learners.CheckpointError, match="lora: missing"):
+        learners.load_variables(tmp_path, like, allow_missing="head", allow_unused=True)
+    for options in ({"allow_unused": ["pool.*"]}, {"rename": {"pooler": None}}):
+        loaded = learners.load_variables(tmp_path, like, allow_missing="head|lora", **options)
+        assert_identical(loaded, params(body=[1, 1], head=[5, 5], lora=[7]))
+    with pytest.raises(learners.CheckpointError, match="Give real values"):
+        learners.load_variables(tmp_path, abstract(like), allow_missing=True, allow_unused=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rename": {"dense/.*": "same"}}, "both .* would become same"),
+        ({"rename": {"nothing": "x"}}, "matches no whole path"),
+        ({"transform": lambda path, array: None}, "must return an array"),
+        ({"average": "ema"}, "has no averages"),
+        ({"step": 3}, "no steps"),
+    ],
+)
+def test_mistakes(options, message, tmp_path):
+    save_file(NAMED, tmp_path / "w.safetensors")
+    with pytest.raises(learners.CheckpointError, match=message):
+        learners.load_variables(tmp_path, TREE, **options)
+
+
+def test_a_cast_never_overflows_silently(tmp_path):
+    save_file({"w": np.float32([1e5])}, tmp_path / "w.safetensors")
+    with pytest.raises(learners.CheckpointError, match="beyond the range of float16"):
+        learners.load_variables(tmp_path, {"params": {"w": jnp.zeros(1, jnp.float16)}})
+
+
+def as_pytorch(tree):
+    layers = tree["params"]["layers"]
+    return {f"model.layers.{n}.{name}": np.array(x.T, order="C") for n in layers for name, x in layers[n].items()}
+
+
+FROM_PYTORCH = {"rename": lambda path: path.removeprefix("model/"), "transform": lambda path, array: array.T}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("spec", [P(), P("x"), P(None, "x")])
+def test_layers_fill_a_stack(axis, spec, tmp_path):
+    unrolled = twins.unrolled(12, {"kernel": (12, 6), "scale": (8,)})
+    unrolled["params"].pop("head")
+    save_file(as_pytorch(unrolled), tmp_path / "w.safetensors")
+    expected = twins.stack_all(unrolled, axis)
+    # The kernel alone leaves the axis open, and the scale settles it.
+    assert_identical(
+        learners.load_variables(tmp_path, abstract(expected, mesh_of(x=4), spec), **FROM_PYTORCH), expected
+    )
+
+
+def test_a_stack_whose_axis_is_open_and_one_of_another_depth(tmp_path):
+    unrolled = twins.unrolled(4, {"kernel": (4, 6)})
+    save_file(as_pytorch(unrolled), tmp_path / "w.safetensors")
+    stack = twins.stack_all(unrolled, 1)["params"]["layers"]["kernel"]
+
+    def load(kernel, **options):
+        like = put({"params": {"layers": {"kernel": kernel}}}, mesh_of(x=2), P("x"))
+        return learners.load_variables(tmp_path, like, **FROM_PYTORCH, **options)["params"]["layers"]["kernel"]
+
+    with pytest.raises(learners.CheckpointError, match=r"any of the axes \[0, 1\]"):
+        load(stack)
+    stacks = [{"match": "layers", "axis": 1}]
+    assert_identical(load(0 * stack, stacks=stacks), stack)
+    with pytest.raises(learners.CheckpointError, match="layers/3/kernel: left over"):
+        load(stack[:, :3], stacks=stacks)
+    with pytest.raises(learners.CheckpointError, match="layers/4/kernel: missing"):
+        load(jnp.ones((4, 5, 6)), stacks=stacks)
+    deeper = load(jnp.ones((4, 5, 6)), stacks=stacks, allow_missing="layers/4/.*")
+    assert_identical(deeper, jnp.concatenate([stack, jnp.ones((4, 1, 6))], axis=1))
+
+
+def test_the_host_holds_one_leaf_at_a_time(tmp_path):
+    stored = {f"w{index}": np.ones((512, 512), ml_dtypes.bfloat16) for index in range(32)}
+    save_file(stored, tmp_path / "w.safetensors")
+    like = abstract({"params": stored}, mesh_of(x=8), P("x"))
+    put_on_device, sizes = jax.device_put, []
+
+    def copying(array, place):  # as an accelerator does; a CPU device may keep the NumPy array itself
+        sizes.append(tracemalloc.get_traced_memory()[0])
+        return put_on_device(array, place).copy().block_until_ready()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "device_put", copying)
+        learners.load_variables(tmp_path, like)
+        tracemalloc.start()
+        learners.load_variables(tmp_path, like, transform=lambda path, array: array.T)
+        tracemalloc.stop()
+    assert 2**19 <= max(sizes) < 6 * 2**19  # of 32 leaves
+
+
+def flax_state(variables, params=None):
+    return TrainState.create(apply_fn=None, params=params or variables["params"], tx=optax.adam(1.0))
+
+
+def with_manager(folder, args, **options):
+    with ocp.CheckpointManager(folder, **options) as manager:
+        manager.save(10, args=args)
+
+
+def with_checkpointer(folder, tree, **options):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+        checkpointer.save(folder, tree)
+
+
+def boxed(tree):
+    return jax.tree.map(lambda x: linen.Partitioned(x, (None,) * x.ndim), tree)
+
+
+LAYOUTS = {
+    "variables": lambda folder: with_checkpointer(folder, TREE),
+    "bare params, zarr3, no OCDBT": lambda folder: with_checkpointer(
+        folder, TREE["params"], use_zarr3=True, use_ocdbt=False
+    ),
+    "boxed TrainState": lambda folder: with_manager(folder, ocp.args.StandardSave(flax_state(boxed(TREE)))),
+    "Flax's guide": lambda folder: with_checkpointer(
+        folder, {"model": flax_state(TREE), "config": {"name": "x", "n": 3}}
+    ),
+    "MaxText": lambda folder: with_manager(
+        folder, ocp.args.Composite(items=ocp.args.PyTreeSave(flax_state(TREE, TREE)))
+    ),
+    "legacy steps": lambda folder: with_checkpointer(folder / "checkpoint_7", flax_state(TREE)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_plain_orbax(layout, tmp_path, command):
+    LAYOUTS[layout](tmp_path / "run")
+    loaded = learners.load_variables(tmp_path / "run", abstract(TREE, mesh_of(x=4), P("x")))
+    assert_identical(loaded, TREE)
+    assert json.loads(command("explain lookahead --checkpoint run --json"))["parameters"] == 36
+
+
+def test_plain_orbax_steps_and_damage(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in (2, 10):
+            manager.save(step, args=ocp.args.StandardSave(params(w=[step])))
+    for source, step, expected in (("", None, 10), ("", 2, 2), ("2", None, 2), ("2/default", None, 2)):
+        assert_identical(learners.load_variables(tmp_path / source, params(w=[0]), step=step), params(w=[expected]))
+    with pytest.raises(learners.CheckpointError, match="no step 3 .* 2, 10"):
+        learners.load_variables(tmp_path, params(w=[0]), step=3)
+    (tmp_path / "10/default/manifest.ocdbt").write_bytes(b"x")
+    with pytest.raises(learners.CheckpointError, match="cannot be read"):
+        learners.load_variables(tmp_path, params(w=[0]))
+
+
+def test_plain_orbax_with_statistics_from_nnx_and_from_our_train_state(tmp_path):
+    model = NnxNet()
+    nnx.update(model, jax.tree.map(lambda x: x + 1, nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))))
+    optimizer = nnx.Optimizer(model, optax.adam(1.0), wrt=nnx.Param)
+    with_checkpointer(tmp_path / "nnx", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
+    assert_identical(as_linen(learners.load_variables(tmp_path / "nnx", NnxNet())), as_linen(model))
+    ours = train_state(single(ADAM))
+    with_checkpointer(tmp_path / "ours", ours)
+    assert_identical(learners.load_variables(tmp_path / "ours", abstract(ours.variables)), ours.variables)
+
+
+def test_our_checkpoint_is_renamed_and_stacked(tmp_path):
+    recipe = twins.config(averages={"ema": {"decay": 0.5}})
+    learner = learners.CompositeLearner(recipe)
+    variables, state, _ = twins.train(learner, twins.unrolled(), 2)
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, state)
+    expected = twins.stack_all(learner.eval_variables(variables, state, average="ema"))
+    assert_identical(learners.load_variables(tmp_path, abstract(expected), average="ema"), expected)
+    renamed = learners.load_variables(tmp_path, params(out=np.zeros((6, 8))), rename={"head": "out"})
+    assert_identical(renamed, params(out=variables["params"]["head"]))
