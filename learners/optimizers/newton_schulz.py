@@ -1,6 +1,7 @@
 """Moves a matrix's singular values towards 1: X becomes (a + b XXᵀ + c (XXᵀ)²) X, several times."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import jax
@@ -10,8 +11,6 @@ from jax import lax
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
-Product = Callable[[jax.Array, jax.Array], jax.Array]
-"""a bᵀ, where that is known to be symmetric."""
 
 _NAMED: dict[str, Coefficients] = {
     "standard": (3.4445, -4.775, 2.0315),  # Jordan et al. 2024
@@ -36,7 +35,6 @@ _POLAR_EXPRESS = (
 _CLASSIC = (1.875, -1.25, 0.375)
 _MARGIN = 1.01
 """The authors' room for rounding: a singular value just past a polynomial's range would grow without bound."""
-_HALVED_FROM_ROWS = 512
 
 
 def coefficients(given: Coefficients, steps: int) -> np.ndarray:
@@ -61,19 +59,15 @@ def orthogonalize(
     """With `gram=None`, the Gram form is used where products keep all of float32's digits."""
     is_tall = matrix.shape[0] > matrix.shape[1]
     x = _scaled(matrix.T if is_tall else matrix, preconditioning, eps)
-    is_oblong = x.shape[1] > 1.5 * x.shape[0]  # from there on, the Gram form takes fewer operations
-
-    def iterate(x: jax.Array, product: Product, is_exact: bool) -> jax.Array:
-        form = gram_form if is_oblong and (is_exact if gram is None else gram) else plain_form
-        return form(x, table.astype(x.dtype), product)
-
+    plain, on_gram = (functools.partial(form, table=table.astype(x.dtype)) for form in (_plain_form, _gram_form))
     # Accelerators round the factors of a product to 8 or 11 bits, unless they are told not to.
-    told = x.dtype == jnp.float64 or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
-    x = lax.platform_dependent(
-        x,
-        cpu=lambda x: iterate(x, _by_halves if len(x) >= _HALVED_FROM_ROWS else _whole, is_exact=True),
-        default=lambda x: iterate(x, _whole, is_exact=told),
-    )
+    is_exact = x.dtype == jnp.float64 or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    if gram is False or x.shape[1] <= 1.5 * x.shape[0]:  # up to there, the Gram form takes more operations
+        x = plain(x)
+    elif gram or is_exact:
+        x = on_gram(x)
+    else:
+        x = lax.platform_dependent(x, cpu=on_gram, default=plain)
     return x.T if is_tall else x
 
 
@@ -89,16 +83,16 @@ def _scaled(x: jax.Array, preconditioning: Preconditioning, eps: float) -> jax.A
     raise ValueError(f"`preconditioning` is one of {', '.join(get_args(Preconditioning))}, not '{preconditioning}'")
 
 
-def plain_form(x: jax.Array, table: np.ndarray, product: Product) -> jax.Array:
+def _plain_form(x: jax.Array, table: np.ndarray) -> jax.Array:
     def iteration(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
         a, b, c = row
-        square = product(x, x)
-        return a * x + (b * square + c * product(square, square)) @ x, None
+        square = _product(x, x)
+        return a * x + (b * square + c * _product(square, square)) @ x, None
 
     return lax.scan(iteration, x, jnp.asarray(table))[0]
 
 
-def gram_form(x: jax.Array, table: np.ndarray, product: Product) -> jax.Array:
+def _gram_form(x: jax.Array, table: np.ndarray) -> jax.Array:
     """Iterates on the small matrix XXᵀ, and multiplies X by the result (Zhang, Amsel, Chen and Dao 2026).
 
     Rounding gives XXᵀ small negative eigenvalues, which each iteration enlarges. So it is computed anew from X after
@@ -107,26 +101,20 @@ def gram_form(x: jax.Array, table: np.ndarray, product: Product) -> jax.Array:
 
     def polynomial(row: np.ndarray, square: jax.Array) -> jax.Array:
         a, b, c = row.tolist()
-        result: jax.Array = a * jnp.eye(len(x), dtype=x.dtype) + b * square + c * product(square, square)
+        result: jax.Array = a * jnp.eye(len(x), dtype=x.dtype) + b * square + c * _product(square, square)
         return result
 
     for rows in np.split(table, range(2, len(table), 3)):
-        square = product(x, x)
+        square = _product(x, x)
         total = factor = polynomial(rows[0], square)
         for row in rows[1:]:
-            square = product(product(factor, square), factor)
+            square = _product(_product(factor, square), factor)
             factor = polynomial(row, square)
-            total = product(factor, total)
+            total = _product(factor, total)
         x = total @ x
     return x
 
 
-def _whole(a: jax.Array, b: jax.Array) -> jax.Array:
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a bᵀ, which a CPU computes faster than a product with a transposed copy."""
     return jnp.einsum("ik,jk->ij", a, b)
-
-
-def _by_halves(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Three quarters of the work: the fourth block mirrors another."""
-    half = len(a) // 2
-    corner = _whole(a[:half], b[half:])
-    return jnp.block([[_whole(a[:half], b[:half]), corner], [corner.T, _whole(a[half:], b[half:])]])

@@ -162,8 +162,7 @@ def in_float64(x, table):
 
 @pytest.mark.parametrize("name", ["standard", "polar_express", "dion"])
 @pytest.mark.parametrize("rank", [1, 4, 32])
-def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank, monkeypatch):
-    monkeypatch.setattr(newton_schulz, "_HALVED_FROM_ROWS", 32)
+def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank):
     tree, table = random_tree(u=(33, rank), v=(rank, 128)), newton_schulz.coefficients(name, 5)
     x = tree["u"] @ tree["v"]
     expected = in_float64(np.float64(x) / np.linalg.norm(x), table)
@@ -173,12 +172,13 @@ def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank, monkeypatch):
 
 
 @pytest.mark.parametrize("rank", [1, 4, 32])
-def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank):
+def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank, monkeypatch):
     def rounded(a, b):
         return jnp.matmul(jnp.bfloat16(a), jnp.bfloat16(b.T), preferred_element_type=jnp.float32)
 
     tree, table = random_tree(u=(20, 32, rank), v=(20, rank, 128)), newton_schulz.coefficients("polar_express", 10)
-    iterate = jax.vmap(lambda x: newton_schulz.plain_form(x / jnp.linalg.norm(x), np.float32(table), rounded))
+    monkeypatch.setattr(newton_schulz, "_product", rounded)
+    iterate = jax.vmap(lambda x: newton_schulz.orthogonalize(x, table, "frobenius", 1e-8, gram=False))
     assert np.linalg.norm(iterate(tree["u"] @ tree["v"]), 2, axis=(1, 2)).max() < 1.05
 
 
