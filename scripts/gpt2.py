@@ -9,11 +9,9 @@ import numpy as np
 import optax
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import learners
-from learners.cli.tasks.text import python_manual
-from scripts.smollm import split_into_windows
+from scripts.smollm import split_into_windows, tokenized
 
 REPOSITORY = "distilbert/distilgpt2"
 WIDTH, HEADS, LAYERS, VOCABULARY, POSITIONS = 768, 12, 6, 50257, 1024
@@ -71,8 +69,7 @@ def loss_fn(model, windows):
 
 def read_windows():
     """Those to train on, and the held-out ones."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    return split_into_windows(tokenizer.encode(python_manual()).ids)
+    return split_into_windows(tokenized(hf_hub_download(REPOSITORY, "tokenizer.json")))
 
 
 def task():

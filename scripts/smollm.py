@@ -84,13 +84,15 @@ def loss(model, windows):
 def read_windows(folder):
     """Python's reference manual: windows to train on, and held-out ones. A model with no tokenizer reads bytes."""
     tokenizer = Path(folder) / "tokenizer.json"
-    if tokenizer.exists():
-        from tokenizers import Tokenizer  # of the `finetune` extra
+    return split_into_windows(tokenized(tokenizer) if tokenizer.exists() else list(python_manual().encode()))
 
-        tokens = Tokenizer.from_file(str(tokenizer)).compile().encode(python_manual()).ids
-    else:
-        tokens = list(python_manual().encode())
-    return split_into_windows(tokens)
+
+def tokenized(file):
+    from tokenizers import Tokenizer  # of the `finetune` extra
+
+    tokenizer = Tokenizer.from_file(str(file))
+    # From release 1 on, a tokenizer is compiled first. `transformers` may ask for an older one.
+    return (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode(python_manual()).ids
 
 
 def split_into_windows(tokens):

@@ -12,6 +12,7 @@ learners:
     rounding: stochastic
     optimizer:
       name: adamw
+      weight_decay: 0
       learning_rate: {name: warmup_cosine_decay_schedule, init_value: 0, peak_value: 5e-4, warmup_steps: 10%, decay_steps: 100%}
 
 clip_global_norm: 1.0

@@ -122,7 +122,7 @@ def train(
         migrate=migrate,
         rename=renames if init_from is None else {},
         init_from=init_from,
-        conversion=Conversion(renames, sources.transposer(transpose or ()), allow_missing or (), allow_unused or ()),
+        conversion=Conversion(renames, None, allow_missing or (), allow_unused or (), transpose or ()),
         skip_batches=skip_batches,
         restart_stream=restart_stream,
         tensorboard=tensorboard,
@@ -213,7 +213,7 @@ def export(
     from learners.weights.exporting import Export, export_stored
     from learners.weights.ours import Choice
 
-    how = Export(sources.renames(rename or ()), sources.transposer(transpose or ()), dtype, select, max_shard_bytes)
+    how = Export(sources.renames(rename or ()), None, dtype, select, max_shard_bytes, transpose or ())
     files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, how)
     print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
 

@@ -8,15 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from learners.config import patterns, values
+from learners.config import values
 from learners.config.calls import find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
 from learners.weights.sources import shapes
-from learners.weights.tensors import Transform
 
 _BUILT_IN = {
     "text": "learners.cli.tasks.text:task",
@@ -73,23 +71,6 @@ def renames(texts: Iterable[str]) -> dict[str, str | None]:
     if not all(pattern for pattern, _, _ in parts):
         raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
     return {pattern: new or None for pattern, _, new in parts}
-
-
-def transposer(texts: Iterable[str]) -> Transform | None:
-    """Swaps the last two axes of the arrays whose paths these regexes match."""
-    try:
-        regexes = list(map(values.regex, texts))
-    except ValueError as error:
-        raise ConfigError(f"--transpose: {error}") from None
-
-    def transform(path: str, array: np.ndarray) -> np.ndarray:
-        if not any(patterns.fullmatch(regex, path) for regex in regexes):
-            return array
-        if array.ndim < 2:
-            raise ConfigError(f"--transpose: {path} has the shape {list(array.shape)}. Match only matrices.")
-        return array.mT
-
-    return transform if regexes else None
 
 
 def inputs(config: Config, texts: Iterable[str]) -> dict[str, float]:

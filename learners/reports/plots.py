@@ -28,7 +28,7 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
-        is_log = title in log and any(y > 0 for _, ys in curves.values() for y in ys)
+        is_log = title in log and any(np.any(np.greater(ys, 0)) for _, ys in curves.values())
         axes.set(xlabel="step", yscale="log" if is_log else "linear")
         axes.grid(alpha=0.3)
         if list(curves) != [title]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -37,6 +37,7 @@ from learners.weights.tensors import (
     frozen_config,
     new_names,
     reader_of,
+    transposer,
 )
 
 
@@ -48,6 +49,8 @@ class Export(NamedTuple):
     dtype: DTypeLike | None
     select: str | Mapping[str, object] | None
     max_shard_bytes: int
+    transpose: Sequence[str] = ()
+    """The command line's way to give a `transform`."""
 
 
 class _Piece(NamedTuple):
@@ -128,6 +131,9 @@ def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
     limit = arguments.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
     pieces = _named(_selected([piece for tensor in tensors for piece in _pieces(tensor)], export.select), export.rename)
+    transform = (
+        transposer(export.transpose, [x.path for x in pieces.values()]) if export.transpose else export.transform
+    )
 
     def type_for(own: np.dtype) -> np.dtype:
         return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own
@@ -147,7 +153,7 @@ def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
             whole = tensor.read()
             for piece in own:
                 array = whole if tensor.layers is None else whole.take(piece.number, tensor.layers.axis)
-                array = np.asarray(export.transform(piece.path, array) if export.transform else array)
+                array = np.asarray(transform(piece.path, array) if transform else array)
                 yield cast(array, type_for(array.dtype), piece.path)
 
     values = arrays()

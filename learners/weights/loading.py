@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Sharding
@@ -22,7 +23,7 @@ from learners.variables.binding import Binding, bind
 from learners.weights import matching, ours, sources
 from learners.weights.matching import Allowed, Source
 from learners.weights.ours import Choice
-from learners.weights.tensors import Rename, Stacks, Tensor, Transform, cast, frozen_config
+from learners.weights.tensors import Rename, Stacks, Tensor, Transform, cast, frozen_config, transposer
 
 _log = logging.getLogger("learners")
 
@@ -34,6 +35,8 @@ class Conversion(NamedTuple):
     transform: Transform | None = None
     allow_missing: Allowed = False
     allow_unused: Allowed = False
+    transpose: Sequence[str] = ()
+    """The command line's way to give a `transform`."""
 
 
 def load_variables(
@@ -96,8 +99,20 @@ def load_variables(
         leaves = (
             found.read_only(step, functools.partial(from_ours, found)) if isinstance(found, Store) else converted(found)
         )
-    variables = binding.variables.rebuild(leaves)
+    variables = binding.variables.rebuild(_new_rng_state(binding) | leaves)
     return model.merge(variables) if model else variables
+
+
+def _new_rng_state(binding: Binding) -> Flat:
+    """Where it is abstract. Weights seldom come with any, and a model with dropout could not run without."""
+    made = {}
+    for index, (key, like) in enumerate(binding.variables.leaves.items()):
+        if key[0] == RNGS and isinstance(like, jax.ShapeDtypeStruct):
+            is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+            made[key] = (
+                jax.random.split(jax.random.key(index), like.shape) if is_key else jnp.zeros(like.shape, like.dtype)
+            )
+    return made
 
 
 def convert(
@@ -105,7 +120,11 @@ def convert(
 ) -> tuple[Flat, list[str]]:
     """All variables but RNG state, and notes on what was allowed not to match."""
     rngs = {path for collection, path in binding.variables.leaves if collection == RNGS}
-    tensors = [x for x in matching.prepared(tensors, conversion.rename, conversion.transform) if x.path not in rngs]
+    tensors = [x for x in matching.renamed(tensors, conversion.rename) if x.path not in rngs]
+    transform = (
+        transposer(conversion.transpose, [x.path for x in tensors]) if conversion.transpose else conversion.transform
+    )
+    tensors = [matching.transformed(tensor, transform) for tensor in tensors] if transform else tensors
     found, notes = matching.match(tensors, binding.plan, conversion.allow_missing, conversion.allow_unused)
     leaves = first_values([key for key, source in found.items() if not all(source.tensors)])
     shardings = binding.variable_shardings()

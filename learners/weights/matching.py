@@ -1,16 +1,16 @@
 """Finds the stored tensor for each variable, or for each layer of a stack. It reads no values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from learners.config import patterns, values
+from learners.config import patterns
 from learners.core.plan import PARAMS, RNGS, Key, Leaf, Plan, label, type_name, without_axis
-from learners.errors import CheckpointError, ConfigError, bullets
-from learners.weights.tensors import Reader, Rename, Tensor, Transform, new_names, reader_of
+from learners.errors import CheckpointError, bullets, listing
+from learners.weights.tensors import Reader, Rename, Tensor, Transform, new_names, reader_of, regexes
 
 Allowed = bool | str | Sequence[str]
 """All, none, or the paths that these regexes match."""
@@ -35,8 +35,7 @@ class _Layers(NamedTuple):
     by_number: dict[int, Tensor]
 
 
-def prepared(tensors: list[Tensor], rename: Rename | None, transform: Transform | None) -> list[Tensor]:
-    """As the model should see them."""
+def renamed(tensors: list[Tensor], rename: Rename | None) -> list[Tensor]:
     names = new_names({tensor.path for tensor in tensors}, rename)
     origins: dict[tuple[str | None, str], Tensor] = {}
     for tensor in tensors:
@@ -44,11 +43,10 @@ def prepared(tensors: list[Tensor], rename: Rename | None, transform: Transform 
         if path is not None and origins.setdefault((tensor.collection, path), tensor) is not tensor:
             first = origins[tensor.collection, path].path
             raise CheckpointError(f"rename: both {first} and {tensor.path} would become {path}.")
-    renamed = [tensor._replace(path=path) for (_, path), tensor in origins.items()]
-    return [_transformed(tensor, transform) for tensor in renamed] if transform else renamed
+    return [tensor._replace(path=path) for (_, path), tensor in origins.items()]
 
 
-def _transformed(tensor: Tensor, transform: Transform) -> Tensor:
+def transformed(tensor: Tensor, transform: Transform) -> Tensor:
     def apply(array: np.ndarray) -> np.ndarray:
         result = transform(tensor.path, array)
         if not hasattr(result, "shape"):
@@ -88,17 +86,19 @@ def match(tensors: list[Tensor], plan: Plan, allow_missing: Allowed, allow_unuse
             "its first values, and `allow_unused` passes over stored weights. `learners train` has them as --rename, "
             "--transpose, --allow-missing and --allow-unused."
         )
+    if not any(any(source.tensors) for source in sources.values()):
+        raise CheckpointError(
+            f"None of the stored weights fits a variable. Stored: {listing(tensor.path for tensor in tensors)}. "
+            f"Wanted: {listing(map(label, plan.variables))}. Map the names with `rename`."
+        )
     return Matching(sources, [text for text, _ in found])
 
 
 def _predicate(name: str, allowed: Allowed) -> Callable[[str], bool]:
     if isinstance(allowed, bool):
         return lambda _: allowed
-    try:
-        regexes = list(map(values.regex, [allowed] if isinstance(allowed, str) else allowed))
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
-    return lambda path: any(patterns.fullmatch(regex, path) for regex in regexes)
+    own = regexes(name, allowed)
+    return lambda path: any(patterns.fullmatch(regex, path) for regex in own)
 
 
 _Missing = dict[tuple[Key, str], str]
@@ -157,14 +157,18 @@ class _Finder:
         )
 
     def _layers(self, variable: Leaf) -> _Layers | None:
-        options: Mapping[str, dict[int, Tensor]]
-        options = next((self._numbered[name] for name in self._names(variable) if name in self._numbered), {})
+        options = dict(next((self._numbered[name] for name in self._names(variable) if name in self._numbered), {}))
         position = self._plan.within[variable.key][0].position
         if position:
             options = {
                 x: own for x, own in options.items() if x.removeprefix(f"{variable.collection}/") == position.prefix
             }
-        return _Layers(*min(options.items())) if options and variable.shape else None
+        if len(options) > 1:
+            raise CheckpointError(
+                f"The layers of {label(variable.key)} may be numbered after any of {listing(map(repr, options))}. "
+                "Say which is the stack, with `stacks`."
+            )
+        return _Layers(*options.popitem()) if options and variable.shape else None
 
     def _axis(self, variable: Leaf, layers: _Layers) -> int:
         """The one that `stacks` names, or else the one that suits the shapes of all variables under this prefix."""

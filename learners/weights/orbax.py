@@ -18,14 +18,18 @@ from learners.weights.tensors import Index, Reader, Tensor
 Keys = tuple[str, ...]
 
 _METADATA = "_METADATA"
-_STEP = re.compile(r"(?:\w+_)?(\d+)")
+_STEP = re.compile(r"(\w+_)?(\d+)")
 _USUAL_ITEMS = ("default", "items", "state", "model", "params")
 _NO_VARIABLES = ("opt_state", "optimizer", "step")
 
 
 def find(source: str, step: int | None) -> list[Tensor] | None:
     """None if the source is no such checkpoint. It may be a folder of steps, one step, or one item of a step."""
-    steps = _steps(open_directory(source))
+    numbered = _steps(open_directory(source))
+    if len({prefix for prefix, _ in numbered}) > 1 and any(map(_item, numbered.values())):
+        found = listing(each.root.rpartition("/")[2] for each in numbered.values())
+        raise CheckpointError(f"{source} holds the steps of several models: {found}. Add the right one to the path.")
+    steps = {number: each for (_, number), each in numbered.items()}
     folder = _item(steps[step if step in steps else max(steps)] if steps else open_directory(source))
     if folder is None:
         return None
@@ -76,9 +80,11 @@ def _reading(folder: Files) -> Iterator[None]:
         raise CheckpointError(f"{folder.root} cannot be read: {arrays.summary(str(error))}") from None
 
 
-def _steps(folder: Files) -> dict[int, Files]:
-    matches = () if _METADATA in folder.entries() else map(_STEP.fullmatch, folder.entries())
-    return {int(match[1]): _inner(folder, match[0]) for match in matches if match and folder.is_committed(match[0])}
+def _steps(folder: Files) -> dict[tuple[str, int], Files]:
+    """By their prefix and number."""
+    names = [] if _METADATA in folder.entries() else folder.entries()
+    matches = [match for match in map(_STEP.fullmatch, names) if match and folder.is_committed(match[0])]
+    return {(match[1] or "", int(match[2])): _inner(folder, match[0]) for match in matches}
 
 
 def _item(folder: Files) -> Files | None:
@@ -104,7 +110,7 @@ def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, tuple[str | None, str
     parents = [keys[:-1] for keys in inside.values() if keys[-1] not in ("value", "raw_value")]
     modules = {keys[:length] for keys in parents for length in range(len(keys) + 1)}
     for whole, keys in inside.items():
-        if keys[0] in _NO_VARIABLES:
+        if keys[0] in _NO_VARIABLES or "opt_state" in keys:
             continue
         if keys[-1] in ("value", "raw_value") and keys[:-1] not in modules and len(keys) > 1 + has_collections:
             keys = keys[:-1]  # the box of an NNX variable, or of Linen's sharding metadata
@@ -121,6 +127,8 @@ def _root(stored: list[Keys]) -> Keys:
     holders = [keys for keys in holders if len(keys) < 2 and not set(keys) & set(_NO_VARIABLES)]
     if holders:
         root = min(holders, key=len)
+        if root and len(set(holders)) > 1:  # such as a student and a teacher; `rename` has to choose
+            return ()
         # MaxText's `params` field holds all collections.
         return (*root, PARAMS) if any(keys[: len(root) + 2] == (*root, PARAMS, PARAMS) for keys in stored) else root
     tops = {keys[0] for keys in stored}

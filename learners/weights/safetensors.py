@@ -7,6 +7,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import fsspec
@@ -205,7 +206,10 @@ def _save(arrays: dict[str, np.ndarray], file: str) -> None:
     try:
         if "://" not in file:
             os.makedirs(os.path.dirname(file), exist_ok=True)
+            Path(file).touch()
+            mode = os.stat(file).st_mode  # the library would leave the file to its owner alone
             save(file)
+            os.chmod(file, mode)
             return
         with tempfile.TemporaryDirectory() as scratch:
             save(f"{scratch}/shard")

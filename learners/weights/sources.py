@@ -30,16 +30,16 @@ def find(source: Directory, step: int | None, choice: Choice) -> Store | list[Te
     """One of our directories, or the tensors of another format."""
     if choice.average is not None and choice.slow:
         raise CheckpointError("Ask for either an average or the slow weights.")
-    path, tensors = resolve(source), None
+    path = resolve(source)
     if not safetensors.is_file(path):
         store = Store(checkpoint_directory(path))
         if store.steps():
             return store
-        tensors = orbax.find(store.directory, step)
+    tensors = safetensors.find(path)
+    if tensors is not None and step is not None:
+        raise CheckpointError(f"{path} holds safetensors, which have no steps. Leave the step out.")
     if tensors is None:
-        tensors = safetensors.find(path)
-        if tensors is not None and step is not None:
-            raise CheckpointError(f"{path} holds safetensors, which have no steps. Leave the step out.")
+        tensors = orbax.find(checkpoint_directory(path), step)
     if tensors is None:
         raise CheckpointError(f"There is no checkpoint in {path}, and no safetensors file.")
     if choice != Choice():

@@ -1,6 +1,6 @@
 """Stored arrays, whatever holds them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,11 +8,12 @@ import numpy as np
 
 from learners.checkpoint.manifest import Layers
 from learners.checkpoint.stored import Renames, new_paths
+from learners.config import patterns, values
 from learners.config.calls import to_plain
 from learners.config.load import load_config
 from learners.config.schema import Config, Stack
 from learners.core.plan import Shape
-from learners.errors import CheckpointError
+from learners.errors import CheckpointError, ConfigError, listing
 
 Index = tuple[slice, ...]
 Reader = Callable[[Index], np.ndarray]
@@ -47,6 +48,30 @@ def new_names(paths: set[str], rename: Rename | None) -> dict[str, str | None]:
     if not isinstance(rename, Mapping | None):
         raise TypeError(f"`rename` must map regexes to new paths, or be a function; got a {type(rename).__name__}.")
     return {path: path for path in paths} | new_paths(paths, rename or {})
+
+
+def regexes(name: str, given: str | Iterable[str]) -> list[str]:
+    try:
+        return list(map(values.regex, [given] if isinstance(given, str) else given))
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def transposer(given: Sequence[str], paths: Collection[str]) -> Transform:
+    """For `--transpose`. A regex that matches nothing is refused, since no shape would show that on a square matrix."""
+    chosen: set[str] = set()
+    for regex in regexes("--transpose", given):
+        matched = {path for path in paths if patterns.fullmatch(regex, path)}
+        if not matched:
+            raise ConfigError(f"--transpose: '{regex}' matches none of the model's paths: {listing(sorted(paths))}.")
+        chosen |= matched
+
+    def transform(path: str, array: np.ndarray) -> np.ndarray:
+        if path in chosen and array.ndim < 2:
+            raise ConfigError(f"--transpose: {path} has the shape {list(array.shape)}. Match only matrices.")
+        return array.mT if path in chosen else array
+
+    return transform
 
 
 def cast(array: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:

@@ -75,6 +75,10 @@ def shuffled():
     return on(iter(records[jax.process_index() :: hosts].to_iter_dataset().batch(2 // hosts)))
 
 
+def ragged():
+    return on(iter(grain.MapDataset.source(np.ones(5, np.float32)).to_iter_dataset().batch(2)))
+
+
 def loaded():
     sampler = grain.samplers.IndexSampler(12, shuffle=True, seed=1)
     source, batching = list(np.float32(2 ** np.arange(12))), [grain.transforms.Batch(2)]
@@ -101,7 +105,8 @@ def test_a_rollback_passes_over_batches_once(task, command):
 
 def test_a_stream_that_ends_is_saved_and_one_that_is_new_must_be_asked_for(command):
     assert "has ended, before step 9" in command(f"{TRAIN}counted --data 3 --steps 9")
-    assert "has ended" in command(f"{TRAIN}counted --data 3 --steps 9", status=2)
+    assert "Its stream has ended" in command(f"{TRAIN}counted --data 3 --steps 9")
+    assert "Step 2: loss" in command(f"{TRAIN}ragged --steps 9 --workdir ragged")
     command(f"{TRAIN}by_step --steps 4")
     assert "had no stream" in command(f"{TRAIN}counted --steps 6", status=2)
     for steps in (5, 6):
@@ -125,7 +130,7 @@ def test_streams_that_cannot_serve(command):
 def test_a_position_keeps_its_types():
     state = {1: random.Random(0).getstate(), "numpy": np.random.default_rng(0).bit_generator.state, "raw": [b"\xff"]}
     assert positions.decode(json.loads(json.dumps(positions.encode(state)))) == state
-    arrays = [np.arange(3, dtype=np.uint32), np.float32(0.1)]
+    arrays = [np.arange(3, dtype=np.uint32), np.float32(0.1), np.zeros((0, 4))]
     assert_identical(positions.decode(json.loads(json.dumps(positions.encode(arrays)))), arrays)
 
 
@@ -211,6 +216,7 @@ def test_a_run_starts_from_stored_weights_once(command):
     )
     train += r"--mesh fsdp=2 --init-from w.safetensors --rename (.*)/weight=\1/kernel --transpose .*/kernel"
     assert "old_head/kernel: left over" in command(f"{train} --steps 1", status=2)
+    assert "matches none" in command(f"{train} --steps 1 --transpose body/weight", status=2)
     train += " --allow-missing head/.*|.*/bias|mean --allow-unused old_head/.*"
     assert "head/kernel: missing" in command(f"{train} --steps 1")
     Path("w.safetensors").unlink()

@@ -19,6 +19,8 @@ def test_names_layouts_and_types(tmp_path):
     learners.export_variables(tmp_path / "new/m.safetensors", put(tree, mesh_of(x=8), P("x")), **options)
     expected = {"dense.weight": jnp.bfloat16(tree["params"]["dense"]["kernel"].T), "counts.dense.weight": jnp.arange(8)}
     assert_identical(load_file(tmp_path / "new/m.safetensors"), expected)
+    (tmp_path / "other").touch()
+    assert (tmp_path / "new/m.safetensors").stat().st_mode == (tmp_path / "other").stat().st_mode
 
 
 def test_an_nnx_model_comes_back(place):
@@ -88,4 +90,5 @@ def test_the_command_writes_live_slow_and_averaged_layers(axis, command, tmp_pat
     assert_identical(learners.load_variables("out.safetensors", scanned[0]), scanned[0])
     learners.export_variables("out.safetensors", scanned[0], stacks=learner.config.stacks)
     assert_close(learners.load_variables("out.safetensors", unrolled[0]), unrolled[0])
+    assert "matches none" in command("export run out.safetensors --transpose .*/weight", status=2)
     assert "Did you mean 'ema'" in command("export run out.safetensors --average emma", status=2)

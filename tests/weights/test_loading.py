@@ -278,3 +278,36 @@ def test_our_checkpoint_is_renamed_and_stacked(tmp_path):
     assert_identical(learners.load_variables(tmp_path, abstract(expected), average="ema"), expected)
     renamed = learners.load_variables(tmp_path, params(out=np.zeros((6, 8))), rename={"head": "out"})
     assert_identical(renamed, params(out=variables["params"]["head"]))
+
+
+def test_nothing_is_guessed(tmp_path):
+    with_checkpointer(tmp_path / "two", {"student": flax_state(TREE), "reference": jax.tree.map(jnp.sin, TREE)})
+    with pytest.raises(learners.CheckpointError, match="reference/params/dense/bias: left over"):
+        learners.load_variables(tmp_path / "two", TREE)
+    assert_identical(
+        learners.load_variables(tmp_path / "two", TREE, rename={"student/params/(.*)": r"\1", ".*": None}), TREE
+    )
+
+    for name in ("checkpoint_10", "disc_20"):
+        with_checkpointer(tmp_path / "gan" / name, TREE)
+    with pytest.raises(learners.CheckpointError, match="several models: checkpoint_10, disc_20"):
+        learners.load_variables(tmp_path / "gan", TREE)
+
+    save_file(
+        {f"stages.{s}.{b}.w": np.float32([10 * s + b]) for s in (0, 1) for b in (0, 1)}, tmp_path / "w.safetensors"
+    )
+    expected = params(**{"stages/0/w": [[0], [1]], "stages/1/w": [[10], [11]]})
+    with pytest.raises(learners.CheckpointError, match="Say which is the stack"):
+        learners.load_variables(tmp_path, expected)
+    assert_identical(learners.load_variables(tmp_path, abstract(expected), stacks=[{"match": r"stages/\d"}]), expected)
+    with pytest.raises(learners.CheckpointError, match="None of the stored weights fits"):
+        learners.load_variables(tmp_path, TREE, allow_missing=True, allow_unused=True)
+
+
+def test_an_abstract_model_with_dropout_can_run(tmp_path):
+    def make():
+        return nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+
+    learners.export_variables(tmp_path / "m.safetensors", make())
+    model = learners.load_variables(tmp_path, nnx.eval_shape(make))
+    assert set(np.unique(nnx.jit(lambda model: model.layers[1](jnp.ones(64)))(model))) == {0, 2}

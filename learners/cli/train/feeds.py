@@ -120,9 +120,13 @@ class _Streamed(Feed):
         return self._job.placed(self._take())
 
     def has_ended(self) -> bool:
-        # Hosts could not agree on that without waiting for each other on every step.
-        upcoming = self._upcoming()
-        return jax.process_count() == 1 and upcoming.exception() is None and upcoming.result() is None
+        if jax.process_count() > 1 or self._upcoming().exception():
+            return False  # hosts could not agree on it without waiting for each other on every step
+        fetched, following = self._ahead[0].result(), self._ahead[1]
+        if fetched is None:
+            return True
+        is_short = any(x.shape[:1] < (self._job.task.batch_size,) for x in jax.tree.leaves(fetched.rows))
+        return is_short and following.exception() is None and following.result() is None  # the remainder is dropped
 
     def _take(self) -> PyTree:
         fetched = self._upcoming().result()

@@ -64,10 +64,11 @@ class _Run:
     def to_the_end(self) -> int:
         options, first = self._options, int(self._state.step)
         self._evaluator.set_aside_final_models(after=first)
-        if first >= options.steps:
-            if first == options.steps:  # it may have been killed before these were written
+        if first >= options.steps or (first and self._feed.has_ended()):
+            if first <= options.steps:  # it may have been killed before these were written
                 self._evaluator.save_final_models(self._variables, self._state)
-            say(f"{self._workdir.root} is already at step {first}. Raise --steps, or choose another --workdir.")
+            advice = "Raise --steps" if first >= options.steps else "Its stream has ended. Make that longer"
+            say(f"{self._workdir.root} is already at step {first}. {advice}, or choose another --workdir.")
             return 0
         if jax.process_index() == 0:
             self._journal = Journal(self._workdir, first, options.tensorboard)

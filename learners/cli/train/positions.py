@@ -11,7 +11,8 @@ from learners.errors import ConfigError
 def encode(state: object) -> Any:
     match state:
         case np.ndarray() | np.generic() if state.dtype.kind in "biuf":
-            return {"array": np.asarray(state).tolist(), "dtype": state.dtype.name, "scalar": np.isscalar(state)}
+            shape = list(state.shape) if isinstance(state, np.ndarray) else None
+            return {"array": np.asarray(state).tolist(), "dtype": state.dtype.name, "shape": shape}
         case None | str() | int() | float():
             return state
         case bytes():
@@ -32,8 +33,8 @@ def decode(data: Any) -> Any:
     match data:
         case list():
             return [decode(item) for item in data]
-        case {"array": values, "dtype": dtype, "scalar": is_scalar}:
-            return np.array(values, dtype)[()] if is_scalar else np.array(values, dtype)
+        case {"array": values, "dtype": dtype, "shape": shape}:
+            return np.array(values, dtype)[()] if shape is None else np.array(values, dtype).reshape(shape)
         case {"bytes": text}:
             return base64.b64decode(text)
         case {"tuple": items}:
