@@ -27,7 +27,7 @@ Sides = dict[int, jax.Array]
 class SoapState(NamedTuple):
     """A side that is not rotated keeps one number in place of its factor and its basis.
 
-    So the state's shapes tell which sides are rotated, and a checkpoint cannot hand moments to another basis.
+    So the state's shapes tell which sides are rotated, and a migration does not keep moments without their basis.
     """
 
     count: jax.Array  # type: ignore[assignment]
