@@ -3,6 +3,7 @@
 To record a release, run `python -m tests.release.test_api COMMIT` on it. A record is never written again.
 """
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -117,11 +118,26 @@ def offered():
     return [*exports(), *results(), *flags(), *config_keys()]
 
 
+def became_optional(line, now):
+    """A parameter that was required may gain a default. Every call that worked still does."""
+    name, is_list, required = line.partition(": requires ")
+    if not is_list:
+        return " = " not in line and any(other.startswith(f"{line} = ") for other in now)
+    lists = [other.removeprefix(name + is_list) for other in now if other.startswith(name + is_list)]
+    return any(set(ast.literal_eval(each)) <= set(ast.literal_eval(required)) for each in lists)
+
+
+def test_only_a_new_default_is_forgiven():
+    now = {"f: a = 1", "f: b", "f: requires ['b']"}
+    assert all(became_optional(line, now) for line in ("f: a", "f: requires ['a', 'b']"))
+    assert not any(became_optional(line, now) for line in ("f: a = 2", "f: b = 2", "f: c", "f: requires ['a']"))
+
+
 @pytest.mark.parametrize("record", sorted(RECORDS.glob("*.txt")), ids=lambda path: path.stem)
 def test_all_that_a_release_offered_is_still_there(record):
     recorded, now = record.read_text().splitlines(), set(offered())
     assert len(recorded) > 500
-    assert [line for line in recorded if line not in now] == []
+    assert [line for line in recorded if line not in now and not became_optional(line, now)] == []
 
 
 if __name__ == "__main__":
