@@ -94,6 +94,7 @@ def test_a_resumed_run_sees_the_records_of_an_unbroken_one(task, command):
 
 
 @pytest.mark.parametrize("task", ["counted", "by_step"])
+@pytest.mark.slow
 def test_a_rollback_passes_over_batches_once(task, command):
     command(f"{TRAIN}{task} --steps 4 --save-every 2")
     for steps in (4, 6):
@@ -103,6 +104,7 @@ def test_a_rollback_passes_over_batches_once(task, command):
     assert "needs --from-step" in command(f"{TRAIN}{task} --steps 9 --skip-batches 1", status=2)
 
 
+@pytest.mark.slow
 def test_a_stream_that_ends_is_saved_and_one_that_is_new_must_be_asked_for(command):
     assert "has ended, before step 9" in command(f"{TRAIN}counted --data 3 --steps 9")
     assert "Its stream has ended" in command(f"{TRAIN}counted --data 3 --steps 9")
@@ -150,6 +152,7 @@ def with_statistics_by_step():
     return kill_and_resume.task()
 
 
+@pytest.mark.slow
 def test_final_statistics_come_from_the_start_of_the_stream(command):
     like, found = jax.eval_shape(kill_and_resume.task().init, jax.random.key(0)), []
     for task in ("with_statistics", "with_statistics_by_step"):

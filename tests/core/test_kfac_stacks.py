@@ -57,12 +57,14 @@ UNEVEN = WHOLE | {"averages": {"ema": {"decay": 0.5, "match": "layers/[01]/kerne
 
 
 @pytest.mark.parametrize(("recipe", "axis"), [(WHOLE, 0), (WHOLE, 1), (CUT, 1), (UNEVEN, 0)])
+@pytest.mark.slow
 def test_a_scanned_model_equals_its_twin(recipe, axis):
     found, _ = train(twins.with_stacks(recipe, axis), scanned_loss(axis), twins.stack_all(LIKE, axis))
     expected, _ = train(learners.CompositeLearner(recipe), unrolled_loss(), LIKE)
     assert_close(found, twins.stack_all(expected, axis), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_reversed_scan_and_a_checkpoint_for_the_twin(tmp_path):
     learner, twin = twins.with_stacks(WHOLE, 1), learners.CompositeLearner(WHOLE)
     with learners.Checkpointer(tmp_path, learner) as checkpointer:

@@ -90,6 +90,7 @@ def mlp_loss(variables, x, key):
     ],
     ids=["kfac", "soap"],
 )
+@pytest.mark.slow
 def test_the_program_for_a_tpu_holds_one_small_decomposition_for_each_size(learner, expected, devices):
     sharding = jax.NamedSharding(mesh_of(x=devices), P())
 

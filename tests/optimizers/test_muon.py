@@ -89,6 +89,7 @@ def compile_on(mesh, spec, tree, learner):
         (P(), 8, ["x"]),
     ],
 )
+@pytest.mark.slow
 def test_eight_devices_equal_one(kind, spec, count, state_axes):
     tree = random_tree(**{f"w{index}": (16, 8) for index in range(count)})
     compiled, args = compile_on(mesh_of(kind, x=4, y=2), spec, tree, single(MUON, sharding={"state_axes": state_axes}))
@@ -125,6 +126,7 @@ def test_each_device_does_its_share_with_few_collectives(spec, expected):
 @pytest.mark.parametrize(
     ("loops", "depths", "exchanges"), [(False, (27, 32, 2), 6), (True, (32,), 2)], ids=["on a CPU", "elsewhere"]
 )
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_a_stack(loops, depths, exchanges, monkeypatch):
     monkeypatch.setattr(spread, "CHUNK_BYTES", 1)
     if loops:
@@ -227,6 +229,7 @@ def test_normuon_on_a_mesh_with_zero_gradients():
     assert_close(compiled(*args[:2], jax.tree.map(jnp.zeros_like, args[2]))[0], args[0], 0)
 
 
+@pytest.mark.slow
 def test_replicas_gather_large_updates_in_turns(monkeypatch):
     monkeypatch.setattr(matrices, "TURN_BYTES", 1)
     tree = random_tree(**{f"w{index}": (12, 12) for index in range(20)})

@@ -77,6 +77,7 @@ def test_with_no_side_rotated_it_is_adamw():
     assert_close(found["params"], run_optax(optax.adamw(0.05, 0.95, 0.95, weight_decay=0.1), tree, 4)[0])
 
 
+@pytest.mark.slow
 def test_conv_and_attention_kernels_and_experts():
     tree = random_tree(conv=(2, 1, 3, 6), query=(6, 2, 3), experts=(4, 2, 4))
     axes = [
@@ -104,6 +105,7 @@ def twin_recipe(optimizer):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("optimizer", [SOAP, {"name": "normuon", "learning_rate": 0.05}], ids=lambda x: x["name"])
+@pytest.mark.slow
 def test_a_stack_equals_its_twin_and_hands_it_its_state(optimizer, axis, tmp_path):
     # With 4 trained layers of 4 by 4, only the convention tells on which axis a factor's layers lie.
     like, recipe = twins.unrolled(5, SQUARES), twin_recipe(optimizer)
@@ -119,6 +121,7 @@ def test_a_stack_equals_its_twin_and_hands_it_its_state(optimizer, axis, tmp_pat
 
 @both_meshes
 @pytest.mark.parametrize("spec", [P(), P("x", "y")])
+@pytest.mark.slow
 def test_eight_devices_equal_one_and_each_holds_an_eighth(kind, spec):
     tree, learner = random_tree(a=(8, 8), b=(8, 8), c=(16, 16)), single(SOAP)
     mesh, update = mesh_of(kind, x=4, y=2), jax.jit(learner.update)
@@ -143,6 +146,7 @@ def test_no_device_gathers_a_basis(monkeypatch):
     assert_close(variables, run(learner, {"params": tree}, 4)[0], 1e-3)
 
 
+@pytest.mark.slow
 def test_each_decomposition_runs_on_one_device_and_off_steps_run_none(monkeypatch):
     seen, eigh, qr = [], jnp.linalg.eigh, jnp.linalg.qr
 
@@ -167,6 +171,7 @@ def test_each_decomposition_runs_on_one_device_and_off_steps_run_none(monkeypatc
 
 
 @pytest.mark.parametrize("logical", [False, True])
+@pytest.mark.slow
 def test_flax_shards_the_factors(logical):
     mesh, names = mesh_of(data=4, model=2), ("embed", "mlp") if logical else ("data", None)
     model = linen.Dense(32, use_bias=False, kernel_init=linen.with_partitioning(linen.initializers.ones, names))
@@ -214,6 +219,7 @@ def test_odd_gradients_give_updates_of_an_ordinary_size(gradient):
 
 
 @pytest.mark.parametrize("own", [{}, {"state_dtype": "int8"}, {"offload": True}])
+@pytest.mark.slow
 def test_it_resumes_exactly(own, tmp_path):
     learner, variables = single(SOAP, own), {"params": random_tree(a=(6, 40), b=(3, 3))}
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
@@ -232,6 +238,7 @@ def test_moments_never_outlive_their_basis(tmp_path):
 
 
 @pytest.mark.parametrize("axis_name", ["x", ()])
+@pytest.mark.slow
 def test_inside_shard_map(axis_name):
     learner, tree = single(SOAP | {"max_factor_size": 300}), random_tree(w=(260, 3))
 

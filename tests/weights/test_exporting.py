@@ -67,6 +67,7 @@ def test_mistakes(name, options, message, tmp_path):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.slow
 def test_the_command_writes_live_slow_and_averaged_layers(axis, command, tmp_path):
     own = {"lookahead": {"period": 2}}
     recipe = twins.config(own=own, rules=[twins.FROZEN], averages={"ema": {"decay": 0.5}})
