@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from scripts.kill_and_resume import ROOT, check, finish, journal, start
+from scripts.kill_and_resume import ROOT, check, finish, start
+from tests.cli.test_resuming import lines
 from tests.places import Place, save, start_python
 
 
@@ -36,7 +37,7 @@ def test_two_processes_train_and_one_resumes_on_another_mesh(place, tmp_path):
     resumed, uninterrupted = start(split, 8, "--mesh", "fsdp=2,model=4", "--simulate"), start(whole, 8)
     assert "Resuming from step 4" in finish(resumed)
     finish(uninterrupted)
-    ours, theirs = journal(split), journal(whole)
+    ours, theirs = lines(split), lines(whole)
     assert len(ours) == 8
     for a, b in zip(ours, theirs, strict=True):
         assert {key: a[key] for key in b} == pytest.approx(b, rel=1e-3, abs=1e-5)
