@@ -221,7 +221,7 @@ def export(
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
-    from learners.config.schema import json_schema
+    from learners.config.json_schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 

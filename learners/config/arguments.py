@@ -11,7 +11,11 @@ from learners.config.selector import MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
 
-_NONZERO = {"transition_steps", "decay_steps", "update_proj_gap", "period", "sync_period", "k", "ns_steps"}
+_LEAST = {
+    **dict.fromkeys(("transition_steps", "decay_steps", "update_proj_gap", "k", "ns_steps"), 1),
+    **dict.fromkeys(("period", "sync_period", "precondition_period"), 1),
+    "max_factor_size": 0,
+}
 _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
     **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum", "factor_decay"), values.BELOW_ONE),
@@ -128,8 +132,6 @@ class _Reader:
         return self._by_kind(kind, name, raw, parameter.default)
 
     def _by_kind(self, kind: Kind, name: str, raw: Any, default: object) -> Any:
-        may_be_left_out = name == "transition_steps" and self.name in ("linear_schedule", "polynomial_schedule")
-        least = int(name in _NONZERO and not may_be_left_out)
         match kind:
             case Kind.MASK:
                 return raw if isinstance(raw, bool) else Selector.model_validate(raw)
@@ -143,14 +145,13 @@ class _Reader:
                 return read_chain(raw, self.scope)
             case Kind.BOOLEAN:
                 return values.boolean(raw)
-            case Kind.INTEGER if self.built_in and name == "precondition_period":
-                return self.scope.steps(raw, 1)
-            case Kind.INTEGER if self.built_in and name == "max_factor_size":
-                return values.integer(raw, least=0)
+            case Kind.INTEGER if self.built_in and name in _LEAST:
+                return values.integer(raw, _LEAST[name])
             case Kind.INTEGER:
-                return values.integer(raw, least=1) if least and self.built_in else values.integer(raw)
+                return values.integer(raw)
             case Kind.DURATION:
-                return self.scope.steps(raw, least)
+                may_be_left_out = name == "transition_steps" and self.name in ("linear_schedule", "polynomial_schedule")
+                return self.scope.steps(raw, 0 if may_be_left_out else _LEAST.get(name, 0))
             case Kind.NUMBER_OR_DURATION if values.is_duration(raw):
                 return self.scope.steps(raw)
             case Kind.DURATIONS:

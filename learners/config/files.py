@@ -18,11 +18,14 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_NODES = 10_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
+ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u3000]")
+HOLDS_ODD_SPACE = "holds a non-breaking space or its like, as text from a web page may. Use plain spaces."
 
 _PACKAGE = Path(__file__).parent.parent
 # The wheel holds the recipes inside the package; a checkout holds them beside it.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _ENCODINGS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_TOO_MANY = f"it holds, or its aliases expand to, too many values; the limit is {MAX_NODES:,}."
 _QUOTE_HINT = "Put regexes in single quotes, where a backslash is just a backslash."
 _YAML_HINTS = {
     "unknown escape": _QUOTE_HINT,
@@ -50,19 +53,30 @@ def find(name: str, beside: Path = Path()) -> Path:
 def read_file(path: Path) -> dict[Any, Any]:
     parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
+    text = ""
     try:
         text = _text(path)
         data = parse(text) if text.strip() else None
     except RecursionError:
         raise ConfigError(f"{path}: {TOO_DEEP}") from None
     except (ValueError, OSError) as error:
-        hint = " Double each backslash." if re.search(r"(?i)escape", str(error)) and parse is not parse_yaml else ""
-        raise ConfigError(f"{path}: {error}{hint and '.' + hint}") from None
+        problem = str(error)
+        if parse is not parse_yaml and "escape" in problem.lower():
+            problem += ". Double each backslash."
+        raise _broken(path, text, problem) from None
     if not data:
         raise ConfigError(f"{path}: the file is empty. A config needs `rules` and `learners`.")
     if not isinstance(data, dict):
-        raise ConfigError(f"{path}: expected a mapping with `rules` and `learners`, got a {type(data).__name__}.")
+        raise _broken(path, text, f"expected a mapping with `rules` and `learners`, got a {type(data).__name__}.")
     return data
+
+
+def _broken(path: Path, text: str, problem: str) -> ConfigError:
+    """A parser takes an odd space for a letter, and may fail lines later. So any outside a comment is named first."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if ODD_SPACE.search(line.partition("#")[0]):
+            return ConfigError(f"{path}: line {number}: {HOLDS_ODD_SPACE}\n{path}: {problem}")
+    return ConfigError(f"{path}: {problem}")
 
 
 def _text(path: Path) -> str:
@@ -70,7 +84,8 @@ def _text(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError("larger than 1 MiB. Is it a config file?")
-    unmarked = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
+    # Without a byte order mark, UTF-16 shows in the zero byte of its first character.
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
     encoding = next((name for mark, name in _ENCODINGS if data.startswith(mark)), unmarked)
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -88,14 +103,31 @@ def _parse_json(text: str) -> Any:
             mapping[key] = value
         return mapping
 
-    return json.loads(text, object_pairs_hook=unique)
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise ValueError(_describe_json(error)) from None
+
+
+def _describe_json(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return f"line {error.lineno}: JSON does not allow comments. Remove this one, or write the config in YAML."
+    # Python 3.13 points at the comma, and earlier ones at the bracket.
+    if re.match(r",\s*[]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
+        line = error.lineno if rest.startswith(",") else before.count("\n") + 1
+        return f"line {line}: JSON does not allow a trailing comma before a closing bracket. Remove it."
+    if rest.startswith("'"):
+        return f"line {error.lineno}: JSON needs double quotes, not single ones."
+    return str(error)
 
 
 def parse_yaml(text: str) -> Any:
     try:
         if not _screen(text):
             return yaml.safe_load(text)  # a lone scalar, which OmegaConf would take for a key
-        return OmegaConf.to_container(OmegaConf.create(text, max_yaml_expanded_nodes=MAX_NODES))
+        _screen_aliases(yaml.compose(text, Loader=yaml.SafeLoader))
+        return OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         raise ValueError(_describe(error, text)) from None
     except OmegaConfBaseException as error:
@@ -136,6 +168,20 @@ def _screen(text: str) -> bool:
     return found
 
 
+def _screen_aliases(root: yaml.Node | None) -> None:
+    """Counts the values with each alias written out. OmegaConf has a limit of its own only from 2.4 on."""
+    waiting, count = [root], 1
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, yaml.CollectionNode):
+            is_mapping = isinstance(node, yaml.MappingNode)
+            children = [child for pair in node.value for child in pair] if is_mapping else node.value
+            waiting += children
+            count += len(children)
+        if count > MAX_NODES:
+            raise ValueError(_TOO_MANY)
+
+
 def _screen_scalar(event: yaml.ScalarEvent, where: str, siblings: set[str] | None) -> None:
     if event.style is None and re.fullmatch(r"[-+]?0[\d_]+", event.value):
         raise ValueError(
@@ -156,11 +202,9 @@ def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
     problem = ", ".join(filter(None, [error.context, error.problem]))
     if "expansion" in problem or "expand" in problem:
-        return f"its aliases expand to too many values; the limit is {MAX_NODES:,}."
+        return _TOO_MANY
     source = "".join(text.split("\n")[line : line + 1])
     if "\t" in source:
         return f"line {line + 1}: YAML does not allow a tab here. Use spaces."
-    if "\xa0" in source:
-        return f"line {line + 1}: holds a no-break space. Use plain spaces."
     hint = next((hint for cause, hint in _YAML_HINTS.items() if cause in problem), "Check its indentation and quotes.")
     return f"line {line + 1}: {problem}. {hint}"

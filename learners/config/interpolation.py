@@ -29,6 +29,15 @@ def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
     return resolved
 
 
+def escaped(plain: Any) -> Any:
+    """Keeps a literal `${` from being read back as an interpolation."""
+    if isinstance(plain, dict):
+        return {key: escaped(item) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [escaped(item) for item in plain]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", plain) if isinstance(plain, str) else plain
+
+
 def _resolve(raw: dict[Any, Any]) -> Any:
     return OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
 

@@ -39,6 +39,8 @@ _BY_NAME = {
     "boundaries_and_scales": Kind.SCALES_BY_STEP,
     "muon_weight_dimension_numbers": Kind.MATRIX_AXES,
 }
+_BUILT_IN_BY_NAME = {"precondition_period": Kind.DURATION}
+"""Names that came after the first release. A registered factory's argument of such a name keeps its kind."""
 
 
 def parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
@@ -72,6 +74,8 @@ def by_name(name: str) -> Kind:
 
 
 def of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
+    if built_in and name in _BUILT_IN_BY_NAME:
+        return _BUILT_IN_BY_NAME[name]
     members, named = _members(parameter.annotation) - {types.NoneType}, by_name(name)
     if any(_is_subclass(member, optax.GradientTransformation) for member in members):
         return Kind.OPTIMIZER

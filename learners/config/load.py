@@ -2,22 +2,26 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import jax
-import numpy as np
 import pydantic
-from omegaconf import OmegaConf
 
-from learners.config import files, ranges, values
+from learners.config import files, mappings, ranges, values
 from learners.config.calls import find_inputs
 from learners.config.interpolation import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
 
-ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+class ConfigDict(Protocol):
+    """That of ml_collections, which is no `Mapping`."""
+
+    def items(self) -> Iterable[tuple[str, Any]]: ...
+
+
+ConfigLike = Config | Mapping[str, Any] | ConfigDict | str | os.PathLike[str]
 Source = tuple[str, dict[Any, Any]]
 """One of the mappings that merge into a config, with its name for messages."""
 
@@ -27,6 +31,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
 
     Args:
         source: a YAML, JSON or TOML file, the name of a shipped recipe, or a mapping of the same shape.
+            Hydra's `DictConfig` and ml_collections' `ConfigDict` count as mappings.
         overrides: `key=value` texts such as `vars.lr=1e-3` or `rules[0].update=none`, applied in order.
 
     Raises:
@@ -37,7 +42,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         if overrides:
             raise ConfigError("A loaded config has its variables and durations resolved. Override its file instead.")
         return source
-    if isinstance(source, Mapping):
+    if mappings.is_mapping(source):
         sources = _sources("config", source, Path(), ())
     elif isinstance(source, str | os.PathLike):
         sources = _file_sources(files.find(os.fspath(source)), ())
@@ -49,15 +54,10 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     for _, mapping in sources:
         raw = _merge(raw, mapping)
     sources += [_override(raw, text) for text in overrides]
-    resolved = interpolate(raw, name)
-
     try:
-        config = Config.model_validate(resolved, context=_context(resolved))
-    except pydantic.ValidationError as error:
-        lines = [
-            f"{_origin(sources, place) or name}: {_dotted(place)}: {text}" for place, text in values.located(error)
-        ]
-        raise ConfigError(listing(lines, limit=50, separator="\n")) from None
+        config = _validate(raw, sources, name)
+    except ConfigError as error:
+        raise _with_likely_cause(error, sources) from None
     config._source = name
     for learner, options in config.learners.items():
         for doubt in ranges.growing_decays(options.optimizer):
@@ -69,6 +69,22 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     return config
 
 
+def _validate(raw: dict[Any, Any], sources: list[Source], name: str) -> Config:
+    inner = [key for key, value in raw.items() if isinstance(value, dict) and value.keys() & {"rules", "extends"}]
+    if inner and "rules" not in raw:
+        raise ConfigError(
+            f"{name}: there are no `rules` at the top, but `{inner[0]}` holds a config. "
+            f"Pass that part alone, as in CompositeLearner(cfg.{inner[0]})."
+        )
+    resolved = interpolate(raw, name)
+    try:
+        return Config.model_validate(resolved, context=_context(resolved))
+    except pydantic.ValidationError as error:
+        problems = values.located(error)
+    lines = [f"{_origin(sources, place) or name}: {values.dotted(place)}: {text}" for place, text in problems]
+    raise ConfigError(listing(lines, limit=50, separator="\n"))
+
+
 def _file_sources(path: Path, children: tuple[Path, ...]) -> list[Source]:
     if path.resolve() in children:
         raise ConfigError(f"`extends` runs in a cycle: {' -> '.join(p.name for p in (*children, path))}.")
@@ -77,9 +93,9 @@ def _file_sources(path: Path, children: tuple[Path, ...]) -> list[Source]:
     return _sources(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
 
 
-def _sources(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[Path, ...]) -> list[Source]:
+def _sources(name: str, data: object, folder: Path, children: tuple[Path, ...]) -> list[Source]:
     """The mapping and those that it extends, base first."""
-    mapping = _plain(data, name, ())
+    mapping = mappings.plain(data, name)
     mapping.pop("$schema", None)  # editors read it from JSON files
     base = mapping.pop("extends", None)
     if values.is_none(base):
@@ -91,31 +107,6 @@ def _sources(name: str, data: Mapping[Any, Any], folder: Path, children: tuple[P
     except ConfigError as error:
         raise ConfigError(f"{name}: extends: {error}") from None
     return [*_file_sources(path, children), (name, mapping)]
-
-
-def _plain(value: Any, name: str, place: values.Location) -> Any:
-    """A deep copy made of dicts, lists and scalars."""
-    if len(place) > files.MAX_DEPTH:
-        raise ConfigError(f"{name}: {files.TOO_DEEP}")
-    if isinstance(value, Mapping):
-        return {key: _plain(item, name, (*place, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple) or OmegaConf.is_list(value):
-        return [_plain(item, name, (*place, index)) for index, item in enumerate(value)]
-    if isinstance(value, jax.core.Tracer):
-        raise ConfigError(
-            f"{name}: {_dotted(place)}: a config cannot hold a traced number. Declare it under `inputs`, write "
-            "{input: NAME} here, and pass `inputs={NAME: value}` to `step` or `update`."
-        )
-    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
-        return value.item()
-    if isinstance(value, np.dtype | type) and "dtype" in str(place[-1]):
-        return np.dtype(value).name
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise ConfigError(
-        f"{name}: {_dotted(place)}: a config holds plain data, not a {type(value).__name__}. "
-        "Name an optimizer or a schedule as {name: ...}; add your own with `learners.register`."
-    )
 
 
 def _merge(base: Any, top: Any) -> Any:
@@ -143,10 +134,15 @@ def _override(raw: dict[Any, Any], text: str) -> Source:
     place: list[Any] = []
     for depth, key in enumerate(keys, start=1):
         if isinstance(node, list) and not (key.isdecimal() and int(key) < len(node)):
-            raise ConfigError(f"{name}: {_dotted(place)} is a list of {len(node)}, and '{key}' is no index into it.")
+            raise ConfigError(
+                f"{name}: {values.dotted(place)} is a list of {len(node)}, and '{key}' is no index into it."
+            )
         place.append(int(key) if isinstance(node, list) else key)
         child = node[place[-1]] if isinstance(node, list) else node.get(key)
-        node[place[-1]] = value if depth == len(keys) else child if isinstance(child, dict | list) else {}
+        if depth == len(keys):
+            node[place[-1]] = value
+        elif not isinstance(child, dict | list):
+            node[place[-1]] = {}
         node = node[place[-1]]
     for step in reversed(place):
         value = {step: value}
@@ -188,5 +184,19 @@ def _origin(sources: list[Source], place: values.Location) -> str | None:
     return None
 
 
-def _dotted(place: Iterable[str | int]) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
+def _with_likely_cause(error: ConfigError, sources: list[Source]) -> ConfigError:
+    """A no-break space looks like any other, so the mistakes that follow from one would make no sense."""
+    for name, mapping in sources:
+        text = next((text for text in _texts(mapping) if files.ODD_SPACE.search(text)), None)
+        if text is not None:
+            return ConfigError(f"{name}: {text!r} {files.HOLDS_ODD_SPACE}\n{error}")
+    return error
+
+
+def _texts(node: Any) -> Iterator[str]:
+    """Keys and values."""
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, dict | list):
+        for child in [*node, *node.values()] if isinstance(node, dict) else node:
+            yield from _texts(child)

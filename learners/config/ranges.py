@@ -43,7 +43,9 @@ def rate_schedules(chain: Chain) -> list[Schedule]:
 
 
 def _schedule_in(value: Scalar | None) -> Schedule | None:
-    return _schedule_in(value.times) if isinstance(value, Input) else value if isinstance(value, Schedule) else None
+    if isinstance(value, Input):
+        return _schedule_in(value.times)
+    return value if isinstance(value, Schedule) else None
 
 
 def peak(schedule: Schedule) -> float:

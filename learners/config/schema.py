@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import moments, ranges, registry, values
+from learners.config import moments, ranges, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, to_plain
 from learners.config.frozen import FrozenDict, freeze
+from learners.config.interpolation import escaped
 from learners.config.selector import Boolean, Regex, Section, Selector, reader
 from learners.config.values import Bounds, Scope
 from learners.errors import suggest
@@ -383,34 +384,10 @@ class Config(Section):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a YAML file that `load_config` reads back equal."""
         with open(path, "w", encoding="utf-8") as file:
-            file.write(OmegaConf.to_yaml(_escaped(self.to_dict())))
+            file.write(OmegaConf.to_yaml(escaped(self.to_dict())))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Config) and self.__dict__ == other.__dict__)
 
     def __hash__(self) -> int:
         return hash((len(self.rules), *sorted(self.learners)))
-
-
-def _escaped(plain: Any) -> Any:
-    """Keeps a literal `${` from being read back as an interpolation."""
-    if isinstance(plain, dict):
-        return {key: _escaped(item) for key, item in plain.items()}
-    if isinstance(plain, list):
-        return [_escaped(item) for item in plain]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", plain) if isinstance(plain, str) else plain
-
-
-def json_schema() -> dict[str, Any]:
-    schema = Config.model_json_schema()
-    schema["properties"]["extends"] = {"type": "string", "description": "A file or recipe that this one builds on."}
-    del schema["required"]  # a file that extends another may leave anything out
-    for section in schema["$defs"].values():
-        section.pop("required", None)
-    for section, key in (("Learner", "lookahead"), ("Learner", "kfac"), ("Skip", "spike")):
-        schema["$defs"][section]["properties"][key]["anyOf"].append({"type": "boolean"})
-    decay = schema["$defs"]["Learner"]["properties"]["independent_decay"]
-    decay["anyOf"] += schema["$defs"]["IndependentDecay"]["properties"]["rate"]["anyOf"]
-    names = sorted({*registry.OPTIMIZERS, *registry.SCHEDULES} - {*registry.REFUSED})
-    schema["$defs"]["Named"]["properties"]["name"]["examples"] = names
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

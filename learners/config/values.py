@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pydantic
 from regex import error as RegexError
 
-from learners.config import arithmetic, patterns
+from learners.config import arithmetic, files, patterns
 from learners.errors import suggest
 
 Location = tuple[str | int, ...]
@@ -46,6 +46,11 @@ def located(error: ValueError) -> list[tuple[Location, str]]:
                 (item["loc"], f"{expected.replace('a valid dictionary', 'a mapping')}, got {item['input']!r}.")
             )
     return problems
+
+
+def dotted(place: Iterable[str | int]) -> str:
+    """A place in a config, as in `rules[0].match`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
 
 
 def read_each(items: Iterable[tuple[Any, Any]], read: Callable[[Any, Any], Any]) -> dict[Any, Any]:
@@ -133,6 +138,8 @@ def regex(value: object) -> str:
         raise ValueError(f"expected a regex, got {value!r}. Put it in single quotes; join alternatives with '|'.")
     if any(character < " " for character in value):
         raise ValueError(f"{value!r} holds a control character. Use single quotes, or double each backslash.")
+    if any(files.ODD_SPACE.match(end) for end in (value[:1], value[-1:])):  # as `exclude`, it would fail silently
+        raise ValueError(f"{value!r} {files.HOLDS_ODD_SPACE}")
     try:
         re.compile(value)  # the syntax is Python's own
         patterns.compiled(value)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Self
 
@@ -10,10 +11,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.config.schema import Config
 from learners.core.placing import layout
-from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
+from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint, creation, routing
 from learners.errors import ConfigError, listing
-from learners.variables import replication, shardings
+from learners.variables import equinox, replication, shardings
 from learners.variables.containers import Value, Variables
 from learners.variables.state import LearnerState, assemble
 
@@ -73,15 +74,18 @@ class Binding:
 
 def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Binding:
     variables = Variables(tree)
-    collections = sorted({collection for collection, _ in variables.leaves})
-    if PARAMS not in collections:
-        raise ConfigError(
-            f"The variables have no collection 'params', only: {listing(collections) or 'nothing'}. "
-            "Pass {'params': params}, the result of Linen's `init`, or `nnx.state(model)`."
-        )
+    variables.require_params()
     mesh, sources = shardings.find(variables, given_shardings)
     plan = dataclasses.replace(routing.route(config, variables.shapes()), annotations=shardings.annotations(variables))
+    _warn_of_trained_settings(plan, variables, tree)
     return Binding(variables, layout.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
+
+
+def _warn_of_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:
+    floats = {x.path for x in plan.leaves if x.learner and type(variables.leaves[x.variable.key]) is float}
+    trained = [path for path in equinox.settings(tree) if path in floats] if floats else []
+    if trained:
+        warnings.warn(f"These Python floats would be trained: {listing(trained)}. {equinox.FIX}", stacklevel=4)
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,6 +1,7 @@
 """Reads any container of variables as flat leaves, and puts new leaves back into the same container."""
 
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from flax.core.meta import AxisMetadata
 from learners.core.paths import names
 from learners.core.placing import runs
 from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
-from learners.errors import ConfigError, bullets
+from learners.errors import ConfigError, bullets, listing
+from learners.variables import equinox
 from learners.variables.state import LearnerState
 
 Box = nnx.Variable | AxisMetadata
@@ -58,6 +60,7 @@ class Variables:
         if not isinstance(tree, Mapping):
             raise ConfigError(
                 f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."
+                + (f" {equinox.FIX}" if equinox.is_module(tree) else "")
             )
         self.structure = jax.tree.structure(tree)
         self.leaves: dict[Key, Value] = {}
@@ -78,12 +81,30 @@ class Variables:
         """The same containers and boxes around these leaves, and around the old ones where there is no new one."""
         return jax.tree.unflatten(self.structure, [leaves.get(key, old) for key, old in self.leaves.items()])
 
+    def _types(self) -> dict[Key, tuple[Shape, np.dtype]]:
+        planned = {key: value for key, value in self.leaves.items() if key[0] != RNGS}
+        others = [key for key, x in planned.items() if not hasattr(x, "dtype") and not isinstance(x, Number)]
+        if others:
+            found = listing(f"{label(key)} is a {type(self.leaves[key]).__name__}" for key in others)
+            raise ConfigError(f"Every variable must be an array, but {found}. Leave these out. {equinox.FIX}")
+        return {key: type_of(value) for key, value in planned.items()}
+
     def shapes(self) -> list[Leaf]:
         """Everything that a plan covers."""
-        return [Leaf(key[0], self.keys[key], *type_of(x)) for key, x in self.leaves.items() if key[0] != RNGS]
+        return [Leaf(key[0], self.keys[key], *shape_and_type) for key, shape_and_type in self._types().items()]
+
+    def require_params(self) -> None:
+        collections = sorted({collection for collection, _ in self.leaves})
+        if PARAMS not in collections:
+            raise ConfigError(
+                f"The variables have no collection 'params', only: {listing(collections) or 'nothing'}. "
+                "Pass {'params': params}, the result of Linen's `init`, or `nnx.state(model)`. "
+                "`learner.as_optax()` takes a bare tree of parameters."
+            )
 
     def check(self, plan: Plan) -> None:
-        if {key: type_of(x) for key, x in self.leaves.items() if key[0] != RNGS} != plan.types:
+        if self._types() != plan.types:
+            self.require_params()
             mine = {leaf.key: type_name(leaf.shape, leaf.dtype) for leaf in self.shapes()}
             planned = {key: type_name(*each) for key, each in plan.types.items()}
             differences = [

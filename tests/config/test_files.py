@@ -95,6 +95,15 @@ ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "line 1: tags such as '!!python"),
         ("a.json", '{"rules": [], "rules": []}', "duplicate key rules"),
         ("a.json", '{"rules": "\\d"}', "line 1.*backslash"),
+        ("a.json", '{"rules": [\n{},\n]}', "line 2: .*trailing comma"),
+        ("a.json", '{"rules": [],\n\n"vars": {"a": 1,  }}', "line 3: .*trailing comma"),
+        ("a.json", '{"rules": [],\n// why\n}', "line 2: .*comments"),
+        ("a.json", '/* why */ {"rules": []}', "line 1: .*comments"),
+        ("a.json", '{"rules": []}\n# why', "line 2: .*comments"),
+        ("a.json", "{'rules': []}", "line 1: .*double quotes"),
+        ("a.json", '{\n\xa0"rules": []}', "line 2: .*non-breaking space"),
+        ("a.toml", TOML.replace("name = ", "name\xa0= "), "line 4: .*non-breaking space"),
+        ("a.yaml", "a: &a [*a]", "aliases expand"),
         ("a.json", "[" * 100_000, "50 levels"),
         ("a.toml", "a = 1\na = 2\n", "line 2"),
     ],
@@ -104,6 +113,23 @@ def test_a_broken_file_is_named_with_its_cause(load, name, content, message):
     with pytest.raises(learners.ConfigError, match=message) as caught:
         load(content, name)
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f"])
+def test_an_odd_space_in_place_of_any_other_is_named_or_harmless(load, space):
+    text = CLEAN.replace("learner: main", "exclude:  .*/bias , learner: main")
+    named = 0
+    for index in (index for index, character in enumerate(text) if character == " "):
+        try:
+            assert load(text[:index] + space + text[index + 1 :]) == load(text)
+        except learners.ConfigError as error:
+            assert "non-breaking space" in str(error).splitlines()[0]
+            named += 1
+    assert named > 20
+
+
+def test_an_odd_space_may_stand_in_a_comment_or_in_text(load):
+    assert load(f"# a\xa0b\nvars: {{note: a\xa0b}}\n{CLEAN}").vars == {"note": "a\xa0b"}
 
 
 def test_extends_vars_and_overrides(load):

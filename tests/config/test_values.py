@@ -8,7 +8,7 @@ import yaml
 
 import learners
 from learners.config import files
-from learners.config.schema import json_schema
+from learners.config.json_schema import json_schema
 from tests.helpers import ADAM, SGD, assert_close, random_tree, run, run_optax, single
 
 

@@ -18,7 +18,7 @@ import typer
 import learners
 from learners.cli.main import app
 from learners.config import files, registry
-from learners.config.schema import json_schema
+from learners.config.json_schema import json_schema
 
 RECORDS = Path(__file__).parents[1] / "data" / "api"
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
