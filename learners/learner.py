@@ -157,7 +157,7 @@ class CompositeLearner:
         axes = replicas.read(axis_name)
         hyperparameters = _hyperparameters(plan, inputs, axes, extra)
         backward = Backward(plan, flat_loss, arrays_of(state), names, axes, axis_name is not None, hyperparameters)
-        found, measured = microbatches.measure(backward, leaves, batch, key)
+        found, measured = microbatches.compute_inputs(backward, leaves, batch, key)
         replicas.refuse_shards(plan, leaves, state.step, found.grads, axis_name)
         extra = {"value": measured["loss"], **extra}
         variables, state, metrics = _apply(view, state, found, names, extra, after_update)

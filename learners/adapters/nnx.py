@@ -48,9 +48,8 @@ class ModelView:
     """
 
     def __init__(self, model: nnx.Module, ties: _Ties = (), plan: Plan | None = None) -> None:
-        def late_cache(
-            path: tuple[object, ...], node: object
-        ) -> bool:  # such as attention's, made for sampling during training
+        def late_cache(path: tuple[object, ...], node: object) -> bool:
+            """One that was made after `init`, such as attention's for sampling during training."""
             return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.variables
 
         self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)

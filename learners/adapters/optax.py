@@ -186,4 +186,5 @@ def _pair(
 
 def _describe(name: _Name) -> str:
     kind, field, leaf, rest = name
-    return f"{kind}.{field}" + (f" of {leaf[1] if leaf else rest}" if leaf or rest else "")
+    path = leaf[1] if leaf else rest
+    return f"{kind}.{field} of {path}" if path else f"{kind}.{field}"

@@ -283,4 +283,4 @@ class Checkpointer:
         self._lines.restored(Line(renames, found.step, later, [step for step in found.damaged if step not in moved]))
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
-                sharing.vouch_for(self._store.files, migration.records)
+                sharing.mark_sound(self._store.files, migration.records)

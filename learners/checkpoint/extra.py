@@ -20,7 +20,7 @@ from learners.errors import CheckpointError
 Keys = list[str | int]
 
 
-class Split(NamedTuple):
+class Separated(NamedTuple):
     data: Any
     """With None in the place of each array."""
     arrays: dict[Slot, Array]
@@ -28,7 +28,7 @@ class Split(NamedTuple):
     """For each array its `keys` in `data`, and its `spec`, which is None for a NumPy array."""
 
 
-def split(extra: Any) -> Split:
+def split(extra: Any) -> Separated:
     arrays: dict[Slot, Array] = {}
     places: list[dict[str, Any]] = []
 
@@ -54,7 +54,7 @@ def split(extra: Any) -> Split:
             "`flax.serialization.to_state_dict` turns a pytree into dicts."
         )
 
-    return Split(json.loads(json.dumps(visit(extra, []))), arrays, json.loads(json.dumps(places)))
+    return Separated(json.loads(json.dumps(visit(extra, []))), arrays, json.loads(json.dumps(places)))
 
 
 def _snapshot(array: Any, where: str) -> np.ndarray:

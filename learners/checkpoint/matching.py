@@ -185,7 +185,7 @@ class Matching:
         # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
         never_stored = {RNGS} - set(map(_collection, self._stored.by_slot))
         not_asked_for = {RNGS, FIELDS} - set(map(_collection, dtypes))
-        kept, moved, fresh = _Lines(), _Lines(), _Lines()
+        kept, moved, fresh = _ReportLines(), _ReportLines(), _ReportLines()
         for slot, dtype in dtypes.items():
             record = self.sources.get(slot)
             is_layer = slot.leaf in self.plan.by_key and self.plan.by_key[slot.leaf].position is not None
@@ -200,14 +200,14 @@ class Matching:
             else:
                 changes = ", ".join(filter(None, (describe(slot), form, _origin(record, slot, dtype))))
                 moved.add(changes, is_layer or record in self._stored.origins)
-        dropped = _Lines()
+        dropped = _ReportLines()
         for record in self._stored.records:
             if record not in self._used and _collection(record.slot) not in not_asked_for:
                 dropped.add(describe(record.slot), record in self._stored.origins)
         return MigrationReport(*(lines.folded() for lines in (kept, moved, fresh, dropped)))
 
 
-class _Lines:
+class _ReportLines:
     """Those of a report. The layers of a stack share one."""
 
     def __init__(self) -> None:

@@ -71,7 +71,7 @@ def _join(cluster: Cluster) -> None:
     )
 
 
-def imagined(mesh: str | None) -> AbstractMesh | None:
+def abstract_mesh(mesh: str | None) -> AbstractMesh | None:
     """A mesh without devices, which is enough to plan for."""
     if mesh is None:
         return None

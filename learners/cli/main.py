@@ -122,7 +122,7 @@ def train(
         migrate=migrate,
         rename=renames if init_from is None else {},
         init_from=init_from,
-        conversion=Conversion(renames, None, allow_missing or (), allow_unused or (), transpose or ()),
+        conversion=Conversion(renames, sources.transform(transpose), allow_missing or (), allow_unused or ()),
         skip_batches=skip_batches,
         restart_stream=restart_stream,
         tensorboard=tensorboard,
@@ -149,7 +149,7 @@ def explain(
     from learners.jobs.job import Job
     from learners.jobs.meshes import sharded_shapes
 
-    grid, target = devices.imagined(mesh), sources.target(task, data, None, weights, checkpoint)
+    grid, target = devices.abstract_mesh(mesh), sources.target(task, data, None, weights, checkpoint)
     learner = CompositeLearner(load_config(config, overrides or ()))
     report = learner.explain(
         Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)
@@ -213,7 +213,7 @@ def export(
     from learners.weights.exporting import Export, export_stored
     from learners.weights.ours import Choice
 
-    how = Export(sources.renames(rename or ()), None, dtype, select, max_shard_bytes, transpose or ())
+    how = Export(sources.renames(rename or ()), sources.transform(transpose), dtype, select, max_shard_bytes)
     files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, how)
     print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
 

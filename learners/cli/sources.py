@@ -15,6 +15,7 @@ from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
 from learners.weights.sources import shapes
+from learners.weights.tensors import Transpose
 
 _BUILT_IN = {
     "text": "learners.cli.tasks.text:task",
@@ -71,6 +72,10 @@ def renames(texts: Iterable[str]) -> dict[str, str | None]:
     if not all(pattern for pattern, _, _ in parts):
         raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
     return {pattern: new or None for pattern, _, new in parts}
+
+
+def transform(transpose: list[str] | None) -> Transpose | None:
+    return Transpose(transpose) if transpose else None
 
 
 def inputs(config: Config, texts: Iterable[str]) -> dict[str, float]:

@@ -22,7 +22,7 @@ class ConfigDict(Protocol):
 
 
 ConfigLike = Config | Mapping[str, Any] | ConfigDict | str | os.PathLike[str]
-Source = tuple[str, dict[Any, Any]]
+NamedMapping = tuple[str, dict[Any, Any]]
 """One of the mappings that merge into a config, with its name for messages."""
 
 
@@ -60,8 +60,8 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         raise _with_likely_cause(error, sources) from None
     config._source = name
     for learner, options in config.learners.items():
-        for doubt in ranges.growing_decays(options.optimizer):
-            warnings.warn(f"{name}: learners.{learner}.optimizer: {doubt}", stacklevel=2)
+        for mistake in ranges.growing_decays(options.optimizer):
+            warnings.warn(f"{name}: learners.{learner}.optimizer: {mistake}", stacklevel=2)
     for unused in sorted(config.inputs.keys() - {each.name for each in find_inputs(config)}):
         warnings.warn(
             f"{name}: inputs.{unused}: nothing reads it. Write {{input: {unused}}} where it belongs.", stacklevel=2
@@ -69,7 +69,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     return config
 
 
-def _validate(raw: dict[Any, Any], sources: list[Source], name: str) -> Config:
+def _validate(raw: dict[Any, Any], sources: list[NamedMapping], name: str) -> Config:
     inner = [key for key, value in raw.items() if isinstance(value, dict) and value.keys() & {"rules", "extends"}]
     if inner and "rules" not in raw:
         raise ConfigError(
@@ -85,7 +85,7 @@ def _validate(raw: dict[Any, Any], sources: list[Source], name: str) -> Config:
     raise ConfigError(listing(lines, limit=50, separator="\n"))
 
 
-def _file_sources(path: Path, children: tuple[Path, ...]) -> list[Source]:
+def _file_sources(path: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
     if path.resolve() in children:
         raise ConfigError(f"`extends` runs in a cycle: {' -> '.join(p.name for p in (*children, path))}.")
     if len(children) > files.MAX_DEPTH:
@@ -93,7 +93,7 @@ def _file_sources(path: Path, children: tuple[Path, ...]) -> list[Source]:
     return _sources(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
 
 
-def _sources(name: str, data: object, folder: Path, children: tuple[Path, ...]) -> list[Source]:
+def _sources(name: str, data: object, folder: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
     """The mapping and those that it extends, base first."""
     mapping = mappings.plain(data, name)
     mapping.pop("$schema", None)  # editors read it from JSON files
@@ -115,7 +115,7 @@ def _merge(base: Any, top: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in top.items()}
 
 
-def _override(raw: dict[Any, Any], text: str) -> Source:
+def _override(raw: dict[Any, Any], text: str) -> NamedMapping:
     """Sets one value in place."""
     name = f"override '{text}'"
     dotted, equals, written = text.partition("=")
@@ -172,7 +172,7 @@ def _context(raw: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _origin(sources: list[Source], place: values.Location) -> str | None:
+def _origin(sources: list[NamedMapping], place: values.Location) -> str | None:
     """The last source that sets this key."""
     for name, node in reversed(sources):
         try:
@@ -184,7 +184,7 @@ def _origin(sources: list[Source], place: values.Location) -> str | None:
     return None
 
 
-def _with_likely_cause(error: ConfigError, sources: list[Source]) -> ConfigError:
+def _with_likely_cause(error: ConfigError, sources: list[NamedMapping]) -> ConfigError:
     """A no-break space looks like any other, so the mistakes that follow from one would make no sense."""
     for name, mapping in sources:
         text = next((text for text in _texts(mapping) if files.ODD_SPACE.search(text)), None)

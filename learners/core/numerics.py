@@ -42,7 +42,7 @@ def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
         result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
         return result
     function = jax.jit(function)  # so that finding its types and running it share one trace
-    operand = varying.settle(function, varying.along(operand, varying.axes_of(condition)))
+    operand = varying.as_loop_carry(function, varying.along(operand, varying.axes_of(condition)))
     result = jax.lax.cond(condition, lambda x: varying.like(function(x), x), lambda unchanged: unchanged, operand)
     return result
 

@@ -42,7 +42,7 @@ def like(tree: T, other: PyTree) -> T:
     return result
 
 
-def settle(function: Callable[[T], T], operand: T) -> T:
+def as_loop_carry(function: Callable[[T], T], operand: T) -> T:
     """The operand, typed as varying wherever the function would make it vary."""
     while True:
         wider = like(operand, jax.eval_shape(function, operand))

@@ -128,7 +128,7 @@ class Job:
             return jax.make_array_from_callback(
                 shape.shape,
                 shape.sharding,
-                lambda at: rows(*at[0].indices(shape.shape[0])[:2])[index],  # type: ignore[index]
+                lambda slices: rows(*slices[0].indices(shape.shape[0])[:2])[index],  # type: ignore[index]
             )
 
         return jax.tree.unflatten(structure, [assemble(index, shape) for index, shape in enumerate(shapes)])

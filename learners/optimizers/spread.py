@@ -25,14 +25,14 @@ REPLICATED: StackSpec = ((), (), ())
 CHUNK_BYTES = 32 * 2**20
 """A device takes on matrices of about this size at a time, or one if that is larger."""
 
-Stack = Any
+Matrices = Any
 """An array of matrices, or a pytree of such arrays whose matrices belong together. Those are split alike."""
-Function = Callable[[Stack], Stack]
+Function = Callable[[Matrices], Matrices]
 
 
 def spread(
-    function: Function, stacks: Sequence[Stack], specs: Sequence[StackSpec], always: bool = False
-) -> list[Stack]:
+    function: Function, stacks: Sequence[Matrices], specs: Sequence[StackSpec], always: bool = False
+) -> list[Matrices]:
     """`[vmap(function)(stack) for stack in stacks]` on the current mesh, each result split like its input.
 
     Args:
@@ -41,7 +41,7 @@ def spread(
     """
     each = jax.jit(jax.vmap(function))  # traced once for each shape
 
-    def one_group(group: list[Stack], spec: StackSpec) -> list[Stack]:
+    def one_group(group: list[Matrices], spec: StackSpec) -> list[Matrices]:
         mesh, count = _mesh(), sum(map(_length, group))
         # With too few matrices, it is faster to let the compiler have all devices share each product.
         if mesh is None or (not always and (count == 1 or 2 * count < _devices(mesh, sum(spec, ())))):
@@ -68,7 +68,7 @@ def spread_in_one_loop(function: Function, stacks: Sequence[jax.Array], specs: S
         results: jax.Array = lax.platform_dependent(matrices, cpu=lambda x: lax.map(function, x), default=in_batches)
         return results
 
-    def one_group(group: list[Stack], spec: StackSpec) -> list[Stack]:
+    def one_group(group: list[Matrices], spec: StackSpec) -> list[Matrices]:
         mesh = _mesh()
         if mesh is None:
             return _all_at_once(_Team(each, chunk=1), group)
@@ -78,13 +78,13 @@ def spread_in_one_loop(function: Function, stacks: Sequence[jax.Array], specs: S
 
 
 def _by_group(
-    work: Callable[[list[Stack], StackSpec], list[Stack]], stacks: Sequence[Stack], specs: Sequence[StackSpec]
-) -> list[Stack]:
+    work: Callable[[list[Matrices], StackSpec], list[Matrices]], stacks: Sequence[Matrices], specs: Sequence[StackSpec]
+) -> list[Matrices]:
     groups: dict[Any, list[int]] = defaultdict(list)
     for index, (stack, spec) in enumerate(zip(stacks, specs, strict=True)):
         arrays, structure = jax.tree.flatten(stack)
         groups[spec, structure, *((array.shape[1:], array.dtype) for array in arrays)].append(index)
-    results: dict[int, Stack] = {}
+    results: dict[int, Matrices] = {}
     for (spec, *_), indices in groups.items():
         results |= zip(indices, work([stacks[index] for index in indices], spec), strict=True)
     return [results[index] for index in range(len(stacks))]
@@ -100,7 +100,7 @@ def _devices(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _chunk_of(blocks: Stack, sharers: int) -> int:
+def _chunk_of(blocks: Matrices, sharers: int) -> int:
     """How many matrices one device takes on at a time."""
     matrix_bytes = sharers * sum(array.nbytes // len(array) for array in jax.tree.leaves(blocks))
     return max(1, CHUNK_BYTES // matrix_bytes)
@@ -116,23 +116,23 @@ class _Team(NamedTuple):
 
 
 def _on_each_device(
-    schedule: Callable[[_Team, list[Stack]], list[Stack]],
+    schedule: Callable[[_Team, list[Matrices]], list[Matrices]],
     each: Function,
-    group: list[Stack],
+    group: list[Matrices],
     mesh: AbstractMesh,
     spec: StackSpec,
-) -> list[Stack]:
+) -> list[Matrices]:
     split = PartitionSpec(*(axes or None for axes in spec))
 
     @functools.partial(jax.shard_map, in_specs=(split,), out_specs=split, check_vma=False)
-    def share(local: list[Stack]) -> list[Stack]:
+    def share(local: list[Matrices]) -> list[Matrices]:
         return schedule(_team(each, local, mesh, spec), local)
 
-    results: list[Stack] = share(group)
+    results: list[Matrices] = share(group)
     return results
 
 
-def _team(each: Function, local: list[Stack], mesh: AbstractMesh, spec: StackSpec) -> _Team:
+def _team(each: Function, local: list[Matrices], mesh: AbstractMesh, spec: StackSpec) -> _Team:
     """`local` holds this device's block of every matrix."""
     _, rows, columns = spec
     count = sum(map(_length, local))
@@ -162,7 +162,7 @@ def _team(each: Function, local: list[Stack], mesh: AbstractMesh, spec: StackSpe
         gathered: jax.Array = lax.all_gather(matrices, idle, axis_index_groups=teams, tiled=True)
         return gathered
 
-    def work(blocks: Stack) -> Stack:
+    def work(blocks: Matrices) -> Matrices:
         results = jax.tree.map(collect, each(jax.tree.map(deal, blocks)))
         return _or_unchanged(_slice(results, 0, _length(blocks)), blocks)
 
@@ -173,14 +173,14 @@ def _all_at_once(team: _Team, local: list[jax.Array]) -> list[jax.Array]:
     return jnp.split(team.work(jnp.concatenate(local)), np.cumsum([len(stack) for stack in local[:-1]], dtype=int))
 
 
-def _in_chunks(team: _Team, local: list[Stack]) -> list[Stack]:
+def _in_chunks(team: _Team, local: list[Matrices]) -> list[Matrices]:
     """Without the copy of all matrices that `_all_at_once` makes."""
     chunk, lengths = team.chunk, list(map(_length, local))
 
-    def in_a_loop(stack: Stack) -> Stack:
+    def in_a_loop(stack: Matrices) -> Matrices:
         """Works on its whole chunks in place, with a program that does not grow with the stack's depth."""
 
-        def one(index: jax.Array, stack: Stack) -> Stack:
+        def one(index: jax.Array, stack: Matrices) -> Matrices:
             blocks = team.work(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * chunk, chunk), stack))
             return jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, index * chunk, 0), stack, blocks)
 
@@ -188,7 +188,7 @@ def _in_chunks(team: _Team, local: list[Stack]) -> list[Stack]:
 
     looped = [length // chunk * chunk if length >= 3 * chunk else 0 for length in lengths]
     rest = list(map(_slice, local, looped, lengths))
-    done: list[Stack] = []
+    done: list[Matrices] = []
     for start in range(0, sum(lengths) - sum(looped), chunk):
         pieces = _pieces(rest, start, start + chunk)
         if done:  # or the compiler may hold every chunk at once
@@ -205,7 +205,7 @@ def _in_chunks(team: _Team, local: list[Stack]) -> list[Stack]:
     return results
 
 
-def _pieces(stacks: list[Stack], start: int, stop: int) -> list[Stack]:
+def _pieces(stacks: list[Matrices], start: int, stop: int) -> list[Matrices]:
     """Those of `concatenate(stacks)[start:stop]`, without building the whole."""
     pieces = []
     for stack in stacks:
@@ -215,17 +215,17 @@ def _pieces(stacks: list[Stack], start: int, stop: int) -> list[Stack]:
     return pieces
 
 
-def _length(stack: Stack) -> int:
+def _length(stack: Matrices) -> int:
     return len(jax.tree.leaves(stack)[0])
 
 
-def _slice(stack: Stack, start: int, stop: int) -> Stack:
+def _slice(stack: Matrices, start: int, stop: int) -> Matrices:
     return jax.tree.map(lambda array: array[start:stop], stack)
 
 
-def _concatenate(stacks: list[Stack]) -> Stack:
+def _concatenate(stacks: list[Matrices]) -> Matrices:
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)
 
 
-def _or_unchanged(new: Stack, old: Stack) -> Stack:
+def _or_unchanged(new: Matrices, old: Matrices) -> Matrices:
     return jax.tree.map(lambda a, b: b if a is None else a, new, old, is_leaf=lambda node: node is None)

@@ -52,10 +52,9 @@ def reset(
 
 
 def _read(select: Selection) -> Selector:
+    keys = {"match": select} if isinstance(select, str) else select
     try:
-        return Selector.model_validate(
-            {"match": select} if isinstance(select, str) else {} if select is None else select
-        )
+        return Selector.model_validate({} if keys is None else keys)
     except ValueError as error:
         problems = (": ".join(map(str, ("select", *place, text))) for place, text in values.located(error))
         raise ConfigError(listing(problems, separator="\n")) from None

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -20,12 +20,13 @@ from learners.checkpoint import arguments
 from learners.checkpoint.manifest import Layers
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
+from learners.checkpoint.storage.store import Store
 from learners.config.selector import Selector
 from learners.core.plan import PARAMS, RNGS, Key, PyTree, without_axis
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.variables.binding import bind
 from learners.variables.containers import Value
-from learners.weights import safetensors, sources
+from learners.weights import ours, safetensors, sources
 from learners.weights.ours import Choice
 from learners.weights.tensors import (
     Reader,
@@ -33,11 +34,12 @@ from learners.weights.tensors import (
     Stacks,
     Tensor,
     Transform,
+    Transpose,
+    as_function,
     cast,
     frozen_config,
     new_names,
     reader_of,
-    transposer,
 )
 
 
@@ -45,12 +47,10 @@ class Export(NamedTuple):
     """`export_variables`' arguments of these names."""
 
     rename: Rename | None
-    transform: Transform | None
+    transform: Transform | Transpose | None
     dtype: DTypeLike | None
     select: str | Mapping[str, object] | None
     max_shard_bytes: int
-    transpose: Sequence[str] = ()
-    """The command line's way to give a `transform`."""
 
 
 class _Piece(NamedTuple):
@@ -114,7 +114,10 @@ def export_stored(source: str, path: str, step: int | None, choice: Choice, unro
         tensors = [x if unroll else x._replace(layers=None) for x in tensors if x.collection != RNGS]
         return _write(path, tensors, export)
 
-    return sources.use(sources.find(source, step, choice), step, choice, write_all)
+    found = sources.find(source, step, choice)
+    if isinstance(found, Store):  # if the newest step proves damaged meanwhile, it starts again with an older one
+        return found.read_only(step, lambda step: write_all(ours.tensors(found, step, choice)))
+    return write_all(found)
 
 
 def _on_host(value: Value) -> Reader:
@@ -131,9 +134,7 @@ def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
     limit = arguments.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
     pieces = _named(_selected([piece for tensor in tensors for piece in _pieces(tensor)], export.select), export.rename)
-    transform = (
-        transposer(export.transpose, [x.path for x in pieces.values()]) if export.transpose else export.transform
-    )
+    transform = as_function(export.transform, [piece.path for piece in pieces.values()])
 
     def type_for(own: np.dtype) -> np.dtype:
         return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from learners.variables.binding import Binding, bind
 from learners.weights import matching, ours, sources
 from learners.weights.matching import Allowed, Source
 from learners.weights.ours import Choice
-from learners.weights.tensors import Rename, Stacks, Tensor, Transform, cast, frozen_config, transposer
+from learners.weights.tensors import Rename, Stacks, Tensor, Transform, Transpose, as_function, cast, frozen_config
 
 _log = logging.getLogger("learners")
 
@@ -32,11 +32,9 @@ class Conversion(NamedTuple):
     """`load_variables`' arguments of these names."""
 
     rename: Rename | None = None
-    transform: Transform | None = None
+    transform: Transform | Transpose | None = None
     allow_missing: Allowed = False
     allow_unused: Allowed = False
-    transpose: Sequence[str] = ()
-    """The command line's way to give a `transform`."""
 
 
 def load_variables(
@@ -92,7 +90,7 @@ def load_variables(
 
     def from_ours(store: Store, step: int) -> Flat:
         if is_plain and ours.has_all(store, step, binding):
-            return ours.read_as_saved(store, step, binding, choice)
+            return ours.read_as_saved(store, step, binding, binding.variables.leaves, choice)
         return converted(ours.tensors(store, step, choice))
 
     with jax.ensure_compile_time_eval():  # a task's `init` runs under `jit`
@@ -121,9 +119,7 @@ def convert(
     """All variables but RNG state, and notes on what was allowed not to match."""
     rngs = {path for collection, path in binding.variables.leaves if collection == RNGS}
     tensors = [x for x in matching.renamed(tensors, conversion.rename) if x.path not in rngs]
-    transform = (
-        transposer(conversion.transpose, [x.path for x in tensors]) if conversion.transpose else conversion.transform
-    )
+    transform = as_function(conversion.transform, [tensor.path for tensor in tensors])
     tensors = [matching.transformed(tensor, transform) for tensor in tensors] if transform else tensors
     found, notes = matching.match(tensors, binding.plan, conversion.allow_missing, conversion.allow_unused)
     leaves = first_values([key for key, source in found.items() if not all(source.tensors)])

@@ -24,7 +24,7 @@ class Source(NamedTuple):
     axis: int | None = None
 
 
-class Matching(NamedTuple):
+class Result(NamedTuple):
     sources: dict[Key, Source]
     notes: list[str]
     """On what is missing or left over, and allowed to be."""
@@ -62,7 +62,7 @@ def transformed(tensor: Tensor, transform: Transform) -> Tensor:
     return tensor._replace(shape=result.shape, dtype=result.dtype, open=open_transformed)
 
 
-def match(tensors: list[Tensor], plan: Plan, allow_missing: Allowed, allow_unused: Allowed) -> Matching:
+def match(tensors: list[Tensor], plan: Plan, allow_missing: Allowed, allow_unused: Allowed) -> Result:
     finder = _Finder(tensors, plan)
     sources: dict[Key, Source] = {}
     missing: _Missing = {}
@@ -91,7 +91,7 @@ def match(tensors: list[Tensor], plan: Plan, allow_missing: Allowed, allow_unuse
             f"None of the stored weights fits a variable. Stored: {listing(tensor.path for tensor in tensors)}. "
             f"Wanted: {listing(map(label, plan.variables))}. Map the names with `rename`."
         )
-    return Matching(sources, [text for text, _ in found])
+    return Result(sources, [text for text, _ in found])
 
 
 def _predicate(name: str, allowed: Allowed) -> Callable[[str], bool]:

@@ -30,7 +30,8 @@ def find(source: str, step: int | None) -> list[Tensor] | None:
         found = listing(each.root.rpartition("/")[2] for each in numbered.values())
         raise CheckpointError(f"{source} holds the steps of several models: {found}. Add the right one to the path.")
     steps = {number: each for (_, number), each in numbered.items()}
-    folder = _item(steps[step if step in steps else max(steps)] if steps else open_directory(source))
+    chosen = step if step in steps else max(steps, default=None)
+    folder = _item(open_directory(source) if chosen is None else steps[chosen])
     if folder is None:
         return None
     if step is not None and step not in steps:

@@ -1,7 +1,7 @@
 """Reading weights out of one of our checkpoints, without its config and without its optimizer state."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -42,9 +42,20 @@ def has_all(store: Store, step: int, binding: Binding) -> bool:
     return all(key[0] == RNGS or stored.variable(key) for key in binding.variables.leaves)
 
 
-def read_as_saved(store: Store, step: int, binding: Binding, choice: Choice) -> Flat:
+def holds_exactly(store: Store, step: int, binding: Binding) -> bool:
+    """Whether it has these variables and no others, in these shapes and types."""
+    live = _variables(Stored(store.manifest(step).records))
+    return {key: (record.batch + record.shape, record.type) for key, record in live.items()} == binding.plan.types
+
+
+def _variables(stored: Stored) -> dict[Key, Record]:
+    live = {slot.leaf: record for slot, record in stored.by_slot.items() if slot.is_variable and slot.leaf}
+    return {key: record for key, record in live.items() if key[0] not in (RNGS, FIELDS) and not record.prng}
+
+
+def read_as_saved(store: Store, step: int, binding: Binding, keys: Iterable[Key], choice: Choice) -> Flat:
     """For variables in the form in which they were saved. Each host reads only its shards."""
-    like, shardings = binding.variables.leaves, binding.variable_shardings()
+    like, shardings = {key: binding.variables.leaves[key] for key in keys}, binding.variable_shardings()
 
     def request(key: Key, source: _Source, record: Record) -> Request:
         dtype = record.type if source.compute else type_of(like[key])[1]
@@ -67,8 +78,7 @@ def read_as_saved(store: Store, step: int, binding: Binding, choice: Choice) -> 
 def tensors(store: Store, step: int, choice: Choice) -> list[Tensor]:
     """A checksum covers a whole array, so every host reads each of these whole."""
     stored = Stored(store.manifest(step).records)
-    live = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.is_variable and slot.leaf}
-    live = {key: record for key, record in live.items() if key[0] not in (RNGS, FIELDS) and not record.prng}
+    live = _variables(stored)
     by_key: dict[Key, list[_Source]] = {key: [] for key in live}
     for key, source in _sources(stored, live, choice):
         by_key[key].append(source)

@@ -1,8 +1,6 @@
 """Tells the formats apart."""
 
 import re
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +12,6 @@ from learners.errors import CheckpointError
 from learners.weights import orbax, ours, safetensors
 from learners.weights.ours import Choice
 from learners.weights.tensors import Tensor
-
-T = TypeVar("T")
 
 _STATISTICS = re.compile(r"(.*/)?((running_|moving_)?(mean|var|variance)|num_batches_tracked)")
 
@@ -45,13 +41,6 @@ def find(source: Directory, step: int | None, choice: Choice) -> Store | list[Te
     if choice != Choice():
         raise CheckpointError(f"{path} was not written by a Checkpointer, so it has no averages and no slow weights.")
     return tensors
-
-
-def use(found: Store | list[Tensor], step: int | None, choice: Choice, function: Callable[[list[Tensor]], T]) -> T:
-    """The function of the tensors. If our newest step proves damaged meanwhile, it starts again with an older one."""
-    if isinstance(found, Store):
-        return found.read_only(step, lambda step: function(ours.tensors(found, step, choice)))
-    return function(found)
 
 
 def shapes(source: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:

@@ -57,10 +57,18 @@ def regexes(name: str, given: str | Iterable[str]) -> list[str]:
         raise ConfigError(f"{name}: {error}") from None
 
 
-def transposer(given: Sequence[str], paths: Collection[str]) -> Transform:
-    """For `--transpose`. A regex that matches nothing is refused, since no shape would show that on a square matrix."""
+class Transpose(NamedTuple):
+    """The command line's `transform`: regexes for the matrices to transpose."""
+
+    regexes: Sequence[str]
+
+
+def as_function(given: Transform | Transpose | None, paths: Collection[str]) -> Transform | None:
+    """A regex that matches none of the paths is refused, since no shape would show that on a square matrix."""
+    if not isinstance(given, Transpose):
+        return given
     chosen: set[str] = set()
-    for regex in regexes("--transpose", given):
+    for regex in regexes("--transpose", given.regexes):
         matched = {path for path in paths if patterns.fullmatch(regex, path)}
         if not matched:
             raise ConfigError(f"--transpose: '{regex}' matches none of the model's paths: {listing(sorted(paths))}.")

@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import learners
+from learners.checkpoint.storage.store import Store
 from learners.cli.train import positions
 from learners.jobs.job import Job
 from scripts import kill_and_resume
@@ -227,6 +228,20 @@ def test_a_run_starts_from_stored_weights_once(command):
     first = jax.jit(kill_and_resume.task().init)(jax.random.key(0))
     first["params"]["body"]["kernel"] = stored["body.weight"].T
     assert_identical(learners.load_variables("run", first)["params"], first["params"])
+
+
+def test_a_run_starts_from_another_runs_shards(command, monkeypatch):
+    task = kill_and_resume.task()
+    stored = jax.jit(task.init)(jax.random.key(5))
+    with learners.Checkpointer("first", single()) as checkpointer:
+        checkpointer.save(stored, single().init(stored))
+    requests, read = [], Store.read
+    monkeypatch.setattr(Store, "read", lambda self, step, own: requests.extend(own) or read(self, step, own))
+    train = "train lookahead learners.model.optimizer.learning_rate=0 --workdir run --task scripts.kill_and_resume:task"
+    command(f"{train} --mesh fsdp=2 --init-from first --steps 1")
+    assert all(request.sharding for request in requests)  # none is read whole, as a NumPy array
+    assert any(not request.sharding.is_fully_replicated for request in requests)
+    assert_identical(learners.load_variables("run", stored)["params"], stored["params"])
 
 
 def test_weights_that_init_loads_are_no_constants_of_a_program(tmp_path, monkeypatch):

@@ -73,7 +73,7 @@ class Lease:
         own = f".writer-{_machine()}-{os.getpid()}-{_own_start(os.getpid())}-{self._token}"
         names = self._files.entries()
         for name in _of_others(names):
-            self._outlast(name, wait=not briefly)
+            self._wait_until_stopped(name, wait=not briefly)
             self._files.delete(name)
         if own not in names:
             self._files.write(own, _content(self._files, briefly))
@@ -97,7 +97,7 @@ class Lease:
             thread.join()
             self._heartbeat = None
 
-    def _outlast(self, name: str, wait: bool) -> None:
+    def _wait_until_stopped(self, name: str, wait: bool) -> None:
         """Returns once the process behind a lease file is known to have stopped writing here."""
         holder, content = _holder(name), self._files.read(name)
         is_brief = _fields(content).get("briefly")

@@ -21,7 +21,7 @@ class _Sound(NamedTuple):
 _by_directory: dict[str, _Sound] = {}
 
 
-def vouch_for(files: Files, records: Iterable[Record]) -> None:
+def mark_sound(files: Files, records: Iterable[Record]) -> None:
     """Notes the shared ones among records that have just been written or read."""
     shared = [record for record in records if record.folder]
     folder = shared[0].folder if shared else None

@@ -152,7 +152,7 @@ class Store:
                 if bad:
                     raise Damaged(f"{where} is damaged: the checksum fails for {listing(bad, separator='; ')}.")
             stored |= found
-        return {record: _revive(record, stored.get(record), sharding) for record, sharding in wanted.items()}
+        return {record: _as_recorded(record, stored.get(record), sharding) for record, sharding in wanted.items()}
 
     def _database(self, folder: str) -> str:
         # Under a path with brackets, the first release left the only host's part as it was, without an index above it.
@@ -221,7 +221,7 @@ def _reaching(path: str) -> contextlib.AbstractContextManager[None]:
     return failing_as(f"{path} cannot be read now", Unreachable)
 
 
-def _revive(record: Record, array: Array | None, sharding: Sharding | None) -> Array:
+def _as_recorded(record: Record, array: Array | None, sharding: Sharding | None) -> Array:
     if array is not None:
         return jax.random.wrap_key_data(jnp.asarray(array), impl=record.prng) if record.prng else array
     shape = record.batch + record.shape

@@ -190,7 +190,7 @@ class Writer:
         arrays.check(self._files.path_for_orbax(f"{folder.staged}/arrays"), folder.records)
         self._lease.acquire()
         self._files.commit(folder.name)
-        sharing.vouch_for(self._files, folder.records)
+        sharing.mark_sound(self._files, folder.records)
 
     def _prune(self, step: int, policy: Retention) -> str | None:
         """It may return a warning."""

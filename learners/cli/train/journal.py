@@ -12,13 +12,13 @@ from typing import Any
 from learners.checkpoint.storage.files import Disk, Files
 from learners.errors import MissingExtra, missing_extra
 
-Line = dict[str, Any]
+Entry = dict[str, Any]
 
 _NAME = "metrics.jsonl"
 _UPLOAD_SECONDS = 10
 
 
-def read(workdir: Files) -> list[Line]:
+def read(workdir: Files) -> list[Entry]:
     lines = []
     for text in (workdir.read(_NAME) or b"").splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):  # a kill may have cut a line short
@@ -50,9 +50,8 @@ class Journal:
         workdir.write(_NAME, bytes(self._content))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
-        line = {"step": step} | {
-            name: x if math.isfinite(x) else None for name, x in metrics.items()
-        }  # JSON has no NaN
+        finite = {name: x if math.isfinite(x) else None for name, x in metrics.items()}  # JSON has no NaN
+        line = {"step": step} | finite
         self.lines.append(line)
         if isinstance(self._workdir, Disk):
             with open(self._workdir.path(_NAME), "ab") as file:
@@ -91,7 +90,7 @@ class Journal:
                 self._workdir.write("metrics.png", picture.getvalue())
 
 
-def _encoded(lines: Iterable[Line]) -> bytes:
+def _encoded(lines: Iterable[Entry]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 

@@ -1,6 +1,7 @@
 """Where a run starts: afresh, from stored weights, from its newest step, or from an older one."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -20,7 +21,7 @@ from learners.core.plan import RNGS, Flat, Key, PyTree
 from learners.errors import CheckpointError, bullets, listing
 from learners.jobs.job import Job
 from learners.variables.state import LearnerState
-from learners.weights import sources
+from learners.weights import ours, sources
 from learners.weights.loading import convert
 from learners.weights.ours import Choice
 
@@ -73,10 +74,18 @@ def _loaded(job: Job, options: Options, source: str) -> PyTree:
     def first_values(keys: Collection[Key]) -> Flat:
         return job.first_values(options.seed, [*keys, *(key for key in job.binding.variables.leaves if key[0] == RNGS)])
 
+    binding, conversion = job.binding, options.conversion
+
+    def from_ours(store: Store, step: int) -> tuple[Flat, list[str]]:
+        if conversion.rename or conversion.transform or not ours.holds_exactly(store, step, binding):
+            return convert(ours.tensors(store, step, Choice()), binding, conversion, first_values)
+        return first_values(()) | ours.read_as_saved(store, step, binding, binding.plan.variables, Choice()), []
+
     found = sources.find(source, None, Choice())
-    leaves, notes = sources.use(
-        found, None, Choice(), lambda x: convert(x, job.binding, options.conversion, first_values)
-    )
+    if isinstance(found, Store):
+        leaves, notes = found.read_only(None, functools.partial(from_ours, found))
+    else:
+        leaves, notes = convert(found, binding, conversion, first_values)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
     return job.binding.variables.rebuild(leaves)
 

@@ -139,7 +139,7 @@ class Part(abc.ABC):
         """Why its config does not fit the model."""
         return iter(())
 
-    def doubts(self) -> Iterator[str]:
+    def likely_mistakes(self) -> Iterator[str]:
         """What to warn of, in a config that may be right all the same."""
         return iter(())
 
@@ -161,7 +161,7 @@ class Part(abc.ABC):
             leaf, fields = self._split(path)
             yield Slot(self.name, self.learner, ".".join(fields), leaf), self.roles[fields[-1] if fields else ""]
 
-    def divisible(self) -> bool:
+    def works_leaf_by_leaf(self) -> bool:
         """`leaf_by_leaf`, for a part where that depends on the config."""
         return self.leaf_by_leaf
 
@@ -169,7 +169,7 @@ class Part(abc.ABC):
         """Groups of leaves that should be updated one after another, to hold fewer temporaries."""
         return [[leaf.key for leaf in self.leaves]]
 
-    def measure(self) -> str | None:
+    def what_is_not_elementwise(self) -> str | None:
         """For messages: what in it looks beyond one element, and so would be wrong on one shard of a leaf."""
         return None if self.elementwise else f"`{self.name}`"
 

@@ -17,7 +17,7 @@ class Clip(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return config.clip_global_norm is not None or options.clip_global_norm is not None
 
-    def measure(self) -> str:
+    def what_is_not_elementwise(self) -> str:
         return "`clip_global_norm`"
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:

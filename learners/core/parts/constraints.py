@@ -33,7 +33,7 @@ class Constraints(Part):
     def hyperparameters(self) -> object:
         return tuple(self.used)
 
-    def measure(self) -> str | None:
+    def what_is_not_elementwise(self) -> str | None:
         return next((constraint.name for constraint in self.used if not constraint.traits.elementwise), None)
 
     def problems(self) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Optimizer(Part):
     def selectors(self) -> list[Selector]:
         return self.options.optimizer.selectors()
 
-    def doubts(self) -> Iterator[str]:
+    def likely_mistakes(self) -> Iterator[str]:
         undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
         constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
         scaled = any(leaf.scales for leaf in self.leaves)
@@ -108,14 +108,14 @@ class Optimizer(Part):
                 role = declared.get(field, role)
             yield ".".join((name, *paths.names(after))), leaf, role
 
-    def divisible(self) -> bool:
+    def works_leaf_by_leaf(self) -> bool:
         return all(stage.leaf_by_leaf for stage in self.options.optimizer.stages)
 
     def turns(self) -> list[list[Key]]:
         stage = next((x for x in self.options.optimizer.stages if x.traits.gathers_updates), None)
         return matrices.turns(self.plan, stage, self.leaves) if stage else super().turns()
 
-    def measure(self) -> str | None:
+    def what_is_not_elementwise(self) -> str | None:
         if self.options.state_dtype == "int8":
             return "`state_dtype: int8`"
         return next((stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise), None)

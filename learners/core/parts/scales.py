@@ -11,12 +11,12 @@ from learners.config.schema import Config, Learner
 from learners.core.parts.base import Part, Update
 from learners.core.plan import Leaf, with_axis
 
-Factor = float | np.ndarray | jax.Array
+Multiplier = float | np.ndarray | jax.Array
 
 
-def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Factor]) -> Factor:
+def factor(config: Config, leaf: Leaf, read: Callable[[Scalar], Multiplier]) -> Multiplier:
     """What multiplies a leaf's update: a number, or one for each layer of a stack. `read` evaluates schedules."""
-    result: Factor = 1.0
+    result: Multiplier = 1.0
     for index, _ in leaf.scales:
         entry = config.lr_scales[index]
         if entry.scale is not None:

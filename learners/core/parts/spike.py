@@ -53,18 +53,18 @@ class Spike(Part):
 
     def checks(self, state: SpikeState, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
         yield SkipReason.GRADIENT, jnp.isfinite(context.total_norm)
-        yield SkipReason.SPIKE, ~self._objects(state, context)
+        yield SkipReason.SPIKE, ~self._is_spike(state, context)
 
-    def _objects(self, state: SpikeState, context: Context) -> jax.Array:
+    def _is_spike(self, state: SpikeState, context: Context) -> jax.Array:
         deviation = jnp.maximum(jnp.sqrt(state.variance), _LEAST_RELATIVE_DEVIATION * state.mean)
         threshold = state.mean + value_at(self.settings.deviations, context.clock) * deviation
         warmed_up = ((state.seen >= self.settings.warmup_steps) | (state.seen < 0)) & (state.mean != 0)
-        skips = jnp.where(_takes_turns(context), -state.seen, context.consecutive_skips)
+        skips = jnp.where(_was_ever_left_out(context), -state.seen, context.consecutive_skips)
         # Skipped steps teach the statistics nothing, so without patience a lasting rise would end the run.
         return warmed_up & (context.norm > threshold) & (skips < self.settings.patience)
 
     def after_verdict(self, state: SpikeState, context: Context) -> SpikeState:
-        spiked = _takes_turns(context) & self._objects(state, context) & jnp.isfinite(context.total_norm)
+        spiked = _was_ever_left_out(context) & self._is_spike(state, context) & jnp.isfinite(context.total_norm)
         return state._replace(seen=jnp.where(spiked, jnp.minimum(state.seen, 0) - 1, state.seen))
 
     def apply(self, state: SpikeState, update: Update) -> tuple[SpikeState, Update]:
@@ -78,6 +78,6 @@ class Spike(Part):
         return SpikeState(seen, state.mean + rate * gap, (1 - rate) * (state.variance + rate * gap * gap)), update
 
 
-def _takes_turns(context: Context) -> jax.Array:
+def _was_ever_left_out(context: Context) -> jax.Array:
     """Whether `only=` has ever left this learner out. The run's count of skips then says nothing about it."""
     return context.clock.step != context.shared_clock.step

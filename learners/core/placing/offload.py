@@ -18,16 +18,16 @@ _GROUPS = 32
 
 
 def groups(leaves: Sequence[Leaf]) -> list[list[Key]]:
-    """Runs of leaves, each about a 32nd of the whole or else a single leaf."""
+    """Groups of neighbouring leaves, each about a 32nd of the whole or else a single leaf."""
     limit, filled = sum(leaf.size for leaf in leaves) / _GROUPS, 0
-    runs: list[list[Key]] = []
+    found: list[list[Key]] = []
     for leaf in leaves:
-        if not runs or filled + leaf.size > limit:
-            runs.append([])
+        if not found or filled + leaf.size > limit:
+            found.append([])
             filled = 0
-        runs[-1].append(leaf.key)
+        found[-1].append(leaf.key)
         filled += leaf.size
-    return runs
+    return found
 
 
 def in_turns(work: Callable[[T], R], items: Iterable[T]) -> list[R]:

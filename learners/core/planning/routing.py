@@ -23,8 +23,8 @@ def route(config: Config, variables: Sequence[Leaf], cohorts: tuple[Cohorts, ...
         leaves = _scale(config, index, scale, leaves)
     twin = Plan(config, tuple(leaves), cohorts=cohorts)
     _refuse(config, [*_learner_problems(twin), *_selection_problems(twin, variables)])
-    for doubt in _doubts(twin, variables):
-        warnings.warn(f"{config.source}: {doubt}", stacklevel=2)
+    for mistake in _likely_mistakes(twin, variables):
+        warnings.warn(f"{config.source}: {mistake}", stacklevel=2)
     return stacks.join(twin)
 
 
@@ -133,7 +133,7 @@ def _selection_problems(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
             yield f"sharding.rules[{index}]: {misses(rule, variables)}"
 
 
-def _doubts(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
+def _likely_mistakes(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
     """What the config asks for in vain."""
     config = plan.config
     for index, rule in enumerate(config.rules):
@@ -150,4 +150,4 @@ def _doubts(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
             yield f"sharding.rules[{index}]: '{selector.match}' fits only leaves that earlier rules took. Move it up."
     for name in plan.owned:
         for part in parts_of(plan, name):
-            yield from part.doubts()
+            yield from part.likely_mistakes()

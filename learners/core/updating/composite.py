@@ -66,7 +66,9 @@ def _update(
 ) -> tuple[Outcome, Metrics]:
     # 1. Gradients, and the one pass that measures them.
     leaves, grads = plan.moving(variables), arrays.like_state(plan, inputs.grads)
-    running = {name: sublearner.runs(plan.config.learners[name], state.learners[name].clock) for name in call.only}
+    running = {
+        name: sublearner.is_in_phase(plan.config.learners[name], state.learners[name].clock) for name in call.only
+    }
     norms = _norms(plan, grads, running)
     total_norm = norm(norms.values())
     contexts = _contexts(state, inputs, {**keywords, **dict(call.keywords)}, running, norms, total_norm)
@@ -81,7 +83,9 @@ def _update(
             old = _own_runs(plan, name, _share(plan, name, if_skipped))._replace(finite=jnp.array(True))
             result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), old)
             ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
-            checks.append((SkipReason.RESULT, any_of(is_finite[name], verdict.excuses(plan, name, contexts[name]))))
+            checks.append(
+                (SkipReason.RESULT, any_of(is_finite[name], verdict.may_stand_still(plan, name, contexts[name])))
+            )
 
     def optimize(outcome: Outcome) -> Outcome:
         # 3. Each learner.

@@ -12,6 +12,7 @@ from learners.config.calls import Clock
 from learners.core import varying
 from learners.core.numerics import Condition, any_of, when, widen
 from learners.core.parts import loss_scale, observers
+from learners.core.parts.base import Observer
 from learners.core.placing import arrays, runs
 from learners.core.plan import FP8, Flat, Key, Plan, PyTree
 from learners.core.state import State
@@ -72,7 +73,9 @@ class Backward(NamedTuple):
     def is_needed(self) -> Condition:
         """False when all learners are outside their phase. fp8 scales still need it, for their state updates."""
         options, states = self.plan.config.learners, self.state.learners
-        needed = any_of(bool(self.fp8_scales), *(sublearner.runs(options[x], states[x].clock) for x in self.only))
+        needed = any_of(
+            bool(self.fp8_scales), *(sublearner.is_in_phase(options[x], states[x].clock) for x in self.only)
+        )
         # Outside `jit`, a branch would be compiled on every call.
         return needed if isinstance(needed, jax.core.Tracer) else bool(needed)
 
@@ -101,7 +104,7 @@ class Backward(NamedTuple):
         grads = runs.holding(self.plan, grads, self.trained)
         if self.scale is not None:
             grads = {name: widen(grad) / self.scale for name, grad in grads.items()}
-            statistics = each_observer(self.plan, self.only, "weigh", statistics, 1 / self.scale)
+            statistics = weigh_statistics(self.plan, self.only, statistics, 1 / self.scale)
         metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
         reported = Reported(metrics, dict(loss.aux), Modes(loss.reduce.items())).map(reductions.of_one_pass)
         _check_rows(reported, batch)
@@ -126,15 +129,25 @@ class Backward(NamedTuple):
         for part in observers(self.plan, self.only):
             own = self.state.learners[part.learner]
             clock = Clock(own.clock, self.hyperparameters)
-            due = part.due(sublearner.state_of(part, own), clock) & sublearner.runs(part.options, own.clock)
+            due = part.due(sublearner.state_of(part, own), clock) & sublearner.is_in_phase(part.options, own.clock)
             loss_fn = functools.partial(part.watch, loss_fn, probe=probes[part.learner][part.name], due=due)
         return loss_fn
 
 
-def each_observer(plan: Plan, only: tuple[str, ...], method: str, old: Statistics, weights: jax.Array) -> Statistics:
+def weigh_statistics(plan: Plan, only: tuple[str, ...], statistics: Statistics, weight: jax.Array) -> Statistics:
+    return _map_observers(plan, only, lambda part, own: part.weigh(own, weight), statistics)
+
+
+def normalize_statistics(plan: Plan, only: tuple[str, ...], total: Statistics, weights: jax.Array) -> Statistics:
+    return _map_observers(plan, only, lambda part, own: part.normalize(own, weights), total)
+
+
+def _map_observers(
+    plan: Plan, only: tuple[str, ...], function: Callable[[Observer, PyTree], PyTree], old: Statistics
+) -> Statistics:
     new: Statistics = {learner: {} for learner in old}
     for part in observers(plan, only):
-        new[part.learner][part.name] = getattr(part, method)(old[part.learner][part.name], weights)
+        new[part.learner][part.name] = function(part, old[part.learner][part.name])
     return new
 
 

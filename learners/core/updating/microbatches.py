@@ -32,7 +32,9 @@ class _Running(NamedTuple):
     statistics: Statistics
 
 
-def measure(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[UpdateInputs, Metrics]:
+def compute_inputs(
+    backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None
+) -> tuple[UpdateInputs, Metrics]:
     axes = backward.axes
     key = None if key is None else replicas.own_key(jax.random.fold_in(key, backward.state.step), axes)
     if backward.plan.config.microbatches > 1:
@@ -85,7 +87,7 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
         grads = arrays.like_state(plan, runs.take(plan, found.grads, running.grads))
         grads = {name: add(total, weight * widen(grads[name])) for name, total in running.grads.items()}
         statistics = jax.tree.map(
-            add, running.statistics, gradients.each_observer(plan, only, "weigh", found.statistics, weight)
+            add, running.statistics, gradients.weigh_statistics(plan, only, found.statistics, weight)
         )
         is_finite = finite_where_changed(found.state_updates, runs.take(plan, leaves, found.state_updates))
         running = varying.like(_Running(threaded, peaks, grads, statistics), running)
@@ -103,7 +105,7 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
     inputs = jnp.arange(plan.config.microbatches), jax.tree.map_with_path(functools.partial(_split, plan), batch)
     if varying.is_tracked():
         first = jax.tree.map(lambda x: x[0], inputs)
-        start = varying.settle(lambda running: microbatch(running, first)[0], start)
+        start = varying.as_loop_carry(lambda running: microbatch(running, first)[0], start)
     end, (weights, is_finite, reported) = jax.lax.scan(microbatch, start, inputs)
 
     total, reported = jnp.sum(weights), reductions.over_microbatches(reported, weights)
@@ -111,7 +113,7 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
         backward,
         grads={name: grad / total for name, grad in end.grads.items()},
         state_updates=runs.take(plan, end.leaves | end.peaks, sorted(written)),
-        statistics=gradients.each_observer(plan, only, "normalize", end.statistics, weights),
+        statistics=gradients.normalize_statistics(plan, only, end.statistics, weights),
         reported=reported,
     )
     return result._replace(always_finite=jnp.all(is_finite), has_weight=total != 0), reported.metrics

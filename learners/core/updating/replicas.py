@@ -115,14 +115,13 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     if averaged:
         raise ConfigError(f"{what}, so `axis_name` would average the gradients of different shards. {fix}")
     given = [leaf for leaf in plan.leaves if leaf.key in grads or leaf.variable.key in grads]
-    measure = _first_measure(plan, {leaf.learner for leaf in given if leaf.learner})
-    if measure:
-        raise ConfigError(f"{what}, so {measure} would measure each shard by itself. {fix}")
+    culprit = _first_not_elementwise(plan, {leaf.learner for leaf in given if leaf.learner})
+    if culprit:
+        raise ConfigError(f"{what}, so {culprit} would measure each shard by itself. {fix}")
     if plan.config.skip.nonfinite:
         warnings.warn(f"{what}, so a NaN skips the step for its own shard alone. {fix}", stacklevel=4)
 
 
-def _first_measure(plan: Plan, learners: set[str]) -> str | None:
-    """Something in the config that is not elementwise."""
-    found = [part.measure() for name in sorted(learners) for part in parts_of(plan, name)]
+def _first_not_elementwise(plan: Plan, learners: set[str]) -> str | None:
+    found = [part.what_is_not_elementwise() for name in sorted(learners) for part in parts_of(plan, name)]
     return next(filter(None, found), None if plan.config.skip.max_norm is None else "`skip.max_norm`")

@@ -25,7 +25,7 @@ class Result(NamedTuple):
     """Whether the state and the leaves are finite, if that was checked."""
 
 
-def runs(options: Learner, clock: jax.Array) -> Condition:
+def is_in_phase(options: Learner, clock: jax.Array) -> Condition:
     """Whether this step of its clock lies in the learner's phase."""
     return all_of(
         options.start_step == 0 or clock >= options.start_step,
@@ -47,7 +47,7 @@ def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fla
     parts = parts_of(plan, name)
     is_offloaded = plan.config.learners[name].offload
     groups = offload.groups(plan.owned[name]) if is_offloaded else max((part.turns() for part in parts), key=len)
-    if len(groups) == 1 or not all(part.divisible() for part in parts):
+    if len(groups) == 1 or not all(part.works_leaf_by_leaf() for part in parts):
         return _update(plan, name, context, state, leaves, grads, check)
 
     def share(keys: list[Key]) -> tuple[SubState, Flat]:

@@ -105,7 +105,7 @@ def _usable(section: object, clock: Clock) -> Condition:
     return all_of(*conditions)
 
 
-def excuses(plan: Plan, name: str, context: Context) -> Condition:
+def may_stand_still(plan: Plan, name: str, context: Context) -> Condition:
     """Whether a learner whose results are not finite may stand still, while the step goes ahead.
 
     Optimizers that estimate their own step size divide 0 by 0 at a rate of 0 or on a gradient of 0. A skip would hold
