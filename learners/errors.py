@@ -5,11 +5,31 @@ from collections.abc import Iterable
 
 
 class ConfigError(ValueError):
-    """A config is invalid, or does not fit the variables it was given."""
+    """A config is invalid, or does not fit the variables it was given.
+
+    Example:
+        >>> import learners
+        >>> try:
+        ...     learners.load_config({"extends": "default", "clip_norm": 1})
+        ... except learners.ConfigError as error:
+        ...     print(error)
+        config: clip_norm: unknown key. Did you mean 'clip_global_norm'?
+    """
 
 
 class CheckpointError(Exception):
-    """A checkpoint cannot be written, or cannot be restored as asked."""
+    """A checkpoint cannot be written, or cannot be restored as asked.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> try:
+        ...     learners.Checkpointer("empty", learner).restore(variables)
+        ... except learners.CheckpointError as error:
+        ...     print(error)
+        There is no checkpoint in .../empty.
+    """
 
 
 def nearest(word: object, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:

@@ -40,15 +40,19 @@ class CompositeLearner:
 
     A learner holds nothing but its config. Its methods are pure, and work under `jit`, `vmap` and `scan`.
 
-    >>> import jax.numpy as jnp
-    >>> learner = CompositeLearner({
-    ...     "rules": [{"match": "frozen", "update": "none"}, {"learner": "rest"}],
-    ...     "learners": {"rest": {"optimizer": {"name": "sgd", "learning_rate": 0.5}}},
-    ... })
-    >>> variables = {"params": {"frozen": jnp.ones(()), "w": jnp.ones(())}}
-    >>> variables, state, metrics = learner.update(variables, learner.init(variables), {"w": jnp.ones(())})
-    >>> float(variables["params"]["w"]), float(variables["params"]["frozen"])
-    (0.5, 1.0)
+    Args:
+        config: anything that `load_config` takes, such as a file, a recipe's name or a dict.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner({
+        ...     "rules": [{"match": "frozen", "update": "none"}, {"learner": "rest"}],
+        ...     "learners": {"rest": {"optimizer": {"name": "sgd", "learning_rate": 0.5}}},
+        ... })
+        >>> variables = {"params": {"frozen": jnp.ones(()), "w": jnp.ones(())}}
+        >>> variables, state, metrics = learner.update(variables, learner.init(variables), {"w": jnp.ones(())})
+        >>> float(variables["params"]["w"]), float(variables["params"]["frozen"])
+        (0.5, 1.0)
     """
 
     def __init__(self, config: ConfigLike) -> None:
@@ -56,6 +60,7 @@ class CompositeLearner:
 
     @property
     def config(self) -> Config:
+        """The validated config."""
         return self._config
 
     def __eq__(self, other: object) -> bool:
@@ -96,7 +101,7 @@ class CompositeLearner:
         after_update: AfterUpdate | None = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
-        """Makes one update from your gradients, and returns the new variables, the new state and the metrics.
+        """Makes one update from your gradients.
 
         Args:
             grads: shaped like `variables["params"]`. Leaves that do not train in this call may be None or absent.
@@ -108,6 +113,9 @@ class CompositeLearner:
             after_update: `after_update(variables, aux)` gets the results of an accepted update, ahead of the averages,
                 and returns state updates. `aux` is the loss's, and so is empty here.
             **extra: for optimizers that take more than gradients, such as `value=loss`.
+
+        Returns:
+            The new variables, the new state, and a dict of metrics.
         """
         view, state = self._open(variables, state)
         plan, names = state.plan, _included(state.plan, only)
@@ -139,10 +147,18 @@ class CompositeLearner:
         after_update: AfterUpdate | None = None,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
-        """Differentiates `loss_fn(variables, batch, key)` by the leaves that train, and makes one update.
+        """Differentiates the loss by the leaves that train, and makes one update.
 
-        `loss_fn` returns a scalar or a `Loss`. Its key differs for each call, microbatch and replica, so the same
-        `key` can serve a whole run. The other arguments and the results are those of `update`.
+        The arguments that are not listed here are those of `update`.
+
+        Args:
+            loss_fn: `loss_fn(variables, batch, key)` returns a scalar or a `Loss`.
+            batch: any pytree. With `microbatches`, the first axis of each array is split.
+            key: a PRNG key. The loss gets a different one for each call, microbatch and replica, so the same `key` can
+                serve a whole run. Without it, the loss gets None.
+
+        Returns:
+            The new variables, the new state, and a dict of metrics that includes `loss`.
         """
         view, state = self._open(variables, state)
         plan, names = state.plan, _included(state.plan, only)
@@ -201,7 +217,10 @@ class CompositeLearner:
             learner: the name of a learner or of an average, or several, or `()`.
             select: a regex, or a selector's keys, for the leaves to reset. State that leaves share, such as Adam's
                 count, starts afresh only with all of them.
-            weights_from: an average, which is first copied into the live weights. It returns `(variables, state)` then.
+            weights_from: an average, which is first copied into the live weights.
+
+        Returns:
+            The new state. With `weights_from`, the new variables and the new state.
         """
         names = [learner] if isinstance(learner, str) else list(learner)
         view, state = resetting.reset(*self._open(variables, state), names, select, weights_from)

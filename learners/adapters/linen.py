@@ -28,6 +28,17 @@ class TrainState(train_state.TrainState):
 
     `tx` is the learner, and `opt_state` its state. Subclasses can add fields as usual. A field that has the name of a
     collection, such as `batch_stats`, is kept equal to it.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+        >>> ts = learners.TrainState.create(apply_fn=None, variables={"params": {"w": jnp.zeros(())}}, learner=learner)
+        >>> def loss_fn(variables, batch, key):
+        ...     return (variables["params"]["w"] - batch) ** 2
+        >>> ts = jax.jit(lambda ts, batch: ts.train_step(loss_fn, batch))(ts, 2.0)
+        >>> float(ts.params["w"]), float(ts.metrics["loss"])
+        (1.0, 4.0)
     """
 
     tx: CompositeLearner = struct.field(pytree_node=False)  # type: ignore[assignment]
@@ -55,7 +66,14 @@ class TrainState(train_state.TrainState):
         shardings: PyTree = None,
         **fields: Any,
     ) -> Self:
-        """`shardings` is passed on to `learner.init`, and `fields` are a subclass's own."""
+        """Makes a TrainState at step 0.
+
+        Args:
+            apply_fn: usually `model.apply`. It is only kept for your own code.
+            variables: all collections, as `model.init` returns them.
+            shardings: is passed on to `learner.init`.
+            **fields: those that a subclass adds.
+        """
         state = learner.init(variables, shardings=shardings)
         made = cls(
             apply_fn=apply_fn,
@@ -69,6 +87,7 @@ class TrainState(train_state.TrainState):
 
     @property
     def learner(self) -> CompositeLearner:
+        """Another name for `tx`."""
         return self.tx
 
     @property
@@ -138,6 +157,7 @@ class TrainState(train_state.TrainState):
         return (stepped, aux) if return_aux else stepped
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
+        """All collections, with the weights to evaluate. See `CompositeLearner.eval_variables`."""
         return self.tx.eval_variables(self.variables, self.opt_state, average=average)
 
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:

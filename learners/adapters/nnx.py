@@ -139,7 +139,23 @@ class _Arrays(nnx.OptState):
 
 
 class Optimizer(nnx.Pytree):
-    """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`."""
+    """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`.
+
+    Args:
+        model: it is not kept. Pass it to each method, which changes it in place.
+        shardings: is passed on to `learner.init`.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> from flax import nnx
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+        >>> model = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> optimizer = learners.Optimizer(model, learner)
+        >>> metrics = optimizer.train_step(model, lambda model, x: model(x).sum(), jnp.ones((1, 1)))
+        >>> float(metrics["loss"]), model.kernel[...].tolist()
+        (1.0, [[0.75]])
+    """
 
     def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
         self.learner = nnx.static(learner)
@@ -152,6 +168,7 @@ class Optimizer(nnx.Pytree):
 
     @property
     def state(self) -> LearnerState:
+        """The learner's state."""
         state: LearnerState = self._state.get_value()
         return state
 

@@ -35,6 +35,16 @@ def reestimate_batch_stats(
         batches: pytrees of arrays, weighted by their numbers of rows.
         learner: leaves the statistics alone that its rules freeze. An `Optimizer` is also synced with the model,
             so for a model from `eval_model` pass `optimizer.learner`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> from flax import linen as nn
+        >>> norm, batch = nn.BatchNorm(use_running_average=False), jnp.array([[1.0], [3.0]])
+        >>> def forward(variables, batch):
+        ...     return norm.apply(variables, batch, mutable=["batch_stats"])[1]
+        >>> variables = learners.reestimate_batch_stats(norm.init(jax.random.key(0), batch), forward, [batch])
+        >>> round(float(variables["batch_stats"]["mean"][0]), 3)
+        2.0
     """
     if not isinstance(variables, nnx.Module):
         return _reestimate(variables, forward, batches, learner)

@@ -37,13 +37,27 @@ _log = logging.getLogger("learners")
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """What `Checkpointer.restore` returns."""
+    """What `Checkpointer.restore` returns.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> with learners.Checkpointer("resumed", learner) as checkpointer:
+        ...     checkpointer.save(variables, learner.init(variables), extra={"epoch": 2})
+        ...     restored = checkpointer.restore(variables)
+        >>> restored.step, restored.extra
+        (0, {'epoch': 2})
+    """
 
     variables: PyTree
+    """In the containers and shardings of `variables_like`."""
     state: LearnerState
+    """The learner's state."""
     extra: Any
     """What was saved as `extra`."""
     report: MigrationReport
+    """What a migration has changed."""
     train_state: TrainState | None = None
     """If a TrainState was given: that one with everything restored."""
     step: int = 0
@@ -77,6 +91,17 @@ class Checkpointer:
             the name, that with the highest.
         frozen: "once" stores frozen weights apart from the steps, and again only if they change.
         timeout: the seconds after which a save counts as failed.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> state = learner.init(variables)
+        >>> with learners.Checkpointer("checkpoints", learner, keep=2) as checkpointer:
+        ...     for step in (10, 20, 30):
+        ...         checkpointer.save(variables, state, step=step)
+        ...     checkpointer.steps
+        [20, 30]
     """
 
     def __init__(
@@ -119,6 +144,7 @@ class Checkpointer:
 
     @property
     def latest_step(self) -> int | None:
+        """The newest complete step, or None if there is none."""
         return max(self.steps, default=None)
 
     @property
@@ -132,6 +158,7 @@ class Checkpointer:
         self._writer.wait()
 
     def close(self) -> None:
+        """Waits for the last save, and lets other processes write to the directory again."""
         self._writer.close()
 
     def save(

@@ -7,7 +7,18 @@ from learners.errors import bullets
 
 @dataclasses.dataclass
 class MigrationReport:
-    """What a restore did with each array, one line for each."""
+    """What a restore did with each array, one line for each.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> with learners.Checkpointer("migrated", learner) as checkpointer:
+        ...     checkpointer.save(variables, learner.init(variables))
+        >>> changed = learners.CompositeLearner({"extends": "default", "learners": {"rest": {"lookahead": True}}})
+        >>> learners.Checkpointer("migrated", changed).restore(variables, migrate=True).report.fresh
+        ["body/bias: slow weights of learner 'rest'"]
+    """
 
     kept: list[str] = dataclasses.field(default_factory=list)
     """The same values, in the same role."""
@@ -16,9 +27,11 @@ class MigrationReport:
     fresh: list[str] = dataclasses.field(default_factory=list)
     """Started afresh."""
     dropped: list[str] = dataclasses.field(default_factory=list)
+    """Stored, but no longer used."""
 
     @property
     def changed(self) -> bool:
+        """Whether anything was moved, started afresh or dropped."""
         return bool(self.moved or self.fresh or self.dropped)
 
     def __str__(self) -> str:

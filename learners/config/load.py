@@ -36,6 +36,11 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
 
     Raises:
         ConfigError: with every mistake found, each named by file and key.
+
+    Example:
+        >>> import learners
+        >>> learners.load_config("default", ["total_steps=1000"]).total_steps
+        1000
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if isinstance(source, Config):

@@ -119,9 +119,14 @@ def register(name: str, factory: Factory | None = None, **declared: Unpack[_Decl
         **declared: an optimizer's traits, such as `elementwise=True` or `roles={"left": "factor"}`.
             One that is left out has its careful value. docs/architecture.md lists them.
 
-    >>> @register("halved_sgd", elementwise=True, stays_finite=True)
-    ... def halved_sgd(learning_rate: float):
-    ...     return optax.sgd(learning_rate / 2)
+    Example:
+        >>> import learners, optax
+        >>> @learners.register("halved_sgd", elementwise=True, stays_finite=True)
+        ... def halved_sgd(learning_rate: float):
+        ...     return optax.sgd(learning_rate / 2)
+        >>> own = {"optimizer": {"name": "halved_sgd", "learning_rate": 0.1}}
+        >>> learners.CompositeLearner({"rules": [{"learner": "own"}], "learners": {"own": own}})
+        CompositeLearner(config: own)
     """
     if not isinstance(name, str):
         raise TypeError("register takes a name first: `register('my_name', factory)` or `@register('my_name')`.")

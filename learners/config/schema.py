@@ -336,7 +336,19 @@ class Metrics(Section):
 
 
 class Config(Section):
-    """A validated config. It is immutable, and equal to any other that means the same."""
+    """A validated config, as `load_config` returns it.
+
+    Its keys are attributes. It is immutable, and equal to any other that means the same.
+
+    Example:
+        >>> import learners
+        >>> config = learners.load_config({"total_steps": 200, "rules": [{"update": "none"}]})
+        >>> config.to_dict()
+        {'total_steps': 200, 'rules': [{'update': 'none'}]}
+        >>> config.save("frozen.yaml")
+        >>> learners.load_config("frozen.yaml") == config
+        True
+    """
 
     vars: Annotated[dict[str, Any], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     """Free values, to be used as ${vars.name}."""

@@ -4,10 +4,12 @@ import enum
 
 
 class SkipReason(enum.IntEnum):
-    """The values of the metric `skip_reason`.
+    """Why a step was skipped: the values of the metric `skip_reason`.
 
-    >>> SkipReason(3).name
-    'RESULT'
+    Example:
+        >>> import learners
+        >>> learners.SkipReason(3).name
+        'RESULT'
     """
 
     NONE = 0

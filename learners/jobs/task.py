@@ -35,6 +35,18 @@ class Task:
         evaluate: `evaluate(variables or model, batch)` gives mean metrics. An NNX model comes in evaluation mode.
         held_out: the batches to evaluate on.
         on_log: `on_log(step, metrics)` gets each line of the journal, on process 0. It is for a tracker.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, numpy as np
+        >>> from flax import nnx
+        >>> task = learners.Task(
+        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
+        ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
+        ...     batch_size=32,
+        ...     batch=lambda step, rows: np.random.default_rng(step).standard_normal((32, 4), np.float32)[rows],
+        ... )
+        >>> task.batch(0, slice(8)).shape
+        (8, 4)
     """
 
     init: Callable[[jax.Array], PyTree]

@@ -74,6 +74,23 @@ class Explanation(Costs, render.Report):
     """What a config does to a model: who owns each leaf, and what its state costs.
 
     It prints as tables and shows as HTML in a notebook. Its fields, or `to_dict`, give exact numbers.
+
+    Attributes:
+        parameters: the number of elements in `params`, of which `trainable_parameters` train.
+        variable_bytes_per_device: what the variables take on one device.
+        state_bytes: what the state takes in all. `state_bytes_per_device` and `offloaded_bytes_per_device` give
+            one device's share, in its own memory and in its host's.
+        rules: for each rule, the leaves that it owns.
+        learners: for each learner its leaves, parameters and bytes. `averages` has the same.
+        warnings: likely mistakes in the config.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> explanation = learner.explain(variables)
+        >>> explanation.parameters, explanation.learners["matrices"].parameters
+        (20, 16)
     """
 
     config: str

@@ -39,6 +39,16 @@ def fit(
         mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over a
             slice's chips, and `data` over the slices.
         slices: how many such slices there are.
+
+    Returns:
+        A `FitReport`. The call needs the `tpu` extra, and `JAX_PLATFORMS=cpu` in the environment.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> layer = jax.eval_shape(lambda: {"kernel": jnp.eye(64), "bias": jnp.zeros(64)})
+        >>> report = learners.fit("default", {"params": {"body": layer}}, tpu="v5e:2x4")
+        >>> report.fits
+        True
     """
     learner, chips = CompositeLearner(config), compiler.devices(tpu, slices)
     default = {"fsdp": len(chips)} if slices == 1 else {"data": slices, "fsdp": len(chips) // slices}

@@ -20,6 +20,18 @@ class FitReport(render.Report):
     """The TPU compiler's figures for one chip of a slice.
 
     It prints as tables and shows as HTML in a notebook. Its fields, or `to_dict`, give exact numbers.
+
+    Attributes:
+        fits: whether `total_bytes` is within a chip's `capacity_bytes`.
+        bytes: one chip's memory, by what takes it.
+        compiled: "train step" for a task, and "update" for variables alone.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> layer = jax.eval_shape(lambda: {"kernel": jnp.eye(64), "bias": jnp.zeros(64)})
+        >>> report = learners.fit("default", {"params": {"body": layer}}, tpu="v5e:2x4")
+        >>> report.chips, report.mesh, report.compiled
+        (8, {'fsdp': 8}, 'update')
     """
 
     config: str

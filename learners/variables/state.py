@@ -26,6 +26,16 @@ class LearnerState(meta.AxisMetadata[Any]):
 
     To Linen the whole state is one box, so `get_partition_spec` and `get_sharding` split each array like its parameter.
     A box around each array would change the paths under which the state is stored.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> state = learner.init(variables)
+        >>> grads = {"body": {"kernel": jnp.eye(4), "bias": jnp.full(4, jnp.nan)}}
+        >>> _, state, _ = learner.update(variables, state, grads)
+        >>> int(state.step), int(state.applied)
+        (1, 0)
     """
 
     step: jax.Array
@@ -33,8 +43,11 @@ class LearnerState(meta.AxisMetadata[Any]):
     applied: jax.Array
     """Accepted updates so far."""
     consecutive_skips: jax.Array
+    """Skipped steps since the last accepted one."""
     learners: dict[str, SubState]
+    """The state of each learner, by its name."""
     averages: dict[str, AverageState]
+    """The state of each average, by its name. `eval_variables` gives its weights."""
     plan: Plan
 
     def replace(self, **changes: Any) -> Self:

@@ -88,6 +88,12 @@ def export_variables(
         dtype: for all floating-point arrays.
         select: a regex or a selector, such as `{"match": ".*/lora_[ab]"}`, for the leaves to write.
         stacks: as in a config. These stacks are written layer by layer.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, safetensors.numpy
+        >>> learners.export_variables("model.safetensors", {"params": {"head": {"kernel": jnp.eye(2)}}})
+        >>> list(safetensors.numpy.load_file("model.safetensors"))
+        ['head.kernel']
     """
     binding = bind(
         frozen_config(stacks), ModelView(variables).variables if isinstance(variables, nnx.Module) else variables

@@ -63,6 +63,16 @@ def load_variables(
         stacks: as in a config. Numbered layers fill a stack without it, if their shapes show along which axis.
         allow_missing: True, or regexes for the leaves that may be missing or have another shape. They stay as given.
         allow_unused: True, or regexes for the stored weights that may be left over. By default, only a Checkpointer's.
+
+    Returns:
+        Variables like `variables_like`, or a new NNX model.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learners.export_variables("old.safetensors", {"params": {"weight": jnp.ones(2)}})
+        >>> like = {"params": {"kernel": jnp.zeros(2)}}
+        >>> learners.load_variables("old.safetensors", like, rename={"weight": "kernel"})["params"]["kernel"].tolist()
+        [1.0, 1.0]
     """
     step, choice = arguments.count("step", step, least=0), Choice(average, slow)
     found = sources.find(directory, step, choice)

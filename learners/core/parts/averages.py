@@ -113,8 +113,10 @@ def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period:
 
     Other steps do no work. Integer leaves and keys are copied, and the result keeps `old`'s dtypes.
 
-    >>> float(periodic_incremental_update(1.0, 0.0, steps=4, update_period=2, step_size=0.25))
-    0.25
+    Example:
+        >>> import learners
+        >>> float(learners.periodic_incremental_update(1.0, 0.0, steps=4, update_period=2, step_size=0.25))
+        0.25
     """
     if isinstance(update_period, int) and update_period < 1:
         raise ValueError(f"update_period must be at least 1, got {update_period}.")
@@ -126,8 +128,10 @@ def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period:
 def delayed_update(new: T, old: T, steps: ArrayLike, start_step: ArrayLike) -> T:
     """`old` while `steps < start_step`, and `new` from then on, in `old`'s dtypes.
 
-    >>> float(delayed_update(1.0, 0.0, steps=3, start_step=10))
-    0.0
+    Example:
+        >>> import learners
+        >>> float(learners.delayed_update(1.0, 0.0, steps=3, start_step=10))
+        0.0
     """
     return _update_when(jnp.asarray(steps) >= start_step, new, old, 1)
 

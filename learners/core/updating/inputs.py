@@ -27,6 +27,18 @@ class Loss:
         aux: arrays of any shape. They come back as `metrics["aux"]`, and go to `after_update`.
         reduce: for the name of a metric or of an entry of `aux`, how it is combined over microbatches and replicas:
             "mean" (by weight, the default), "sum", "max", "min", or "rows" (one for each row of the batch, in order).
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+        >>> def loss_fn(variables, batch, key):
+        ...     errors = (variables["params"]["w"] - batch) ** 2
+        ...     return learners.Loss(errors.mean(), metrics={"worst": errors.max()}, reduce={"worst": "max"})
+        >>> variables = {"params": {"w": jnp.zeros(())}}
+        >>> _, _, metrics = learner.step(loss_fn, variables, learner.init(variables), jnp.array([1.0, 3.0]))
+        >>> float(metrics["loss"]), float(metrics["worst"])
+        (5.0, 9.0)
     """
 
     value: ArrayLike
