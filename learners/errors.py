@@ -23,7 +23,7 @@ class CheckpointError(Exception):
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> try:
         ...     learners.Checkpointer("empty", learner).restore(variables)
         ... except learners.CheckpointError as error:

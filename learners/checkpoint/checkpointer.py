@@ -42,7 +42,7 @@ class Restored:
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> with learners.Checkpointer("resumed", learner) as checkpointer:
         ...     checkpointer.save(variables, learner.init(variables), extra={"epoch": 2})
         ...     restored = checkpointer.restore(variables)
@@ -95,7 +95,7 @@ class Checkpointer:
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> state = learner.init(variables)
         >>> with learners.Checkpointer("checkpoints", learner, keep=2) as checkpointer:
         ...     for step in (10, 20, 30):

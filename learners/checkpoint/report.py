@@ -12,12 +12,12 @@ class MigrationReport:
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> with learners.Checkpointer("migrated", learner) as checkpointer:
         ...     checkpointer.save(variables, learner.init(variables))
         >>> changed = learners.CompositeLearner({"extends": "default", "learners": {"rest": {"lookahead": True}}})
         >>> learners.Checkpointer("migrated", changed).restore(variables, migrate=True).report.fresh
-        ["body/bias: slow weights of learner 'rest'"]
+        ["head/kernel: slow weights of learner 'rest'"]
     """
 
     kept: list[str] = dataclasses.field(default_factory=list)

@@ -20,10 +20,10 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
         except (regex.error, ConfigError):  # a guess may be no regex, or a slow one
             return False
 
+    hint = "Add `optional: true` if that is intended."
     if fits(pattern):
         others = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
-        return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}."
-    hint = "Add `optional: true` if that is intended."
+        return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}. {hint}"
     collection, _, rest = pattern.partition("/")
     wider = (f".*/{pattern}", f"{pattern}/.*", f".*/{pattern}/.*", f".*(?:{pattern}).*")
     candidate = next(filter(fits, (*wider, ".*" + pattern.replace("/", "/(.*/)?"))), None)

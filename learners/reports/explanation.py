@@ -87,7 +87,7 @@ class Explanation(Costs, render.Report):
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> explanation = learner.explain(variables)
         >>> explanation.parameters, explanation.learners["matrices"].parameters
         (20, 16)

@@ -45,8 +45,8 @@ def fit(
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
-        >>> layer = jax.eval_shape(lambda: {"kernel": jnp.eye(64), "bias": jnp.zeros(64)})
-        >>> report = learners.fit("default", {"params": {"body": layer}}, tpu="v5e:2x4")
+        >>> layer = {"kernel": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+        >>> report = learners.fit("default", {"params": {"body": layer, "head": layer}}, tpu="v5e:2x4")
         >>> report.fits
         True
     """

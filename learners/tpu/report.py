@@ -28,8 +28,8 @@ class FitReport(render.Report):
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
-        >>> layer = jax.eval_shape(lambda: {"kernel": jnp.eye(64), "bias": jnp.zeros(64)})
-        >>> report = learners.fit("default", {"params": {"body": layer}}, tpu="v5e:2x4")
+        >>> layer = {"kernel": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+        >>> report = learners.fit("default", {"params": {"body": layer, "head": layer}}, tpu="v5e:2x4")
         >>> report.chips, report.mesh, report.compiled
         (8, {'fsdp': 8}, 'update')
     """

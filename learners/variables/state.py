@@ -30,9 +30,9 @@ class LearnerState(meta.AxisMetadata[Any]):
     Example:
         >>> import jax.numpy as jnp, learners
         >>> learner = learners.CompositeLearner("default")
-        >>> variables = {"params": {"body": {"kernel": jnp.eye(4), "bias": jnp.zeros(4)}}}
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
         >>> state = learner.init(variables)
-        >>> grads = {"body": {"kernel": jnp.eye(4), "bias": jnp.full(4, jnp.nan)}}
+        >>> grads = {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.full((4, 1), jnp.nan)}}
         >>> _, state, _ = learner.update(variables, state, grads)
         >>> int(state.step), int(state.applied)
         (1, 0)
