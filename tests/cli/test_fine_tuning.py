@@ -64,7 +64,7 @@ def test_load_train_kill_resume_and_export(tmp_path):
     publish(tmp_path / "smollm")
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     blocks = re.findall(r"```console\n(learners .*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)
-    train, export = (shlex.split(block.replace("\\\n", "")) for block in blocks)
+    train, export = (shlex.split(block.replace("\\\n", "")) for block in blocks[:2])
 
     def start(words, *more):
         command, pipes = [sys.executable, "-m", *words, *more], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
