@@ -1,12 +1,15 @@
 """`CompositeLearner`: the pure core, offered on variables in whatever container they come."""
 
+import contextlib
 import dataclasses
+import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 import jax
 import optax
+from flax import nnx
 from jax.typing import ArrayLike
 
 from learners.adapters import optax as optax_adapter
@@ -164,7 +167,8 @@ class CompositeLearner:
         plan, names = state.plan, _included(state.plan, only)
 
         def flat_loss(leaves: Flat, batch: PyTree, key: jax.Array | None) -> Loss:
-            loss = as_loss(loss_fn(view.rebuild(leaves), batch, key))
+            with _noting_a_missing_key(key is None and not isinstance(variables, nnx.State)):
+                loss = as_loss(loss_fn(view.rebuild(leaves), batch, key))
             writes = read_state_updates(plan, leaves, loss.state_updates)
             return dataclasses.replace(loss, state_updates=writes)
 
@@ -275,6 +279,17 @@ class CompositeLearner:
         return view, state
 
 
+@contextlib.contextmanager
+def _noting_a_missing_key(is_missing: bool) -> Iterator[None]:
+    """Flax and JAX complain of a key that is None, but cannot know where it should have come from."""
+    try:
+        yield
+    except Exception as error:
+        if is_missing and re.search(r"(?i)\bp?rng", str(error)):
+            error.add_note("The loss function's key is None. Pass `key=` to `step` or `train_step`.")
+        raise
+
+
 def _included(plan: Plan, only: Names | None) -> tuple[str, ...]:
     if only is None:
         return tuple(plan.owned)
@@ -310,6 +325,7 @@ def _given(
     if "value" in extra:
         extra["value"] = replicas.mean(extra["value"], axes)
     written = replicas.agree(plan, read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
+    replicas.warn_of_own_state_updates(plan, written, axis_name)
     if axes:  # frozen layers need no exchange
         flat = replicas.mean(runs.take(plan, flat, (leaf.key for name in only for leaf in plan.owned[name])), axes)
     return UpdateInputs(flat, written, {}, _hyperparameters(plan, inputs, axes, extra), aux={})

@@ -1,6 +1,7 @@
 """A Flax `TrainState` that is driven by a `CompositeLearner`."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, overload
@@ -11,6 +12,7 @@ from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
 
+from learners.adapters import habits
 from learners.adapters.packed import PackedMetrics
 from learners.core import paths
 from learners.core.plan import FP8, PARAMS, PyTree
@@ -21,6 +23,11 @@ from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables import replication
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState, is_newly_placed
+
+_CREATE = (
+    "Call create(apply_fn=..., variables=model.init(...), learner=learners.CompositeLearner(config)). "
+    "Or keep Flax's own TrainState, with tx=learner.as_optax()."
+)
 
 
 class TrainState(train_state.TrainState):
@@ -48,6 +55,9 @@ class TrainState(train_state.TrainState):
     packed_metrics: PackedMetrics
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        for name in inspect.get_annotations(cls).keys() - vars(cls).keys():
+            if isinstance(getattr(cls, name, None), property):
+                raise TypeError(f"A TrainState already has `{name}`. Give the field of {cls.__name__} another name.")
         super().__init_subclass__(**kwargs)
         # Flax gives each subclass a `replace` of its own.
         cls.replace = _replace_with_mirrors  # type: ignore[assignment, method-assign]
@@ -57,6 +67,7 @@ class TrainState(train_state.TrainState):
             replication.check_arrays(self.opt_state.plan, self.opt_state, Variables(self.variables).leaves)
 
     @classmethod
+    @habits.refusing({"params", "tx"}, _CREATE)
     def create(  # type: ignore[override]
         cls,
         *,
@@ -74,7 +85,14 @@ class TrainState(train_state.TrainState):
             shardings: is passed on to `learner.init`.
             **fields: those that a subclass adds.
         """
+        habits.check_learner(learner)
         state = learner.init(variables, shardings=shardings)
+        if jax.tree.leaves(fields.get("batch_stats")) and "batch_stats" not in variables:
+            warnings.warn(
+                "The field `batch_stats` is not among the variables, so a skipped step does not hold it back, and a "
+                "NaN would stay in it. Pass all of the model's collections as `variables`.",
+                stacklevel=3,
+            )
         made = cls(
             apply_fn=apply_fn,
             tx=learner,

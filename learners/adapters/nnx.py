@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.core import spmd
 
-from learners.adapters import tracing
+from learners.adapters import habits, tracing
 from learners.core.paths import names
 from learners.core.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.core.updating.inputs import Loss, as_loss
@@ -18,6 +18,7 @@ from learners.core.updating.metrics import Metrics
 from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError, listing
 from learners.learner import CompositeLearner, LossFunction, Names
+from learners.variables import equinox
 from learners.variables.containers import Variables
 from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState
@@ -157,7 +158,11 @@ class Optimizer(nnx.Pytree):
         (1.0, [[0.75]])
     """
 
+    @habits.refusing({"wrt"}, "The config's rules say what trains: freeze the rest with `update: none`.")
     def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
+        habits.check_learner(learner)
+        if equinox.is_module(model):
+            raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {equinox.FIX}")
         self.learner = nnx.static(learner)
         self._ties = nnx.static(_find_ties(model))
         self._state = _Arrays(learner.init(ModelView(model).variables, shardings=shardings))
@@ -188,6 +193,8 @@ class Optimizer(nnx.Pytree):
         self, model: nnx.Module, grads: PyTree, *, only: Names | None = None, axis_name: AxisName = None, **extra: Any
     ) -> Metrics:
         """Applies gradients from `nnx.grad`. Statistics that its forward pass wrote are kept only if accepted."""
+        if isinstance(model, nnx.State) and isinstance(grads, nnx.Module):
+            raise TypeError("The model comes first: call update(model, grads).")
         view = self.view(model)
         if view.split_state:
             raise ConfigError(
@@ -223,6 +230,8 @@ class Optimizer(nnx.Pytree):
 
         Further keywords go to `learner.step`. `after_update` gets the model's `nnx.State`, and may change it in place.
         """
+        if not callable(loss_fn):
+            raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
         if extra.get("key") is not None:
             warnings.warn("`key` has no effect here: an NNX model draws from its own `nnx.Rngs`.", stacklevel=2)
         view = self.view(model)

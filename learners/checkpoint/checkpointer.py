@@ -268,6 +268,11 @@ class Checkpointer:
         _, migration, _, variables, leaves, state, extra = found.result
         if model:
             model.write(variables)
+        if model and not optimizer:
+            _log.warning(
+                "Restored the model alone. To resume training, call restore(model, optimizer=optimizer). "
+                "`load_variables` reads weights without the state."
+            )
         if optimizer:
             optimizer.set_state(state)
             optimizer.sync(variables_like)

@@ -46,6 +46,8 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     """From `(variables, state)`, a TrainState, or `(model, optimizer)`."""
     fields: Flat = {}
     if isinstance(variables, TrainState):
+        if not isinstance(state, LearnerState | None):
+            raise TypeError(f"A TrainState holds its own state. To number the checkpoint, pass step={state!r:.20}.")
         variables, state, fields = variables.variables, variables.opt_state, fields_of(variables).leaves
     elif isinstance(state, Optimizer):
         variables, state = state.view(variables).variables, state.state

@@ -176,7 +176,8 @@ def _member(key: Key, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
     if shape[: len(batch)] != batch:
         raise CheckpointError(
             f"The checkpoint is batched, as by `vmap`, with the leading axes {list(batch)}, but {label(key)} has the "
-            f"shape {list(shape)}. Give `variables_like` for all members; `jax.eval_shape` of their `init` is enough."
+            f"shape {list(shape)}. Give `variables_like` for all members; `jax.eval_shape` of their `init` is enough. "
+            "After `pmap`, `replicate` them; or `unreplicate` before you save."
         )
     own = own_sharding(value)
     spec = tuple(own.spec)[len(batch) :] if isinstance(own, NamedSharding) else ()

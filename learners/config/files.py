@@ -53,6 +53,10 @@ def find(name: str, beside: Path = Path()) -> Path:
 def read_file(path: Path) -> dict[Any, Any]:
     parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
+    if path.suffix == ".py":
+        raise ConfigError(
+            f"{path}: a config is never imported. Import it yourself, and pass what `get_config()` gives."
+        )
     text = ""
     try:
         text = _text(path)

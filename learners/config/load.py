@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import pydantic
+from omegaconf import OmegaConf
 
 from learners.config import files, mappings, ranges, values
 from learners.config.calls import find_inputs
@@ -59,6 +60,8 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     for _, mapping in sources:
         raw = _merge(raw, mapping)
     sources += [_override(raw, text) for text in overrides]
+    if OmegaConf.is_config(source):
+        _warn_of_unread_variables(sources[len(sources) - len(overrides) :], raw)
     try:
         config = _validate(raw, sources, name)
     except ConfigError as error:
@@ -72,6 +75,17 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
             f"{name}: inputs.{unused}: nothing reads it. Write {{input: {unused}}} where it belongs.", stacklevel=2
         )
     return config
+
+
+def _warn_of_unread_variables(overrides: list[NamedMapping], raw: dict[Any, Any]) -> None:
+    """A reference by way of Hydra's root was resolved before the override."""
+    for name, mapping in overrides:
+        for variable in mapping["vars"] if isinstance(mapping.get("vars"), dict) else ():
+            if not any(f"${{vars.{variable}" in text for text in _texts(raw)):
+                warnings.warn(
+                    f"{name} has no effect, since nothing reads ${{vars.{variable}}}. Give Hydra the override.",
+                    stacklevel=3,
+                )
 
 
 def _validate(raw: dict[Any, Any], sources: list[NamedMapping], name: str) -> Config:

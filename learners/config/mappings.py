@@ -1,6 +1,8 @@
 """Turns a config that a program holds, as dicts or in Hydra's or ml_collections' classes, into plain data."""
 
+import enum
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,12 +62,14 @@ def _scalar(value: Any, name: str, place: Location) -> Any:
         return value.item()
     if isinstance(value, np.dtype | type) and "dtype" in str(place[-1]):
         return np.dtype(value).name
+    if isinstance(value, enum.Enum) and not isinstance(value, int | float):  # as in Hydra's structured configs
+        return value.value if isinstance(value.value, str) else value.name
     if value is None or isinstance(value, str | int | float):
         return value
-    raise ConfigError(
-        f"{name}: {dotted(place)}: a config holds plain data, not a {type(value).__name__}. "
-        "Name an optimizer or a schedule as {name: ...}; add your own with `learners.register`."
-    )
+    fix = "Name an optimizer or a schedule as {name: ...}; add your own with `learners.register`."
+    if str(place[-1]).endswith("mask"):
+        fix = "A mask is a selector, such as {exclude: '.*/(bias|scale)'}."
+    raise ConfigError(f"{name}: {dotted(place)}: a config holds plain data, not a {type(value).__name__}. {fix}")
 
 
 def _children(node: Any, config: Any) -> dict[Any, Any] | list[Any]:
@@ -98,7 +102,14 @@ def _leads_into(config: Any, node: Any, reference: str) -> bool:
         at_root = _resolve(f"${{{match[1]}}}", node)
     except OmegaConfBaseException:
         return True
-    return match[1] in config and at_root is config[match[1]]
+    if match[1] not in config:
+        return False
+    if match[1] == "vars" and at_root is not config["vars"]:
+        warnings.warn(
+            f"{reference} is read from the `vars` at the root of your config, not from the optimizer's. Rename one.",
+            stacklevel=1,
+        )
+    return at_root is config[match[1]]
 
 
 def _resolve(reference: str, node: Any) -> Any:

@@ -21,6 +21,9 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
             return False
 
     hint = "Add `optional: true` if that is intended."
+    collections = sorted({leaf.collection for leaf in leaves})
+    if selector.collection not in (None, *collections):
+        hint = f"The collections: {listing(collections)}. {hint}"
     if fits(pattern):
         others = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
         return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}. {hint}"

@@ -17,6 +17,8 @@ from learners.errors import ConfigError, bullets, listing
 from learners.variables import equinox
 from learners.variables.state import LearnerState
 
+_PLAIN_ARRAYS = "arrays"
+"""The collection of what an `nnx.State` holds outside any variable."""
 Box = nnx.Variable | AxisMetadata
 Value = Any
 """A leaf as users pass it: an array of JAX or NumPy, a Python scalar, or a `ShapeDtypeStruct` that stands for one."""
@@ -29,7 +31,7 @@ def _is_box(node: object) -> bool:
 def collection_of(kind: type) -> str:
     """Linen's name for the collection of an NNX variable type."""
     if not issubclass(kind, nnx.Variable):
-        return "arrays"
+        return _PLAIN_ARRAYS
     for base, name in ((nnx.RngState, RNGS), (nnx.Param, PARAMS)):
         if issubclass(kind, base):
             return name
@@ -95,6 +97,11 @@ class Variables:
 
     def require_params(self) -> None:
         collections = sorted({collection for collection, _ in self.leaves})
+        if collections == [_PLAIN_ARRAYS]:
+            raise ConfigError(
+                "This `nnx.State` holds bare arrays, so nothing tells which are parameters. In place of "
+                "`nnx.Optimizer`, use learners.Optimizer(model, learner); or give it `learner.as_optax()`."
+            )
         if PARAMS not in collections:
             raise ConfigError(
                 f"The variables have no collection 'params', only: {listing(collections) or 'nothing'}. "
@@ -114,8 +121,20 @@ class Variables:
             ]
             raise ConfigError(
                 f"The variables differ from those that the state was made for:{bullets(differences)}\n"
-                "Call `init` again, or restore a checkpoint with `migrate=True`."
+                + _how_to_fit(self._types(), plan.types)
             )
+
+
+def _how_to_fit(given: Mapping[Key, tuple[Shape, np.dtype]], planned: Mapping[Key, tuple[Shape, np.dtype]]) -> str:
+    if given.keys() == planned.keys() and all(len(given[key][0]) > len(planned[key][0]) for key in planned):
+        return (
+            "They have the further axis of `pmap` or `vmap`. Make this call inside that transform, or take one "
+            "member first, as `flax.jax_utils.unreplicate` does."
+        )
+    unknown = {collection for collection, _ in given} - {collection for collection, _ in planned}
+    if unknown:
+        return f"Leave out {listing(sorted(unknown))}, or call `init` with all collections."
+    return "Call `init` again, or restore a checkpoint with `migrate=True`."
 
 
 def type_of(value: Value) -> tuple[Shape, np.dtype]:

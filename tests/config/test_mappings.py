@@ -1,5 +1,8 @@
 """Configs as Hydra and ml_collections hand them to a program."""
 
+import dataclasses
+import enum
+
 import hydra
 import jax.numpy as jnp
 import ml_collections
@@ -66,7 +69,25 @@ def test_references_lead_into_the_config_and_out_of_it(written, expected, monkey
 
 def test_the_programs_own_vars_come_first():
     cfg = OmegaConf.create({"vars": {"lr": 0.5}, "opt": sgd("${vars.lr}", vars={"lr": 0.25})})
-    assert rate_of(cfg.opt) == 0.5
+    with pytest.warns(UserWarning, match="root of your config"):
+        assert rate_of(cfg.opt) == 0.5
+
+
+def test_an_override_that_comes_too_late_is_warned_of():
+    cfg = OmegaConf.create({"opt": sgd("${opt.vars.lr}", vars={"lr": 0.5})})
+    with pytest.warns(UserWarning, match="'vars.lr=1' has no effect"):
+        assert rate_of(cfg.opt, ["vars.lr=1"]) == 0.5
+
+
+def test_a_structured_config():
+    @dataclasses.dataclass
+    class Rule:
+        update: enum.Enum("Update", "all none")
+        match: str = ".*"
+
+    rule = OmegaConf.structured(Rule)
+    rule["update"] = "none"
+    assert learners.load_config({"rules": [rule]}) == learners.load_config({"rules": [{"update": "none"}]})
 
 
 def test_an_override_reaches_a_reference():

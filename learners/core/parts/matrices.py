@@ -1,6 +1,7 @@
 """How a leaf looks to an optimizer that wants matrices."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,6 +14,12 @@ from learners.errors import ConfigError
 from learners.optimizers.views import MatrixView, Split
 
 VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
+_ATTENTION = re.compile(r"(.*/)?(query|key|value|out)/kernel")
+_ATTENTION_FIX = (
+    "For Flax's attention, add `muon_weight_dimension_numbers: [{match: '.*(query|key|value)/kernel', reduction_axis: "
+    "0, output_axis: [1, 2]}, {match: '.*out/kernel', reduction_axis: [0, 1], output_axis: 2}]`. If the leaf is a "
+    "stack of layers, name it in `stacks` or with `stack_axis` instead."
+)
 TURN_BYTES = 128 * 2**20
 
 
@@ -82,6 +89,8 @@ def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, 
         named_twice = leaf.position is not None and ndim == 2 and given in (leaf.axis, leaf.axis - 3)
         stacked = () if given is None or named_twice else normal(given)
         rest = tuple(axis for axis in range(ndim) if axis not in stacked)
+        if len(rest) == 3 and _ATTENTION.fullmatch(layer.path):
+            raise refuse(_ATTENTION_FIX)
         if len(rest) != 2:
             raise refuse(
                 "Name its axes with `stacks` or `stack_axis`, or with `muon_weight_dimension_numbers: "

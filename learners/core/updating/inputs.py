@@ -61,9 +61,12 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
     if isinstance(result, tuple | list | dict) or result is None:
         raise ConfigError(
             f"A loss function returns a scalar or a `learners.Loss`, not a {type(result).__name__}. "
-            "Pass anything else as Loss(value, state_updates=..., metrics=...)."
+            "Pass anything else by name: Loss(value, state_updates=mutated, metrics={'accuracy': scalar}, "
+            "aux={'logits': array})."
         )
     loss = result if isinstance(result, Loss) else Loss(result)
+    if isinstance(loss.weight, Mapping):
+        raise ConfigError("A Loss's second field is its `weight`. Name the others: Loss(value, state_updates=...).")
     if "loss" in loss.metrics:
         raise ConfigError("The learner already reports loss. Rename your own metric.")
     for name, value in {"value": loss.value, "weight": loss.weight, **loss.metrics}.items():

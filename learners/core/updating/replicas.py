@@ -45,6 +45,19 @@ def warn_if_unnamed(axis_name: AxisName) -> None:
         )
 
 
+def warn_of_own_state_updates(plan: Plan, state_updates: Flat, axis_name: AxisName) -> None:
+    """For `update`, whose caller may have averaged the gradients, but seldom the batch statistics."""
+    sizes, checked = jax.sharding.get_abstract_mesh().shape, [x for key, x in state_updates.items() if key[0] != RNGS]
+    axes = varying.axes_of(checked) if varying.is_tracked() else varying.manual_axes()
+    if axis_name is None and checked and plan.config.skip.nonfinite and any(sizes[axis] > 1 for axis in axes):
+        warnings.warn(
+            "The replicas may each have state updates of their own. One whose statistics are not finite would skip the "
+            f"step alone, and their weights would drift apart. Pass `axis_name` (here: {listing(sorted(axes))}), or "
+            "`axis_name=()` if they already agree or are meant to be independent.",
+            stacklevel=4,
+        )
+
+
 def own_key(key: jax.Array, axes: Axes) -> jax.Array:
     """So that replicas do not all draw the same noise for their rows."""
     return jax.random.fold_in(key, lax.axis_index(axes)) if axes else key
