@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
-from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 import learners
+from scripts.curves import draw
 
 STEPS, CHUNK, BATCH, SEEDS = {"SGD": 3000, "Adam": 3000, "K-FAC": 1000}, 25, 256, range(3)
 IMAGES = jnp.asarray(load_digits().data / 16, jnp.float32)
@@ -80,24 +80,16 @@ def main(picture=None):
         + "|---" * 6
         + "|"
     )
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    drawn = {}
     for name, (label, curves, seconds) in best.items():
         steps = CHUNK * np.arange(1, curves.shape[1] + 1)
         reached = [steps[np.argmax(curve <= goal)] if (curve <= goal).any() else np.inf for curve in curves]
         each = ", ".join(f"{count:.0f}" if count < np.inf else "never" for count in reached)
         final, until = curves[:, -1].mean(), np.median(reached) * seconds
         print(f"| {name} | {label} | {final:.4f} | {each} | {1e3 * seconds:.2f} | {until:.1f} |")
-        for axes, x in ((by_step, steps), (by_time, steps * seconds)):
-            axes.plot(x, curves.mean(0), label=name)
-            axes.fill_between(x, curves.min(0), curves.max(0), alpha=0.2)
-    for axes, unit in ((by_step, "steps"), (by_time, "seconds")):
-        axes.axhline(goal, color="gray", linestyle=":", label="SGD's final loss")
-        axes.set(xlabel=unit, yscale="log")
-    by_step.set_ylabel("loss on all images")
-    by_step.legend()
+        drawn[name] = steps, curves.T, seconds
     if picture:
-        figure.savefig(picture, dpi=100)
+        draw(picture, drawn, goal, "SGD's final loss", ylabel="loss on all images", yscale="log")
 
 
 if __name__ == "__main__":

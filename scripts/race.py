@@ -18,11 +18,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin while the
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
 import learners
 from learners.cli.tasks import text
 from learners.jobs.job import Job
+from scripts.curves import draw
 
 SEEDS, STEPS = range(3), 800
 """AdamW's loss after so many steps is the goal."""
@@ -140,8 +140,7 @@ def main(picture=None):
     print(
         "\n| | Rate | Mean loss (steps) | Steps to the goal | ms a step | Seconds to it | State |\n" + "|---" * 7 + "|"
     )
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    drawn = {}
     for name, own in losses.items():
         steps, (seconds, size) = np.array(ENTRANTS[name].lengths), cost[name]
         # Between the two lengths around the goal, or NaN if it lies outside them all.
@@ -151,16 +150,10 @@ def main(picture=None):
             f"| {name} | {rates[name]:g} | {means} | {needed:.0f} ({needed / STEPS:.0%}) | {1e3 * seconds:.1f} | "
             f"{needed * seconds:.1f} | {size / 1e6:.1f} MB |"
         )
-        for axes, x in ((by_step, steps), (by_time, steps * seconds)):
-            axes.plot(x, own.mean(1), marker="o", label=name)
-            axes.fill_between(x, own.min(1), own.max(1), alpha=0.2)
-    for axes, unit in ((by_step, "steps"), (by_time, "seconds")):
-        axes.axhline(goal, color="gray", linestyle=":", label="AdamW's final loss")
-        axes.set_xlabel(f"{unit} of the whole run")
-    by_step.set_ylabel("held-out loss at its end")
-    by_step.legend()
+        drawn[name] = steps, own, seconds
     if picture:
-        figure.savefig(picture, dpi=100)
+        labels = {"xlabel": "{} of the whole run", "ylabel": "held-out loss at its end"}
+        draw(picture, drawn, goal, "AdamW's final loss", marker="o", **labels)
 
 
 if __name__ == "__main__":

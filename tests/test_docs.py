@@ -36,7 +36,7 @@ def assert_prints(printed, shown):
 
 
 def with_examples(page):
-    is_quick = page.parent.name != "how-to"
+    is_quick = page.name in ("README.md", "getting-started.md", "config.md")
     return pytest.param(page, id=name_of(page), marks=[] if is_quick else [pytest.mark.slow])
 
 

@@ -76,7 +76,9 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 
 def _broken(path: Path, text: str, problem: str) -> ConfigError:
-    """A parser takes an odd space for a letter, and may fail lines later. So any outside a comment is named first."""
+    """Names first what pasting has left in the text. A parser takes an odd space for a letter, and fails later."""
+    if text.lstrip().startswith("```"):
+        return ConfigError(f"{path}: it starts with a Markdown fence. Remove the lines with ```.")
     for number, line in enumerate(text.split("\n"), start=1):
         if ODD_SPACE.search(line.partition("#")[0]):
             return ConfigError(f"{path}: line {number}: {HOLDS_ODD_SPACE}\n{path}: {problem}")

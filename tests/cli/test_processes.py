@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import load_file
 
 from scripts.kill_and_resume import ROOT, check, finish, start
 from tests.cli.test_resuming import lines
@@ -129,3 +130,29 @@ def test_a_program_that_forgets_to_close_still_gets_its_checkpoint(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+WEIGHTS_ON_TWO_HOSTS = """
+from jax.sharding import PartitionSpec as P
+from tests.helpers import mesh_of, put
+
+whole = {"params": {"a": np.arange(8.0, dtype="f4").reshape(4, 2), "b": np.arange(6.0, dtype="f4")}}
+split = put(whole, mesh_of(x=2), P("x"))
+learners.export_variables(f"{sys.argv[1]}/model.safetensors", split, max_shard_bytes=32)
+loaded = learners.load_variables(sys.argv[1], split)["params"]
+print("RESULT", loaded["b"].addressable_data(0).tolist())
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_export_together_and_each_loads_its_shard(tmp_path):
+    address = free_address()
+    hosts = [start_python(WEIGHTS_ON_TWO_HOSTS, tmp_path, address, index, before=JOIN) for index in "01"]
+    try:
+        outputs = [host.communicate(timeout=120) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    results = [re.findall("RESULT (.*)", out) for out, _ in outputs]
+    assert results == [["[0.0, 1.0, 2.0]"], ["[3.0, 4.0, 5.0]"]], outputs
+    assert load_file(tmp_path / "model-00001-of-00002.safetensors")["a"].tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]

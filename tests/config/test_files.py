@@ -103,6 +103,7 @@ ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}
         ("a.json", "{'rules': []}", "line 1: .*double quotes"),
         ("a.json", '{\n\xa0"rules": []}', "line 2: .*non-breaking space"),
         ("a.toml", TOML.replace("name = ", "name\xa0= "), "line 4: .*non-breaking space"),
+        ("a.yaml", f"```yaml\n{CLEAN}```", "Markdown fence"),
         ("a.yaml", "a: &a [*a]", "aliases expand"),
         ("a.json", "[" * 100_000, "50 levels"),
         ("a.toml", "a = 1\na = 2\n", "line 2"),

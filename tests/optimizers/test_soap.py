@@ -278,3 +278,21 @@ def test_a_program_keeps_the_optimizer_that_it_has_registered_under_this_name(na
     tree = random_tree(vector=(3,))
     found, _ = run(single({"name": name, "learning_rate": 0.1}), {"params": tree}, 2)
     assert_close(found["params"], run_optax(optax.sgd(0.1, 0.5), tree, 2)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["soap", "normuon"])
+def test_members_under_vmap_and_replicas_under_pmap_equal_one_run(name):
+    learner = single(SOAP if name == "soap" else {"name": name, "learning_rate": 0.05})
+    variables = {"params": random_tree(w=(4, 4))}
+    grads = jax.random.normal(jax.random.key(1), (2, 4, 4, 4))  # members, steps, and a square gradient of full rank
+
+    def train(grads, **keywords):
+        def step(carry, grad):
+            return learner.update(*carry, {"w": grad}, **keywords)[:2], None
+
+        return jax.lax.scan(step, (variables, learner.init(variables)), grads)[0][0]["params"]["w"]
+
+    assert_close(jax.vmap(train)(grads), jnp.stack([train(own) for own in grads]), 1e-3)
+    replicas = jax.pmap(lambda own: train(own, axis_name="x"), "x")(grads)
+    assert_close(replicas, jnp.stack([train(grads.mean(0))] * 2), 1e-3)

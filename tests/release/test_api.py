@@ -21,6 +21,7 @@ from learners.config import files, registry
 from learners.config.json_schema import json_schema
 
 RECORDS = Path(__file__).parents[1] / "data" / "api"
+RESULTS = ("Explanation", "FitReport", "MigrationReport", "Restored")  # programs read these, and never make one
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -55,7 +56,7 @@ def exports():
         if not inspect.isclass(value):
             yield from signature(name, value) if callable(value) else ()
             continue
-        if not issubclass(value, Exception | learners.Config | int):
+        if name not in RESULTS and not issubclass(value, Exception | learners.Config | int):
             yield from signature(name, value.__init__)
         yield from members(name, value)
         for base in value.__mro__[1:]:

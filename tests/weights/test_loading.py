@@ -244,6 +244,12 @@ def test_plain_orbax(layout, tmp_path, command):
     assert json.loads(command("explain lookahead --checkpoint run --json"))["parameters"] == 36
 
 
+def test_plain_orbax_on_a_disk_or_in_a_bucket(place):
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(f"{place.root}/7", TREE)
+    assert_identical(learners.load_variables(place.root, abstract(TREE, mesh_of(x=4), P("x"))), TREE)
+
+
 def test_plain_orbax_steps_and_damage(tmp_path):
     with ocp.CheckpointManager(tmp_path) as manager:
         for step in (2, 10):
