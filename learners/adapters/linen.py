@@ -55,8 +55,9 @@ class TrainState(train_state.TrainState):
     packed_metrics: PackedMetrics
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        for name in inspect.get_annotations(cls).keys() - vars(cls).keys():
-            if isinstance(getattr(cls, name, None), property):
+        for name, annotation in inspect.get_annotations(cls).items():
+            is_field = name not in vars(cls) and "ClassVar" not in str(annotation)
+            if is_field and isinstance(getattr(cls, name, None), property):
                 raise TypeError(f"A TrainState already has `{name}`. Give the field of {cls.__name__} another name.")
         super().__init_subclass__(**kwargs)
         # Flax gives each subclass a `replace` of its own.

@@ -23,6 +23,10 @@ def has_operator(text: str) -> bool:
     return _SPACED_OPERATOR.search(text) is not None
 
 
+def count_operators(text: str) -> int:
+    return len(_SPACED_OPERATOR.findall(text))
+
+
 def is_sum(text: str) -> bool:
     """Whether it consists of numbers, operators and the units of durations alone."""
     return has_operator(text) and _CHARACTERS.fullmatch(_UNIT.sub("", text)) is not None

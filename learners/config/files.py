@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from learners.errors import ConfigError, suggest
 
@@ -25,7 +23,6 @@ _PACKAGE = Path(__file__).parent.parent
 # The wheel holds the recipes inside the package; a checkout holds them beside it.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _ENCODINGS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
-_TOO_MANY = f"it holds, or its aliases expand to, too many values; the limit is {MAX_NODES:,}."
 _QUOTE_HINT = "Put regexes in single quotes, where a backslash is just a backslash."
 _YAML_HINTS = {
     "unknown escape": _QUOTE_HINT,
@@ -128,30 +125,42 @@ def _describe_json(error: json.JSONDecodeError) -> str:
     return str(error)
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-4` as a number, and a date as text. OmegaConf's own refuses chained merges before release 2.4."""
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Of several `<<` in one mapping, PyYAML keeps only the last. Here they become one, in which later ones win."""
+        merges = [pair for pair in node.value if pair[0].tag == "tag:yaml.org,2002:merge"]
+        if len(merges) > 1:
+            bases: list[yaml.Node] = []
+            for _, base in reversed(merges):
+                bases += base.value if isinstance(base, yaml.SequenceNode) else [base]
+            joined = merges[0][0], yaml.SequenceNode("tag:yaml.org,2002:seq", bases)
+            node.value = [joined, *(pair for pair in node.value if pair not in merges)]
+        super().flatten_mapping(node)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def parse_yaml(text: str) -> Any:
     try:
-        if not _screen(text):
-            return yaml.safe_load(text)  # a lone scalar, which OmegaConf would take for a key
-        _screen_aliases(yaml.compose(text, Loader=yaml.SafeLoader))
-        return OmegaConf.to_container(OmegaConf.create(text))
+        _screen(text)
+        _screen_aliases(yaml.compose(text, Loader=_Loader))
+        return yaml.load(text, Loader=_Loader)
     except yaml.MarkedYAMLError as error:
         raise ValueError(_describe(error, text)) from None
-    except OmegaConfBaseException as error:
-        raise ValueError(describe_omegaconf(error)) from None
     except yaml.YAMLError as error:
         raise ValueError(f"not text that YAML can hold: {' '.join(str(error).split())}.") from None
 
 
-def describe_omegaconf(error: OmegaConfBaseException) -> str:
-    message = str(error).splitlines()[0].rstrip(".")
-    return f"{error.full_key}: {message}." if error.full_key else f"{message}."
-
-
-def _screen(text: str) -> bool:
-    """Refuses what YAML would accept but misread, or take long over. Returns whether there is a collection."""
+def _screen(text: str) -> None:
+    """Refuses what YAML would accept but misread, or take long over."""
     keys: list[set[str] | None] = []  # for each open collection: a mapping's keys so far, or None for a list
     counts: list[int] = []
-    found = False
     for index, event in enumerate(yaml.parse(text, Loader=yaml.SafeLoader)):
         where = f"line {event.start_mark.line + 1}" if event.start_mark else "line 1"
         if index > 2 * MAX_NODES:
@@ -164,18 +173,16 @@ def _screen(text: str) -> bool:
         if isinstance(event, yaml.NodeEvent) and counts:
             counts[-1] += 1
         if isinstance(event, yaml.CollectionStartEvent):
-            found = True
             keys.append(set() if isinstance(event, yaml.MappingStartEvent) else None)
             counts.append(0)
             if len(keys) > MAX_DEPTH:
                 raise ValueError(f"{where}: {TOO_DEEP}")
         elif isinstance(event, yaml.CollectionEndEvent):
             del keys[-1], counts[-1]
-    return found
 
 
 def _screen_aliases(root: yaml.Node | None) -> None:
-    """Counts the values with each alias written out. OmegaConf has a limit of its own only from 2.4 on."""
+    """Counts the values with each alias written out."""
     waiting, count = [root], 1
     while waiting:
         node = waiting.pop()
@@ -185,7 +192,7 @@ def _screen_aliases(root: yaml.Node | None) -> None:
             waiting += children
             count += len(children)
         if count > MAX_NODES:
-            raise ValueError(_TOO_MANY)
+            raise ValueError(f"it holds, or its aliases expand to, too many values; the limit is {MAX_NODES:,}.")
 
 
 def _screen_scalar(event: yaml.ScalarEvent, where: str, siblings: set[str] | None) -> None:
@@ -207,8 +214,6 @@ def _screen_scalar(event: yaml.ScalarEvent, where: str, siblings: set[str] | Non
 def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    if "expansion" in problem or "expand" in problem:
-        return _TOO_MANY
     source = "".join(text.split("\n")[line : line + 1])
     if "\t" in source:
         return f"line {line + 1}: YAML does not allow a tab here. Use spaces."

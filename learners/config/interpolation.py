@@ -22,11 +22,16 @@ def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
         if bracketed != raw:
             resolved = _with_sums(resolved, _resolve(bracketed))
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
+        raise ConfigError(f"{name}: {describe(error)}") from None
     except RecursionError:
         raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
     assert isinstance(resolved, dict)
     return resolved
+
+
+def describe(error: OmegaConfBaseException) -> str:
+    message = str(error).splitlines()[0].rstrip(".")
+    return f"{error.full_key}: {message}." if error.full_key else f"{message}."
 
 
 def escaped(plain: Any) -> Any:

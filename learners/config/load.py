@@ -1,6 +1,7 @@
 """From a file or a mapping to a `Config`: extends, overrides, interpolation, validation."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -59,9 +60,10 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     raw: dict[Any, Any] = {}
     for _, mapping in sources:
         raw = _merge(raw, mapping)
-    sources += [_override(raw, text) for text in overrides]
+    changes = [_override(raw, text) for text in overrides]
+    sources += changes
     if OmegaConf.is_config(source):
-        _warn_of_unread_variables(sources[len(sources) - len(overrides) :], raw)
+        _warn_of_late_overrides(source, raw, changes)
     try:
         config = _validate(raw, sources, name)
     except ConfigError as error:
@@ -77,15 +79,15 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     return config
 
 
-def _warn_of_unread_variables(overrides: list[NamedMapping], raw: dict[Any, Any]) -> None:
-    """A reference by way of Hydra's root was resolved before the override."""
+def _warn_of_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[NamedMapping]) -> None:
+    """OmegaConf has resolved some references before the overrides came. Those are no longer in `raw`."""
+    before, after = ("\n".join(_texts(data)) for data in (OmegaConf.to_container(source, resolve=False), raw))
     for name, mapping in overrides:
         for variable in mapping["vars"] if isinstance(mapping.get("vars"), dict) else ():
-            if not any(f"${{vars.{variable}" in text for text in _texts(raw)):
-                warnings.warn(
-                    f"{name} has no effect, since nothing reads ${{vars.{variable}}}. Give Hydra the override.",
-                    stacklevel=3,
-                )
+            use = re.compile(rf"\bvars\.{re.escape(str(variable))}(?![\w-])")
+            if len(use.findall(before)) > len(use.findall(after)):
+                message = f"{name} does not reach the references that Hydra resolves. Give Hydra the override."
+                warnings.warn(message, stacklevel=3)
 
 
 def _validate(raw: dict[Any, Any], sources: list[NamedMapping], name: str) -> Config:

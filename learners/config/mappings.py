@@ -2,22 +2,16 @@
 
 import enum
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-import regex
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf
 
-from learners.config import arithmetic, files, interpolation
+from learners.config import files, references
 from learners.config.values import Location, dotted
 from learners.errors import ConfigError
-
-_REFERENCE = regex.compile(r"(?<!\\)\$(\{(?:[^{}]++|(?1))*\})")  # with any others inside it
-_FIRST_KEY = regex.compile(r"\$\{\s*([\w-]+)(?:\.[\w-]+|\[\d+\])*\s*\}")
 
 
 def is_mapping(value: object) -> bool:
@@ -31,10 +25,7 @@ def plain(config: Any, name: str) -> dict[Any, Any]:
         if len(place) > files.MAX_DEPTH:
             raise ConfigError(f"{name}: {files.TOO_DEEP}")
         if OmegaConf.is_config(value):
-            try:
-                value = _children(value, config)
-            except OmegaConfBaseException as error:
-                raise ConfigError(f"{name}: {files.describe_omegaconf(error)}") from None
+            value = references.children(value, config, name, place)
         if _is_from_ml_collections(value, "FieldReference"):
             return convert(value.get(), place)
         if is_mapping(value):
@@ -70,62 +61,3 @@ def _scalar(value: Any, name: str, place: Location) -> Any:
     if str(place[-1]).endswith("mask"):
         fix = "A mask is a selector, such as {exclude: '.*/(bias|scale)'}."
     raise ConfigError(f"{name}: {dotted(place)}: a config holds plain data, not a {type(value).__name__}. {fix}")
-
-
-def _children(node: Any, config: Any) -> dict[Any, Any] | list[Any]:
-    """One level of an OmegaConf node. References to the program's other settings are resolved.
-
-    References within the config stay, so that overrides reach them and a file can move into Hydra unchanged.
-    """
-
-    def child(key: Any, written: Any) -> Any:
-        references = [match[0] for match in _REFERENCE.finditer(written)] if isinstance(written, str) else []
-        outside = [reference for reference in references if not _leads_into(config, node, reference)]
-        if references and not outside:
-            return written
-        if outside and outside != [written]:
-            return _with_values(written, {reference: _resolve(reference, node) for reference in outside})
-        return written if isinstance(written, str) and not references else node[key]
-
-    unresolved: Any = OmegaConf.to_container(node, resolve=False)
-    if isinstance(node, DictConfig):
-        return {key: child(key, written) for key, written in unresolved.items()}
-    return [child(index, written) for index, written in enumerate(unresolved)]
-
-
-def _leads_into(config: Any, node: Any, reference: str) -> bool:
-    """Whether it starts at a key of the config, for which the program's root has nothing else."""
-    match = _FIRST_KEY.fullmatch(reference)
-    if match is None or (match[1] != "vars" and match[1] not in config):
-        return False
-    try:
-        at_root = _resolve(f"${{{match[1]}}}", node)
-    except OmegaConfBaseException:
-        return True
-    if match[1] not in config:
-        return False
-    if match[1] == "vars" and at_root is not config["vars"]:
-        warnings.warn(
-            f"{reference} is read from the `vars` at the root of your config, not from the optimizer's. Rename one.",
-            stacklevel=1,
-        )
-    return at_root is config[match[1]]
-
-
-def _resolve(reference: str, node: Any) -> Any:
-    """Its value for a child of this node."""
-    # It is evaluated one level further down, so a relative reference has to climb one more.
-    return OmegaConf.create({"value": reference.replace("${.", "${..")}, parent=node).value
-
-
-def _with_values(text: str, values: Mapping[str, Any]) -> str:
-    """A value in a formula gets parentheses, since it may be a formula itself, or a negative number."""
-    is_formula = arithmetic.is_sum(_REFERENCE.sub("1", text))
-
-    def replace(match: regex.Match[str]) -> str:
-        if match[0] not in values:
-            return match[0]
-        value = interpolation.escaped(str(values[match[0]]))
-        return f"({value})" if is_formula else str(value)
-
-    return _REFERENCE.sub(replace, text)

@@ -57,6 +57,15 @@ def test_the_same_config_however_it_is_written(load, content):
     assert load(content) == learners.load_config(PLAIN)
 
 
+def test_merge_keys_may_repeat_and_chain(load):
+    merged = (
+        "{a: &a {p: 1e-1}, b: &b {q: 2026-01-02}, both: {<<: *a, <<: *b}, c: [&c {<<: *a, p: 2}], d: {<<: *c, r: 3}}"
+    )
+    found = load(f"vars: {merged}\n{CLEAN}").vars
+    assert (found["both"], found["d"]) == ({"p": 0.1, "q": "2026-01-02"}, {"p": 2, "r": 3})
+    assert load(f"vars: {{<<: {{p: 1}}, <<: [{{p: 2}}, {{p: 3}}]}}\n{CLEAN}").vars == {"p": 2}
+
+
 def test_json_and_toml(load):
     assert (
         load(json.dumps({"$schema": "s.json", **PLAIN}, indent="\t"), "a.json") == load(TOML, "a.toml") == load(CLEAN)

@@ -51,17 +51,17 @@ def test_hydra_instantiates_a_learner():
         ("${....vars.own}", 0.25),
         ("2 * ${....vars.own}", 0.5),
         ("${vars.own} * ${lr}", 0.125),
-        ("1 / ${ratio}", 0.25),
         ("1 / ${vars.ratio}", 0.5),
-        ("${minus} ** 2", 4),
+        ("2 + ${minus} * ${minus}", 6),
+        ("2 * ${oc.select:....vars.own,9}", 0.5),
         ("${oc.select:absent,${lr}}", 0.5),
         ("2 * ${oc.env:LEARNERS_TEST_RATE}", 0.2),
     ],
 )
 def test_references_lead_into_the_config_and_out_of_it(written, expected, monkeypatch):
     monkeypatch.setenv("LEARNERS_TEST_RATE", "0.1")
-    own = {"own": 0.25, "ratio": "${ratio} / 2"}
-    cfg = OmegaConf.create({"lr": 0.5, "ratio": "8 / 2", "minus": -2, "opt": sgd(written, vars=own)})
+    own = {"own": 0.25, "ratio": "${four} / 2"}
+    cfg = OmegaConf.create({"lr": 0.5, "four": 4, "minus": -2, "opt": sgd(written, vars=own)})
     OmegaConf.set_struct(cfg, True)
     OmegaConf.set_readonly(cfg, True)
     assert rate_of(cfg.opt) == expected
@@ -75,8 +75,29 @@ def test_the_programs_own_vars_come_first():
 
 def test_an_override_that_comes_too_late_is_warned_of():
     cfg = OmegaConf.create({"opt": sgd("${opt.vars.lr}", vars={"lr": 0.5})})
-    with pytest.warns(UserWarning, match="'vars.lr=1' has no effect"):
+    with pytest.warns(UserWarning, match="'vars.lr=1' does not reach"):
         assert rate_of(cfg.opt, ["vars.lr=1"]) == 0.5
+
+
+def test_an_override_that_reaches_only_some_references_is_warned_of():
+    cfg = OmegaConf.create(sgd("${oc.select:absent,${vars.lr}}", vars={"lr": 0.5, "same": "${vars.lr}"}))
+    with pytest.warns(UserWarning, match="does not reach"):
+        learners.load_config(cfg, ["vars.lr=1"])
+
+
+def test_keys_that_forward_the_programs_own():
+    own = sgd("${vars.lr}", total_steps="${total_steps}", vars="${vars}", extends="${vars.base}")
+    cfg = OmegaConf.create({"total_steps": 9, "vars": {"lr": 0.5, "base": None}, "opt": own})
+    assert (learners.load_config(cfg.opt).total_steps, rate_of(cfg.opt)) == (9, 0.5)
+    assert rate_of(OmegaConf.create({"vars": {"seed": 1}, "opt": sgd("${vars.lr}", vars={"lr": 0.5})}).opt) == 0.5
+    assert learners.load_config(OmegaConf.create({"vars": {"base": "default"}, "extends": "${vars.base}"})).rules
+
+
+@pytest.mark.parametrize("written", ["1 / ${ratio}", "${inverse}", "${minus} ** 2"])
+def test_a_formula_that_hydra_would_splice_without_parentheses_is_refused(written):
+    cfg = OmegaConf.create({"ratio": "8 / 2", "inverse": "1 / ${ratio}", "minus": -2, "opt": sgd(written)})
+    with pytest.raises(learners.ConfigError, match="learning_rate: .*parentheses"):
+        learners.load_config(cfg.opt)
 
 
 def test_a_structured_config():
@@ -86,7 +107,7 @@ def test_a_structured_config():
         match: str = ".*"
 
     rule = OmegaConf.structured(Rule)
-    rule["update"] = "none"
+    OmegaConf.update(rule, "update", "none")
     assert learners.load_config({"rules": [rule]}) == learners.load_config({"rules": [{"update": "none"}]})
 
 
