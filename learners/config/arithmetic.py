@@ -1,4 +1,4 @@
-"""Sums such as `0.01 / (512 / 256)`, worked out from their syntax tree. Nothing is executed."""
+"""Formulas such as `0.01 / (512 / 256)`, worked out from their syntax tree. Nothing is executed."""
 
 import ast
 import math
@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable
 
-# With spaces, so that a path or a regex such as `blocks/0` or `[0-7]` is never taken for a sum.
+# With spaces, so that a path or a regex such as `blocks/0` or `[0-7]` is never taken for a formula.
 _SPACED_OPERATOR = re.compile(r" (\*\*|[-+*/]) ")
 _CHARACTERS = re.compile(r"[-+*/()\d.eE_ ]+")
 _UNIT = re.compile(r"(?<=[\d)]) ?(%|epochs?|steps?)", re.IGNORECASE)
@@ -27,7 +27,7 @@ def count_operators(text: str) -> int:
     return len(_SPACED_OPERATOR.findall(text))
 
 
-def is_sum(text: str) -> bool:
+def is_formula(text: str) -> bool:
     """Whether it consists of numbers, operators and the units of durations alone."""
     return has_operator(text) and _CHARACTERS.fullmatch(_UNIT.sub("", text)) is not None
 
@@ -45,7 +45,7 @@ def evaluate(text: str, steps_in: Callable[[str], float] | None = None) -> float
             raise ValueError("this is no duration, so it takes no unit")
         return _value(ast.parse(plain.strip(), mode="eval").body)
     except (SyntaxError, KeyError, RecursionError, MemoryError):
-        raise ValueError(f"cannot work out {text!r}. A sum has numbers, + - * / **, and parentheses.") from None
+        raise ValueError(f"cannot work out {text!r}. A formula has numbers, + - * / **, and parentheses.") from None
     except (ArithmeticError, ValueError) as error:
         raise ValueError(f"cannot work out {text!r}: {error}.") from None
 
@@ -59,7 +59,7 @@ def _value(node: ast.expr) -> float:
         case ast.Subscript(value=amount, slice=size):
             return _value(amount) * _value(size)
         case ast.BinOp(op=ast.Div() | ast.Pow(), right=ast.Subscript()):
-            raise ValueError("a unit belongs to the number before it. For a whole sum, write `(100 / 4)%`")
+            raise ValueError("a unit belongs to the number before it. For a whole formula, write `(100 / 4)%`")
         case ast.BinOp(left=left, op=op, right=right):
             return _BINARY[type(op)](_value(left), _value(right))
     raise SyntaxError

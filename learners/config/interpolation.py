@@ -20,7 +20,7 @@ def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
             raise ConfigError(f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values.")
         resolved, bracketed = _resolve(raw), _bracketed(raw)
         if bracketed != raw:
-            resolved = _with_sums(resolved, _resolve(bracketed))
+            resolved = _with_formulas(resolved, _resolve(bracketed))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{name}: {describe(error)}") from None
     except RecursionError:
@@ -48,7 +48,7 @@ def _resolve(raw: dict[Any, Any]) -> Any:
 
 
 def _bracketed(node: Any) -> Any:
-    """Puts each reference in a sum into parentheses, since it may stand for a sum or a negative number."""
+    """Puts each reference in a formula into parentheses, since it may stand for a formula or a negative number."""
     if isinstance(node, dict):
         return {key: _bracketed(item) for key, item in node.items()}
     if isinstance(node, list):
@@ -58,13 +58,13 @@ def _bracketed(node: Any) -> Any:
     return node
 
 
-def _with_sums(plain: Any, bracketed: Any) -> Any:
-    """Takes from `bracketed` only what has turned out to be a sum. Other text stays as it was written."""
+def _with_formulas(plain: Any, bracketed: Any) -> Any:
+    """Takes from `bracketed` only what has turned out to be a formula. Other text stays as it was written."""
     if isinstance(plain, dict):
-        return {key: _with_sums(item, bracketed[key]) for key, item in plain.items()}
+        return {key: _with_formulas(item, bracketed[key]) for key, item in plain.items()}
     if isinstance(plain, list):
-        return list(map(_with_sums, plain, bracketed))
-    return bracketed if isinstance(bracketed, str) and arithmetic.is_sum(bracketed) else plain
+        return list(map(_with_formulas, plain, bracketed))
+    return bracketed if isinstance(bracketed, str) and arithmetic.is_formula(bracketed) else plain
 
 
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:

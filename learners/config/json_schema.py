@@ -8,6 +8,7 @@ from learners.config.schema import Config
 
 def json_schema() -> dict[str, Any]:
     schema = Config.model_json_schema()
+    schema["description"] = "A config for `learners`."  # in place of the class's docstring, which is for Python
     schema["properties"]["extends"] = {"type": "string", "description": "A file or recipe that this one builds on."}
     del schema["required"]  # a file that extends another may leave anything out
     for section in schema["$defs"].values():

@@ -84,7 +84,7 @@ def _is_root(config: Any) -> bool:
 
 def _check_formula(written: str, value: object) -> None:
     """OmegaConf splices text, so `1 / ${ratio}` may have become `1 / 8 / 2`."""
-    if not isinstance(value, str) or not arithmetic.is_sum(_OUTERMOST.sub("1", value)):
+    if not isinstance(value, str) or not arithmetic.is_formula(_OUTERMOST.sub("1", value)):
         return
     has_more_operators = arithmetic.count_operators(value) > arithmetic.count_operators(written)
     if has_more_operators or len(_NEGATIVE_BASE.findall(value)) > len(_NEGATIVE_BASE.findall(written)):

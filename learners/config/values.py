@@ -81,7 +81,7 @@ def is_duration(value: object) -> bool:
 
 
 def number(value: object) -> int | float:
-    if isinstance(value, str) and arithmetic.is_sum(value):
+    if isinstance(value, str) and arithmetic.is_formula(value):
         value = arithmetic.evaluate(value)
     elif isinstance(value, str):
         text = value.strip().lower().replace(".inf", "inf")
@@ -89,7 +89,7 @@ def number(value: object) -> int | float:
             value = int(text) if text.lstrip("+-").isdigit() else float(text)
         except ValueError:
             hint = " Write decimals with a point, and group digits with '_'." if "," in text else ""
-            hint = hint or (" In a sum, put spaces around each operator." if re.search(r"\d[*/]+\d", text) else "")
+            hint = hint or (" In a formula, put spaces around each operator." if re.search(r"\d[*/]+\d", text) else "")
             raise ValueError(f"expected a number, got {value!r}.{hint}") from None
     if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
         raise ValueError(f"expected a number, got {value!r}.")
@@ -189,7 +189,7 @@ class Scope:
         """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""
         text = value.strip() if isinstance(value, str) else ""
         match = _DURATION.fullmatch(text)
-        if arithmetic.is_sum(text):
+        if arithmetic.is_formula(text):
             exact = arithmetic.evaluate(text, lambda unit: self._length(unit, text) / (100 if unit == "%" else 1))
         elif match and not match["unit"].lower().startswith("step"):
             exact = number(match["amount"]) * self._length(match["unit"], text) / (100 if match["unit"] == "%" else 1)

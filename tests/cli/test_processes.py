@@ -96,17 +96,21 @@ jax.distributed.initialize(address, 2, int(index), **options)
 """
 
 
+def on_two_hosts(program, directory):
+    address = free_address()
+    hosts = [start_python(program, directory, address, index, before=JOIN) for index in "01"]
+    try:
+        return [host.communicate(timeout=120) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
 @pytest.mark.slow
 def test_two_hosts_agree_on_faults_that_one_of_them_meets(tmp_path):
     save(tmp_path, 10, 20, 30)
     Place(tmp_path / "30").largest_file().delete()
-    address = free_address()
-    hosts = [start_python(TWO_HOSTS, tmp_path, address, index, before=JOIN) for index in "01"]
-    try:
-        outputs = [host.communicate(timeout=120) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
+    outputs = on_two_hosts(TWO_HOSTS, tmp_path)
     expected = ["entries failed on 0", "[10, 20, 30]", "read failed on 1", "20", "True", "check failed on 0"]
     for output, errors in outputs:
         assert re.findall("RESULT (.*)", output) == [*expected, "([15, 16], 15, [0.0, 1.0, 2.0])"], errors
@@ -146,13 +150,7 @@ print("RESULT", loaded["b"].addressable_data(0).tolist())
 
 @pytest.mark.slow
 def test_two_hosts_export_together_and_each_loads_its_shard(tmp_path):
-    address = free_address()
-    hosts = [start_python(WEIGHTS_ON_TWO_HOSTS, tmp_path, address, index, before=JOIN) for index in "01"]
-    try:
-        outputs = [host.communicate(timeout=120) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
+    outputs = on_two_hosts(WEIGHTS_ON_TWO_HOSTS, tmp_path)
     results = [re.findall("RESULT (.*)", out) for out, _ in outputs]
     assert results == [["[0.0, 1.0, 2.0]"], ["[3.0, 4.0, 5.0]"]], outputs
     assert load_file(tmp_path / "model-00001-of-00002.safetensors")["a"].tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]

@@ -83,9 +83,8 @@ def _update(
             old = _own_runs(plan, name, _share(plan, name, if_skipped))._replace(finite=jnp.array(True))
             result = _run(plan, name, contexts[name], grads, all_of(inputs_pass, running[name]), old)
             ahead[name], is_finite[name] = result._replace(finite=None), jnp.asarray(result.finite)
-            checks.append(
-                (SkipReason.RESULT, any_of(is_finite[name], verdict.may_stand_still(plan, name, contexts[name])))
-            )
+            may_stand_still = verdict.may_stand_still(plan, name, contexts[name])
+            checks.append((SkipReason.RESULT, any_of(is_finite[name], may_stand_still)))
 
     def optimize(outcome: Outcome) -> Outcome:
         # 3. Each learner.
