@@ -55,6 +55,27 @@ CONFIGS = {
             "free": {"optimizer": FREE, "state_dtype": "bfloat16"},
         },
     },
+    # The kinds of state that came with the second release. Rounding decides SOAP's bases here, so its rate is small.
+    "second": {
+        "stacks": [{"match": "boxed"}],
+        "rules": [
+            {"match": "frozen|boxed/0", "update": "none"},
+            {"match": "matrix", "learner": "matrix"},
+            {"learner": "few"},
+        ],
+        "learners": {
+            "few": {"optimizer": ADAM | {"learning_rate": 0.01}, "state_dtype": "int8", "rounding": "stochastic"},
+            "matrix": {
+                "optimizer": [
+                    {"name": "soap", "learning_rate": 1},
+                    {"name": "scale", "step_size": -1},
+                    {"name": "normuon", "learning_rate": 1e-3},
+                ]
+            },
+        },
+        "loss_scale": {"init": 8, "growth_period": 2},
+        "averages": {"ema": {"decay": 0.9, "dtype": "bfloat16", "rounding": "stochastic"}},
+    },
 }
 BATCH = jnp.array([[1.0, 2.0], [3.0, -1.0]])
 
