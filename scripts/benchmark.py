@@ -27,8 +27,10 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.cli.tasks import text
 from learners.tpu import compiler as tpu
-from scripts.checkpoints import peak_memory, side, trained, update
+from scripts.checkpoints import one_call, side, trained, update
 from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text, tpu_smallest_slice
+from scripts.loading import loading
+from scripts.memory import peak_rise
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import (
     adam_groups,
@@ -443,7 +445,9 @@ def checkpoints():
         print(f"\n{size}: rise in host memory")
         with tempfile.TemporaryDirectory() as root:
             for name in ("ours", "orbax"):
-                save, restore = (peak_memory(name, root, layers, restoring) / 1e6 for restoring in (False, True))
+                save, restore = (
+                    peak_rise(one_call, name, root, layers, restoring) / 1e6 for restoring in (False, True)
+                )
                 print(f"  {name:<24}save {save:.0f} MB, restore {restore:.0f} MB")
 
 
@@ -463,6 +467,7 @@ ROWS = [
     planning,
     python_time,
     checkpoints,
+    loading,
 ]
 ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2]
 ON_REQUEST += [tpu_guarded, tpu_checked, tpu_muon, tpu_decompositions, tpu_stacks, tpu_few_bytes, tpu_smallest_slice]

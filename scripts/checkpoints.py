@@ -1,14 +1,10 @@
-"""The sides of the benchmark's `checkpoints` row, and their peak memory."""
+"""The sides of the benchmark's `checkpoints` row."""
 
 import functools
-import multiprocessing
-import threading
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
-import psutil
 
 import learners
 from scripts.workloads import adam_groups, filled, transformer
@@ -48,22 +44,8 @@ def side(name, root, like):
     )
 
 
-def _growth(name, root, layers, restoring):
+def one_call(name, root, layers, restoring):
+    """One save, or one restore of what that saved, for `peak_rise`."""
     run, _ = trained(layers)
-    own, process, done = side(name, root, run), psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
-
-    def sample():
-        while not done.wait(0.002):
-            samples.append(process.memory_info().rss)
-
-    threading.Thread(target=sample).start()
-    jax.block_until_ready(own.restore() if restoring else (own.save(run), own.wait()))
-    done.set()
-    return max(samples) - samples[0]
-
-
-def peak_memory(name, root, layers, restoring):
-    """How far the resident memory of a new process rises during one save, or one restore of what that saved."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_growth, name, root, layers, restoring).result()
+    own = side(name, root, run)
+    return lambda: own.restore() if restoring else (own.save(run), own.wait())
