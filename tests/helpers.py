@@ -12,7 +12,16 @@ import learners
 
 SGD = {"name": "sgd", "learning_rate": 1.0}
 ADAM = {"name": "adam", "learning_rate": 0.1}
-both_meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+
+
+def sweep(name, cases, quick, **kwargs):
+    """Parametrizes a test over `cases`. Those in `quick` run by default, and the others with the slow tests."""
+    assert all(case in cases for case in quick)
+    marked = [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+    return pytest.mark.parametrize(name, marked, **kwargs)
+
+
+both_meshes = sweep("kind", [AxisType.Auto, AxisType.Explicit], quick=[AxisType.Explicit], ids=["auto", "explicit"])
 
 
 def single(optimizer=SGD, own=None, **config):

@@ -14,7 +14,18 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, is_split_as, mesh_of, put, random_tree, single
+from tests.helpers import (
+    ADAM,
+    SGD,
+    assert_close,
+    assert_identical,
+    is_split_as,
+    mesh_of,
+    put,
+    random_tree,
+    single,
+    sweep,
+)
 
 MESH = mesh_of(data=4, model=2)
 RULES = (("embed", "data"), ("mlp", "model"))
@@ -51,7 +62,7 @@ def linen_step(ts):
     return ts.apply_gradients(grads=jax.grad(lambda p: jnp.mean(ts.apply_fn({"params": p}, X) ** 2))(ts.params))
 
 
-@pytest.mark.parametrize("holder", ["TrainState", "as_optax"])
+@sweep("holder", ["TrainState", "as_optax"], quick=["TrainState"])
 @pytest.mark.parametrize("helper", ["get_sharding", "get_partition_spec", "logical", "logical, unboxed, in context"])
 def test_linen(holder, helper):
     create = linen_create(holder, logical="logical" in helper)
@@ -120,7 +131,7 @@ def nnx_step(model, optimizer):
     optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(X) ** 2))(model))
 
 
-@pytest.mark.parametrize("holder", ["Optimizer", "as_optax"])
+@sweep("holder", ["Optimizer", "as_optax"], quick=["Optimizer"])
 @pytest.mark.parametrize("helper", ["get_named_sharding", "logical", "get_abstract_model", "with_sharding_constraint"])
 def test_nnx(holder, helper):
     create = nnx_create(holder, out_sharding=("embed", "mlp") if helper == "logical" else ("data", "model"))

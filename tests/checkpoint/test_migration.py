@@ -8,7 +8,7 @@ import learners
 from learners.checkpoint.migration import variable_slot
 from learners.core.parts import describe
 from learners.core.planning import blueprint
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single, sweep
 
 TREE = params(a=[1, 2], b=[3, 4])
 A_ALONE = [{"match": "b", "update": "none"}, {"learner": "main"}]
@@ -164,7 +164,7 @@ def by_meaning(variables, state):
     }
 
 
-@pytest.mark.parametrize("seed", range(10))
+@sweep("seed", range(10), quick=range(3))
 def test_what_the_report_calls_kept_is_bit_identical(tmp_path, seed):
     rng = random.Random(seed)
     (old, variables), (new, like) = random_run(rng), random_run(rng)

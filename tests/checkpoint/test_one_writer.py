@@ -46,6 +46,7 @@ def writing_elsewhere(place, monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_until_the_first_is_killed(place, tmp_path, short_leases):
     with start_python(WRITER, place) as writer:
         try:

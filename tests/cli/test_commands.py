@@ -54,6 +54,7 @@ def test_text_learns_a_file_on_a_mesh(command, tmp_path):
     assert "fsdp, model" in output
 
 
+@pytest.mark.slow
 def test_resume_migrate_and_inspect(command, tmp_path):
     command(f"train default {TINY} --steps 2 --workdir run")
     assert "already at step 2" in command(f"train default {TINY} --steps 2 --workdir run")

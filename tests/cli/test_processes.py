@@ -126,6 +126,7 @@ def test_help_does_not_load_jax():
     assert "jax" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_program_that_forgets_to_close_still_gets_its_checkpoint(tmp_path):
     program = (
         "import learners, numpy; learner = learners.CompositeLearner('diffusion');"

@@ -149,6 +149,7 @@ def test_milestones_and_the_best_step(command, place):
     assert (place / "checkpoints").names() == [str(step) for step in sorted({max(scores, key=scores.get), 3, 6, 8})]
 
 
+@pytest.mark.slow
 def test_the_record_survives_bad_bytes_and_a_listing_that_fails(command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     train, run, listdir = f"train default {TINY} --workdir ~/run", Place(tmp_path / "home/run"), os.listdir

@@ -19,7 +19,7 @@ from learners.cli.train import positions
 from learners.jobs.job import Job
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
-from tests.helpers import assert_identical, mesh_of, single
+from tests.helpers import assert_identical, mesh_of, single, sweep
 
 TRAIN = "train lookahead --workdir run --log-every 1 --task tests.cli.test_streams:"
 HERE = "tests.cli.test_streams"
@@ -86,7 +86,7 @@ def loaded():
     return on(iter(grain.DataLoader(data_source=source, sampler=sampler, operations=batching)))
 
 
-@pytest.mark.parametrize("task", ["counted", "shuffled", "loaded"])
+@sweep("task", ["counted", "shuffled", "loaded"], quick=["shuffled"])
 def test_a_resumed_run_sees_the_records_of_an_unbroken_one(task, command):
     for steps in (2, 7):
         command(f"{TRAIN}{task} --steps {steps}")
@@ -212,6 +212,7 @@ def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
     assert output.count("TRACKED") == 6
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_stored_weights_once(command):
     stored = {f"{name}.weight": np.arange(64, dtype=np.float32).reshape(8, 8) for name in ("body", "old_head")}
     save_file(stored, "w.safetensors")

@@ -1,6 +1,6 @@
 """Random configs against a NumPy model of the manual, through skips, `only=`, a restore and a migration.
 
-LEARNERS_SEEDS=200 tries more of them.
+LEARNERS_SEEDS=200 with -m '' tries more of them.
 """
 
 import os
@@ -8,10 +8,9 @@ import random
 
 import jax
 import numpy as np
-import pytest
 
 import learners
-from tests.helpers import assert_close
+from tests.helpers import assert_close, sweep
 from tests.reference import Reference
 
 SHAPES = {"a": (2, 3), "b": (3,), "c": (), "d": (2,), "e": (2,)}
@@ -129,7 +128,7 @@ def train(rng, learner, variables, state, reference):
     return variables, state
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LEARNERS_SEEDS", "10"))))
+@sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", "10"))), quick=[0])
 def test_a_random_run_follows_the_manual(seed, tmp_path):
     rng = random.Random(seed)
     config = draw_config(rng)

@@ -8,13 +8,14 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import SGD, assert_close, params, random_tree, run, run_optax, single
+from tests.helpers import SGD, assert_close, params, random_tree, run, run_optax, single, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NEED_FUNCTIONS = {"stateless", "stateless_with_tree_map", "conditionally_mask", "conditionally_transform"}
 NEED_FUNCTIONS |= {"measure_with_ema", "snapshot"}
 NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS - {"normuon", "soap"})
+QUICK = ["adam", "lamb", "sm3", "novograd", "noisy_sgd", "schedule_free_adamw", "flatten", "zero_nans"]
 
 
 def arguments(name):
@@ -40,7 +41,7 @@ def test_no_optimizer_of_optax_is_missing():
     assert aliases <= {*NAMES}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@sweep("name", NAMES, quick=QUICK)
 @jax.numpy_rank_promotion("allow")  # one of optax's own relies on it
 def test_equals_plain_optax_beside_another_learner(name):
     ours, theirs = arguments(name)

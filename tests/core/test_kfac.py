@@ -21,6 +21,7 @@ from tests.helpers import (
     random_like,
     random_tree,
     single,
+    sweep,
 )
 from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
@@ -67,7 +68,7 @@ def one_step(learner, module, x, examples, apply=None):
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("shape", [(12, 3), (4, 3, 3)])
-@pytest.mark.parametrize("count", [1, 2])
+@sweep("count", [1, 2], quick=[2])
 def test_dense_equals_the_kronecker_product(shape, bias, count):
     x = random_tree(x=shape)["x"]
     layer, change, _ = one_step(kfac(config={"microbatches": count}), linen.Dense(2, use_bias=bias), x, 12 // count)

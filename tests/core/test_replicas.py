@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, params, random_tree, single
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, params, random_tree, single, sweep
 from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 WAYS = ["pmap", "shard_map", "unchecked shard_map", "vmap"]
@@ -70,7 +70,7 @@ DENSE = {"params": random_tree(kernel=(4, 2), bias=(2,))}
 ROWS = random_tree(1, x=(16, 4))["x"]
 
 
-@pytest.mark.parametrize("way", [*WAYS[:2], *(pytest.param(way, marks=pytest.mark.slow) for way in WAYS[2:])])
+@sweep("way", WAYS, quick=["pmap"])
 @pytest.mark.parametrize(
     ("own", "count", "mask"),
     [

@@ -18,6 +18,7 @@ from tests.helpers import (
     random_tree,
     run,
     single,
+    sweep,
 )
 
 EMA = {"ema": {"decay": 0.9}}
@@ -167,7 +168,7 @@ def test_bad_specs(sharding, message):
         single(sharding=sharding).init({"params": {"w": jax.ShapeDtypeStruct((8, 6), jnp.float32)}})
 
 
-@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+@sweep("kind", [None, AxisType.Auto, AxisType.Explicit], quick=[AxisType.Auto])
 def test_offload_changes_no_result_even_across_a_skip(kind):
     def train(offload):
         own = {"offload": offload, "lookahead": {"period": 2}, "master_weights": True}

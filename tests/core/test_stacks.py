@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.core.test_every_optimizer import NAMES, arguments
+from tests.core.test_every_optimizer import NAMES, QUICK, arguments
 from tests.helpers import (
     ADAM,
     SGD,
@@ -23,6 +23,7 @@ from tests.helpers import (
     random_like,
     random_tree,
     run_optax,
+    sweep,
 )
 from tests.twins import FROZEN, assert_twins, config, stack, stack_all, train, unrolled, with_stacks
 
@@ -46,11 +47,10 @@ EVERYTHING = {
     "averages": {"ema": {"decay": 0.5}, "top": {"match": "layers/[23]/.*", "decay": 0.1, "period": 2}},
     "metrics": {"per_leaf": True, "update_norm": True, "param_norm": True},
 }
-QUICK = {"adam", "lamb", "lbfgs", "sm3", "novograd", "noisy_sgd", "schedule_free_adamw", "flatten", "zero_nans"}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in NAMES])
+@sweep("name", NAMES, quick=QUICK)
 @jax.numpy_rank_promotion("allow")  # one of optax's own relies on it
 def test_every_optimizer_treats_a_stack_as_its_layers(name):
     own = arguments(name)[0] | ({"mask": {"match": "layers/[12]/.*"}} if name == "masked" else {})
@@ -64,7 +64,7 @@ def test_lamb_on_a_stack_equals_optax_on_the_layers():
     assert_close(found["params"], stack(run_optax(optax.lamb(0.1), unrolled()["params"], 3)[0]))
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@sweep("axis", [0, 1, -1], quick=[1])
 def test_freezing_masks_decay_phases_and_averages_in_one_stack(axis):
     variables, _, metrics = assert_twins(EVERYTHING, axis, steps=4)
     first = jax.tree.map(lambda x: x.take(0, axis), variables["params"]["layers"])

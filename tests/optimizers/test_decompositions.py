@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from learners.optimizers import decompositions
-from tests.helpers import SGD, assert_close, mesh_of, random_tree, single
+from tests.helpers import SGD, assert_close, mesh_of, random_tree, single, sweep
 
 ROWS = 300
 
@@ -48,7 +48,7 @@ def as_on_a_tpu(function, small):
     return jax.jit(call)
 
 
-@pytest.mark.parametrize("small", [None, pytest.param(xla_jacobi, marks=pytest.mark.slow)], ids=["lapack", "xla"])
+@sweep("small", [None, xla_jacobi], quick=[None], ids=["lapack", "xla"])
 @pytest.mark.parametrize("name", factors())
 def test_block_jacobi(name, small):
     factor = np.float32(factors()[name])

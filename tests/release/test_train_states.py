@@ -17,6 +17,7 @@ import pytest
 from flax import linen
 
 import learners
+from tests.helpers import sweep
 
 RECORDS = Path(__file__).parents[1] / "data" / "train_states"
 ADAM = {"name": "adam", "learning_rate": {"name": "cosine_decay_schedule", "init_value": 0.1, "decay_steps": 20}}
@@ -138,7 +139,7 @@ def by_orbax(directory, like):
         return orbax.restore(directory / "orbax", like)
 
 
-@pytest.mark.parametrize("restore", [by_checkpointer, by_flax, by_orbax])
+@sweep("restore", [by_checkpointer, by_flax, by_orbax], quick=[by_flax])
 @pytest.mark.parametrize("record", sorted(RECORDS.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_train_state_opens_whole_and_trains_on(record, restore, tmp_path):
     expected = json.loads((record / "expected.json").read_text())
