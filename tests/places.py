@@ -33,13 +33,15 @@ class Place:
     def __truediv__(self, name):
         return Place(f"{self.root}/{name}")
 
+    def paths(self):
+        return [path.removeprefix(f"{self.path}/") for path in self.system.find(self.path) if not path.endswith("/")]
+
     def files(self):
-        """The content of each, by its path."""
-        paths = [path for path in self.system.find(self.path) if not path.endswith("/")]
-        return {path.removeprefix(f"{self.path}/"): self.system.cat_file(path) for path in paths}
+        """The content of each, by its path. Not for a folder with a live lease, whose heartbeat renames a file."""
+        return {path: self.system.cat_file(f"{self.path}/{path}") for path in self.paths()}
 
     def names(self):
-        return sorted({path.partition("/")[0] for path in self.files()})
+        return sorted({path.partition("/")[0] for path in self.paths()})
 
     def read(self):
         return self.system.cat_file(self.path)
@@ -52,7 +54,7 @@ class Place:
 
     def index_file(self):
         """Orbax's merged index of a step's arrays. Those of single hosts, which it was made from, are never read."""
-        (name,) = (name for name in self.files() if "/d/" in name and "ocdbt.process" not in name)
+        (name,) = (name for name in self.paths() if "/d/" in name and "ocdbt.process" not in name)
         return self / name
 
     def largest_file(self):

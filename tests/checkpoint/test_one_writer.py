@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
+import itertools
 import shutil
-import threading
 import time
 import types
 
@@ -11,11 +11,15 @@ import pytest
 
 import learners
 from learners.checkpoint.storage import arrays, lease
+from learners.checkpoint.storage.files import UNFINISHED, Disk
 from learners.checkpoint.storage.store import Store
-from tests.places import LEARNER, LIKE, at, save, start_python, w_of
+from tests.places import LEARNER, LIKE, Place, at, save, start_python, w_of
 
 FOREIGN_LEASE = ".writer-elsewhere-1-1-0"
+# On one machine the process shows that it is alive. Without a heartbeat, its files stay still while the test looks.
 WRITER = """
+from learners.checkpoint.storage import lease
+lease.HEARTBEAT_SECONDS = 86400
 checkpointer = learners.Checkpointer(sys.argv[1], LEARNER)
 for step in (1, 2):
     checkpointer.save(*at(step))
@@ -30,19 +34,22 @@ def short_leases(monkeypatch):
     monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.3)
 
 
+def instead_of_sleeping(monkeypatch, action):
+    """In the lease's module alone. Other threads sleep too, at moments of their own."""
+    monkeypatch.setattr(lease, "time", types.SimpleNamespace(sleep=action, time=time.time))
+
+
 @contextlib.contextmanager
 def writing_elsewhere(place, monkeypatch):
     """A writer on another machine, whose heartbeat falls between any two looks at it."""
-    path, sleep = place / FOREIGN_LEASE, time.sleep
+    beats = itertools.count()
 
     def beat(seconds):
-        if threading.current_thread().name != "learners-lease":
-            path.write(b'{"host": "pod-7", "time": %d}' % time.monotonic_ns())
-        sleep(seconds)
+        (place / FOREIGN_LEASE).write(b'{"host": "pod-7", "time": %d}' % next(beats))
 
     beat(0)
     with monkeypatch.context() as patch:
-        patch.setattr(lease.time, "sleep", beat)
+        instead_of_sleeping(patch, beat)
         yield
 
 
@@ -75,6 +82,37 @@ def test_a_writer_on_another_machine_counts_while_it_shows_signs_of_life(place, 
     assert place.names() == ["1"]
 
 
+def test_a_slow_read_of_a_lease_is_not_taken_for_its_writers_silence(tmp_path, monkeypatch, short_leases):
+    path, read, looks = tmp_path / FOREIGN_LEASE, Disk.read, itertools.count(1)
+
+    def slow_the_second_time(self, name):
+        content = read(self, name)
+        if name == FOREIGN_LEASE and next(looks) == 2:
+            path.write_bytes(b'{"host": "pod-7", "time": 2}')
+            time.sleep(lease.SILENCE_SECONDS)
+        return content
+
+    path.write_bytes(b'{"host": "pod-7", "time": 1}')
+    monkeypatch.setattr(Disk, "read", slow_the_second_time)
+    with pytest.raises(learners.CheckpointError, match="process 1 on pod-7"):
+        save(tmp_path, 1)
+    assert Place(tmp_path).names() == [FOREIGN_LEASE]
+
+
+@pytest.mark.parametrize("is_renamed", [False, True], ids=["killed while writing it", "gone once listed"])
+def test_a_heartbeats_temporary_file_blocks_nobody(tmp_path, monkeypatch, short_leases, is_renamed):
+    path, read = tmp_path / (FOREIGN_LEASE + UNFINISHED), Disk.read
+
+    def too_late(self, name):
+        path.unlink(missing_ok=True)
+        return read(self, name)
+
+    path.write_bytes(b'{"ho')
+    if is_renamed:
+        monkeypatch.setattr(Disk, "read", too_late)
+    assert (save(tmp_path, 1), Place(tmp_path).names()) == ([1], ["1"])
+
+
 def test_a_writer_waits_for_a_reader_that_is_setting_a_step_aside(place, monkeypatch):
     path, beats = place / FOREIGN_LEASE, iter([1, 2])
 
@@ -83,7 +121,7 @@ def test_a_writer_waits_for_a_reader_that_is_setting_a_step_aside(place, monkeyp
         path.delete() if number is None else path.write(b'{"briefly": true, "time": %d}' % number)
 
     path.write(b'{"briefly": true}')
-    monkeypatch.setattr(lease, "time", types.SimpleNamespace(sleep=beat, monotonic=time.monotonic, time=time.time))
+    instead_of_sleeping(monkeypatch, beat)
     assert (save(place, 1), list(beats)) == ([1], [])
 
 
@@ -114,13 +152,14 @@ def test_a_lease_beats_and_ends_with_its_checkpointer(place, short_leases):
     checkpointer = learners.Checkpointer(place, LEARNER)
     checkpointer.save(*at(1))
     checkpointer.wait()
-    path = place / place.names()[0]
+    (name,) = (name for name in place.names() if name.startswith(".writer") and not name.endswith(UNFINISHED))
+    path = place / name
     first = path.read()
     while path.read() == first:
         time.sleep(0.01)
     del checkpointer
-    gc.collect()
     while path.system.exists(path.path):
+        gc.collect()  # each time, because the saving thread may let go of it late
         time.sleep(0.01)
     assert place.names() == ["1"]
 

@@ -108,16 +108,19 @@ class Lease:
             # A file that names another directory may have been copied here.
             if _fields(content).get("directory") == self._files.identity and not is_brief:
                 raise self._refusal(name)
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while content is not None and time.monotonic() < deadline:
+        # Only the pauses count as silence. While a read is slow, or this process stalls, the holder may be writing.
+        pause, silence = HEARTBEAT_SECONDS / 10, 0.0
+        while content is not None and silence < SILENCE_SECONDS:
             if not wait:
                 raise self._refusal(name)
-            time.sleep(HEARTBEAT_SECONDS / 10)
+            time.sleep(pause)
             before, content = content, self._files.read(name)
-            if content not in (None, before):
-                if not is_brief:
-                    raise self._refusal(name)
-                deadline = time.monotonic() + SILENCE_SECONDS
+            if content in (None, before):
+                silence += pause
+            elif is_brief:
+                silence = 0.0
+            else:
+                raise self._refusal(name)
 
     def _refusal(self, name: str) -> CheckpointError:
         host = _fields(self._files.read(name)).get("host", "another host")
