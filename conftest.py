@@ -9,12 +9,17 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v5litepod-8",
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# The tests' time goes to compiling tiny programs, so machine code is left unoptimised. The HLO is the same.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/devices.py
 os.environ["COLUMNS"] = "200"  # so that tables do not wrap
 
 import jax
+
+# The tests' time goes to compiling tiny programs, so machine code is left unoptimised.
+xla_flags = "--xla_backend_optimization_level=0"
+if jax.__version__ == "0.10.2":
+    # XLA's older code generator is much quicker. The newest jax aborts on this flag, so its run tests the default one.
+    xla_flags += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", xla_flags)
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
