@@ -15,6 +15,5 @@ learners:
       weight_decay: 0.1
       mask: {ndim: 2}
     state_dtype: int8
-    rounding: stochastic
 
 clip_global_norm: 1.0

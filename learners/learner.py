@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
@@ -21,7 +20,7 @@ from learners.core.plan import RNGS, Flat, Plan, PyTree
 from learners.core.updating import composite, evaluation, keywords, microbatches, replicas
 from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Loss, UpdateInputs, as_loss
-from learners.core.updating.metrics import DERIVED, Metrics
+from learners.core.updating.metrics import Metrics
 from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError, listing, suggest
 from learners.reports.explain import explain
@@ -36,6 +35,9 @@ from learners.variables.state import LearnerState, arrays_of, as_state, assemble
 Inputs = Mapping[str, ArrayLike] | None
 Names = str | Iterable[str]
 LossFunction = Callable[[PyTree, PyTree, Any], Loss | jax.Array]
+
+_FOR_OPTIMIZERS = 2**31
+"""No step has this number, so their keys differ from all of the loss's."""
 
 
 class CompositeLearner:
@@ -82,8 +84,7 @@ class CompositeLearner:
             variables: `{collection: pytree}`, or an `nnx.State`.
             shardings: the variables' shardings, for a traced call on an Auto mesh, which cannot see them.
         """
-        pair = isinstance(shardings, tuple) and len(shardings) == 2
-        return bind(self._config, variables, shardings[0] if pair else shardings).init()
+        return bind(self._config, variables, shardings).init()
 
     def shardings(self, variables: PyTree) -> tuple[PyTree, LearnerState]:
         """The shardings of the variables and of their state, as pytrees for `out_shardings` or `device_put`."""
@@ -128,10 +129,9 @@ class CompositeLearner:
                 "Call `step` or `train_step`."
             )
         if self._config.loss_scale is not None:
-            warnings.warn(
-                f"{self._config.source}: loss_scale: `update` takes finished gradients, so nothing is scaled. "
-                "Call `step` or `train_step`.",
-                stacklevel=2,
+            raise ConfigError(
+                f"{self._config.source}: loss_scale: `update` takes finished gradients, so nothing would be scaled. "
+                "Call `step` or `train_step`, or take the key out."
             )
         given = _given(view, state, grads, state_updates, names, axis_name, inputs, extra)
         return _apply(view, state, given, names, extra, after_update)
@@ -158,7 +158,7 @@ class CompositeLearner:
             loss_fn: `loss_fn(variables, batch, key)` returns a scalar or a `Loss`.
             batch: any pytree. With `microbatches`, the first axis of each array is split.
             key: a PRNG key. The loss gets a different one for each call, microbatch and replica, so the same `key` can
-                serve a whole run. Without it, the loss gets None.
+                serve a whole run. Without it, the loss gets None. An optimizer that reads `key=` gets one too.
 
         Returns:
             The new variables, the new state, and a dict of metrics that includes `loss`.
@@ -173,15 +173,16 @@ class CompositeLearner:
             return dataclasses.replace(loss, state_updates=writes)
 
         leaves = {name: as_array(value) for name, value in view.leaves.items()}
-        replicas.warn_if_unnamed(axis_name)
+        replicas.require_name(axis_name)
         axes = replicas.read(axis_name)
-        hyperparameters = _hyperparameters(plan, inputs, axes, extra)
-        backward = Backward(plan, flat_loss, arrays_of(state), names, axes, axis_name is not None, hyperparameters)
+        backward = Backward(plan, flat_loss, arrays_of(state), names, axes, keywords.read_inputs(plan, inputs, axes))
         found, measured = microbatches.compute_inputs(backward, leaves, batch, key)
         replicas.refuse_shards(plan, leaves, state.step, found.grads, axis_name)
         extra = {"value": measured["loss"], **extra}
+        if key is not None and keywords.is_read(plan, "key", extra | {"key": key}):
+            extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), backward.state.step)
         variables, state, metrics = _apply(view, state, found, names, extra, after_update)
-        taken = (measured.keys() & metrics.keys()) - {*DERIVED}
+        taken = measured.keys() & metrics.keys()
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
         return variables, state, metrics | measured | ({"aux": found.aux} if found.aux else {})
@@ -219,8 +220,8 @@ class CompositeLearner:
 
         Args:
             learner: the name of a learner or of an average, or several, or `()`.
-            select: a regex, or a selector's keys, for the leaves to reset. State that leaves share, such as Adam's
-                count, starts afresh only with all of them.
+            select: a regex, or a selector's keys, for the leaves to reset. Under an optimizer that counts steps they
+                get a count of their own, which changes the state's structure the first time.
             weights_from: an average, which is first copied into the live weights.
 
         Returns:
@@ -300,13 +301,6 @@ def _included(plan: Plan, only: Names | None) -> tuple[str, ...]:
     return tuple(name for name in plan.owned if name in names)
 
 
-def _hyperparameters(plan: Plan, inputs: Inputs, axes: replicas.Axes, extra: dict[str, Any]) -> dict[str, jax.Array]:
-    if inputs is not None and keywords.may_take_inputs(plan):
-        extra["inputs"] = inputs
-        return {}
-    return keywords.read_inputs(plan, inputs, axes)
-
-
 def _given(
     view: Variables,
     state: LearnerState,
@@ -325,10 +319,10 @@ def _given(
     if "value" in extra:
         extra["value"] = replicas.mean(extra["value"], axes)
     written = replicas.agree(plan, read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
-    replicas.warn_of_own_state_updates(plan, written, axis_name)
+    replicas.refuse_own_state_updates(plan, written, axis_name)
     if axes:  # frozen layers need no exchange
         flat = replicas.mean(runs.take(plan, flat, (leaf.key for name in only for leaf in plan.owned[name])), axes)
-    return UpdateInputs(flat, written, {}, _hyperparameters(plan, inputs, axes, extra), aux={})
+    return UpdateInputs(flat, written, {}, keywords.read_inputs(plan, inputs, axes), aux={})
 
 
 def _apply(

@@ -196,6 +196,33 @@ def checked():
     compare("Checking the results of AdamW with an EMA; 27M", sides, lambda: filled(tree), filled(tree, 1), 41)
 
 
+def rounding():
+    """optax rounds to the nearest, so the results differ."""
+    tree = transformer(8, 512)
+
+    def halves(seed=0):
+        return optax.tree.cast(filled(tree, seed), jnp.bfloat16)
+
+    def optax_adamw(moments):
+        adamw = optax.adamw(1e-3, eps=1e-4)
+
+        def update(grads, state, params):
+            updates, state = adamw.update(grads, state, params)
+            return optax.tree.cast_like(updates, grads), state  # as `apply_if_finite` needs them
+
+        return optax.GradientTransformation(lambda params: adamw.init(optax.tree.cast(params, moments)), update)
+
+    for moments in ("float32", "bfloat16"):
+        own, tx, bare = {"state_dtype": moments}, optax_adamw(moments), {"skip": {"nonfinite": False}}
+        title = f"AdamW on bfloat16 weights, with {moments} moments; 27M"
+        sides = {"ours": ours(single(ADAMW, own, **bare), metrics=False), "optax": peer(tx)}
+        sides["ours, nearest"] = ours(single(ADAMW, own | {"rounding": "nearest"}, **bare), metrics=False)
+        compare(title, sides, halves, halves(1), 41, list(sides))
+        with_guards = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1), tx), 10**9)
+        sides = {"ours": ours(single(ADAMW, own, clip_global_norm=1)), "optax": peer(with_guards)}
+        compare("The same with a clip and a skip", sides, halves, halves(1), 41, list(sides))
+
+
 def few_bytes():
     tree = transformer(8, 512)
     sides = {"ours": ours(single(ADAMW, FEW, clip_global_norm=1))}
@@ -459,6 +486,7 @@ ROWS = [
     frozen,
     text_task,
     checked,
+    rounding,
     few_bytes,
     td3,
     compilation,

@@ -1,4 +1,4 @@
-"""The benchmark's rows that train or place a whole model, with int8 moments and with master weights."""
+"""The benchmark's rows that train or place a whole model, in bfloat16: by default, with master weights, and so on."""
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,16 @@ from learners.cli.tasks import text
 from learners.reports.render import size
 from scripts import llama
 
-MASTER = {"master_weights": True, "state_dtype": "float32", "rounding": "nearest"}
-FEW = {"master_weights": False, "state_dtype": "int8", "rounding": "stochastic"}
-STORAGE = {"float32": (jnp.float32, MASTER), "master weights": (jnp.bfloat16, MASTER), "few bytes": (jnp.bfloat16, FEW)}
+MASTER = {"master_weights": True, "state_dtype": "float32"}
+FEW = {"master_weights": False, "state_dtype": "int8"}
+DEFAULTS = {"state_dtype": "float32"}
+STORAGE = {
+    "float32": (jnp.float32, DEFAULTS),
+    "bfloat16": (jnp.bfloat16, DEFAULTS),
+    "nearest": (jnp.bfloat16, DEFAULTS | {"rounding": "nearest"}),
+    "master weights": (jnp.bfloat16, MASTER),
+    "few bytes": (jnp.bfloat16, FEW),
+}
 
 
 def configured(recipe, options, overrides=()):

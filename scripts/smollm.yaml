@@ -9,7 +9,6 @@ rules:
 learners:
   upper:
     state_dtype: int8
-    rounding: stochastic
     optimizer:
       name: adamw
       weight_decay: 0

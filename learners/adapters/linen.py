@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, overload
 
@@ -15,10 +14,11 @@ from jax.typing import ArrayLike
 from learners.adapters import habits
 from learners.adapters.packed import PackedMetrics
 from learners.core import paths
+from learners.core.numerics import finite_where_changed
 from learners.core.plan import FP8, PARAMS, PyTree
 from learners.core.updating import replicas
-from learners.core.updating.metrics import take_aux
 from learners.core.updating.replicas import AxisName
+from learners.errors import ConfigError
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables import replication
 from learners.variables.containers import Variables
@@ -88,13 +88,8 @@ class TrainState(train_state.TrainState):
         """
         habits.check_learner(learner)
         state = learner.init(variables, shardings=shardings)
-        if jax.tree.leaves(fields.get("batch_stats")) and "batch_stats" not in variables:
-            warnings.warn(
-                "The field `batch_stats` is not among the variables, so a skipped step does not hold it back, and a "
-                "NaN would stay in it. Pass all of the model's collections as `variables`.",
-                stacklevel=3,
-            )
         made = cls(
+            step=jnp.copy(state.step),  # one buffer cannot be donated twice
             apply_fn=apply_fn,
             tx=learner,
             packed_metrics=PackedMetrics.blank(state),
@@ -130,6 +125,11 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to it."""
         named = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
+        for name in named.keys() & self.__dataclass_fields__.keys() - {*_mirrors(self)}:
+            raise ConfigError(
+                f"The field `{name}` is not shaped like the collection of that name, so it would not be updated. "
+                f"Create the TrainState with {name}=variables['{name}'], or rename the field."
+            )
         if named:
             state_updates = {**(state_updates or {}), **named}
         if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
@@ -138,12 +138,11 @@ class TrainState(train_state.TrainState):
         variables, state, metrics = self.tx.update(
             self.variables, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
         )
-        loss = replicas.mean(extra.get("value", 0.0), replicas.read(axis_name))
-        for name in named.keys() & self.__dataclass_fields__.keys() - {*_mirrors(self)}:
-            warnings.warn(f"The field `{name}` is not shaped like that collection, so it is not updated.", stacklevel=2)
+        if extra.get("value") is not None:
+            metrics["loss"] = replicas.mean(extra["value"], replicas.read(axis_name))
         written = self.collections if extra.get("after_update") else state_updates or {}
         untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in written}
-        return self._after(variables, state, {"loss": loss, **metrics}, fields, untouched)
+        return self._after(variables, state, metrics, fields, untouched)
 
     @overload
     def train_step(
@@ -171,7 +170,7 @@ class TrainState(train_state.TrainState):
         variables, state, metrics = self.tx.step(
             loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
         )
-        aux = take_aux(metrics)
+        aux = metrics.pop("aux", {})
         stepped = self._after(variables, state, metrics, fields, untouched={})
         return (stepped, aux) if return_aux else stepped
 
@@ -180,7 +179,14 @@ class TrainState(train_state.TrainState):
         return self.tx.eval_variables(self.variables, self.opt_state, average=average)
 
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
-        """This TrainState around other variables and another learner state, such as from `reset` or `adopt`."""
+        """This TrainState around other variables and another learner state, such as from `reset` or `adopt`.
+
+        `step` stays, unless the new state has counted steps of its own, as one from `adopt` has.
+        """
+        if "step" not in fields and isinstance(self.step, jax.ShapeDtypeStruct):
+            fields["step"] = jnp.copy(state.step)
+        elif "step" not in fields:
+            fields["step"] = jnp.where((state.step == 0) | (state.step == self.opt_state.step), self.step, state.step)
         return self.replace(**_fields(variables, state) | {"packed_metrics": PackedMetrics.blank(state)} | fields)
 
     def _sort(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -196,25 +202,36 @@ class TrainState(train_state.TrainState):
         untouched: Mapping[str, PyTree],
     ) -> Self:
         """`untouched` are mirrors of collections that the step did not write."""
-        stepped = self.with_state(variables, state, packed_metrics=PackedMetrics.of(state, metrics), **untouched)
+        packed = PackedMetrics.of(state, metrics)
+        stepped = self.with_state(variables, state, step=self.step + 1, packed_metrics=packed, **untouched)
+        if "batch_stats" in fields and "batch_stats" not in self.collections:
+            fields["batch_stats"] = _unless_skipped(fields["batch_stats"], self.batch_stats, metrics)  # type: ignore[attr-defined]
         return stepped.replace(**fields)
+
+
+def _unless_skipped(new: PyTree, old: PyTree, metrics: Mapping[str, ArrayLike]) -> PyTree:
+    """For statistics that the learner does not hold. A NaN would stay in them for good."""
+    if _leaf_paths(new) != _leaf_paths(old):
+        return new
+    old = jax.tree.unflatten(jax.tree.structure(new), jax.tree.leaves(old))  # one may be a FrozenDict
+    accepted = jnp.logical_and(metrics["skipped"] == 0, finite_where_changed(new, old))
+    return jax.tree.map(lambda after, before: jnp.where(accepted, after, before), new, old)
 
 
 def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
     others = type(variables)({name: tree for name, tree in variables.items() if name != PARAMS})
-    # The step is copied, because one buffer cannot be donated twice.
-    return {"step": jnp.copy(state.step), "params": variables[PARAMS], "collections": others, "opt_state": state}
+    return {"params": variables[PARAMS], "collections": others, "opt_state": state}
 
 
 def _mirrors(ts: TrainState) -> list[str]:
     """The fields of a subclass that have the name and the leaves of a collection."""
-
-    def leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:
-        return [paths.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
-
     own_fields = ts.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
     named = own_fields & ts.collections.keys() if isinstance(ts.collections, Mapping) else set()
-    return [name for name in sorted(named) if leaf_paths(getattr(ts, name)) == leaf_paths(ts.collections[name])]
+    return [name for name in sorted(named) if _leaf_paths(getattr(ts, name)) == _leaf_paths(ts.collections[name])]
+
+
+def _leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:
+    return [paths.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _copied_into(container: PyTree, source: PyTree) -> PyTree:

@@ -1,8 +1,7 @@
 """An optimizer for NNX models, which changes them in place."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -11,8 +10,8 @@ from flax import nnx
 from flax.core import spmd
 
 from learners.adapters import habits, tracing
-from learners.core.paths import names
 from learners.core.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection, label
+from learners.core.updating import keywords
 from learners.core.updating.inputs import Loss, as_loss
 from learners.core.updating.metrics import Metrics
 from learners.core.updating.replicas import AxisName
@@ -20,26 +19,14 @@ from learners.errors import ConfigError, listing
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables import equinox
 from learners.variables.containers import Variables
+from learners.variables.modules import Ties, find_ties, joined, with_facts
 from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState
 
 M = TypeVar("M", bound=nnx.Module)
 ModelLoss = Callable[[Any, PyTree], Loss | jax.Array]
-_Ties = tuple[tuple[str, str], ...]
-"""Pairs of a further path to a shared variable, and the path that it is known by."""
 
 _SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)
-
-
-def _joined(path: Iterable[object]) -> str:
-    return "/".join(map(str, path))
-
-
-def _find_ties(model: nnx.Module) -> _Ties:
-    known = {id(node): _joined(path) for path, node in nnx.to_flat_state(nnx.state(model))}
-    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    pairs = (("/".join(names(path)), known.get(id(node))) for path, node in nodes if isinstance(node, nnx.Variable))
-    return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
 
 
 class ModelView:
@@ -48,23 +35,27 @@ class ModelView:
     `jax.jit` treats a model as a tree, and so splits a shared variable into copies. The view ties them again.
     """
 
-    def __init__(self, model: nnx.Module, ties: _Ties = (), plan: Plan | None = None) -> None:
+    def __init__(self, model: nnx.Module, ties: Ties = (), plan: Plan | None = None) -> None:
         def late_cache(path: tuple[object, ...], node: object) -> bool:
             """One that was made after `init`, such as attention's for sampling during training."""
-            return isinstance(node, nnx.Cache) and plan is not None and ("cache", _joined(path)) not in plan.variables
+            return isinstance(node, nnx.Cache) and plan is not None and ("cache", joined(path)) not in plan.variables
 
         self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
         self._graphdef, self._others = nnx.graphdef(model), nnx.state(model, self._aside)
         state = nnx.state(model, nnx.Not(self._aside))
         self._whole = Variables(state)
-        self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if _joined(x[0]) not in self._ties])
+        self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if joined(x[0]) not in self._ties])
         self.split_state = [path for kind, path in self._whole.leaves if path in self._ties and kind != PARAMS]
+
+    def described(self) -> nnx.State:
+        """`variables`, with what only the modules know about them. A plan is made from these."""
+        return with_facts(self.variables, self._model, tuple(self._ties.items()) or find_ties(self._model))
 
     def merge(self, variables: nnx.State) -> Any:
         """A new model around these variables."""
         flat = nnx.to_flat_state(self._untie(variables))
-        nodes = {_joined(path): node for path, node in flat}
-        state = nnx.from_flat_state([(path, nodes[self._ties.get(_joined(path), _joined(path))]) for path, _ in flat])
+        nodes = {joined(path): node for path, node in flat}
+        state = nnx.from_flat_state([(path, nodes[self._ties.get(joined(path), joined(path))]) for path, _ in flat])
         return nnx.merge(self._graphdef, jax.tree.map(lambda x: x, self._others), state, copy=False)
 
     def write(self, variables: nnx.State) -> None:
@@ -89,11 +80,18 @@ class ModelView:
         def trains(key: Key) -> bool:
             return any(leaf.learner for leaf in plan.within.get(key, ()))
 
+        def takes_state_updates(key: Key) -> bool:
+            return any(leaf.takes_state_updates for leaf in plan.within[key])
+
+        def would_be_lost(writes: Flat) -> Flat:
+            """Under `update: optimizer`, the rules say to drop them."""
+            return {key: x for key, x in writes.items() if trains(key) and takes_state_updates(key)}
+
         def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
             loss, writes = run(variables, batch)
-            # NNX's own transforms write every parameter back, which must not pass for a state update.
-            if any(map(trains, writes)):
-                _warn_of_dropped(lambda: {key: x for key, x in run(variables, batch)[1].items() if trains(key)})
+            # NNX's own transforms write every parameter back, which must not pass for a change.
+            if would_be_lost(writes):
+                _refuse_changes(lambda: would_be_lost(run(variables, batch)[1]), Variables(variables).leaves)
             writes = {key: value for key, value in writes.items() if not trains(key)}
             if loss.state_updates is not None:
                 writes |= Variables(loss.state_updates, "state updates").leaves
@@ -102,17 +100,16 @@ class ModelView:
         return pure
 
 
-def _warn_of_dropped(writes: Callable[[], Flat]) -> None:
+def _refuse_changes(writes: Callable[[], Flat], before: Flat) -> None:
     try:
         changed = tracing.computed(writes)
     except jax.errors.JAXTypeError:  # outside `jit`, a model may branch on its data
-        return
+        changed = [key for key, value in writes().items() if jnp.any(value != before[key])]
     if changed:
-        warnings.warn(
-            f"The forward pass changes {listing(map(label, changed))} in place. That is dropped, because an optimizer "
-            "trains them. To keep weights clipped or normalised, use `constraints`. For a parameter that "
-            "the model maintains itself, say `update: state`.",
-            stacklevel=2,
+        raise ConfigError(
+            f"The forward pass changes {listing(map(label, changed))} in place, but an optimizer trains them. To keep "
+            "weights clipped or normalised, use `constraints`. For a parameter that the model maintains itself, say "
+            "`update: state`. If the change is only for that pass, as in nnx.WeightNorm, say `update: optimizer`."
         )
 
 
@@ -164,8 +161,8 @@ class Optimizer(nnx.Pytree):
         if equinox.is_module(model):
             raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {equinox.FIX}")
         self.learner = nnx.static(learner)
-        self._ties = nnx.static(_find_ties(model))
-        self._state = _Arrays(learner.init(ModelView(model).variables, shardings=shardings))
+        self._ties = nnx.static(find_ties(model))
+        self._state = _Arrays(learner.init(ModelView(model).described(), shardings=shardings))
         statistics = self._statistics(model)
         kept = Variables(statistics).leaves
         annotations = tuple((key, x.variable) for key, x in self.state.plan.annotations if key in kept and x.variable)
@@ -203,6 +200,8 @@ class Optimizer(nnx.Pytree):
             )
         current = Variables(view.variables)
         accepted = Variables(self._accepted.get_value()).leaves
+        for key in self._only_read(model, accepted):  # they may have been loaded since the optimizer was made
+            accepted[key] = jnp.where(self.state.step == 0, current.leaves[key], accepted[key])
         writes = {key: current.leaves[key] for key in accepted}
         summed: Flat = {}
         for (collection, path), grad in Variables(grads, "gradients").leaves.items():
@@ -232,8 +231,8 @@ class Optimizer(nnx.Pytree):
         """
         if not callable(loss_fn):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
-        if extra.get("key") is not None:
-            warnings.warn("`key` has no effect here: an NNX model draws from its own `nnx.Rngs`.", stacklevel=2)
+        if extra.get("key") is not None and keywords.is_read(self.state.plan, "key", {"key": extra["key"]}) is False:
+            raise TypeError("Unexpected keyword 'key'. An NNX model draws from its own `nnx.Rngs`.")
         view = self.view(model)
         loss = view.functional(loss_fn, self.state.plan)
         return self._commit(
@@ -262,6 +261,16 @@ class Optimizer(nnx.Pytree):
     def sync(self, model: nnx.Module) -> None:
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
         self._accepted.set_value(self._statistics(model))
+
+    def _only_read(self, model: nnx.Module, statistics: Flat) -> list[Key]:
+        """Those that a forward pass is not expected to write: frozen buffers, and BatchNorm's in evaluation mode."""
+        idle = {joined(path) for path, module in nnx.iter_modules(model) if getattr(module, "use_running_average", 0)}
+        frozen = self.state.plan.frozen
+        return [
+            key
+            for key in statistics
+            if (key[1].rpartition("/")[0] in idle if key[0] == "batch_stats" else key in frozen)
+        ]
 
     def _statistics(self, model: nnx.Module) -> dict[str, dict[str, jax.Array]]:
         """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.core.numerics import widen
+from learners.core.numerics import norm, widen
 from learners.core.placing import runs
-from learners.core.plan import RNGS, Flat, Key, PyTree
+from learners.core.plan import PARAMS, RNGS, Flat, Key, PyTree, label
 from learners.core.planning import routing
-from learners.errors import ConfigError
+from learners.errors import ConfigError, listing
 from learners.learner import CompositeLearner
 from learners.variables.containers import Variables
 
@@ -70,6 +70,9 @@ def _reestimate(
     view = Variables(tree)
     leaves = dict(view.leaves)
     shapes = [leaf for leaf in view.shapes() if leaf.collection == STATISTICS and leaf.floating]
+    others = sorted({x.collection for x in view.shapes() if x.floating} - {PARAMS, STATISTICS})
+    if not shapes and others and not isinstance(tree, nnx.State):
+        raise ConfigError(f"The variables have no `{STATISTICS}`. If {listing(others)} holds them, give it that name.")
     plan = None
     if learner is not None:
         config = learner.learner.config if isinstance(learner, Optimizer) else learner.config
@@ -83,7 +86,7 @@ def _reestimate(
         return {key: value for key, value in written.items() if key in leaves and value is not leaves[key]}
 
     @jax.jit
-    def measure(leaves: Flat, batch: PyTree) -> tuple[Flat, Flat]:
+    def measure(leaves: Flat, batch: PyTree) -> tuple[Flat, Flat, Flat]:
         # A running average writes momentum * old + (1 - momentum) * batch, so two starting values show both unknowns.
         written = jax.eval_shape(run, leaves, batch)
         old = {leaf.key: widen(jnp.asarray(leaves[leaf.key])) for leaf in shapes if leaf.key in written}
@@ -93,12 +96,24 @@ def _reestimate(
         new = run(leaves | {key: jnp.where(averages[key], 0, x) for key, x in old.items()}, batch)
         rates = {key: jnp.where(averages[key], 1 - (far[key] - new[key]) / _FAR, 0) for key in old}
         found = {key: jnp.where(rate == 0, leaves[key], new[key] / rate) for key, rate in rates.items()}
-        return found, {key: value for key, value in new.items() if key[0] == RNGS}
+        # Either it outgrows its own past, or the right value would not stay: then it is made from another statistic.
+        again = run(leaves | found, batch)
+        unsound = {
+            key: jnp.any(far[key] > 1.001 * _FAR) | (averages[key] & (norm([again[key] - x]) > 0.01 * norm([x])))
+            for key, x in found.items()
+        }
+        return found, {key: value for key, value in new.items() if key[0] == RNGS}, unsound
 
     means: Flat = {}
     seen = 0
     for batch in batches:
-        found, rngs = measure(leaves, batch)
+        found, rngs, unsound = measure(leaves, batch)
+        derived = [] if seen else [label(key) for key, flag in unsound.items() if flag]
+        if derived:
+            raise ConfigError(
+                f"{listing(derived)} cannot be estimated: the layer keeps no plain running average, but one that it "
+                "debiases, as Haiku's does. Initialise its state again, and run the batches through it yourself."
+            )
         rows = next((len(x) for x in jax.tree.leaves(batch) if jnp.ndim(x)), 1)
         seen += rows
         means = {key: means[key] + rows / seen * (x - means[key]) if means else x for key, x in found.items()}

@@ -11,17 +11,13 @@ import numpy as np
 from learners.errors import CheckpointError
 
 
-class WrongType(CheckpointError, TypeError):
-    """Programs have caught both."""
-
-
 def count(name: str, value: Any, least: int) -> int | None:
     """An integer of Python, NumPy or JAX, or None."""
     if value is None:
         return None
     is_array = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 and np.issubdtype(value.dtype, np.integer)
     if isinstance(value, bool) or not (is_array or isinstance(value, numbers.Integral)):
-        raise WrongType(f"`{name}` must be an integer or None; got {_shown(value)}.")
+        raise CheckpointError(f"`{name}` must be an integer or None; got {_shown(value)}.")
     if value < least:
         raise CheckpointError(f"`{name}` must be at least {least}, or None; got {value}.")
     return int(value)
@@ -29,7 +25,7 @@ def count(name: str, value: Any, least: int) -> int | None:
 
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise WrongType(f"`{name}` must be a number of seconds; got {_shown(value)}.")
+        raise CheckpointError(f"`{name}` must be a number of seconds; got {_shown(value)}.")
     if not 0 < value <= 10**6:  # JAX's barriers count milliseconds in 32 bits
         raise CheckpointError(f"`{name}` must be above 0 and at most 1,000,000 seconds; got {value}.")
     return value
@@ -37,7 +33,7 @@ def seconds(name: str, value: Any) -> float:
 
 def metric_name(name: str, value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value not in ("", "min:", "max:")):
-        raise WrongType(f"`{name}` must name a metric, as in 'eval/loss' or 'max:accuracy'; got {_shown(value)}.")
+        raise CheckpointError(f"`{name}` must name a metric, as in 'eval/loss' or 'max:accuracy'; got {_shown(value)}.")
     return value
 
 
@@ -46,12 +42,12 @@ def metrics(given: Any) -> dict[str, float | None]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
-        raise WrongType(f"`metrics` must map names to numbers; got {_shown(given)}.")
+        raise CheckpointError(f"`metrics` must map names to numbers; got {_shown(given)}.")
     result = {}
     for name, value in jax.device_get(dict(given)).items():
         is_number = isinstance(value, numbers.Real | np.generic | np.ndarray) and not isinstance(value, str)
         if not isinstance(name, str) or not is_number or np.ndim(value):
-            raise WrongType(f"`metrics` must map names to single numbers, but {name!r} is {_shown(value)}.")
+            raise CheckpointError(f"`metrics` must map names to single numbers, but {name!r} is {_shown(value)}.")
         result[name] = float(value) if math.isfinite(float(value)) else None
     return result
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -16,7 +17,7 @@ from learners.adapters.nnx import ModelView, Optimizer
 from learners.checkpoint import arguments, snapshot
 from learners.checkpoint import extra as extras
 from learners.checkpoint.checksums import checksums
-from learners.checkpoint.line import Line, Lines
+from learners.checkpoint.faults import Damaged
 from learners.checkpoint.manifest import Manifest
 from learners.checkpoint.matching import FIELDS
 from learners.checkpoint.migration import Migration, migrate_once
@@ -30,6 +31,7 @@ from learners.checkpoint.target import target_for
 from learners.core.plan import Flat, PyTree
 from learners.errors import CheckpointError, listing
 from learners.learner import CompositeLearner
+from learners.variables import unseeded
 from learners.variables.state import LearnerState
 
 _log = logging.getLogger("learners")
@@ -68,6 +70,18 @@ class RenamedBefore(UserWarning):
     """A `rename` was left out, because the step has been through it."""
 
 
+class _GoingBack(NamedTuple):
+    """An older step has been restored, so a save among the later ones is a rollback."""
+
+    step: int
+    damaged: list[int]
+    """The later steps that were found damaged, but could not be set aside then."""
+
+
+_renames: dict[str, list[list[str | None]]] = {}
+"""The last `rename` in each directory. A program may restore with one Checkpointer and save with another."""
+
+
 class _Loaded(NamedTuple):
     manifest: Manifest
     migration: Migration
@@ -85,10 +99,10 @@ class Checkpointer:
     save until then, no other process can write there. With several hosts, all call `save` and `restore`.
 
     Args:
-        keep: how many of the last steps to keep, or None for all.
+        keep: how many of the last steps to keep. By default all stay.
         keep_every: steps whose number is a multiple of this stay for good.
         keep_best: the name of one of `save`'s metrics. The step with the lowest value stays, or with `max:` before
-            the name, that with the highest.
+            the name, that with the highest. A later run goes on with it, unless it names another.
         frozen: "once" stores frozen weights apart from the steps, and again only if they change.
         timeout: the seconds after which a save counts as failed.
 
@@ -109,14 +123,14 @@ class Checkpointer:
         directory: Directory,
         learner: CompositeLearner,
         *,
-        keep: int | None = 3,
+        keep: int | None = None,
         keep_every: int | None = None,
         keep_best: str | None = None,
         frozen: Literal["each_step", "once"] = "each_step",
         timeout: float = 1200,
     ) -> None:
-        if not isinstance(learner, CompositeLearner | None):  # programs pass None, only to list the steps
-            raise arguments.WrongType(
+        if not isinstance(learner, CompositeLearner):
+            raise CheckpointError(
                 f"`learner` must be a CompositeLearner, made from a config; got a {type(learner).__name__}."
             )
         if frozen not in ("each_step", "once"):
@@ -128,7 +142,8 @@ class Checkpointer:
         )
         self._learner, self._frozen, self._store = learner, frozen, Store(directory)
         self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
-        self._lines = Lines(self._store.files.identity)
+        self._going_back: _GoingBack | None = None
+        self._inherits_metric = keep_best is None
 
     def __enter__(self) -> Self:
         return self
@@ -149,9 +164,17 @@ class Checkpointer:
 
     @property
     def best_step(self) -> int | None:
-        """The best step by `keep_best`. None without `keep_best`, or if no step has that metric."""
-        steps = self.steps if self._retention.best else []
-        return self._retention.best_of(retention.readable(self._store, steps))
+        """The best step by `keep_best`, this run's or an earlier one's. None if no step has that metric."""
+        steps = self.steps
+        policy = self._retention if self._retention.best else retention.Retention(best=self._stored_metric(steps))
+        return policy.best_of(retention.readable(self._store, steps if policy.best else []))
+
+    def _stored_metric(self, steps: list[int]) -> str | None:
+        """The `keep_best` of the newest step that can be read. On this host."""
+        for step in reversed(steps):
+            with contextlib.suppress(CheckpointError, Damaged):
+                return self._store.manifest_in(str(step)).keep_best
+        return None
 
     def wait(self) -> None:
         """Waits until the last save is stored, and raises CheckpointError if it failed."""
@@ -173,12 +196,13 @@ class Checkpointer:
         """Saves `(variables, state)`, a TrainState, or `(model, optimizer)`.
 
         It returns once the arrays are copied to the host, so they may be donated at once, and writes in the
-        background. After restoring an older step, it is a rollback: the steps after that one are set aside.
+        background. A step below the newest is refused, unless this Checkpointer has restored an older one: it then
+        does the `rollback` to that.
 
         Args:
             extra: JSON data and arrays, such as the position in a data set, or a PRNG key.
             metrics: numbers for `keep_best`. Saving the same step again adds to them, and rolls nothing back.
-            step: the number to save under, by default the state's step.
+            step: the number to save under, by default the TrainState's or the state's `step`.
         """
         step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
         data, extra_arrays, places = extras.split(extra)
@@ -189,45 +213,87 @@ class Checkpointer:
         self._writer.lock()
         self._writer.check_free(step)
         steps = self._store.steps(as_writer=True)
-        line = self._lines.continued_by(step, steps)
-        manifest = Manifest(step, config, data, run.records, places, scores, is_milestone, line.renames)
-        damaged, abandoned = line.left_behind(steps)
-        remaining = [other for other in steps if other not in damaged + abandoned]
-        if step in remaining:
+        if self._inherits_metric:
+            best = hosts.on_first(lambda: self._stored_metric(steps))
+            self._retention, self._inherits_metric = dataclasses.replace(self._retention, best=best), False
+        renames = _renames.get(self._store.files.identity, []) if steps else []
+        manifest = Manifest(
+            step,
+            config,
+            data,
+            run.records,
+            places,
+            scores,
+            is_milestone,
+            renames,
+            self._retention.best,
+            run.step_offset,
+        )
+
+        back = self._going_back
+        if back and self._goes_back(back, manifest, run, max(steps, default=step), is_scored=metrics is not None):
+            self._writer.set_aside([each for each in back.damaged if each in steps], "damaged")
+            names = listing(self.rollback(back.step))
+            if names:
+                _log.warning("Rolled %s back to step %s. Set aside: %s.", self._store.directory, back.step, names)
+            steps = [each for each in steps if each <= back.step]
+        if step in steps:
             self._save_again(manifest, run)
-            if metrics is None:  # or else an old step is only being scored
-                self._leave_behind(line, damaged, abandoned)
             return
-        self._leave_behind(line, damaged, abandoned)
-        later = [other for other in remaining if other > step]
-        if later:
-            warnings.warn(
-                f"{self._store.directory} holds later steps ({listing(later)}), so a restart will not resume step "
-                f"{step}. To roll back, restore an earlier step before you save. A new run needs its own directory.",
-                stacklevel=2,
+        if step < max(steps, default=step):
+            raise CheckpointError(
+                f"{self._store.directory} holds later steps ({listing(x for x in steps if x > step)}), so a restart "
+                f"would not resume step {step}. To go back, call `rollback` first. A new run needs its own directory."
             )
+        self._going_back = None
         self._writer.save(manifest, run.values, run.frozen if self._frozen == "once" else (), self._retention)
 
-    def _leave_behind(self, line: Line, damaged: list[int], abandoned: list[int]) -> None:
-        if damaged:
-            self._writer.set_aside(damaged, "damaged")
-        if abandoned:
-            names = listing(self._writer.set_aside(abandoned, "rolled-back"))
-            _log.warning("Rolled %s back to step %s. Set aside: %s.", self._store.directory, line.restored, names)
-        self._lines.settle(line)
+    def rollback(self, step: int) -> list[str]:
+        """Sets the steps after this one aside, so that a restart resumes it. Returns their new names.
 
-    def _save_again(self, manifest: Manifest, run: snapshot.Snapshot) -> None:
-        """The stored step of this number must hold the same. It is given any new metrics."""
+        Nothing is deleted. With several hosts, all call it.
+        """
+        if arguments.count("step", step, least=0) is None:
+            raise CheckpointError("`step` must be an integer: the step to go back to.")
+        self._writer.lock()
+        steps = self._store.steps(as_writer=True)
+        if step not in steps:
+            raise CheckpointError(
+                f"{self._store.directory} has no step {step}, only: {listing(reversed(steps)) or 'none'}."
+            )
+        self._store.manifest(int(step))  # a damaged one is no step to resume
+        self._going_back = None
+        return self._writer.set_aside([later for later in steps if later > step], "rolled-back")
+
+    def _goes_back(
+        self, back: _GoingBack, manifest: Manifest, run: snapshot.Snapshot, newest: int, is_scored: bool
+    ) -> bool:
+        """Whether a save continues the restored step. Otherwise that was only looked at, or is being scored."""
+        if manifest.step == back.step:
+            return not is_scored and self._holds(manifest, run)
+        if manifest.step == newest and newest not in back.damaged:
+            with contextlib.suppress(Damaged):
+                return not self._holds(manifest, run)
+        return back.step < manifest.step <= newest
+
+    def _holds(self, manifest: Manifest, run: snapshot.Snapshot) -> bool:
+        """Whether the stored step of this number holds the same."""
         sums = checksums(run.values)
         records = tuple(record._replace(checksum=x) for record, x in zip(run.records, sums, strict=True))
         stored = self._store.manifest(manifest.step)
-        if not hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records))):
+        return hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records)))
+
+    def _save_again(self, manifest: Manifest, run: snapshot.Snapshot) -> None:
+        """The stored step of this number must hold the same. It is given any new metrics."""
+        if not self._holds(manifest, run):
             raise CheckpointError(
                 f"{self._store.path(manifest.step)} already holds another state, and a step is never overwritten. "
-                "Save into another directory, or restore an earlier step to roll back."
+                "Save into another directory, or call `rollback` with an earlier step first."
             )
+        stored = self._store.manifest(manifest.step)
         if hosts.on_first(lambda: not manifest.metrics.items() <= stored.metrics.items()):
-            self._writer.replace_manifest(dataclasses.replace(stored, metrics=stored.metrics | manifest.metrics))
+            scores = stored.metrics | manifest.metrics
+            self._writer.replace_manifest(dataclasses.replace(stored, metrics=scores, keep_best=manifest.keep_best))
 
     def restore(
         self,
@@ -238,7 +304,7 @@ class Checkpointer:
         rename: Renames | None = None,
         optimizer: Optimizer | None = None,
     ) -> Restored:
-        """Restores a step, by default the newest sound one. The next `save` goes on from it.
+        """Restores a step, by default the newest sound one.
 
         Args:
             variables_like: gives the structure and the shardings, and may be abstract. It is variables, a TrainState
@@ -252,7 +318,7 @@ class Checkpointer:
             raise TypeError("`step` must be a number. Restore an NNX model with restore(model, optimizer=optimizer).")
         step = arguments.count("step", step, least=0)
         if rename is not None and not isinstance(rename, Mapping):
-            raise arguments.WrongType(f"`rename` must map regexes to new paths; got a {type(rename).__name__}.")
+            raise CheckpointError(f"`rename` must map regexes to new paths; got a {type(rename).__name__}.")
         if rename and not migrate:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
         self.wait()
@@ -260,14 +326,16 @@ class Checkpointer:
         like, model = train_state.variables if train_state else variables_like, None
         if isinstance(variables_like, nnx.Module):
             model = optimizer.view(variables_like) if optimizer else ModelView(variables_like)
-            like = model.variables
+            like = model.described()
         fields = snapshot.fields_of(train_state)
 
         found = self._store.find(step, lambda step: self._load(step, like, fields.leaves, migrate, rename or {}))
         self._note(found, rename or {})
-        _, migration, _, variables, leaves, state, extra = found.result
+        manifest, migration, _, variables, leaves, state, extra = found.result
         if model:
             model.write(variables)
+            for _, key in nnx.to_flat_state(nnx.state(variables_like, nnx.RngKey)):
+                unseeded.unmark(key)
         if model and not optimizer:
             _log.warning(
                 "Restored the model alone. To resume training, call restore(model, optimizer=optimizer). "
@@ -277,7 +345,8 @@ class Checkpointer:
             optimizer.set_state(state)
             optimizer.sync(variables_like)
         if train_state:
-            train_state = train_state.with_state(variables, state, **fields.rebuild(leaves)[FIELDS])
+            count = state.step + np.asarray(manifest.step_offset, np.int32)
+            train_state = train_state.with_state(variables, state, step=count, **fields.rebuild(leaves)[FIELDS])
         return Restored(variables, state, extra, migration.report, train_state, found.step)
 
     def _load(self, step: int, like: PyTree, fields: Flat, migrate: bool, rename: Renames) -> _Loaded:
@@ -310,9 +379,9 @@ class Checkpointer:
                 RenamedBefore,
                 stacklevel=3,
             )
-        renames = [[pattern, new] for pattern, new in rename.items()] or manifest.renames
-        later = [step for step in found.later if step not in moved]
-        self._lines.restored(Line(renames, found.step, later, [step for step in found.damaged if step not in moved]))
+        _renames[self._store.files.identity] = [[pattern, new] for pattern, new in rename.items()] or manifest.renames
+        is_older = any(step not in moved for step in found.later)
+        self._going_back = _GoingBack(found.step, [x for x in found.damaged if x not in moved]) if is_older else None
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
                 sharing.mark_sound(self._store.files, migration.records)

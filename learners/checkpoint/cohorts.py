@@ -8,11 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.stored import Stored, conflict
-from learners.config.calls import Stage
 from learners.core.plan import Key
 from learners.core.planning.blueprint import Entry
 from learners.core.slots import Slot
@@ -57,13 +54,6 @@ def find(stored: Stored, entries: Sequence[Entry], ancestor: str | None) -> list
 def donors(cohorts: Sequence[Cohort]) -> set[str]:
     """The stored learners that some state comes from."""
     return {record.slot.owner for cohort in cohorts for record in cohort.sources.values()}
-
-
-def couples_leaves(stage: Stage, entries: Sequence[Entry]) -> bool:
-    traits = [each.traits.couples_leaves for each in stage.walk()]
-    # One that does not say is taken to couple its leaves if they share more than a count.
-    shares_floats = any(entry.slot.leaf is None and jnp.issubdtype(entry.dtype, jnp.floating) for entry in entries)
-    return True in traits or (None in traits and shares_floats)
 
 
 def _if_it_fits(record: Record | None, entry: Entry) -> list[Record]:

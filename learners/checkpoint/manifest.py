@@ -16,7 +16,7 @@ from learners.core.plan import Shape
 from learners.core.slots import Slot
 from learners.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EXTRA = "extra"
 """The kind of slot for an array of the user's `extra`."""
 SHARED_FOLDER = re.compile(r"frozen-\d+(\.\d+)?")
@@ -96,6 +96,10 @@ class Manifest:
     milestone: bool = False
     renames: list[list[str | None]] = dataclasses.field(default_factory=list)
     """The last `rename` that the run went through, as pairs."""
+    keep_best: str | None = None
+    """The metric that the run ranks its steps by, so that the best one outlasts a run that does not name it."""
+    step_offset: int | list[Any] = 0
+    """How far a TrainState's `step` is ahead of its learner's. Nested lists, if batched members differ."""
 
     @property
     def records(self) -> list[Record]:

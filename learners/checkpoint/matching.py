@@ -118,7 +118,7 @@ class Matching:
             found = cohorts.find(self._stored, own, self._ancestors[name])
             donors = cohorts.donors(found)
             regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
-            if regrouped and cohorts.couples_leaves(stage, own):
+            if regrouped and blueprint.couples_leaves(stage, own):
                 raise CheckpointError(
                     f"Learner '{name}': {stage.name} couples its leaves, so its state cannot follow a change in who "
                     "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "

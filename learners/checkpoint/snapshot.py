@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from learners.checkpoint.checksums import Array
 from learners.checkpoint.manifest import Layers, Record
 from learners.checkpoint.matching import FIELDS, variable_slot
 from learners.core.plan import Flat, Key, Plan, PyTree, Shape
-from learners.core.planning import blueprint
+from learners.core.planning import blueprint, origins
 from learners.core.slots import Slot
+from learners.core.updating import copies
 from learners.errors import CheckpointError
 from learners.variables import replication
 from learners.variables.containers import Variables, as_array, type_of
-from learners.variables.state import LearnerState
+from learners.variables.state import LearnerState, arrays_of, with_arrays
 
 
 class Snapshot(NamedTuple):
@@ -28,10 +29,17 @@ class Snapshot(NamedTuple):
     records: tuple[Record, ...]
     """Without their checksums."""
     values: list[Array]
+    counter: jax.Array
+    """The TrainState's `step`, or else the state's."""
+
+    @property
+    def step_offset(self) -> Any:
+        offset = None if self.counter is self.state.step else self.counter - self.state.step
+        return offset.tolist() if offset is not None and offset.any() else 0
 
     @property
     def step(self) -> int:
-        step = self.state.step
+        step = self.counter
         first, last = (int(step.min()), int(step.max())) if step.ndim else (int(step),) * 2
         if first != last:
             raise CheckpointError(f"The members of this batched state are at steps {first} to {last}. Pass `step=`.")
@@ -45,6 +53,7 @@ class Snapshot(NamedTuple):
 def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mapping[Slot, Array]) -> Snapshot:
     """From `(variables, state)`, a TrainState, or `(model, optimizer)`."""
     fields: Flat = {}
+    counter = as_array(variables.step) if isinstance(variables, TrainState) else None
     if isinstance(variables, TrainState):
         if not isinstance(state, LearnerState | None):
             raise TypeError(f"A TrainState holds its own state. To number the checkpoint, pass step={state!r:.20}.")
@@ -62,6 +71,8 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     one_member = Variables(view.rebuild(members)) if members else view
     one_member.check(plan)
     replication.check_arrays(plan, state, view.leaves)
+    if not batch and any(origins.depends_on_weights(plan)) and state.applied == 0:
+        state = with_arrays(state, copies.caught_up(plan, plan.moving(view.leaves), arrays_of(state)))
 
     rows: list[tuple[Slot, Array, Shape]] = []
     for key, value in (view.leaves | fields).items():
@@ -74,7 +85,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         for index, (slot, x, axes) in enumerate(rows)
     )
     values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
-    return Snapshot(state, records, values)
+    return Snapshot(state, records, values, state.step if counter is None else counter)
 
 
 def _with_layers(plan: Plan, record: Record) -> Record:

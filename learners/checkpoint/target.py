@@ -16,7 +16,7 @@ from learners.checkpoint.migration import Migration
 from learners.checkpoint.splicing import Splice
 from learners.checkpoint.storage.store import Request
 from learners.config.schema import Config
-from learners.core.plan import RNGS, Flat, Key, PyTree, Shape, label
+from learners.core.plan import RNGS, Flat, Key, Leaf, Matrix, Plan, PyTree, Shape, label
 from learners.core.planning import blueprint
 from learners.core.planning.blueprint import Entry
 from learners.core.slots import Slot
@@ -31,7 +31,7 @@ from learners.variables.state import LearnerState, assemble
 def target_for(config: Config, like: PyTree, fields: Flat, records: Sequence[Record]) -> "Target":
     batch = max((record.batch for record in records), key=len)
     if not batch:
-        return Target(config, like, fields)
+        return Target(config, like, fields, records)
     stored = {record.slot.leaf: record.batch for record in records if record.slot.is_variable}
 
     def is_batched(key: Key, value: Value) -> bool:
@@ -49,8 +49,9 @@ class Target:
         replicated: on the variables' devices.
     """
 
-    def __init__(self, config: Config, like: PyTree, fields: Flat) -> None:
-        self._binding = binding = bind(config, like)
+    def __init__(self, config: Config, like: PyTree, fields: Flat, records: Sequence[Record] = ()) -> None:
+        binding = bind(config, like)
+        self._binding = binding = dataclasses.replace(binding, plan=_with_stored_rows(binding.plan, records))
         self.plan, self.variables, self.replicated = binding.plan, binding.variables, binding.replicated
         self._given = self.types = binding.variables.leaves | fields
         self._shardings = binding.variable_shardings() | {key: binding.sharding_for(x) for key, x in fields.items()}
@@ -164,6 +165,17 @@ class _BatchedTarget(Target):
         if array.shape != self._batch + entry.shape:  # it starts from a variable that the members share
             array = jnp.broadcast_to(array, self._batch + entry.shape)
         return jax.device_put(array, self._sharding_of(entry))
+
+
+def _with_stored_rows(plan: Plan, records: Sequence[Record]) -> Plan:
+    """Up to format 2, NorMuon read every matrix as (in, out). State of that shape goes on as it was made."""
+    stored = {x.slot.leaf: x.shape for x in records if x.slot.algorithm == "normuon" and x.slot.name == "nu"}
+
+    def as_stored(leaf: Leaf) -> Leaf:
+        differs = leaf.facts.matrix == Matrix((1,), (0,)) and stored.get(leaf.key) == leaf.shape[1:] != leaf.shape[:1]
+        return leaf._replace(facts=leaf.facts._replace(matrix=None)) if differs else leaf
+
+    return dataclasses.replace(plan, leaves=tuple(map(as_stored, plan.leaves))) if stored else plan
 
 
 def _needs_first_value(migration: Migration, slot: Slot) -> bool:

@@ -30,8 +30,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 TaskName = Annotated[str | None, _option("text (the default), text-scanned, digits, or module:function.", "TASK")]
 Data = Annotated[str | None, _option("Passed to the task; for `text`, the file to learn.", "FILE")]
 BatchSize = Annotated[int | None, _option("Passed to the task.", "N", min=1)]
-Weights = Annotated[str | None, _option("Takes the shapes from safetensors, or from any Orbax checkpoint.", "SOURCE")]
-Checkpoint = Annotated[str | None, _option("The same as --weights.", "DIR")]
+Weights = Annotated[
+    str | None,
+    typer.Option("--weights", "--checkpoint", help="Takes the shapes from any stored weights.", metavar="SOURCE"),
+]
 Mesh = Annotated[str | None, _option("Mesh axes, such as data=2,model=4.", "AXES")]
 Transpose = Annotated[list[str] | None, _option("Transposes the matrices with these paths in the model.", "REGEX")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact counts.")]
@@ -44,13 +46,13 @@ def train(
     task: TaskName = None,
     data: Data = None,
     batch_size: BatchSize = None,
-    steps: Annotated[int | None, _option("The step to stop at; total_steps by default.", "N", min=1)] = None,
+    steps: Annotated[int | None, _option("The updates to make; total_steps by default.", "N", min=1)] = None,
     workdir: Annotated[str | None, _option("Where to write and resume; runs/CONFIG-TASK by default.", "DIR")] = None,
     seed: Annotated[int, _option("Seeds the model and the loss's keys.", "N", min=0, max=2**31 - 1)] = 0,
     log_every: Annotated[int, _option("Steps between lines of metrics.jsonl.", "N", min=1)] = 10,
     eval_every: Annotated[int | None, _option("Steps between evaluations; else only at the end.", "N", min=1)] = None,
     save_every: Annotated[int, _option("Steps between checkpoints.", "N", min=1)] = 200,
-    keep: Annotated[int, _option("Checkpoints to keep.", "N", min=1)] = 3,
+    keep: Annotated[int | None, _option("Keeps only the last N checkpoints.", "N", min=1)] = None,
     keep_every: Annotated[int | None, _option("Also saves every Nth step, and keeps it for good.", "N", min=1)] = None,
     keep_best: Annotated[
         str | None, _option("Also keeps the lowest, as in eval/live/loss; or the highest, after max:.", "METRIC")
@@ -98,14 +100,9 @@ def train(
     grid = devices.start(mesh, simulate, devices.Cluster(coordinator, num_processes, process_id, detect_cluster))
     work = sources.task(task, data, batch_size)  # before the config, which may name what its module registers
     learner = CompositeLearner(load_config(config, overrides or ()))
-    steps = steps or learner.config.total_steps
-    if steps is None:
-        raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
-    if from_step is not None and from_step > steps:
-        raise ConfigError(f"--from-step {from_step} lies beyond the step to stop at, {steps}. Raise --steps.")
     options = Options(
         workdir=workdir or sources.default_workdir(config, task),
-        steps=steps,
+        steps=sources.updates(learner.config, steps),
         seed=seed,
         task=task or "text",
         data=data,
@@ -138,7 +135,6 @@ def explain(
     task: TaskName = None,
     data: Data = None,
     weights: Weights = None,
-    checkpoint: Checkpoint = None,
     mesh: Mesh = None,
     plot: Annotated[str | None, _option("Draws the schedules into this picture.", "FILE")] = None,
     as_json: AsJson = False,
@@ -149,7 +145,7 @@ def explain(
     from learners.jobs.job import Job
     from learners.jobs.meshes import sharded_shapes
 
-    grid, target = devices.abstract_mesh(mesh), sources.target(task, data, None, weights, checkpoint)
+    grid, target = devices.abstract_mesh(mesh), sources.target(task, data, None, weights)
     learner = CompositeLearner(load_config(config, overrides or ()))
     report = learner.explain(
         Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)
@@ -170,7 +166,6 @@ def fit(
     data: Data = None,
     batch_size: BatchSize = None,
     weights: Weights = None,
-    checkpoint: Checkpoint = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile for a TPU slice without having one, and report the memory per chip."""
@@ -178,7 +173,7 @@ def fit(
     from learners import fit, load_config
     from learners.cli import sources
 
-    target = sources.target(task, data, batch_size, weights, checkpoint)
+    target = sources.target(task, data, batch_size, weights)
     _show(fit(load_config(config, overrides or ()), target, tpu=tpu, mesh=mesh, slices=slices), as_json)
 
 

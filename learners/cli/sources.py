@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 
-from learners.config import values
-from learners.config.calls import find_inputs
+from learners.config import ranges, values
+from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
 from learners.jobs.task import Task
@@ -54,13 +55,30 @@ def task(name: str | None, data: str | None, batch_size: int | None) -> Task:
 
 
 def target(
-    name: str | None, data: str | None, batch_size: int | None, weights: str | None, checkpoint: str | None
+    name: str | None, data: str | None, batch_size: int | None, weights: str | None
 ) -> Task | dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """A task, or abstract variables."""
-    if sum(source is not None for source in (name or data or batch_size, weights, checkpoint)) > 1:
-        raise ConfigError("Give only one of --task (with its options), --weights and --checkpoint.")
-    stored = checkpoint if weights is None else weights
-    return task(name, data, batch_size) if stored is None else shapes(stored)
+    if weights is not None and (name or data or batch_size):
+        raise ConfigError("Give only one of --task (with its options) and --weights.")
+    return task(name, data, batch_size) if weights is None else shapes(weights)
+
+
+def updates(config: Config, steps: int | None) -> int:
+    """How many a run makes."""
+    total = config.total_steps
+    if steps is None:
+        if total is None:
+            raise ConfigError("Say how long to train, with --steps or with `total_steps` in the config.")
+        return total
+    for name, learner in config.learners.items() if total and steps > total else ():
+        last = default_clock(config.inputs)._replace(step=jnp.int32(steps - 1))
+        runs = learner.stop_step is None or steps <= learner.stop_step
+        if runs and any(schedule.at(last) == 0 for schedule in ranges.rate_schedules(learner.optimizer)):
+            raise ConfigError(
+                f"--steps {steps} lies beyond `total_steps` ({total}), and the rate of learner '{name}' would be 0 "
+                f"there. Pass total_steps={steps} instead, which stretches the schedules."
+            )
+    return steps
 
 
 def default_workdir(config: str, task: str | None) -> str:

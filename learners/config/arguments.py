@@ -33,9 +33,9 @@ def read_scalar(raw: Any, scope: Scope, bounds: Bounds = values.ANY, **implied: 
     if _is_input(raw):
         return _read_input(raw, scope, bounds, implied)
     name, factory = _factory(raw, registry.SCHEDULES, "schedule")
-    if registry.is_built_in(name):
+    if registry.is_built_in(name, factory):
         raw = {key: value for key, value in implied.items() if key in inspect.signature(factory).parameters} | dict(raw)
-    schedule = Schedule(name, _Reader(name, factory, scope, bounds).read(raw), factory)
+    schedule = Schedule(name, _Reader(name, factory, scope, bounds).read(raw), factory, bounds)
     trial.try_schedule(schedule)
     return schedule
 
@@ -100,7 +100,7 @@ class _Reader:
 
     def __init__(self, name: str, factory: registry.Factory, scope: Scope, levels: Bounds | None) -> None:
         self.name, self.scope, self.levels = name, scope, levels
-        self.built_in = registry.is_built_in(name)
+        self.built_in = registry.is_built_in(name, factory)
         everything = kinds.parameters(factory)
         self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
         self.parameters = {

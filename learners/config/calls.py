@@ -15,6 +15,9 @@ from learners.config.selector import Section, Selector
 from learners.config.values import Bounds
 from learners.optimizers.traits import Traits
 
+_STATE_TYPES = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
+_HALVES = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
+
 
 class Pairs(tuple[tuple[Any, Any], ...]):
     """A mapping that can be hashed."""
@@ -27,6 +30,10 @@ class Invocation:
     name: str
     arguments: Pairs
     factory: registry.Factory = dataclasses.field(repr=False)
+
+    @property
+    def is_registered(self) -> bool:
+        return not registry.is_built_in(self.name, self.factory)
 
     def argument(self, name: str) -> Any:
         """The value given, or else the factory's default, or else None."""
@@ -47,7 +54,11 @@ def default_clock(defaults: Mapping[str, float]) -> Clock:
     return Clock(jnp.zeros((), jnp.int32), {name: jnp.float32(value) for name, value in defaults.items()})
 
 
+@dataclasses.dataclass(frozen=True)
 class Schedule(Invocation):
+    bounds: Bounds = dataclasses.field(repr=False)
+    """Those of the hyperparameter. A factor or a registered schedule may take it past them."""
+
     def __call__(self, count: ArrayLike) -> jax.Array:
         """Like an optax schedule, for one that reads no input."""
         return self.at(Clock(jnp.asarray(count), {}))
@@ -113,10 +124,6 @@ class Stage(Invocation):
     """A trial run finds that out for built-in factories."""
 
     @property
-    def is_registered(self) -> bool:
-        return self.factory is not registry.OPTIMIZERS.get(self.name)
-
-    @property
     def built_in(self) -> bool:
         """Whether the stages that it holds are too."""
         return not self.is_registered and all(stage.built_in for stage in self.nested())
@@ -157,6 +164,10 @@ class Stage(Invocation):
 
     def selectors(self) -> list[Selector]:
         return [part for part in jax.tree.leaves([value for _, value in self.arguments]) if isinstance(part, Selector)]
+
+    def narrowing_arguments(self) -> list[str]:
+        """Those that make it store some of its state in half precision."""
+        return [name for name in _STATE_TYPES if self.argument(name) in _HALVES]
 
     @property
     def weight_decay(self) -> Scalar | None:

@@ -16,6 +16,8 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_NODES = 10_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
+MAY_BE_THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2}\.000(?![\w.])")
+"""Such a number stays text until it is known whether it counts something."""
 ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u3000]")
 HOLDS_ODD_SPACE = "holds a non-breaking space or its like, as text from a web page may. Use plain spaces."
 
@@ -48,7 +50,7 @@ def find(name: str, beside: Path = Path()) -> Path:
 
 
 def read_file(path: Path) -> dict[Any, Any]:
-    parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": tomllib.loads}
+    parsers: dict[str, Callable[[str], Any]] = {".json": _parse_json, ".toml": _parse_toml}
     parse = parsers.get(path.suffix.lower(), parse_yaml)
     if path.suffix == ".py":
         raise ConfigError(
@@ -97,6 +99,14 @@ def _text(path: Path) -> str:
         raise ValueError(f"line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
 
 
+def _float(text: str) -> float | str:
+    return text if MAY_BE_THOUSANDS.fullmatch(text) else float(text)
+
+
+def _parse_toml(text: str) -> Any:
+    return tomllib.loads(text, parse_float=_float)
+
+
 def _parse_json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
@@ -107,7 +117,7 @@ def _parse_json(text: str) -> Any:
         return mapping
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique, parse_float=_float)
     except json.JSONDecodeError as error:
         raise ValueError(_describe_json(error)) from None
 
@@ -139,10 +149,14 @@ class _Loader(yaml.SafeLoader):
             node.value = [joined, *(pair for pair in node.value if pair not in merges)]
         super().flatten_mapping(node)
 
+    def construct_float(self, node: yaml.ScalarNode) -> float | str:
+        return node.value if MAY_BE_THOUSANDS.fullmatch(node.value) else self.construct_yaml_float(node)
+
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_float)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 

@@ -33,14 +33,12 @@ _BY_NAME = {
     **dict.fromkeys(("k", "key", "seed", "ns_steps", "accumulation_size", "stack_axis"), Kind.INTEGER),
     **dict.fromkeys(("decay_offset", "step_offset"), Kind.INTEGER),
     **dict.fromkeys(("transition_begin", "update_proj_gap", "patience", "cooldown"), Kind.DURATION),
-    **dict.fromkeys(("start_step", "period", "sync_period"), Kind.DURATION),
+    **dict.fromkeys(("start_step", "period", "sync_period", "precondition_period"), Kind.DURATION),
     **dict.fromkeys(("boundaries", "milestones"), Kind.DURATIONS),
     "schedules": Kind.SCHEDULES,
     "boundaries_and_scales": Kind.SCALES_BY_STEP,
     "muon_weight_dimension_numbers": Kind.MATRIX_AXES,
 }
-_BUILT_IN_BY_NAME = {"precondition_period": Kind.DURATION}
-"""Names that came after the first release. A registered factory's argument of such a name keeps its kind."""
 
 
 def parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
@@ -74,8 +72,6 @@ def by_name(name: str) -> Kind:
 
 
 def of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
-    if built_in and name in _BUILT_IN_BY_NAME:
-        return _BUILT_IN_BY_NAME[name]
     members, named = _members(parameter.annotation) - {types.NoneType}, by_name(name)
     if any(_is_subclass(member, optax.GradientTransformation) for member in members):
         return Kind.OPTIMIZER

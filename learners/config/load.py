@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,8 +9,7 @@ from typing import Any, Protocol
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import files, mappings, ranges, values
-from learners.config.calls import find_inputs
+from learners.config import files, mappings, values
 from learners.config.interpolation import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
@@ -63,31 +61,23 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     changes = [_override(raw, text) for text in overrides]
     sources += changes
     if OmegaConf.is_config(source):
-        _warn_of_late_overrides(source, raw, changes)
+        _refuse_late_overrides(source, raw, changes)
     try:
         config = _validate(raw, sources, name)
     except ConfigError as error:
         raise _with_likely_cause(error, sources) from None
     config._source = name
-    for learner, options in config.learners.items():
-        for mistake in ranges.growing_decays(options.optimizer):
-            warnings.warn(f"{name}: learners.{learner}.optimizer: {mistake}", stacklevel=2)
-    for unused in sorted(config.inputs.keys() - {each.name for each in find_inputs(config)}):
-        warnings.warn(
-            f"{name}: inputs.{unused}: nothing reads it. Write {{input: {unused}}} where it belongs.", stacklevel=2
-        )
     return config
 
 
-def _warn_of_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[NamedMapping]) -> None:
+def _refuse_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[NamedMapping]) -> None:
     """OmegaConf has resolved some references before the overrides came. Those are no longer in `raw`."""
     before, after = ("\n".join(_texts(data)) for data in (OmegaConf.to_container(source, resolve=False), raw))
     for name, mapping in overrides:
         for variable in mapping["vars"] if isinstance(mapping.get("vars"), dict) else ():
             use = re.compile(rf"\bvars\.{re.escape(str(variable))}(?![\w-])")
             if len(use.findall(before)) > len(use.findall(after)):
-                message = f"{name} does not reach the references that Hydra resolves. Give Hydra the override."
-                warnings.warn(message, stacklevel=3)
+                raise ConfigError(f"{name} does not reach the references that Hydra resolves. Give Hydra the override.")
 
 
 def _validate(raw: dict[Any, Any], sources: list[NamedMapping], name: str) -> Config:

@@ -1,7 +1,6 @@
 """Whether an optimizer's moments can be stored in few bits."""
 
 import jax
-import jax.numpy as jnp
 
 from learners.config import trial
 from learners.config.calls import Chain, Stage
@@ -18,18 +17,6 @@ def why_not_narrowed(chain: Chain) -> str | None:
         return f"it is not known what the state of {unknown} holds. Say so with `register(..., roles=...)`."
     if not any(own & {"moment", "second_moment"} for _, own in roles):
         return f"{' + '.join(name for name, _ in roles)} keeps no moment for each weight. Leave the key out."
-    return None
-
-
-def own_narrow_type(chain: Chain) -> str | None:
-    """The argument, such as `mu_dtype`, or the registered optimizer that narrows the state by itself."""
-    halves = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
-    for stage in chain.walk():
-        for name, value in stage.arguments:
-            if "dtype" in name and value in halves:
-                return name
-        if not stage.built_in and any(x.dtype in halves for x in jax.tree.leaves(trial.first_state(stage))):
-            return stage.name
     return None
 
 

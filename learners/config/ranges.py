@@ -4,11 +4,13 @@ import inspect
 import math
 from collections.abc import Iterable, Iterator
 
-from learners.config import registry
 from learners.config.calls import Chain, Input, Pairs, Scalar, Schedule, Stage, Varying
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments that are values of a schedule."""
+_FOR_GRADIENTS = ("scale_by_", "trace", "clip", "add_")
+"""A chain without any of these, such as `identity`, may be meant to pass on changes that its caller has computed."""
+_SCALERS_THAT_DESCEND = ("scale_by_learning_rate", "scale_by_cocob", "scale_by_madgrad")
 _BETWEEN_THEIR_LEVELS = ("constant_schedule", "linear_schedule", "polynomial_schedule", "warmup_constant_schedule")
 
 
@@ -16,7 +18,7 @@ def span(value: Scalar) -> tuple[float, float] | None:
     """Bounds on all values of a hyperparameter. None for a registered schedule, and for an input."""
     if not isinstance(value, Varying):
         return value, value
-    if isinstance(value, Input) or not registry.is_built_in(value.name):
+    if isinstance(value, Input) or value.is_registered:
         return None
     if value.name == "join_schedules":
         spans = [span(piece) for piece in value.argument("schedules")]
@@ -79,40 +81,71 @@ def gain(stage: Stage) -> Scalar | None:
     return next((factor for factor in factors if isinstance(factor, int | Scalar)), None)
 
 
-def growing_decays(chain: Chain) -> Iterator[str]:
-    """Says where `add_decayed_weights` has the sign that makes weights grow."""
-    stages = list(_unmasked(chain.stages))
-    for index, stage in enumerate(stages):
+def why_it_climbs(chain: Chain) -> Iterator[str]:
+    """Says where a sign is wrong, so that the loss or the weights would grow."""
+    if _turns_the_sign(chain) is False:
+        if any(map(_stage_turns_the_sign, chain.stages)):
+            yield "each rate turns the gradient's sign, so with two the loss would rise. Make one stage a `scale_by_*`."
+        elif any(stage.name.startswith(_FOR_GRADIENTS) for stage in chain.walk()):
+            yield (
+                "nothing turns the gradient's sign, so the loss would rise. End the chain with "
+                "`scale_by_learning_rate`, or name a whole optimizer, such as `adam`."
+            )
+    yield from _growing_decays(chain)
+
+
+def _turns_the_sign(chain: Chain) -> bool | None:
+    turns = [_stage_turns_the_sign(stage) for stage in chain.stages]
+    return None if None in turns else turns.count(True) % 2 == 1
+
+
+def _stage_turns_the_sign(stage: Stage) -> bool | None:
+    """None where it is not known, and where the user has written the sign."""
+    inner = [_turns_the_sign(value) for _, value in stage.arguments if isinstance(value, Chain)]
+    if stage.is_registered or stage.name == "set_to_zero" or any(each is not False for each in inner):
+        return None
+    if inner or not _descends(stage):
+        return False
+    return None if stage.argument("learning_rate") is None else True
+
+
+def _growing_decays(chain: Chain) -> Iterator[str]:
+    stages = list(_unmasked(chain.stages, mask=None))
+    for index, (stage, mask) in enumerate(stages):
         for _, argument in stage.arguments:
-            yield from growing_decays(argument) if isinstance(argument, Chain) else ()
+            yield from _growing_decays(argument) if isinstance(argument, Chain) else ()
         bounds = span(stage.weight_decay or 0) if stage.name == "add_decayed_weights" else None
         if bounds is None:
             continue
-        earlier = [each.name for each in stages[:index] if _descends(each)]
-        later = [each.name for each in stages[index + 1 :] if _descends(each)]
+        mask = mask or stage.argument("mask")
+        # Under different masks, two stages may never meet on a leaf.
+        turning = [i for i, (each, own) in enumerate(stages) if _descends(each) and (own in (None, mask) or not mask)]
+        earlier, later = [i for i in turning if i < index], [i for i in turning if i > index]
         if earlier and not later and bounds[1] > 0:
             yield (
-                f"add_decayed_weights comes after {earlier[-1]}, which has already flipped the update's sign, so it "
-                "makes the weights grow. Change the order, or use an optimizer's own `weight_decay`. For a decay that "
-                "the rate does not scale, keep the order and make it negative."
+                f"add_decayed_weights comes after {stages[earlier[-1]][0].name}, which has already turned the update's "
+                "sign, so it makes the weights grow. Change the order, or use an optimizer's own `weight_decay`. For a "
+                "decay that the rate does not scale, keep the order and make it negative."
             )
         elif later and bounds[0] < 0:
             yield (
-                f"add_decayed_weights comes before {later[0]}, which flips the update's sign, so a negative decay "
-                "makes the weights grow. Change the order, or make it positive."
+                f"add_decayed_weights comes before {stages[later[0]][0].name}, which turns the update's sign, so a "
+                "negative decay makes the weights grow. Change the order, or make it positive."
             )
 
 
-def _unmasked(stages: Iterable[Stage]) -> Iterator[Stage]:
+def _unmasked(stages: Iterable[Stage], mask: object) -> Iterator[tuple[Stage, object]]:
+    """Each with the mask of the `masked` that holds it."""
     for stage in stages:
-        yield from _unmasked(stage.nested()) if stage.name == "masked" else [stage]
+        yield from _unmasked(stage.nested(), stage.argument("mask")) if stage.name == "masked" else [(stage, mask)]
 
 
 def _descends(stage: Stage) -> bool:
     if stage.name in ("scale", "scale_by_schedule"):
         bounds = span(gain(stage) or 0)
         return bounds is None or bounds[0] < 0
-    if stage.name.startswith("scale_by_") and stage.name != "scale_by_learning_rate":
+    if stage.name.startswith("scale_by_") and stage.name not in _SCALERS_THAT_DESCEND:
         return False
     takes_rate = any("learning_rate" in name for name in inspect.signature(stage.factory).parameters)
-    return takes_rate and stage.argument("flip_sign") is not False
+    turns = takes_rate or stage.name in _SCALERS_THAT_DESCEND or any(map(_descends, stage.nested()))
+    return turns and stage.argument("flip_sign") is not False

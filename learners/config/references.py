@@ -5,7 +5,6 @@ Those within the config stay as text. So overrides reach them, and a file can mo
 
 import copy
 import re
-import warnings
 from typing import Any
 
 import regex
@@ -69,8 +68,7 @@ def _stays_within(reference: str, config: Any, node: Any) -> bool:
     if match["first"] == "vars" and OmegaConf.is_config(config):
         own = OmegaConf.select(config, match["path"], throw_on_resolution_failure=False)
         if own not in (None, at_root):
-            message = f"{reference} is read from the `vars` at the root of your config, not from the optimizer's."
-            warnings.warn(f"{message} Rename one.", stacklevel=1)
+            raise ValueError(f"{reference} is in the `vars` at the root of your config, and in these. Rename one.")
     return False
 
 

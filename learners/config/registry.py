@@ -46,8 +46,7 @@ SCHEDULES: dict[str, Factory] = {
 CONSTRAINTS: dict[str, Factory] = {
     f.__name__: f for f in (constraints.clip, constraints.max_norm, constraints.unit_norm)
 }
-_ADDED_LATER = {"wsd", "rsqrt", "normuon", "soap"}
-"""Programs may have registered these names before they were built in, and then keep their own."""
+_BUILT_IN = (OPTIMIZERS, SCHEDULES, CONSTRAINTS)
 _registered: dict[str, Factory] = {}
 _registered_traits: dict[str, Traits] = {}
 
@@ -67,27 +66,27 @@ _REFUSED = {
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
 
 
-def is_built_in(name: str) -> bool:
-    return name not in _registered and any(name in table for table in (OPTIMIZERS, SCHEDULES, CONSTRAINTS))
+def is_built_in(name: str, factory: Factory) -> bool:
+    return any(table.get(name) is factory for table in _BUILT_IN)
 
 
 def traits_of_constraint(name: str) -> Traits:
-    return _registered_traits.get(name) or Traits(stays_finite=True, elementwise=name == "clip")
+    return Traits(stays_finite=True, elementwise=name == "clip") if name in CONSTRAINTS else _registered_traits[name]
 
 
 def traits_of(name: str) -> Traits:
     """A name that this process has not registered, as in another program's checkpoint, gets the careful ones."""
-    return _registered_traits.get(name) or (traits.built_in(name) if name in OPTIMIZERS else Traits())
+    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits.get(name, Traits())
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
-    if name in _registered:
-        return _registered[name]
-    if name in REFUSED:
+    if built_in is OPTIMIZERS and name in REFUSED:
         raise ValueError(f"'{name}' cannot work here: {REFUSED[name]}.")
     if name in built_in:
         return built_in[name]
-    if is_built_in(name):
+    if name in _registered:
+        return _registered[name]
+    if any(name in table for table in _BUILT_IN):
         raise ValueError(f"'{name}' is no {noun}.")
     usable = [known for known in (*built_in, *_registered) if known not in REFUSED]
     raise ValueError(f"unknown {noun} {name!r}. {suggest(name, usable)} Add your own with `learners.register`.")
@@ -135,10 +134,23 @@ def register(name: str, factory: Factory | None = None, **declared: Unpack[_Decl
         return lambda decorated: register(name, decorated, **declared)
     if not callable(factory):
         raise TypeError(f"Register a function that returns the optimizer or schedule, not a {type(factory).__name__}.")
-    if name.lower() in {*OPTIMIZERS, *SCHEDULES, *REFUSED} - _ADDED_LATER:
+    if _clashes(name.lower(), factory):
         raise ConfigError(f"'{name}' is built in, and checkpoints rely on what it means. Choose another name.")
     _registered[name.lower()], _registered_traits[name.lower()] = factory, own_traits
     return factory
+
+
+def _clashes(name: str, factory: Factory) -> bool:
+    """Whether the name is built in for the same kind of thing. A schedule may have the name of an optimizer."""
+    of_optimizer, of_function = name in {*OPTIMIZERS, *REFUSED}, name in {*SCHEDULES, *CONSTRAINTS}
+    if of_optimizer == of_function:
+        return of_optimizer
+    required = [p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty]
+    try:
+        made = factory(**dict.fromkeys(required, 1))
+    except Exception:  # then its kind is not known
+        return True
+    return not callable(made) if of_optimizer else not isinstance(made, optax.GradientTransformation)
 
 
 def _read_traits(declared: Mapping[str, Any]) -> Traits:

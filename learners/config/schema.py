@@ -189,7 +189,7 @@ class Learner(Section):
     """It runs on every `period`-th step."""
     state_dtype: StateType | None = None
     """The type in which moments are stored: float32 by default, a narrower floating-point type, or int8."""
-    rounding: Rounding = "nearest"
+    rounding: Rounding = "stochastic"
     """How results get into half-precision weights and narrow moments."""
     master_weights: Boolean = False
     """Keeps a float32 copy of half-precision leaves."""
@@ -203,15 +203,16 @@ class Learner(Section):
         """Master weights keep what rounding loses, so there the nearest is the best."""
         return self.rounding == "stochastic" and not self.master_weights
 
+    @property
+    def narrows_state(self) -> bool:
+        """By its own key, or by an argument such as `mu_dtype`."""
+        return self.state_dtype is not None or any(stage.narrowing_arguments() for stage in self.optimizer.walk())
+
     def conflicts(self) -> list[tuple[str, str]]:
-        found = []
+        found = [("optimizer", cause) for cause in ranges.why_it_climbs(self.optimizer)]
         obstacle = moments.why_not_narrowed(self.optimizer) if self.state_dtype == "int8" else None
         if obstacle:
             found.append(("state_dtype", f"int8 cannot be used: {obstacle}"))
-        rounds_itself = self.state_dtype == "int8" or self.rounding == "stochastic"
-        if rounds_itself and (own_type := moments.own_narrow_type(self.optimizer)):
-            message = f"`{own_type}` narrows the state by rounding to the nearest. Use `state_dtype` instead."
-            found.append(("optimizer", message))
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
         tracker = self.optimizer.first_with("tracks_weights")
@@ -267,12 +268,12 @@ class Skip(Section):
 
 
 class LossScale(Section):
-    init: Annotated[float, _number(Bounds(1, 1e38))] = 65536
+    init: Annotated[float, _number(Bounds(0, 1e38, open_low=True))] = 65536
     """The first scale."""
     growth_period: Period = 2000
     """After this many good steps in a row, the scale is multiplied by `factor`."""
     factor: Annotated[float, _number(Bounds(1, 1e38, open_low=True))] = 2
-    """An overflow divides the scale by it, down to 1."""
+    """An overflow divides the scale by it."""
 
 
 def _read_loss_scale(raw: Any, info: pydantic.ValidationInfo) -> LossScale | float | None:
@@ -303,7 +304,7 @@ class Average(Selector):
     """What becomes of leaves outside `params`."""
     dtype: FloatType | None = None
     """The type in which the copy is stored; float32 by default."""
-    rounding: Rounding = "nearest"
+    rounding: Rounding = "stochastic"
     """How the copy gets into a half-precision `dtype`."""
     offload: Offload = False
     """Keeps the copy in pinned host memory."""
@@ -382,6 +383,11 @@ class Config(Section):
     metrics: Metrics = pydantic.Field(default_factory=Metrics.model_construct)
 
     _source: str = "config"
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        if "live" in self.averages:
+            return [("averages", "`live` is the name of the model's own weights. Give the average another.")]
+        return []
 
     @property
     def source(self) -> str:

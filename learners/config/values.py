@@ -99,12 +99,20 @@ def number(value: object) -> int | float:
 
 
 def integer(value: object, least: int = -(2**31)) -> int:
+    _refuse_thousands(value)
     amount = number(value)
     if math.isinf(amount) or amount != int(amount):
         raise ValueError(f"expected a whole number, got {value!r}.")
     if not least <= amount < 2**31:
         raise ValueError(f"must be at least {least} and below 2**31, got {value!r}.")
     return int(amount)
+
+
+def _refuse_thousands(value: object) -> None:
+    found = files.MAY_BE_THOUSANDS.search(value) if isinstance(value, str) else None
+    if found:
+        whole = found[0].removesuffix(".000")
+        raise ValueError(f"{found[0]} may mean {whole} or {whole} thousand. Write {whole} or {whole}_000.")
 
 
 def boolean(value: object) -> bool:
@@ -187,6 +195,7 @@ class Scope:
 
     def steps(self, value: object, least: int = 0) -> int:
         """A duration (`500`, `5%`, `2 epochs`), rounded to the nearest step."""
+        _refuse_thousands(value)
         text = value.strip() if isinstance(value, str) else ""
         match = _DURATION.fullmatch(text)
         if arithmetic.is_formula(text):

@@ -61,6 +61,11 @@ def widen(array: jax.Array) -> jax.Array:
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
 
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether it is a floating-point type with fewer digits than float32."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize < 4
+
+
 def is_inexact(array: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
 

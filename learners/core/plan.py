@@ -47,6 +47,25 @@ class Position(NamedTuple):
     number: int
 
 
+class Matrix(NamedTuple):
+    """The axes of one layer's weight that its inputs and its outputs run along."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @classmethod
+    def inputs_first(cls, inputs: int, outputs: int) -> "Matrix":
+        return cls(tuple(range(inputs)), tuple(range(inputs, inputs + outputs)))
+
+
+class Facts(NamedTuple):
+    """What a model's modules know about a variable, and its path and shape do not show."""
+
+    matrix: Matrix | None = None
+    aliases: tuple[str, ...] = ()
+    """The further paths of a tied weight."""
+
+
 class Leaf(NamedTuple):
     """What is updated as one array: a variable, or a run of neighbouring layers in a stacked one."""
 
@@ -64,6 +83,7 @@ class Leaf(NamedTuple):
     """Of a layer in a stack, or of the first in a run."""
     layers: tuple["Leaf", ...] = ()
     """Those of a run, as leaves of the unrolled twin."""
+    facts: Facts = Facts()
 
     @property
     def path(self) -> str:

@@ -27,6 +27,6 @@ class SkipReason(enum.IntEnum):
     EMPTY_BATCH = 6
     """The whole batch has a `Loss.weight` of 0."""
     HYPERPARAMETER = 7
-    """A schedule's value is not finite, or an input's is not usable."""
+    """A schedule or an input has a value that is not finite, or that the config would refuse."""
     LOSS = 8
     """The loss is not finite, and an optimizer needs it."""

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from learners.adapters.nnx import ModelView
 from learners.core.plan import Flat, Key, PyTree
-from learners.core.updating.metrics import Metrics, take_aux
+from learners.core.updating.metrics import Metrics
 from learners.errors import ConfigError
 from learners.jobs.meshes import MODEL_AXES, sharded_shapes
 from learners.jobs.task import Task
@@ -35,7 +35,7 @@ class Job:
         with self.context():
             made = nnx.eval_shape(lambda: task.init(jax.random.key(0)))
         self._view = ModelView(made) if isinstance(made, nnx.Module) else None
-        self.shapes = sharded_shapes(learner, self._view.variables if self._view else made, mesh)
+        self.shapes = sharded_shapes(learner, self._view.described() if self._view else made, mesh)
         self.binding = bind(learner.config, self.shapes)
         self.plan = self.binding.plan
         self.loss: LossFunction = self._view.functional(task.loss, self.plan) if self._view else task.loss
@@ -81,7 +81,7 @@ class Job:
                 variables, state, metrics = self.learner.step(
                     self.loss, variables, state, batch, key=key, inputs=inputs or None
                 )
-            take_aux(metrics)
+            metrics.pop("aux", None)
             return variables, state, metrics
 
         return jax.jit(step, donate_argnums=(0, 1))

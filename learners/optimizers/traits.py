@@ -35,6 +35,8 @@ class Traits:
     draws_noise: bool = False
     subtracts_moments: bool = False
     """It takes a variance as a difference of moments, which rounding could make negative."""
+    has_adam_moments: bool = False
+    """It divides a running mean of the gradients by the root of that of their squares, in `ScaleByAdamState`."""
     bounds_weights: bool = False
     """It cuts the update short at a bound on the weights, which a larger step would cross."""
     fixed_arguments: tuple[str, ...] = ()
@@ -90,6 +92,7 @@ _declare(f"cocob scale_by_cocob madgrad scale_by_madgrad mechanize sam {_SCHEDUL
 _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_loss=True)
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("scale_by_stddev", subtracts_moments=True)
+_declare("adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb", has_adam_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon normuon soap", stays_finite=True)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from learners.config.calls import Scalar, Stage, Varying
+from learners.config.calls import Scalar, Stage
 from learners.config.selector import Selector
 from learners.core.plan import PARAMS, Leaf, Plan
 from learners.errors import listing
@@ -12,8 +12,6 @@ from learners.reports import folding
 
 _EMBEDDING = re.compile(r"(?i)embed|(^|/)(wte|wpe|lm_head)(/|$)")
 _STACK = re.compile(r"(?i)(layers|blocks|stack|scan[a-z]*_\d+)$")
-_HALF = ("bfloat16", "float16")
-_STOCHASTIC = "Set `rounding: stochastic`."
 _NORM_OR_BIAS = re.compile(r"(?i)(^|/)(bias|scale)$|norm[^/]*/[^/]*$")
 
 
@@ -48,12 +46,6 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
         )
     for name in plan.owned:
         yield from (f"{name}: {mistake}" for mistake in _of_learner(plan, name))
-    for name, average in plan.config.averages.items():
-        is_narrow, is_slow = average.dtype in _HALF, isinstance(average.decay, Varying) or average.decay > 0.99
-        if is_narrow and is_slow and average.rounding == "nearest":
-            yield f"{name}: at this decay most steps of a {average.dtype} average round away. {_STOCHASTIC}"
-        if not is_narrow and average.rounding == "stochastic":
-            yield f"{name}: `rounding` has no effect without a half-precision `dtype`."
 
 
 def _undeclared_stacks(plan: Plan) -> Iterator[tuple[str, int, int]]:
@@ -93,21 +85,6 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
     embeddings = [leaf for leaf in leaves if _EMBEDDING.search(leaf.path)]
     if for_matrices and embeddings:
         yield f"{for_matrices.capitalize()} gets an embedding or output layer ({_some(embeddings)}). Adam suits these."
-    halves = [leaf for leaf in leaves if leaf.dtype.itemsize < 4]
-    is_narrow = learner.state_dtype in (*_HALF, "int8")
-    if halves and not learner.master_weights and learner.rounding == "nearest":
-        fix = "Set `master_weights`, or `rounding: stochastic`."
-        yield f"small updates round away in half-precision leaves ({_some(halves)}). {fix}"
-    if learner.state_dtype == "int8" and learner.rounding == "nearest":
-        yield f"in int8, most steps of a slow moment round away, and a small one never decays. {_STOCHASTIC}"
-    if learner.rounding == "stochastic" and not is_narrow and not (halves and learner.rounds_weights_stochastically):
-        yield "`rounding` has no effect, since all that it would round is kept in float32."
-    if learner.state_dtype == "float16":
-        yield "in float16, moments below 6e-5 lose their digits, and small gradients vanish. Use bfloat16."
-    stages = [stage.name for stage in learner.optimizer.walk()]
-    descends = {"scale", "scale_by_learning_rate", "scale_by_schedule"}.intersection(stages)
-    if not descends and all(stage.startswith(("scale_by_", "clip", "add_", "trace")) for stage in stages):
-        yield "nothing flips the gradient's sign, so the loss would rise. Add `scale_by_learning_rate`."
     if plan.config.total_steps and learner.start_step >= plan.config.total_steps:
         yield f"starts at step {learner.start_step}, which is not before `total_steps`."
 

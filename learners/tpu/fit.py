@@ -163,8 +163,6 @@ def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]
 
 def _fewer_bytes(learner: Learner) -> Iterator[Mapping[str, object]]:
     """Only changes that are safe for its optimizer. Rounded to the nearest, slow moments and weights would stall."""
-    if moments.own_narrow_type(learner.optimizer):
-        return
     if not moments.why_not_narrowed(learner.optimizer):
         yield from ({"state_dtype": dtype, "rounding": "stochastic"} for dtype in ("int8", "bfloat16"))
     if learner.master_weights and _bears_rounded_weights(learner):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Self
 
@@ -14,7 +13,7 @@ from learners.core.placing import layout
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint, creation, routing
 from learners.errors import ConfigError, listing
-from learners.variables import equinox, replication, shardings
+from learners.variables import equinox, modules, replication, shardings
 from learners.variables.containers import Value, Variables
 from learners.variables.state import LearnerState, assemble
 
@@ -76,16 +75,18 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
     variables = Variables(tree)
     variables.require_params()
     mesh, sources = shardings.find(variables, given_shardings)
-    plan = dataclasses.replace(routing.route(config, variables.shapes()), annotations=shardings.annotations(variables))
-    _warn_of_trained_settings(plan, variables, tree)
+    facts = modules.facts(tree, variables)
+    leaves = [leaf._replace(facts=facts.get(leaf.key, leaf.facts)) for leaf in variables.shapes()]
+    plan = dataclasses.replace(routing.route(config, leaves), annotations=shardings.annotations(variables))
+    _refuse_trained_settings(plan, variables, tree)
     return Binding(variables, layout.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
 
 
-def _warn_of_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:
+def _refuse_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:
     floats = {x.path for x in plan.leaves if x.learner and type(variables.leaves[x.variable.key]) is float}
     trained = [path for path in equinox.settings(tree) if path in floats] if floats else []
     if trained:
-        warnings.warn(f"These Python floats would be trained: {listing(trained)}. {equinox.FIX}", stacklevel=4)
+        raise ConfigError(f"These Python floats would be trained: {listing(trained)}. {equinox.FIX}")
 
 
 @functools.lru_cache(maxsize=32)

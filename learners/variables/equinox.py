@@ -1,5 +1,7 @@
 """Recognises Equinox models, which hold functions and settings among their leaves. Equinox is not imported."""
 
+from typing import Any
+
 import jax
 
 from learners.core.paths import names
@@ -13,6 +15,16 @@ FIX = (
 
 def is_module(node: object) -> bool:
     return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
+
+
+def matrices(module: Any) -> dict[str, int]:
+    """The fields of one of Equinox's own layers that hold (outputs, inputs, ...), each with its number of axes."""
+    kinds = {base.__name__ for base in type(module).__mro__ if base.__module__.startswith("equinox.")}
+    if kinds & {"Conv", "ConvTranspose"}:
+        return {"weight": module.num_spatial_dims + 2}
+    if kinds & {"GRUCell", "LSTMCell"}:
+        return {"weight_ih": 2, "weight_hh": 2}
+    return {"weight": 2} if "Linear" in kinds else {}
 
 
 def settings(tree: PyTree) -> list[str]:

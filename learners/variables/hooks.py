@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
-from learners.core.plan import RNGS, Flat, Key, Plan, PyTree, by_collection
+from learners.core.plan import RNGS, Flat, Key, Plan, PyTree, by_collection, label
+from learners.errors import ConfigError
 from learners.variables import shardings
 from learners.variables.containers import Variables, read_state_updates
 
@@ -29,7 +30,15 @@ class FlatHook:
         for tree in (variables, {} if returned is None else returned):  # the first for what it wrote in place
             given = self._by_key(tree, is_nnx=isinstance(variables, nnx.State))
             written |= {key: x for key, x in given.items() if x is not leaves.get(key) and key[0] != RNGS}
-        return read_state_updates(plan, leaves, by_collection(written))
+        taken = read_state_updates(plan, leaves, by_collection(written))
+        for key in written:
+            leaf = plan.within[key][0]
+            if not any(run.takes_state_updates for run in plan.within[key]):
+                raise ConfigError(
+                    f"`after_update` writes {label(key)}, but rules[{leaf.rule}] says `update: {leaf.update}`, which "
+                    "would drop that. Leave it out of the hook's result, or say `update: state` or `update: all`."
+                )
+        return taken
 
     def _by_key(self, tree: PyTree, is_nnx: bool) -> Flat:
         """In NNX a path tells the collection, so an array needs no variable around it."""

@@ -15,7 +15,7 @@ from learners.errors import ConfigError, listing, suggest
 from learners.variables import shardings
 from learners.variables.binding import Binding
 from learners.variables.containers import Variables
-from learners.variables.state import LearnerState, arrays_of, with_arrays
+from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
 
 Selection = str | Mapping[str, Any] | None
 
@@ -37,6 +37,9 @@ def reset(
     if select is not None:
         _check(plan.unrolled, learners, (*averages, *([weights_from] if weights_from else [])), selector)
 
+    split = resets.with_cohorts(plan, learners, selector)
+    if split != plan:
+        plan, state = split, assemble(split, jax.tree.leaves(resets.regrouped(plan, split, arrays_of(state))))
     if weights_from is not None:
         _check_trackers(plan, [name for name in plan.owned if name not in learners], weights_from, selector)
         leaves, arrays = resets.take_average(plan, weights_from, selector, plan.moving(view.leaves), arrays_of(state))
@@ -65,13 +68,6 @@ def _check(twin: Plan, learners: Sequence[str], averages: Sequence[str], selecto
     leaves += [leaf for name in averages for leaf in twin.averaged[name]]
     if not selector.optional and not any(leaf.fits(selector) for leaf in leaves):
         raise ConfigError(f"select: {misses(selector, leaves, f'leaf of {listing([*learners, *averages])}')}")
-    for name in learners:
-        stages = (x for x in twin.config.learners[name].optimizer.walk() if x.traits.couples_leaves and x.has_state)
-        coupled = next(stages, None)
-        if coupled and len({leaf.fits(selector) for leaf in twin.owned[name]}) > 1:
-            raise ConfigError(
-                f"select: {coupled.name} couples its leaves, so learner '{name}' is reset only as a whole."
-            )
 
 
 def _check_trackers(plan: Plan, learners: Sequence[str], average: str, selector: Selector) -> None:

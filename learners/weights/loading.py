@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Sharding
@@ -19,7 +18,9 @@ from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Store
 from learners.core.plan import RNGS, Flat, Key, Leaf, PyTree, label, without_axis
 from learners.errors import CheckpointError, bullets, listing
+from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
+from learners.variables.containers import Variables
 from learners.weights import matching, ours, sources
 from learners.weights.matching import Allowed, Source
 from learners.weights.ours import Choice
@@ -107,20 +108,14 @@ def load_variables(
         leaves = (
             found.read_only(step, functools.partial(from_ours, found)) if isinstance(found, Store) else converted(found)
         )
-    variables = binding.variables.rebuild(_new_rng_state(binding) | leaves)
-    return model.merge(variables) if model else variables
-
-
-def _new_rng_state(binding: Binding) -> Flat:
-    """Where it is abstract. Weights seldom come with any, and a model with dropout could not run without."""
-    made = {}
-    for index, (key, like) in enumerate(binding.variables.leaves.items()):
-        if key[0] == RNGS and isinstance(like, jax.ShapeDtypeStruct):
-            is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-            made[key] = (
-                jax.random.split(jax.random.key(index), like.shape) if is_key else jnp.zeros(like.shape, like.dtype)
-            )
-    return made
+    view = binding.variables
+    abstract = {key: x for key, x in view.leaves.items() if key not in leaves and isinstance(x, jax.ShapeDtypeStruct)}
+    variables = view.rebuild({key: unseeded.value(x, view.boxes[key]) for key, x in abstract.items()} | leaves)
+    result = model.merge(variables) if model else variables
+    for key, box in Variables(result).boxes.items():
+        if key in abstract and isinstance(box, nnx.RngKey):
+            unseeded.mark(box)
+    return result
 
 
 def convert(

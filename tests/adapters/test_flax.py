@@ -2,6 +2,7 @@ import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
@@ -162,7 +163,7 @@ def test_train_state_is_flaxs_and_can_be_extended():
     assert_close(manual.variables, ts.train_step(linen_loss, X).variables)
 
     _, _, expected = learner.step(linen_loss, ts.variables, ts.opt_state, X)
-    assert set(expected) == {"loss", "größe", *metrics.DERIVED, *metrics.names(ts.opt_state.plan)}
+    assert set(expected) == {"loss", "größe", "skip_reason", "total_skips", *metrics.names(ts.opt_state.plan)}
     last, inside = jax.lax.scan(lambda ts, x: (ts := ts.train_step(linen_loss, x), ts.metrics), ts, X[None])
     assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])
 
@@ -246,7 +247,7 @@ def test_a_field_with_the_name_of_a_collection_agrees_with_it(tmp_path):
     ]
     frozen = ts.replace(batch_stats=flax.core.freeze(ts.batch_stats)).apply_gradients(grads=ts.params, batch_stats=new)
     assert_identical(frozen.batch_stats, flax.core.freeze(new))
-    with pytest.warns(UserWarning, match="`batch_stats` is not shaped like that collection"):
+    with pytest.raises(learners.ConfigError, match="`batch_stats` is not shaped like the collection"):
         ts.replace(batch_stats=None).apply_gradients(grads=ts.params, batch_stats=new)
 
     # The first release stored them apart, and a restore must lose neither.
@@ -281,3 +282,51 @@ def test_only_running_averages_are_estimated_anew(momentum):
     (_, inputs), _ = forward(variables, X)
     assert_identical(new["spectral"], variables["batch_stats"]["spectral"])
     assert_close(new["norm"], {"mean": inputs.mean(0), "var": inputs.var(0)}, 1e-4)
+
+
+def test_the_step_counts_as_flaxs_does(tmp_path):
+    learner = single(ADAM)
+    ts = train_state(learner).replace(step=1000)
+    ts = jax.jit(lambda ts: ts.train_step(linen_loss, X))(ts)
+    assert (ts.step, ts.opt_state.step) == (1001, 1)
+    for state in (learner.init(ts.variables), learner.reset(ts.variables, ts.opt_state, "main")):
+        assert ts.with_state(ts.variables, state).apply_gradients(grads=ts.params).step == 1002
+    assert ts.with_state(ts.variables, learner.adopt(ts.variables, optax.adam(1).init(ts.params), step=70)).step == 70
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(ts)
+        checkpointer.save(ts, step=5000)
+        assert checkpointer.steps == [1001, 5000]
+        assert checkpointer.restore(jax.eval_shape(lambda: train_state(learner))).train_state.step == 1001
+
+
+def test_flaxs_float16_pattern_counts_the_steps_that_overflow():
+    def step(ts, is_finite):
+        new = ts.apply_gradients(grads=ts.params)
+        kept = jax.tree.map(
+            lambda a, b: jnp.where(is_finite, a, b), (new.opt_state, new.params), (ts.opt_state, ts.params)
+        )
+        return new.replace(opt_state=kept[0], params=kept[1]), None
+
+    ts, _ = jax.lax.scan(step, train_state(single(ADAM)), jnp.arange(30) >= 4)
+    assert (ts.step, ts.opt_state.step) == (30, 26)
+
+
+def test_there_is_no_loss_unless_one_was_given():
+    ts = train_state(single()).train_step(linen_loss, X)
+    with jax.debug_nans(True):
+        assert "loss" not in jax.jit(lambda ts: ts.apply_gradients(grads=ts.params))(ts).metrics
+    assert np.isnan(jax.jit(lambda ts: ts.metrics["loss"])(ts.apply_gradients(grads=ts.params)))
+    assert ts.apply_gradients(grads=ts.params, value=2.0).metrics["loss"] == 2
+
+
+def test_own_metrics_come_through_a_scan_over_a_jitted_step():
+    def loss_named(name):
+        return lambda variables, x, key: learners.Loss(linen_loss(variables, x).value, metrics={name: x.max()})
+
+    ts, step = train_state(single()), jax.jit(lambda ts, x: ts.train_step(loss_named("top"), x))
+    last, inside = jax.lax.scan(lambda ts, x: (ts := step(ts, x), ts.metrics), ts, jnp.stack([X, 2 * X]))
+    assert inside["top"].tolist() == [X.max(), 2 * X.max()] == [X.max(), last.metrics["top"]]
+
+    read = jax.jit(lambda ts: ts.metrics["top"])
+    assert read(step(ts, X)) == X.max()
+    assert np.isnan(read(jax.jit(lambda ts: ts.train_step(loss_named("other"), X))(ts)))

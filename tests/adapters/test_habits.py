@@ -51,15 +51,14 @@ def test_a_field_that_hides_a_property():
             metrics: dict
 
 
-def test_statistics_outside_the_variables_are_warned_of():
+def test_a_skip_holds_back_statistics_outside_the_variables():
     class State(learners.TrainState):
         batch_stats: dict
 
-    variables = as_linen(NnxNet())
-    fields = {"apply_fn": None, "learner": single(), "batch_stats": variables["batch_stats"]}
-    with pytest.warns(UserWarning, match="`batch_stats` is not among the variables"):
-        State.create(variables={"params": variables["params"]}, **fields)
-    assert State.create(variables=variables, **fields).batch_stats.keys() == variables["batch_stats"].keys()
+    ts = State.create(apply_fn=None, variables={"params": {"w": 1.0}}, learner=single(), batch_stats={"mean": 0.0})
+    for gradient, mean, expected in ((1.0, 2.0, 2), (jnp.nan, 2.0, 0), (1.0, jnp.nan, 0)):
+        new = jax.jit(lambda ts, g, m: ts.apply_gradients(grads={"w": g}, batch_stats={"mean": m}))(ts, gradient, mean)
+        assert new.batch_stats == {"mean": expected}
 
 
 def test_dropout_without_a_key():
@@ -107,10 +106,10 @@ def test_each_replicas_own_statistics_could_split_the_verdict():
 
         return jax.pmap(step, "batch")(rows)
 
-    with pytest.warns(UserWarning, match="state updates.*`axis_name`"):
-        warned = run(statistics=True)
-    assert_identical(run(statistics=False), warned)
-    assert_identical(run(statistics=True, axis_name=()), warned)
+    with pytest.raises(learners.ConfigError, match="state updates.*`axis_name`"):
+        run(statistics=True)
+    assert_identical(run(statistics=True, axis_name=()), run(statistics=False))
+    assert_identical(run(statistics=True, axis_name="batch"), run(statistics=False))
 
 
 def test_a_step_in_the_place_of_the_state(tmp_path):

@@ -51,7 +51,7 @@ def test_a_whole_equinox_model_gets_the_right_call():
 
 def test_a_dropout_rate_is_not_trained_silently():
     model = eqx.nn.Sequential([eqx.nn.Linear(3, 2, key=jax.random.key(0)), eqx.nn.Dropout(0.1)])
-    with pytest.warns(UserWarning, match="would be trained: layers/1/p. .*eqx.partition"):
+    with pytest.raises(learners.ConfigError, match="would be trained: layers/1/p. .*eqx.partition"):
         single(ADAMW).init({"params": model})
     assert single(ADAMW).init({"params": {"p": 0.1}}).step == 0  # in a dict, a float is meant as a weight
 

@@ -104,7 +104,7 @@ def test_saves_queue_up_and_the_state_may_be_donated(tmp_path):
         for _ in range(4):
             checkpointer.save(variables, state)
             variables, state, _ = update(variables, state, {"w": -jnp.ones(2**22)})
-        assert checkpointer.steps == [1, 2, 3]
+        assert checkpointer.steps == [0, 1, 2, 3]
         for step in (1, 2, 3):
             assert (checkpointer.restore(variables, step).variables["params"]["w"] == step).all()
 
@@ -245,7 +245,7 @@ def test_a_failed_background_write_surfaces_and_costs_no_old_step(tmp_path, monk
     ],
 )
 def test_a_wrong_argument_is_named_at_once(tmp_path, name, value):
-    with pytest.raises((learners.CheckpointError, TypeError), match=f"`{name}` must"):
+    with pytest.raises(learners.CheckpointError, match=f"`{name}` must"):
         learners.Checkpointer(**{"directory": tmp_path, "learner": LEARNER, name: value})
 
 

@@ -24,7 +24,7 @@ def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(pl
     assert old == {step: (place / f"{step}.rolled-back").files() for step in old}
 
 
-@pytest.mark.parametrize(("step", "expected"), [(10, [10]), (20, [10, 20]), (40, [10, 40])])
+@pytest.mark.parametrize(("step", "expected"), [(10, [10]), (20, [10, 20]), (25, [10, 25])])
 def test_a_rollback_whatever_the_next_step_and_then_another(place, step, expected):
     save(place, 10, 20, 30)
     with learners.Checkpointer(place, LEARNER) as checkpointer:
@@ -38,22 +38,35 @@ def test_a_rollback_whatever_the_next_step_and_then_another(place, step, expecte
     assert len([name for name in place.names() if "rolled-back" in name]) == 2 + len(expected)
 
 
-def test_what_is_a_rollback_and_what_is_not(tmp_path):
+def test_a_look_at_an_old_step_sets_nothing_aside(tmp_path):
     save(tmp_path, 10, 20, 30)
-    with learners.Checkpointer(tmp_path, LEARNER, keep=None) as trainer:
+    with learners.Checkpointer(tmp_path, LEARNER) as trainer:
         trainer.restore(LIKE, 10)
         with pytest.raises(learners.CheckpointError, match="never overwritten"):
             trainer.save(*at(10, value=0))
-        trainer.restore(LIKE)
-        learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 10)
-        learners.load_variables(tmp_path, LIKE, step=10)
+        trainer.save(*at(30))
         trainer.save(*at(40))
-        with pytest.warns(UserWarning, match=r"later steps \(20, 30, 40\), so a restart will not resume step 15"):
+        assert trainer.steps == [10, 20, 30, 40]
+        with pytest.raises(learners.CheckpointError, match=r"later steps \(20, 30, 40\).*`rollback`"):
             trainer.save(*at(15))
-    learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 30)
-    assert save(tmp_path, 50, keep=None) == [10, 15, 20, 30, 40, 50]
-    learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 30)
-    assert save(tmp_path, 35, keep=None) == [10, 15, 20, 30, 35]
+
+
+def test_another_checkpointers_restore_is_no_leave_to_roll_back(tmp_path):
+    save(tmp_path, 10, 20, 30)
+    learners.Checkpointer(tmp_path, LEARNER).restore(LIKE, 10)
+    with pytest.raises(learners.CheckpointError, match="`rollback`"):
+        save(tmp_path, 15)
+    assert save(tmp_path) == [10, 20, 30]
+
+
+def test_rollback_acts_at_once(place):
+    save(place, 10, 20, 30)
+    with learners.Checkpointer(place, LEARNER) as checkpointer:
+        with pytest.raises(learners.CheckpointError, match="no step 15, only: 30, 20, 10"):
+            checkpointer.rollback(15)
+        assert checkpointer.rollback(30) == []
+        assert checkpointer.rollback(10) == ["20.rolled-back", "30.rolled-back"]
+    assert (w_of(place), save(place, 40)) == (10, [10, 40])
 
 
 def test_a_rename_is_applied_once(tmp_path):
@@ -84,7 +97,9 @@ def test_the_last_the_milestones_and_the_best_stay(place, best, expected):
             for step in steps:
                 checkpointer.save(*at(step), metrics=losses[step] and {"loss": losses[step]})
     assert (checkpointer.best_step, checkpointer.steps) == (expected, sorted([expected, 4, 8, 9]))
-    assert save(place, 10, keep=1) == [4, 8, 10]
+    for step in (10, 11):  # later runs that do not name it
+        assert save(place, step, keep=1) == sorted([expected, 4, 8, step])
+    assert learners.Checkpointer(place, LEARNER).best_step == expected
 
 
 def test_metrics_can_follow_a_save_and_a_rollback_forgets_the_best(place):
@@ -108,7 +123,7 @@ def test_old_steps_can_be_scored(tmp_path):
         for step in checkpointer.steps:
             restored = checkpointer.restore(LIKE, step)
             checkpointer.save(restored.variables, restored.state, metrics={"loss": abs(step - 2)})
-    assert (checkpointer.best_step, learners.Checkpointer(tmp_path, None).steps) == (2, [1, 2, 3])
+    assert (checkpointer.best_step, checkpointer.steps) == (2, [1, 2, 3])
 
 
 def test_a_metric_that_no_step_has_is_reported(tmp_path):
@@ -117,6 +132,7 @@ def test_a_metric_that_no_step_has_is_reported(tmp_path):
             checkpointer.save(*at(step), metrics={"loss": 1})
         with pytest.warns(RuntimeWarning, match="none has `keep_best`'s metric 'eval/loss'. Did you mean 'loss'"):
             checkpointer.wait()
+        assert checkpointer.steps == [1, 2]
 
 
 def test_a_step_without_a_manifest_holds_on_to_earlier_frozen_weights_only(place):
@@ -143,7 +159,7 @@ def test_frozen_weights_are_stored_once_and_stay_while_a_step_needs_them(place):
         checkpointer.save(*at(5, base=other))
     assert place.names() == ["4", "5", "frozen-4"]
     with learners.Checkpointer(place, LEARNER, keep=1) as checkpointer:
-        checkpointer.restore(LIKE, 4)
+        checkpointer.rollback(4)
         checkpointer.save(*at(6))
     assert place.names() == ["5.rolled-back", "6", "frozen-4"]
 

@@ -168,7 +168,7 @@ def test_the_checkpointers_of_one_process_take_turns(place):
     with learners.Checkpointer(place, LEARNER) as a, learners.Checkpointer(place, LEARNER) as b:
         for step, checkpointer in enumerate((a, b, a, b)):
             checkpointer.save(*at(step))
-    assert place.names() == ["1", "2", "3"]
+    assert place.names() == ["0", "1", "2", "3"]
 
 
 @pytest.mark.parametrize("moment", ["is_ours", "manifest", "read"])

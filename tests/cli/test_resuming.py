@@ -12,6 +12,7 @@ import pytest
 
 import learners
 from scripts import kill_and_resume
+from tests.helpers import SGD, single
 from tests.places import Place, start_python
 
 TINY = "--task scripts.kill_and_resume:task"
@@ -109,12 +110,12 @@ def test_each_difference_from_the_saved_run_is_printed(command, tmp_path):
 @pytest.mark.parametrize(
     ("options", "status", "steps"),
     [
-        ("--data 5,6,7", 1, ["4"]),
+        ("--data 5,6,7 --max-skips 2", 1, ["4"]),
         ("--data 5,6,!6", 1, ["4"]),
         ("--data 5 skip.nonfinite=false", 1, ["4"]),
-        ("--data 7", 0, ["6", "7"]),  # one bad batch is no divergence, but may be the start of one
-        ("--data 3 --keep-every 3", 0, ["3", "6", "7"]),
-        ("--data 5,!5", 143, ["4", "5"]),
+        ("--data 5,6,7", 0, ["10"]),  # the run makes up for them
+        ("--data 3 --keep-every 3", 0, ["3", "6", "8"]),
+        ("--data 5,!5", 143, ["4", "5"]),  # one bad batch is no divergence, but may be the start of one
     ],
 )
 def test_a_diverged_run_never_replaces_the_good_step(command, tmp_path, options, status, steps):
@@ -205,10 +206,34 @@ def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(comma
         " learners: {rest: {optimizer: {learning_rate: '${vars.rate}'}}}, vars: {rate: {input: lr}}}"
     )
     train = "train half.yaml --task tests.cli.test_resuming:overflowing --workdir run --max-skips 2 --log-every 1"
-    command(f"{train} --steps 3 --input lr=0.5")
-    assert "input lr: 0.5 -> 0.25" in command(f"{train} --steps 8 --input lr=0.25")
+    command(f"{train} --steps 1 --input lr=0.5")
+    assert "input lr: 0.5 -> 0.25" in command(f"{train} --steps 3 --input lr=0.25")
     records = lines(Place(tmp_path / "run"))
     assert [line["skipped"] for line in records] == [1] * 5 + [0] * 3
     assert (records[-1]["loss_scale"], records[-1]["rest/learning_rate"]) == (2**15, 0.25)
     assert "Did you mean 'lr'" in command(f"{train} --input lrr=1", status=2)
     assert "must lie in [0, inf)" in command(f"{train} --input lr=-1", status=2)
+
+
+def test_skips_never_cut_a_cooldown_short(command, tmp_path):
+    rate = {"name": "linear_schedule", "init_value": 0.1, "end_value": 0, "transition_steps": "100%"}
+    single(SGD | {"learning_rate": rate}, total_steps=60).config.save(tmp_path / "cool.yaml")
+    train = f"train cool.yaml {FAULTY} --data 7,60 --workdir run --save-every 10"
+    command(train)
+    last = lines(Place(tmp_path / "run"))[-1]
+    assert (last["step"], last["total_skips"], last["main/learning_rate"]) == (62, 2, pytest.approx(0.1 / 60, rel=1e-4))
+    assert Place(tmp_path / "run/checkpoints").names() == ["10", "20", "30", "40", "50", "60", "62"]
+    assert "is already at step 62" in command(train)
+    assert "beyond `total_steps` (60)" in command(f"{train} --steps 61", status=2)
+
+
+def test_a_constant_rate_may_run_past_total_steps(command, tmp_path):
+    single(SGD, total_steps=2).config.save(tmp_path / "flat.yaml")
+    assert "Step 3:" in command(f"train flat.yaml {TINY} --steps 3")
+    assert "`total_steps` (20)" in command(f"train default total_steps=20 {TINY} --steps 60", status=2)
+
+
+def test_an_average_cannot_take_the_name_of_other_weights(command):
+    assert "`live` is the name" in command(f"train default averages.live.decay=0.9 {TINY}", status=2)
+    overrides = "averages.slow.decay=0.9 learners.rest.lookahead=true"
+    assert "averages.slow" in command(f"train default {overrides} {TINY}", status=2)

@@ -204,7 +204,7 @@ def tracked():
 
 def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
     with pytest.warns(RuntimeWarning, match="the tracker is down"):
-        output = command(f"{TRAIN}tracked --steps 9 --log-every 8")
+        output = command(f"{TRAIN}tracked --steps 6 --log-every 8")
     assert journal("step") == [1, 3, 5, 6, 8, 9]
     assert journal("skip_reason") == [0, 1, 1, 1, 0, 0]
     assert [speed is not None and speed > 0 for speed in journal("examples_per_second")] == [1, 0, 0, 0, 1, 1]

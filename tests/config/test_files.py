@@ -233,3 +233,24 @@ def test_a_mutated_config_gives_a_config_or_a_config_error(seed, load):
                 outcomes[-1] = hash(attempt(source))
     assert None in outcomes
     assert any(outcomes)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "{extends: default, total_steps: 10.000}"),
+        ("a.yaml", "{extends: default, vars: {n: 10.000}, total_steps: '${vars.n} * 2'}"),
+        ("a.yaml", "{extends: default, averages: {ema: {start_step: 10.000 steps}}}"),
+        ("a.json", '{"extends": "default", "total_steps": 10.000}'),
+        ("a.toml", 'extends = "default"\ntotal_steps = 10.000'),
+    ],
+)
+def test_a_count_that_may_mean_thousands_is_refused(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(learners.ConfigError, match="10.000 may mean 10 or 10 thousand"):
+        learners.load_config(tmp_path / name)
+
+
+def test_a_real_number_may_end_in_three_zeros():
+    config = learners.load_config("default", ["clip_global_norm=10.000", "total_steps=1000.0"])
+    assert (config.clip_global_norm, config.total_steps) == (10, 1000)

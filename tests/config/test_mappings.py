@@ -67,21 +67,21 @@ def test_references_lead_into_the_config_and_out_of_it(written, expected, monkey
     assert rate_of(cfg.opt) == expected
 
 
-def test_the_programs_own_vars_come_first():
+def test_vars_in_both_places_are_refused():
     cfg = OmegaConf.create({"vars": {"lr": 0.5}, "opt": sgd("${vars.lr}", vars={"lr": 0.25})})
-    with pytest.warns(UserWarning, match="root of your config"):
-        assert rate_of(cfg.opt) == 0.5
+    with pytest.raises(learners.ConfigError, match="root of your config"):
+        rate_of(cfg.opt)
 
 
-def test_an_override_that_comes_too_late_is_warned_of():
+def test_an_override_that_comes_too_late_is_refused():
     cfg = OmegaConf.create({"opt": sgd("${opt.vars.lr}", vars={"lr": 0.5})})
-    with pytest.warns(UserWarning, match="'vars.lr=1' does not reach"):
-        assert rate_of(cfg.opt, ["vars.lr=1"]) == 0.5
+    with pytest.raises(learners.ConfigError, match="'vars.lr=1' does not reach"):
+        rate_of(cfg.opt, ["vars.lr=1"])
 
 
-def test_an_override_that_reaches_only_some_references_is_warned_of():
+def test_an_override_that_reaches_only_some_references_is_refused():
     cfg = OmegaConf.create(sgd("${oc.select:absent,${vars.lr}}", vars={"lr": 0.5, "same": "${vars.lr}"}))
-    with pytest.warns(UserWarning, match="does not reach"):
+    with pytest.raises(learners.ConfigError, match="does not reach"):
         learners.load_config(cfg, ["vars.lr=1"])
 
 

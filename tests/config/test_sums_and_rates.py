@@ -109,11 +109,21 @@ def test_rsqrt():
     assert_close(rates({"name": "rsqrt", "peak_value": 2, "timescale_steps": 4}, 8), 2 / np.sqrt(1 + n / 4))
 
 
-def test_a_program_keeps_the_wsd_that_it_has_registered(monkeypatch):
+def test_a_schedule_may_have_the_name_of_an_optimizer_but_not_of_a_schedule(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(registry, "_registered_traits", {})
-    learners.register("wsd", lambda level: lambda count: jnp.float32(level))
-    assert rates({"name": "wsd", "level": 0.5}, 1) == [0.5]
+
+    def level(level):
+        return lambda count: jnp.float32(level)
+
+    learners.register("soap", level)
+    rate, variables = {"name": "soap", "level": 0.5}, {"params": {"w": jnp.eye(2)}}
+    assert rates(rate, 1) == [0.5]
+    found, expected = (run(single({"name": "soap", "learning_rate": x}), variables, 3)[0] for x in (rate, 0.5))
+    assert_close(found, expected)
+    for name, factory in (("wsd", level), ("max_norm", level), ("soap", optax.sgd), ("normuon", lambda: 1 / 0)):
+        with pytest.raises(learners.ConfigError, match="is built in"):
+            learners.register(name, factory)
 
 
 @pytest.mark.parametrize("as_input", [False, True])

@@ -13,15 +13,18 @@ import learners
 from tests.helpers import (
     ADAM,
     SGD,
+    assert_close,
     assert_identical,
     both_meshes,
     compilations,
     mesh_of,
     params,
     put,
+    random_like,
+    run,
     single,
 )
-from tests.models import NnxNet, X, linen_loss, nnx_loss, train_state
+from tests.models import NnxNet, X, nnx_loss
 from tests.twins import FROZEN, config, stack_all, unrolled, with_stacks
 
 ROWS = jnp.arange(86.0, 102.0)[np.random.default_rng(0).permutation(16)]
@@ -102,7 +105,7 @@ def test_the_hook_sees_the_results_once_and_the_averages_see_its_own():
 
     def hook(variables, aux):
         jax.debug.callback(calls.append, variables["params"]["w"])
-        return {"params": {"w": 10 * variables["params"]["w"] + variables["params"]["frozen"], "frozen": 0.0}}
+        return {"params": {"w": 10 * variables["params"]["w"] + variables["params"]["frozen"]}}
 
     rules = [{"match": "frozen", "update": "none"}, {"learner": "main"}]
     learner = single(rules=rules, constraints=[{"name": "clip", "max": 2}], averages={"copy": {"decay": 0}})
@@ -135,9 +138,7 @@ def test_elements_that_the_hook_leaves_keep_their_master_and_slow_weights():
     variables = {"params": {"w": jnp.ones(2, jnp.bfloat16)}}
     grads = {"w": jnp.full(2, 2**-12)}
     own = learner.update(variables, learner.init(variables), grads, after_update=halve_the_second)[1].learners["main"]
-    assert_identical(
-        [own.master["w"], own.slow["w"]], [jnp.array([1, 0.5]) * (1 - 2**-12), jnp.array([1, 0.5 - 2**-13])]
-    )
+    assert_identical([own.master["w"], own.slow["w"]], [jnp.array([1, 0.5]) * (1 - 2**-12), jnp.array([1, 0.5])])
 
 
 @dataclasses.dataclass
@@ -233,9 +234,41 @@ def test_a_train_state_hands_aux_back_and_keeps_its_structure():
     assert jax.tree.structure(new) == jax.tree.structure(ts) == jax.tree.structure(ts.train_step(loss_fn, ROWS))
 
 
-def test_a_scalar_metric_may_still_be_named_aux():
-    ts = train_state(single()).train_step(lambda *args: learners.Loss(linen_loss(*args).value, metrics={"aux": 2.0}), X)
-    assert ts.metrics["aux"] == 2
+@pytest.mark.parametrize("update", ["none", "optimizer"])
+def test_a_write_that_the_rules_would_drop_is_refused(update):
+    owner = {"learner": "main"} if update == "optimizer" else {}
+    learner = single(rules=[{"match": "bias", "update": update, **owner}, {"learner": "main"}])
+    state = learner.init(VARIABLES)
+    with pytest.raises(learners.ConfigError, match=rf"writes bias, but rules\[0\] says `update: {update}`"):
+        learner.step(loss_fn, VARIABLES, state, ROWS, after_update=balance)
+    learner.step(loss_fn, VARIABLES, state, ROWS, after_update=lambda variables, _: variables)  # only handed back
+
+
+def test_lookahead_goes_on_under_a_hook_that_normalises():
+    def normalise(variables, aux):
+        return jax.tree.map(lambda w: w / jnp.linalg.norm(w), variables)
+
+    fast = slow = np.array([0.6, 0.8, 0])
+    found, _ = run(single(SGD, {"lookahead": {"period": 3}}), params(w=fast), 7, after_update=normalise)
+    for step in range(1, 8):
+        fast = fast - np.asarray(random_like({"w": np.float32(fast)}, step)["w"])
+        if step % 3 == 0:
+            fast = slow = (slow + fast) / 2
+        fast, slow = fast / np.linalg.norm(fast), slow / np.linalg.norm(slow)
+    assert_close(found, params(w=fast))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_sum_counts_the_rows_that_have_no_weight(replicas):
+    def counting(variables, mask, key):
+        return learners.Loss(variables["params"]["w"], mask.sum(), metrics={"rows": len(mask)}, reduce={"rows": "sum"})
+
+    learner = single(microbatches=2 // replicas)
+    step = jax.vmap(
+        lambda x: learner.step(counting, VARIABLES, learner.init(VARIABLES), x, axis_name="x"), axis_name="x"
+    )
+    mask = jnp.tile(jnp.array([1.0, 0]), 8)[None] if replicas == 1 else jnp.array([[1.0] * 8, [0] * 8])
+    assert step(mask)[2]["rows"][0] == 16
 
 
 def test_with_nnx_the_hook_may_write_in_place():
@@ -262,7 +295,8 @@ def test_with_nnx_the_hook_may_write_in_place():
         ({"aux": ROWS}, "must be a dict"),
         ({"aux": {"a": ROWS[:3]}, "reduce": {"a": "rows"}}, "'a' has 3 rows"),
         ({"metrics": {"a": 1.0}, "reduce": {"a": "rows"}}, "has no rows"),
-        ({"metrics": {"aux": 1.0}, "aux": {"a": ROWS}}, "Rename your metric"),
+        ({"metrics": {"aux": 1.0}}, "already reports aux"),
+        ({"metrics": {"total_skips": 1.0}}, "already reports total_skips"),
     ],
 )
 def test_mistakes_name_their_cause(fields, message):

@@ -21,7 +21,7 @@ def compiled(side, inputs=TREE):
 def test_the_update_works_in_place_behind_one_branch(guarded):
     program = compiled(workloads.ours(workloads.adam_groups(guarded)))
     assert program.memory_analysis().temp_size_in_bytes < 0.02 * SIZE
-    assert program.as_text().count(" conditional(") == guarded
+    assert program.as_text().count(" conditional(") == 2 * guarded  # the EMA has one for the first update
 
 
 def test_without_guards_it_does_the_work_of_optax():
@@ -81,3 +81,12 @@ def test_the_norm_of_many_small_leaves():
     norm = jax.jit(lambda v, s: learner.update(v, s, tree)[2]["grad_norm"])
     expected = sum(np.sum(np.float64(x) ** 2) for x in jax.tree.leaves(tree)) ** 0.5
     assert_close(norm({"params": tree}, learner.init({"params": tree})), expected)
+
+
+@pytest.mark.parametrize("moments", ["float32", "bfloat16"])
+def test_stochastic_rounding_works_in_place(moments):
+    tree = {str(index): jax.ShapeDtypeStruct((256, 512), "bfloat16") for index in range(4)}
+    learner = workloads.single({"name": "adamw", "learning_rate": 1e-3}, {"state_dtype": moments}, clip_global_norm=1)
+    init, step = workloads.ours(learner)
+    program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 256 * 512

@@ -227,7 +227,7 @@ def test_a_state_update_reaches_every_copy(optimizer, own):
 def test_half_precision():
     b2 = {"name": "constant_schedule", "value": 0.999}
     variables = {"params": {"w": jnp.ones(2, jnp.bfloat16)}}
-    learner = single(ADAM | {"b2": b2})
+    learner = single(ADAM | {"b2": b2}, {"rounding": "nearest"})
     new, state, _ = learner.update(variables, learner.init(variables), variables["params"])
     assert_close(new["params"]["w"], jnp.full(2, 0.9), 2e-3)
     assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"int32", "float32"}
@@ -236,7 +236,7 @@ def test_half_precision():
     assert [str(x.dtype) for x in jax.tree.leaves(state) if x.ndim] == ["bfloat16"] * 2
 
     for master, expected in ((False, 1.0), (True, 0.9)):
-        learner = single(SGD | {"learning_rate": 1e-3}, {"master_weights": master})
+        learner = single(SGD | {"learning_rate": 1e-3}, {"master_weights": master, "rounding": "nearest"})
         new, state = variables, learner.init(variables)
         for _ in range(100):
             new, state, _ = learner.update(new, state, variables["params"])

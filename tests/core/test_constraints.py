@@ -153,11 +153,41 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_nnx_warns_of_a_change_in_place_but_not_of_a_transform(name):
+def test_nnx_refuses_a_change_in_place_but_not_a_transform(name):
     def step(layer):
         optimizer = learners.Optimizer(layer, single())
         nnx.eval_shape(lambda m, o: o.train_step(m, lambda m, x: TRANSFORMS[name](m, x).sum(), X), layer, optimizer)
 
     step(Layer(normalises=False))
-    with pytest.warns(UserWarning, match="changes kernel in place.*`constraints`"):
+    with pytest.raises(learners.ConfigError, match="changes kernel in place.*`constraints`"):
         step(Layer(normalises=True))
+
+
+def test_a_change_in_place_is_refused_outside_jit_too_and_a_rule_may_drop_it():
+    def branching(layer, x):
+        return layer(x).sum() if layer.kernel[0, 0, 0] > 0 else 0.0
+
+    layer = Layer(normalises=True)
+    with pytest.raises(learners.ConfigError, match="say `update: optimizer`"):
+        learners.Optimizer(layer, single()).train_step(layer, branching, X)
+    dropping = single(rules=[{"learner": "main", "update": "optimizer"}])
+    learners.Optimizer(layer, dropping).train_step(layer, branching, 0 * X)
+    assert (layer.kernel[...] == 1).all()
+
+
+@pytest.mark.parametrize(
+    "own", [{}, {"rounding": "nearest"}, {"master_weights": True, "lookahead": {"period": 2}}], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "bound", "stored"), [(jnp.bfloat16, 0.999, 1 - 2**-8), (jnp.float16, 0.9999, 1 - 2**-11)]
+)
+def test_a_clip_holds_in_the_stored_type(dtype, bound, stored, own):
+    learner = single(SGD, own, constraints=[{"name": "clip", "min": -bound, "max": bound}])
+    variables, grads = {"params": {"w": jnp.zeros((2, 64), dtype)}}, {"w": jnp.ones((2, 64)).at[0].set(-1)}
+
+    def step(carry, _):
+        variables, state, _ = learner.update(*carry, grads)
+        return (variables, state), variables["params"]["w"]
+
+    weights = np.float64(jax.lax.scan(step, (variables, learner.init(variables)), length=31)[1])
+    assert (weights.min(), weights.max(), weights[-1, 0, 0]) == (-stored, stored, stored)

@@ -11,7 +11,7 @@ import pytest
 import learners
 from learners.config import registry
 from learners.core.updating import hazards
-from tests.core.test_every_optimizer import NAMES, arguments
+from tests.core.test_every_optimizer import NAMES, arguments, descending
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, random_tree, run, single
 
 SHAPES = {"matrix": (4, 3), "no rows": (0, 4), "no columns": (4, 0), "scalar": ()}
@@ -19,7 +19,7 @@ NO_SCALARS = {"muon", "sm3", "scale_by_sm3"}
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*makes the weights grow")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", NAMES)
 @jax.numpy_rank_promotion("allow")
 def test_every_optimizer_survives_zeros_and_empty_and_scalar_leaves(name):
@@ -29,7 +29,7 @@ def test_every_optimizer_survives_zeros_and_empty_and_scalar_leaves(name):
     if "mask" in optimizer:
         optimizer["mask"] = {"match": "matrix"}
     tree = random_tree(**{key: shape for key, shape in SHAPES.items() if shape or name not in NO_SCALARS})
-    learner, variables = single(optimizer), {"params": tree}
+    learner, variables = single(descending(optimizer)), {"params": tree}
 
     def step(carry, size):
         *carry, metrics = learner.update(*carry, jax.tree.map(lambda x: size * x, tree), value=1.5)
@@ -145,7 +145,7 @@ def test_a_wrapper_around_schedule_free_is_seen_through(tmp_path):
     assert not np.allclose(expected["w"], variables["params"]["w"], atol=1e-6)
     for weights in (learner.eval_variables(variables, state), learners.load_variables(tmp_path, variables, slow=True)):
         assert_close(weights["params"], expected, 1e-8)
-    with pytest.warns(UserWarning, match="wrapped_free keeps a copy of the weights.*tracks_weights"):
+    with pytest.raises(learners.ConfigError, match="wrapped_free keeps a copy of the weights.*tracks_weights"):
         single({"name": "wrapped_free"}, lr_scales=[{"scale": 2}]).init(variables)
 
 
@@ -158,11 +158,11 @@ def test_a_scale_cannot_carry_an_update_past_a_bound():
 
 def test_a_decay_after_the_rate():
     decay = {"name": "add_decayed_weights", "weight_decay": 0.01}
-    with pytest.warns(UserWarning, match="comes after adam.*weights grow. Change the order"):
+    with pytest.raises(learners.ConfigError, match="comes after adam.*weights grow. Change the order"):
         single([ADAM, decay])
-    with pytest.warns(UserWarning, match="comes after adam"):
+    with pytest.raises(learners.ConfigError, match="comes after adam"):
         single([ADAM, {"name": "masked", "inner": decay, "mask": {"ndim": 2}}])
-    with pytest.warns(UserWarning, match="comes before adam.*weights grow"):
+    with pytest.raises(learners.ConfigError, match="comes before adam.*weights grow"):
         single([decay | {"weight_decay": -0.01}, ADAM])
     assert_close(follow(single([ADAM, decay | {"weight_decay": -0.01}]), params(w=1), [0])[0][0], params(w=0.99))
 
@@ -220,3 +220,61 @@ def test_the_derivative_of_a_step(inner):
     # By hand: w = 0.2 target within the clip, and 0.1 target / |target| beyond it.
     expected = jnp.array([0.2, 0] if inner == 0 else [0.1 * 16 / 125, -0.1 * 12 / 125])
     assert_close(jax.jit(jax.jacrev(ours))(jnp.array([inner, inner * 4 / 3])), (expected, expected / 4))
+
+
+RAW = {"name": "scale_by_adam"}
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        RAW,
+        [{"name": "trace", "decay": 0.9}, {"name": "scale", "step_size": 0.1}],
+        [RAW, {"name": "scale_by_schedule", "step_size_fn": {"name": "constant_schedule", "value": 0.1}}],
+        [RAW, {"name": "scale_by_learning_rate", "learning_rate": 0.1, "flip_sign": False}],
+        {"name": "schedule_free", "learning_rate": 0.1, "base_optimizer": RAW},
+        [ADAM, {"name": "scale_by_learning_rate", "learning_rate": 0.1}],
+    ],
+    ids=str,
+)
+def test_a_chain_that_climbs_is_refused(chain):
+    with pytest.raises(learners.ConfigError, match="learners.main.optimizer: .*the loss would rise"):
+        single(chain)
+
+
+def test_signs_that_are_right_or_written_out_are_accepted():
+    def masked(inner, path):
+        return {"name": "masked", "inner": inner, "mask": {"match": path}}
+
+    after = {"name": "add_decayed_weights", "weight_decay": -0.5}
+    for chain, expected in (
+        ([RAW, {"name": "scale", "step_size": -0.1}], [0.9, 0.9]),
+        ([SGD, {"name": "scale", "step_size": -1}], [2, 2]),
+        ([masked([SGD, after], "a"), masked(ADAM, "b")], [-0.5, 0.9]),
+    ):
+        learner, variables = single(chain), params(a=1, b=1)
+        found = learner.update(variables, learner.init(variables), variables["params"])[0]
+        assert_close(found, params(a=expected[0], b=expected[1]))
+
+
+GROWING = {"name": "multi_step", "init_value": 0.9, "factor": 4, "milestones": [10]}
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [
+        single(SGD | {"momentum": GROWING}),
+        single(SGD, {"lookahead": {"period": 1, "step_size": GROWING}}),
+        single(SGD, {"independent_decay": GROWING}),
+        single(averages={"ema": {"decay": GROWING}}),
+    ],
+    ids=["momentum", "lookahead", "decay", "average"],
+)
+def test_a_schedule_that_leaves_its_bounds_stores_nothing_infinite(learner):
+    def step(carry, _):
+        *carry, metrics = learner.update(*carry, {"w": 1.0})
+        return tuple(carry), metrics["skip_reason"]
+
+    end, reasons = jax.lax.scan(step, (params(w=1), learner.init(params(w=1))), length=300)
+    assert all(np.isfinite(x).all() for x in plain(end).values())
+    assert reasons.tolist() == [0] * 10 + [learners.SkipReason.HYPERPARAMETER] * 290

@@ -35,6 +35,16 @@ def arguments(name):
     return ours, theirs
 
 
+def descending(optimizer):
+    """As a chain, with a stage that turns the sign if it would be refused without."""
+    try:
+        single(optimizer)
+    except learners.ConfigError as error:
+        if "the loss would rise" in str(error):
+            return [optimizer, {"name": "scale", "step_size": -1}]
+    return [optimizer]
+
+
 def test_no_optimizer_of_optax_is_missing():
     aliases = {name for name, f in vars(optax).items() if getattr(f, "__module__", "").endswith(".alias")}
     assert len(aliases) > 25
@@ -45,10 +55,11 @@ def test_no_optimizer_of_optax_is_missing():
 @jax.numpy_rank_promotion("allow")  # one of optax's own relies on it
 def test_equals_plain_optax_beside_another_learner(name):
     ours, theirs = arguments(name)
+    chain = descending({"name": name, **ours})
     learner = learners.CompositeLearner(
         {
             "rules": [{"match": "other", "learner": "other"}, {"learner": "main"}],
-            "learners": {"main": {"optimizer": {"name": name, **ours}}, "other": {"optimizer": SGD}},
+            "learners": {"main": {"optimizer": chain}, "other": {"optimizer": SGD}},
         }
     )
     tree = random_tree(a=(4, 3), b=(3, 3), other=(2,))
@@ -56,6 +67,11 @@ def test_equals_plain_optax_beside_another_learner(name):
 
     tx = getattr(optax if hasattr(optax, name) else optax.contrib, name)(**theirs)
     extra = {"value": jnp.float32(1.5)} if any(word in name for word in ("polyak", "momo", "plateau")) else {}
+    if name.startswith(("scale_by_", "trace")):  # it is refused exactly if it climbs
+        ones = {"a": jnp.ones((4, 3))}
+        change = jax.jit(lambda: tx.update(ones, tx.update(ones, tx.init(ones), ones, **extra)[1], ones, **extra)[0])()
+        assert (change["a"].sum() > 0) == (len(chain) == 2)
+    tx = optax.chain(tx, optax.scale(-1)) if len(chain) == 2 else tx
     expected, _ = run_optax(tx, {"a": tree["a"], "b": tree["b"]}, 4, **extra)
     assert_close({key: variables["params"][key] for key in "ab"}, expected, 1e-4)
 

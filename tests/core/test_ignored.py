@@ -41,34 +41,56 @@ def boosted():
     return optax.chain(optax.GradientTransformationExtraArgs(lambda _: (), update), optax.sgd(1.0))
 
 
-def test_a_keyword_warns_unless_an_optimizer_reads_it():
+def test_a_keyword_is_refused_unless_an_optimizer_reads_it():
     assert update(single({"name": "boosted"}), boost=2.0, learning_rate=3.0, value=1.0) == -6
     for optimizer in (SGD, {"name": "boosted"}):
-        with pytest.warns(UserWarning, match="No optimizer of this config uses the keyword 'bost'"):
+        with pytest.raises(TypeError, match="'bost'. No optimizer of this config reads it"):
             update(single(optimizer), bost=2.0)
-    tx = single().as_optax()
-    with pytest.warns(UserWarning, match="'learning_rate'"):  # another member of a chain may want it
-        tx.update({"w": 1.0}, tx.init({"w": 1.0}), {"w": 1.0}, learning_rate=0.1)
-    with pytest.warns(UserWarning, match="`key` has no effect"):
-        model = NnxNet()
+    model = NnxNet()
+    with pytest.raises(TypeError, match="its own `nnx.Rngs`"):
         learners.Optimizer(model, single()).train_step(model, nnx_loss, X, key=jax.random.key(0))
+
+
+def test_in_an_optax_chain_a_keyword_may_be_another_members():
+    tx, tree = optax.chain(single().as_optax(), boosted()), {"w": 1.0}
+    assert tx.update(tree, tx.init(tree), tree, boost=2.0)[0] == {"w": 2}
+    with pytest.raises(TypeError, match="Hyperparameters come from the config"):
+        tx.update(tree, tx.init(tree), tree, lr=0.1)
+
+
+def test_an_optimizer_that_reads_a_key_gets_one():
+    def noise(grads, state, params=None, *, key, **_):
+        return jax.tree.map(lambda _: jax.random.normal(key), grads), state
+
+    def loss_fn(variables, batch, key):
+        return jax.random.normal(key) * (1 + 0 * variables["params"]["w"])
+
+    learners.register("noise", lambda: optax.chain(optax.GradientTransformationExtraArgs(lambda _: (), noise)))
+    learner, key = single({"name": "noise"}), jax.random.key(0)
+    assert update(learner, key=key) == jax.random.normal(key)
+    state, draws = learner.init(VARIABLES), set()
+    for _ in range(2):
+        variables, state, metrics = learner.step(loss_fn, VARIABLES, state, key=key)
+        draws |= {float(variables["params"]["w"]), float(metrics["loss"])}
+    assert len(draws) == 4
 
 
 def test_rules_that_cannot_act():
     rules = [{"collection": "batch_stats", "learner": "main"}, {"learner": "main"}]
-    with pytest.warns(
-        UserWarning, match=r"rules\[0\]: gives batch_stats:mean .* only floating leaves of `params` train"
+    with pytest.raises(
+        learners.ConfigError, match=r"rules\[0\]: gives batch_stats:mean .* only floating leaves of `params` train"
     ):
         single(rules=rules).init(VARIABLES)
     with pytest.raises(learners.ConfigError, match="only `params` train"):
-        single(rules=[rules[0], {"update": "none"}]).init(VARIABLES)
+        single(rules=[rules[0] | {"optional": True}, {"update": "none"}]).init(VARIABLES)
+    single(rules=[{"match": "w", "learner": "main"}, {"learner": "main"}]).init(VARIABLES)  # a catch-all may
     with pytest.warns(UserWarning, match=r"sharding.rules\[1\]: 'w' fits only leaves that earlier rules took"):
         single(sharding={"rules": [{"spec": []}, {"match": "w", "spec": []}]}).init(VARIABLES)
 
 
 def test_a_table_in_a_batch_of_microbatches():
     learner, batch = single(microbatches=2), {"labels": jnp.zeros(8), "class_weights": jnp.ones(4), "scale": 1.0}
-    with pytest.warns(UserWarning, match=r"batch\['class_weights'\] has 4, batch\['labels'\] has 8"):
+    with pytest.raises(learners.ConfigError, match=r"batch\['class_weights'\] has 4, batch\['labels'\] has 8"):
         learner.step(lambda v, *_: v["params"]["w"], VARIABLES, learner.init(VARIABLES), batch)
 
 

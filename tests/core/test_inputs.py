@@ -197,14 +197,6 @@ def test_a_traced_number_in_a_config_points_to_inputs():
         jax.jit(lambda lr: single(SGD | {"learning_rate": lr}) and None)(0.1)
 
 
-def test_an_input_that_nothing_reads_gets_a_warning():
-    with pytest.warns(UserWarning, match="inputs.lr: nothing reads it"):
-        with_rate(rate=0.1)
-
-
-def test_a_registered_optimizer_keeps_its_keyword_inputs():
-    def update(grads, state, params=None, *, inputs, **_):
-        return jax.tree.map(lambda g: inputs * jnp.ones_like(g), grads), state
-
-    learners.register("takes_inputs", lambda: optax.GradientTransformationExtraArgs(lambda _: (), update))
-    assert run(single({"name": "takes_inputs"}), params(w=0), 1, inputs=3.0)[0]["params"]["w"] == 3
+def test_a_value_for_an_input_that_nothing_reads_is_refused():
+    with pytest.raises(learners.ConfigError, match="nothing reads the input 'lr'"):
+        run(with_rate(rate=0.1), params(w=0), 1, inputs={"lr": 1.0})

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.config import moments
-from tests.core.test_every_optimizer import NAMES, arguments
+from tests.core.test_every_optimizer import NAMES, arguments, descending
 from tests.helpers import (
     ADAM,
     SGD,
@@ -28,8 +28,8 @@ from tests.helpers import (
 )
 from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
 
-NEAREST = {"state_dtype": "int8"}
-INT8 = NEAREST | {"rounding": "stochastic"}
+INT8 = {"state_dtype": "int8"}
+NEAREST = INT8 | {"rounding": "nearest"}
 both_roundings = pytest.mark.parametrize("own", [NEAREST, INT8], ids=["nearest", "stochastic"])
 
 
@@ -89,7 +89,6 @@ def test_only_the_moments_of_matrices_are_quantized_and_explain_counts_them():
     ]
     assert sum(x.dtype.itemsize == 1 for x in jax.tree.leaves(state)) == 2
     assert learner.explain(variables).state_bytes == sum(x.nbytes for x in jax.tree.leaves(state))
-    assert "in int8, most steps of a slow moment round away" in single(ADAM, NEAREST).explain(variables).warnings[0]
 
 
 @both_roundings
@@ -269,7 +268,6 @@ def test_centered_rmsprop_is_found_inside_a_registered_optimizer(debiased):
         (SGD, "sgd keeps no moment"),
         ({"name": "adagrad", "learning_rate": 1}, "adagrad keeps no moment"),
         ({"name": "rmsprop", "learning_rate": 1, "centered": True}, "subtracts one moment from another"),
-        (ADAM | {"mu_dtype": "bfloat16"}, "Use `state_dtype` instead"),
     ],
 )
 def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
@@ -278,11 +276,11 @@ def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*makes the weights grow")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", NAMES)
 @jax.numpy_rank_promotion("allow")
 def test_every_optimizer_is_refused_or_stays_near_float32(name):
-    optimizer, variables = {"name": name, **arguments(name)[0]}, {"params": random_tree(a=(8, 32))}
+    optimizer, variables = descending({"name": name, **arguments(name)[0]}), {"params": random_tree(a=(8, 32))}
     exact = single(optimizer)
     if moments.why_not_narrowed(exact.config.learners["main"].optimizer):
         with pytest.raises(learners.ConfigError, match="int8 cannot be used"):
@@ -292,3 +290,21 @@ def test_every_optimizer_is_refused_or_stays_near_float32(name):
     assert found[1].applied == expected[1].applied
     moved = [np.asarray(each[0]["params"]["a"] - variables["params"]["a"]) for each in (found, expected)]
     assert distance(*moved) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "b2", "bound"),
+    [("int8", 1, 0.999, 3.17), ("int8", 1, 0.95, 1.17), ("float16", 3e-9, 0.999, 3.17)],
+)
+def test_coarse_moments_make_no_update_beyond_adams_own_bound(dtype, size, b2, bound):
+    learner = single(ADAM | {"learning_rate": 1, "b2": b2, "eps": 1e-16}, {"state_dtype": dtype})
+    variables = {"params": {"w": jnp.zeros((16, 64))}}
+
+    def step(state, key):
+        grads = {"w": size * jax.random.normal(key, (16, 64)).at[:, 0].multiply(1e5)}
+        new, state, _ = learner.update(variables, state, grads)
+        return state, new["params"]["w"][:, 1:]
+
+    updates = np.asarray(jax.lax.scan(step, learner.init(variables), jax.random.split(jax.random.key(0), 2000))[1])
+    assert np.abs(updates).max() <= bound
+    assert 0.1 < updates[1000:].std() < 0.5  # 0.23 in float32

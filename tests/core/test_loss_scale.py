@@ -55,9 +55,19 @@ def test_equals_flaxs_dynamic_scale_on_a_float16_model():
     assert_close(ts.variables, theirs[0], 2e-3)
 
 
-def test_the_scale_falls_to_one_and_grows_after_a_period():
-    found, variables, state = scales(single(loss_scale=FAST), [1, np.inf, 1, 1, 1, *[np.inf] * 4])
+def test_the_scale_grows_after_a_period_and_bad_batches_take_it_down_to_one():
+    found, variables, state = scales(single(loss_scale=FAST), [1, np.inf, 1, 1, 1, *[np.nan] * 4])
     assert (found, variables["params"]["w"], state.applied) == ([8, 4, 4, 8, 8, 4, 2, 1, 1], -4, 4)
+
+
+def test_a_loss_that_needs_a_scale_below_one_trains():
+    def steep(variables, batch, key):
+        return 2e5 * jnp.float32(jnp.float16(variables["params"]["w"]))
+
+    learner = single(ADAM, loss_scale="dynamic")
+    step = jax.jit(lambda run, _: (learner.step(steep, *run)[:2], None))
+    (_, state), _ = jax.lax.scan(step, (params(w=1), learner.init(params(w=1))), length=60)
+    assert (state.step - state.applied, state.learners["main"].loss_scale.scale) == (18, 0.25)
 
 
 @pytest.mark.parametrize("loss_scale", [1024, "dynamic"])
@@ -129,13 +139,13 @@ def test_nnx_and_a_checkpoint(tmp_path):
 
 def test_where_there_is_no_loss_to_scale():
     learner = single(loss_scale="dynamic")
-    with pytest.warns(UserWarning, match="nothing is scaled"):
-        assert learner.update(params(w=0), learner.init(params(w=0)), {"w": 1.0})[0]["params"]["w"] == -1
+    with pytest.raises(learners.ConfigError, match="nothing would be scaled"):
+        learner.update(params(w=0), learner.init(params(w=0)), {"w": 1.0})
     with pytest.raises(learners.ConfigError, match="loss_scale: optax never sees the loss"):
         learner.as_optax()
 
 
-@pytest.mark.parametrize("value", [0, True, "auto", {"factor": 1}, {"init": 0.5}, {"growth_interval": 5}], ids=str)
+@pytest.mark.parametrize("value", [0, True, "auto", {"factor": 1}, {"init": 0}, {"growth_interval": 5}], ids=str)
 def test_a_wrong_setting_is_refused(value):
     with pytest.raises(learners.ConfigError, match="config: loss_scale"):
         single(loss_scale=value)

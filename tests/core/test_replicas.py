@@ -177,7 +177,7 @@ def test_a_loss_that_reduces_by_itself(way):
         assert on_replicas(way, functools.partial(step, axis_name=()), start, b) == params(w=-2)
 
 
-def test_without_an_axis_name_step_warns_and_replicas_are_independent():
+def test_without_an_axis_name_step_is_refused_unless_replicas_are_independent():
     learner = single(ADAM, microbatches=2)
 
     def step(w, b, **options):
@@ -188,7 +188,7 @@ def test_without_an_axis_name_step_warns_and_replicas_are_independent():
         return new[0]["params"]["w"][None]
 
     b = jnp.array([1.0, 1.0, -3.0, -3.0])
-    with pytest.warns(UserWarning, match=r"without `axis_name`.*here: x"):
+    with pytest.raises(learners.ConfigError, match=r"without `axis_name`.*here: x"):
         jax.pmap(step, "x")(jnp.zeros((2, 1)), b.reshape(2, 2))
     mapped = jax.shard_map(functools.partial(step, axis_name=()), mesh=mesh_of(x=2), in_specs=P("x"), out_specs=P("x"))
     assert_close(jax.jit(mapped)(jnp.zeros(2), b), jnp.array([-0.1, 0.1]))
@@ -239,8 +239,9 @@ def test_shards_of_a_model_are_not_measured_alone(config, options, message):
 
 
 def test_shards_may_take_an_elementwise_update():
-    with pytest.warns(UserWarning, match="skips the step for its own shard"):
-        assert on_shards(single()) == [-3, -4]
+    with pytest.raises(learners.ConfigError, match="skip the step for its own shard"):
+        on_shards(single())
+    assert on_shards(single(skip={"nonfinite": False})) == [-3, -4]
     assert on_shards(single(clip_global_norm=1), axis_name=()) == [-1, -1]
 
 

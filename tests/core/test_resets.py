@@ -6,7 +6,19 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, assert_identical, both_meshes, is_split_as, mesh_of, put, random_tree, run, single
+from tests.helpers import (
+    ADAM,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    is_split_as,
+    mesh_of,
+    put,
+    random_tree,
+    run,
+    single,
+    sweep,
+)
 from tests.models import NnxNet, X, as_linen, nnx_loss
 from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
 
@@ -19,8 +31,6 @@ def test_a_plasticity_reset_reaches_the_target_network():
     variables, old = run(learner, VARIABLES, 3)
     variables["params"]["head"] = jnp.ones(2)
     new = jax.jit(lambda v, s: learner.reset(v, s, ["main", "target"], select="head"))(variables, old)
-    before, after = (state.learners["main"].optimizer[0][0] for state in (old, new))
-    assert_identical((after.count, after.mu), (before.count, before.mu | {"head": jnp.zeros(2)}))
     copies = old.averages["target"].copies["params"] | {"head": jnp.ones(2)}
     assert_identical(new.averages["target"], old.averages["target"]._replace(copies={"params": copies}))
 
@@ -59,9 +69,11 @@ def test_single_layers_of_a_split_stack(kind):
     target = learner.eval_variables(variables, old, average="target")
     expected["params"]["layers"]["kernel"][2] = np.asarray(target["params"]["layers"]["kernel"])[2]
     assert_identical(found, expected)
-    before, after = (x.learners["main"].optimizer[0][0].mu["layers"]["{1..3}"]["kernel"] for x in (old, state))
-    assert np.array_equal(after, np.asarray(before) * np.float32([1, 0, 1])[:, None, None])
-    assert (is_split_as(after, P(None, "x")), after.sharding.memory_kind) == (True, "pinned_host")
+    before = old.learners["main"].optimizer[0][0].mu["layers"]["{1..3}"]["kernel"]
+    others, picked = (x.inner_state[0].mu["layers"] for x in state.learners["main"].optimizer[0].inner_states.values())
+    after = [others["{1..1}"]["kernel"], picked["{2..2}"]["kernel"], others["{3..3}"]["kernel"]]
+    assert np.array_equal(np.concatenate(after), np.asarray(before) * np.float32([1, 0, 1])[:, None, None])
+    assert all(is_split_as(x, P(None, "x")) and x.sharding.memory_kind == "pinned_host" for x in after)
 
 
 def test_an_nnx_model_takes_its_average_in_place():
@@ -97,3 +109,32 @@ def test_an_optimizer_that_would_lead_the_weights_back_is_reset_with_them():
         learner.reset(variables, state, (), weights_from="target")
     variables, state = learner.reset(variables, state, "main", weights_from="target")
     assert_identical(learner.update(variables, state, jax.tree.map(jnp.zeros_like, variables["params"]))[0], VARIABLES)
+
+
+@sweep(
+    "optimizer", [ADAM, {"name": "lamb", "learning_rate": 0.1}, {"name": "schedule_free_adamw"}], quick=[ADAM], ids=str
+)
+def test_the_selected_leaves_go_on_as_under_a_new_optimizer(optimizer, tmp_path):
+    learner = single(optimizer)
+    variables, old = run(learner, VARIABLES, 5)
+    state = jax.jit(lambda v, s: learner.reset(v, s, "main", select="head"))(variables, old)
+    unbroken, fresh, found = (run(learner, variables, 4, each, first=5) for each in (old, None, state))
+    assert_close(found[0]["params"], {"body": unbroken[0]["params"]["body"], "head": fresh[0]["params"]["head"]})
+    assert jax.tree.structure(learner.reset(*found, "main", select="head")) == jax.tree.structure(state)
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(*found)
+        restored = checkpointer.restore(VARIABLES)
+    assert_identical(run(learner, restored.variables, 2, restored.state)[0], run(learner, found[0], 2, found[1])[0])
+
+
+@sweep("own", [{}, {"state_dtype": "int8", "rounding": "nearest", "lookahead": True}], quick=[{}], ids=str)
+def test_resets_of_layers_equal_those_of_the_unrolled_model(own):
+    recipe, ends = config(own=own, rules=[FROZEN], averages=TARGET), []
+    for learner, axis in ((learners.CompositeLearner(recipe), None), (with_stacks(recipe, 1), 1)):
+        variables, state = unrolled() if axis is None else stack_all(unrolled(), 1), None
+        for select in ("layers/[23]/.*", "layers/[12]/kernel"):
+            variables, state, _ = train(learner, variables, 2, state, axis=axis)
+            state = learner.reset(variables, state, ["main", "target"], select=select)
+        variables, state, _ = train(learner, variables, 2, state, axis=axis)
+        ends.append([variables, learner.eval_variables(variables, state, average="target")])
+    assert_close(ends[1], [stack_all(each, 1) for each in ends[0]])

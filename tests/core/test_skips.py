@@ -68,13 +68,6 @@ def test_a_skip_says_why_and_is_counted(reason, config, gradient, loss):
         assert_identical((after.variables, after.opt_state.learners), (before.variables, before.opt_state.learners))
 
 
-def test_a_loss_may_still_use_the_names_of_newer_metrics():
-    own = {"skip_reason": 0.5, "total_skips": 7.0} | {f"m{index}": 0.0 for index in range(62)}
-    ts = learners.TrainState.create(apply_fn=None, variables=params(w=1), learner=single())
-    ts = ts.train_step(lambda v, *_: learners.Loss(v["params"]["w"], metrics=own))
-    assert ts.metrics.items() >= (own | {"skipped": 0}).items()
-
-
 @pytest.mark.parametrize(
     "config",
     [

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.core.test_every_optimizer import NAMES, QUICK, arguments
+from tests.core.test_every_optimizer import NAMES, QUICK, arguments, descending
 from tests.helpers import (
     ADAM,
     SGD,
@@ -55,7 +55,7 @@ EVERYTHING = {
 def test_every_optimizer_treats_a_stack_as_its_layers(name):
     own = arguments(name)[0] | ({"mask": {"match": "layers/[12]/.*"}} if name == "masked" else {})
     like = unrolled(layer={"kernel": (4, 3)} | ({} if name == "muon" else {"scale": (3,)}))
-    recipe = config({"name": name, **own}, rules=[FROZEN])
+    recipe = config(descending({"name": name, **own}), rules=[FROZEN])
     assert_twins(recipe, len(name) % 2, like, tolerance=1e-4, value=jnp.float32(1.5))
 
 
@@ -241,8 +241,9 @@ def test_what_counts_as_a_stack():
     scanned_list = {"params": {"layers": [jnp.ones((3, 2, 2)), jnp.ones((3, 2))]}}
     assert paths_of(stacks, scanned_list) == ["layers/{0..2}/0", "layers/{0..2}/1"]
     square = {"params": {"layers": [jnp.ones((3, 3))] * 2}}
-    with pytest.warns(UserWarning, match="taken for unrolled"):
-        assert paths_of(stacks, square) == ["layers/{0..1}"]
+    with pytest.raises(learners.ConfigError, match="If the model is unrolled, say `optional: true`"):
+        paths_of(stacks, square)
+    assert paths_of([{"match": "layers", "optional": True}], square) == ["layers/{0..1}"]
     assert paths_of([{"match": r"layers/\d+"}], square) == ["layers/{0..1}/{0..2}"]
 
     mixed = {"params": {"layers": random_tree(w=(5, 2), tied=(7,))}, "batch_stats": {"layers": random_tree(m=(2, 5))}}

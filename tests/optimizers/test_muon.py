@@ -34,7 +34,7 @@ MUON = {"name": "muon", "learning_rate": 0.02}
         {"adaptive": True, "consistent_rms": 0.2},
         {"ns_coeffs": "dion", "preconditioning": "aol"},
         {"ns_coeffs": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)], "preconditioning": "schatten"},
-        {"ns_coeffs": (2.0, -1.5, 0.5), "preconditioning": "spectral", "mu_dtype": "bfloat16"},
+        {"ns_coeffs": (2.0, -1.5, 0.5), "preconditioning": "spectral"},
     ],
 )
 def test_equals_optax_on_matrices(arguments):

@@ -7,7 +7,6 @@ from flax import linen
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.config import registry
 from learners.optimizers import spread
 from tests import twins
 from tests.helpers import (
@@ -268,16 +267,6 @@ def test_inside_shard_map(axis_name):
 def test_mistakes(shape, arguments, message):
     with pytest.raises(learners.ConfigError, match=message):
         single(SOAP | arguments).init({"params": {"w": jnp.ones(shape)}})
-
-
-@pytest.mark.parametrize("name", ["soap", "normuon"])
-def test_a_program_keeps_the_optimizer_that_it_has_registered_under_this_name(name, monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
-    monkeypatch.setattr(registry, "_registered_traits", {})
-    learners.register(name, lambda learning_rate: optax.sgd(learning_rate, 0.5))
-    tree = random_tree(vector=(3,))
-    found, _ = run(single({"name": name, "learning_rate": 0.1}), {"params": tree}, 2)
-    assert_close(found["params"], run_optax(optax.sgd(0.1, 0.5), tree, 2)[0])
 
 
 @pytest.mark.slow

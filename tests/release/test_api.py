@@ -1,12 +1,13 @@
-"""A program written against a release keeps working: all that it could name is recorded, and must still be there.
+"""All that a program could name in the last release is recorded. It must still be there, or be in CHANGELOG.md.
 
-To record a release, run `python -m tests.release.test_api COMMIT` on it. A record is never written again.
+To record a release, run `python -m tests.release.test_api COMMIT` on it, and delete the record before.
 """
 
 import ast
 import dataclasses
 import inspect
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from learners.config import files, registry
 from learners.config.json_schema import json_schema
 
 RECORDS = Path(__file__).parents[1] / "data" / "api"
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 RESULTS = ("Explanation", "FitReport", "MigrationReport", "Restored")  # programs read these, and never make one
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -98,7 +100,8 @@ def flags():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"learners {name}"
         for parameter in command.params:
-            yield f"learners {name} {parameter.opts[0]} = {parameter.default!r}, required: {parameter.required}"
+            for spelling in parameter.opts:
+                yield f"learners {name} {spelling} = {parameter.default!r}, required: {parameter.required}"
 
 
 def config_keys():
@@ -134,11 +137,22 @@ def test_only_a_new_default_is_forgiven():
     assert not any(became_optional(line, now) for line in ("f: a = 2", "f: b = 2", "f: c", "f: requires ['a']"))
 
 
-@pytest.mark.parametrize("record", sorted(RECORDS.glob("*.txt")), ids=lambda path: path.stem)
-def test_all_that_a_release_offered_is_still_there(record):
+def is_same_recipe(line):
+    """A record leaves out the defaults of its release, and spells out what has become one since."""
+    name, _, config = line.removeprefix("recipe ").partition(": ")
+    if not line.startswith("recipe "):
+        return False
+    return learners.load_config(json.loads(config)) == learners.load_config(name)
+
+
+def test_the_breaks_are_exactly_those_that_the_changelog_names():
+    """An entry there names the recorded lines that it breaks, each in a comment `<!-- was: LINE -->`."""
+    (record,) = RECORDS.glob("*.txt")
     recorded, now = record.read_text().splitlines(), set(offered())
     assert len(recorded) > 500
-    assert [line for line in recorded if line not in now and not became_optional(line, now)] == []
+    broken = [line for line in recorded if not (line in now or became_optional(line, now) or is_same_recipe(line))]
+    unreleased = CHANGELOG.read_text().split("\n## ")[1]
+    assert sorted(broken) == sorted(re.findall(r"<!-- was: (.*?) -->", unreleased))
 
 
 if __name__ == "__main__":

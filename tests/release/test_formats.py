@@ -112,17 +112,27 @@ def test_what_format_2_added_stays_readable(tmp_path):
     assert restored.state.step.tolist() == [0, 0]
 
 
-def write_batched(directory):
-    base = {"base": jnp.arange(4.0)}
-    state = jax.vmap(lambda w: BATCHED.init({"params": base | {"old": w}}))(WEIGHTS)
-    with learners.Checkpointer(directory, BATCHED, keep=1, keep_every=200, frozen="once") as checkpointer:
-        checkpointer.save({"params": base | {"old": WEIGHTS}}, state, step=1)
-        restored = checkpointer.restore(batched_like("new"), migrate=True, rename={"old": "new"})
-        checkpointer.save(restored.variables, restored.state, step=200, metrics={"loss": 1.5}, extra=EXTRA)
+def train_state():
+    return learners.TrainState.create(apply_fn=None, variables={"params": {"w": WEIGHTS}}, learner=single(ADAM))
+
+
+def test_what_format_3_added_stays_readable(tmp_path):
+    directory = shutil.copytree(DATA / "format_3_train_state", tmp_path / "copy")
+    with learners.Checkpointer(directory, single(ADAM), keep=1) as checkpointer:
+        ts = checkpointer.restore(train_state()).train_state
+        assert (ts.step, ts.opt_state.step) == (1001, 1)
+        checkpointer.save(ts.apply_gradients(grads=ts.params), metrics={"loss": 2})
+        assert (checkpointer.best_step, checkpointer.steps) == (1001, [1001, 1002])
+
+
+def write_train_state(directory):
+    ts = train_state().replace(step=1000)
+    with learners.Checkpointer(directory, ts.learner, keep_best="loss") as checkpointer:
+        checkpointer.save(ts.apply_gradients(grads=ts.params), metrics={"loss": 1})
 
 
 if __name__ == "__main__":
-    write_batched(DATA / f"format_{FORMAT_VERSION}_batched")
+    write_train_state(DATA / f"format_{FORMAT_VERSION}_train_state")
     directory = DATA / f"format_{FORMAT_VERSION}"
     directory.mkdir()
     first = learners.CompositeLearner(CONFIG | {"rules": [{"match": "late", "update": "none"}, *CONFIG["rules"]]})

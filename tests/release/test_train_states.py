@@ -85,7 +85,7 @@ class State(learners.TrainState):
     key: jax.Array
 
 
-def create(config, seed=0):
+def create(config, seed=0, overrides=()):
     params = {
         "dense": {"kernel": jnp.eye(2), "bias": jnp.ones(2)},
         "half": jnp.ones(2, jnp.bfloat16),
@@ -95,7 +95,7 @@ def create(config, seed=0):
         "frozen": jnp.ones(2),
     }
     variables = {"params": params, "batch_stats": {"mean": jnp.zeros(2)}}
-    learner = learners.CompositeLearner(CONFIGS[config])
+    learner = learners.CompositeLearner(learners.load_config(CONFIGS[config], overrides))
     return State.create(apply_fn=None, variables=variables, learner=learner, key=jax.random.PRNGKey(seed))
 
 
@@ -147,6 +147,9 @@ def test_a_stored_train_state_opens_whole_and_trains_on(record, restore, tmp_pat
     assert contents(ts).items() >= expected["contents"].items()
     if restore is not by_checkpointer:  # which does not store the last step's metrics
         assert ts.metrics.items() >= expected["metrics"].items()
+    if "rounding" not in json.dumps(CONFIGS[record.name]):  # the steps that follow were taken under the old default
+        nearest = [f"learners.{name}.rounding=nearest" for name in ts.learner.config.learners]
+        ts = restore(tmp_path / "copy", create(record.name, overrides=nearest))
     later = three_steps_later(ts)
     assert later.keys() == expected["later"].keys()
     for path, value in expected["later"].items():

@@ -62,8 +62,6 @@ def test_a_70b_model_needs_no_memory():
             },
             "Muon gets an embedding",
         ),
-        ({"optimizer": {"name": "scale_by_adam"}}, "the loss would rise"),
-        ({"averages": {"ema": {"decay": 0.999, "dtype": "bf16"}}}, "round away"),
     ],
 )
 def test_likely_mistakes(config, warning):

@@ -310,10 +310,30 @@ def test_nothing_is_guessed(tmp_path):
         learners.load_variables(tmp_path, TREE, allow_missing=True, allow_unused=True)
 
 
-def test_an_abstract_model_with_dropout_can_run(tmp_path):
+def test_an_abstract_model_with_dropout_evaluates_but_needs_a_seed_to_train(tmp_path):
     def make():
-        return nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+        return nnx.Sequential(nnx.Linear(2, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=1)))
+
+    def load():
+        return learners.load_variables(tmp_path / "m.safetensors", nnx.eval_shape(make))
+
+    def forward(model):
+        return model(jnp.ones((1, 2)))
 
     learners.export_variables(tmp_path / "m.safetensors", make())
-    model = learners.load_variables(tmp_path, nnx.eval_shape(make))
-    assert set(np.unique(nnx.jit(lambda model: model.layers[1](jnp.ones(64)))(model))) == {0, 2}
+    for call in (forward, nnx.jit(forward), jax.jit(forward)):
+        with pytest.raises(learners.ConfigError, match="nnx.reseed"):
+            call(load())
+    model, expected = load(), make()
+    model.eval()
+    assert_identical(nnx.jit(forward)(model), forward(expected.layers[0]))
+    model.train()
+    for each in (model, expected):
+        nnx.reseed(each, dropout=7)
+    assert_identical(nnx.jit(forward)(model), forward(expected))
+
+    learner, resumed = single(), load()
+    with learners.Checkpointer(tmp_path / "run", learner) as checkpointer:
+        checkpointer.save(model, learners.Optimizer(model, learner))
+        checkpointer.restore(resumed, optimizer=learners.Optimizer(resumed, learner))
+    assert_identical(forward(resumed), forward(expected))

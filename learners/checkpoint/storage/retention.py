@@ -56,9 +56,7 @@ class Retention:
         names = sorted({name for manifest in manifests for name in manifest.metrics})
         if self.metric is None or not names or self.metric in names:
             return None
-        return (
-            f"Steps are being removed, and none has `keep_best`'s metric '{self.metric}'. {suggest(self.metric, names)}"
-        )
+        return f"No step is removed, since none has `keep_best`'s metric '{self.metric}'. {suggest(self.metric, names)}"
 
     def expired(self, manifests: list[Manifest]) -> list[int]:
         # A milestone stays one, even if the run is resumed without `every`.
@@ -90,10 +88,10 @@ def prune(store: Store, retention: Retention, newest: int) -> str | None:
     if retention.last is not None:
         manifests = readable(store, [step for step in steps if step <= newest and not files.is_link(str(step))])
         expired = retention.expired(manifests)
-        for step in expired:
+        warning = retention.misnamed(manifests) if expired else None
+        for step in () if warning else expired:
             files.remove(str(step))
             steps.remove(step)
-        warning = retention.misnamed(manifests) if expired else None
     names = files.finished()
     for name in set(names).difference(map(str, steps)):
         unfinished = _LEFT_BY_FORMAT_1.fullmatch(name) or (name.isdecimal() and not files.is_committed(name))

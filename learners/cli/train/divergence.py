@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from learners.cli.train.progress import reason_of
 from learners.config.schema import LossScale
+from learners.core.parts import loss_scale
 from learners.core.placing import runs
 from learners.core.plan import Plan, PyTree
 from learners.core.reasons import SkipReason
@@ -21,7 +22,7 @@ def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: boo
     count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
     # An overflow in the backward pass alone ends once the scale is low enough.
     overflowed = reason == SkipReason.GRADIENT and math.isfinite(metrics["loss"])
-    if isinstance(plan.config.loss_scale, LossScale) and overflowed and metrics["loss_scale"] > 1:
+    if isinstance(plan.config.loss_scale, LossScale) and overflowed and metrics["loss_scale"] > loss_scale.LEAST:
         return None
     if count < limit and not (stopping and count > 1 and reason not in _PASSING):
         return None

@@ -32,6 +32,8 @@ class Evaluator:
     def __init__(self, job: Job, feed: Feed, workdir: Files, seed: int) -> None:
         self._job, self._feed, self._workdir, self._seed = job, feed, workdir, seed
         self._averages: dict[str, str | None] = {"slow": None} if evaluation.formulas(job.plan) else {}
+        if self._averages.keys() & job.learner.config.averages.keys():
+            raise ConfigError("averages.slow: the slow weights are scored under that name. Give the average another.")
         self._averages |= {name: name for name in job.learner.config.averages}
         self._scorable = job.task.evaluate is not None and len(job.task.held_out) > 0
         self._statistics: dict[str, Flat | None] = {}

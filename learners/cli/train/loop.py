@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import signal
 import sys
 import time
@@ -55,19 +56,20 @@ class _Run:
             frozen=options.frozen,
             timeout=options.save_timeout,
         )
-        self._keep: int | None = options.keep
+        self._keep = options.keep
         self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
-        start = resuming.start(job, options, self._workdir, self._checkpointer, writer, self._feed)
+        start = resuming.start(job, options, self._workdir, self._checkpointer, self._feed)
         self._variables, self._state, self._extra, self._metrics_before = start
         self._journal: Journal | None = None
 
     def to_the_end(self) -> int:
-        options, first = self._options, int(self._state.step)
+        options, first, updates = self._options, int(self._state.step), int(self._state.applied)
+        skips = first - updates  # as far as the loop has seen them
         self._evaluator.set_aside_final_models(after=first)
-        if first >= options.steps or (first and self._feed.has_ended()):
-            if first <= options.steps:  # it may have been killed before these were written
+        if updates >= options.steps or (first and self._feed.has_ended()):
+            if updates <= options.steps:  # it may have been killed before these were written
                 self._evaluator.save_final_models(self._variables, self._state)
-            advice = "Raise --steps" if first >= options.steps else "Its stream has ended. Make that longer"
+            advice = "Raise --steps" if updates >= options.steps else "Its stream has ended. Make that longer"
             say(f"{self._workdir.root} is already at step {first}. {advice}, or choose another --workdir.")
             return 0
         if jax.process_index() == 0:
@@ -77,11 +79,13 @@ class _Run:
         train_step = self._job.step(options.seed, options.inputs)
         report = Progress(self._job.task, self._journal, first)
         with _progress_bar() as bar:
-            line = bar.add_task("", total=options.steps, completed=first, loss="")
-            for step in range(first + 1, options.steps + 1):
+            line = bar.add_task("", total=options.steps, completed=updates, loss="")
+            for step in itertools.count(first + 1):
                 self._variables, self._state, on_device = train_step(self._variables, self._state, self._feed.next())
-                bar.update(line, completed=step)
-                last = step == options.steps or self._feed.has_ended()
+                if step - skips >= options.steps:  # only near the end does the loop wait to learn of a skip
+                    skips = int(on_device["total_skips"])
+                bar.update(line, completed=step - skips)
+                last = step - skips >= options.steps or self._feed.has_ended()
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
@@ -116,7 +120,7 @@ class _Run:
                 if last:
                     break
 
-        if step < options.steps:
+        if int(self._state.applied) < options.steps:
             say(f"The task's stream has ended, before step {options.steps}.")
         self._evaluator.save_final_models(self._variables, self._state)
         say(f"Step {step}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")

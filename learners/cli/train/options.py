@@ -20,7 +20,7 @@ class Options:
     log_every: int
     eval_every: int | None
     save_every: int
-    keep: int
+    keep: int | None
     keep_every: int | None
     keep_best: str | None
     frozen: Literal["each_step", "once"]

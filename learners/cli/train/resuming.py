@@ -13,12 +13,11 @@ from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restor
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
-from learners.checkpoint.storage.writer import Writer
 from learners.cli.train import journal
 from learners.cli.train.feeds import Feed
 from learners.cli.train.options import Options, say
 from learners.core.plan import RNGS, Flat, Key, PyTree
-from learners.errors import CheckpointError, bullets, listing
+from learners.errors import CheckpointError, ConfigError, bullets, listing
 from learners.jobs.job import Job
 from learners.variables.state import LearnerState
 from learners.weights import ours, sources
@@ -37,7 +36,7 @@ class Start(NamedTuple):
     """Those of the restored step, if the settings or the config have changed since."""
 
 
-def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer, writer: Writer, feed: Feed) -> Start:
+def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer, feed: Feed) -> Start:
     store, settings = Store(workdir.path("checkpoints")), _settings(job, options)
     if options.from_step is None and not store.steps():
         variables = job.create(options.seed) if options.init_from is None else _loaded(job, options, options.init_from)
@@ -48,6 +47,10 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
     rollback = _rollback(options.from_step, {"settings": settings, "config": config, **passing_over})
     rolling_back = rollback is not None and _is_pending(rollback, store)
     restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
+    if rolling_back and restored.state.applied > options.steps:
+        raise ConfigError(
+            f"--from-step {restored.step} lies beyond the step to stop at, {options.steps}. Raise --steps."
+        )
     stored = store.manifest(restored.step)
     before = stored.extra if isinstance(stored.extra, dict) else {}
     feed.seek(restored.step, before)
@@ -58,7 +61,7 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
     later = [step for step in store.steps() if step > restored.step] if rolling_back else []
     if later:
         hosts.on_first(lambda: journal.set_aside(workdir, after=restored.step))
-        say(f"Rolled back. Set aside: {listing(writer.set_aside(later, 'rolled-back'))}.")
+        say(f"Rolled back. Set aside: {listing(checkpointer.rollback(restored.step))}.")
         hosts.on_first(lambda: journal.cut(workdir, after=restored.step))
     changes = [*_differences(before.get("settings", settings), settings), *_differences(stored.config, config)]
     if changes:

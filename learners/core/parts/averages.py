@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from learners.config.calls import Clock, counts_snapshots, value_at
 from learners.config.schema import Average
 from learners.core.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
+from learners.core.parts import master
 from learners.core.placing import arrays, offload, runs
-from learners.core.plan import PARAMS, Flat, Plan, by_collection
+from learners.core.plan import PARAMS, Flat, Key, Plan, by_collection
 from learners.core.slots import AVERAGE, Slot
 from learners.core.state import AverageState
 from learners.core.storing import rounding
@@ -64,7 +65,13 @@ def ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
 
 
 def update(
-    plan: Plan, name: str, state: AverageState, live: Flat, ran: dict[str, Condition], inputs: Mapping[str, jax.Array]
+    plan: Plan,
+    name: str,
+    state: AverageState,
+    live: Flat,
+    masters: Flat,
+    ran: dict[str, Condition],
+    inputs: Mapping[str, jax.Array],
 ) -> AverageState:
     """`ran` says for each learner that the call included whether it has run."""
     average, tick = plan.config.averages[name], ticks(plan, name, ran)
@@ -79,8 +86,12 @@ def update(
         share = rate / jnp.where(weight > 0, weight, 1) if _discounts_first_value(average) else rate
         stored = copies(state)
 
-        def blend(group: tuple[Flat, Flat]) -> Flat:
-            old, new = arrays.fetch(group)
+        def operands(keys: list[Key]) -> tuple[Flat, Flat, Flat]:
+            precise = {key: masters[key] for key in keys if key in masters}
+            return {key: stored[key] for key in keys}, runs.take(plan, live, keys), precise
+
+        def blend(group: tuple[Flat, Flat, Flat]) -> Flat:
+            old, new = arrays.fetch(group[0]), master.with_digits(*group[1:])
             averaged = {key for key in old if key[0] == PARAMS or average.collections == "average"}
             blended = {key: _blend(old[key], new[key], share if key in averaged else 1) for key in old}
             if average.rounding == "stochastic":
@@ -88,8 +99,7 @@ def update(
             return arrays.store(blended, group[0])
 
         groups = offload.groups(plan.averaged[name]) if average.offload else [list(stored)]
-        pairs = (({key: stored[key] for key in keys}, runs.take(plan, live, keys)) for keys in groups)
-        moved = {key: copy for group in offload.in_turns(blend, pairs) for key, copy in group.items()}
+        moved = {key: copy for group in offload.in_turns(blend, map(operands, groups)) for key, copy in group.items()}
         return state._replace(weight=weight, copies=by_collection(moved))
 
     return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))

@@ -139,10 +139,6 @@ class Part(abc.ABC):
         """Why its config does not fit the model."""
         return iter(())
 
-    def likely_mistakes(self) -> Iterator[str]:
-        """What to warn of, in a config that may be right all the same."""
-        return iter(())
-
     def selectors(self) -> list[Selector]:
         """Those by which it tells leaves apart. A run of layers ends wherever one of them does."""
         return []

@@ -7,20 +7,31 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import Clock, Stage
+from learners.config.calls import Clock, Stage, value_at
 from learners.core import paths
 from learners.core.numerics import wide
 from learners.core.parts import layerwise, matrices
 from learners.core.plan import Key, Plan, PyTree
+from learners.optimizers import adam_bound
 
 
 def build(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
     """`keywords` are the caller's further ones, such as `value`."""
     cohorts = {each.stage: each.groups for each in plan.cohorts if each.learner == learner}
     has_stacks = any(leaf.layers for leaf in plan.owned[learner])
+    is_coarse = plan.config.learners[learner].state_dtype in ("int8", "float16")
 
     def made(stage: Stage, plan: Plan, one_layer: bool = False) -> optax.GradientTransformation:
-        return _with_keywords(stage.build(clock, lambda each: _bind(plan, each, one_layer)), stage, keywords)
+        def bind(each: Stage) -> dict[str, Any]:
+            return _bind(plan, each, one_layer)
+
+        def bind_wide(each: Stage) -> dict[str, Any]:  # optax would round to the nearest before we see the result
+            return bind(each) | dict.fromkeys(each.narrowing_arguments(), jnp.float32)
+
+        update = _with_keywords(stage.build(clock, bind_wide), stage, keywords)
+        if is_coarse and stage.traits.has_adam_moments:
+            update = adam_bound.kept(update, *(value_at(stage.argument(name), clock) for name in ("b1", "b2")))
+        return optax.GradientTransformation(stage.build(clock, bind).init, update)
 
     stages = []
     for index, stage in enumerate(plan.config.learners[learner].optimizer.stages):
@@ -48,7 +59,7 @@ def _bind(plan: Plan, stage: Stage, one_layer: bool) -> dict[str, Any]:
 
 def _with_keywords(
     tx: optax.GradientTransformation, stage: Stage, keywords: Mapping[str, Any]
-) -> optax.GradientTransformation:
+) -> Callable[..., tuple[PyTree, PyTree]]:
     if stage.built_in:  # some of optax's reject keywords that they have no use for
         needs_loss = any(each.traits.needs_loss for each in stage.walk())
         keywords = {name: value for name, value in keywords.items() if name == "value" and needs_loss}
@@ -61,7 +72,7 @@ def _with_keywords(
             state = state._replace(b1=jnp.full_like(state.b1, stage.argument("b1")))
         return updates, state
 
-    return optax.GradientTransformation(tx.init, update)
+    return update
 
 
 def _by_cohort(

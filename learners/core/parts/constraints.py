@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from learners.config.calls import Clock, Constraint, default_clock
 from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
-from learners.core.numerics import wide
+from learners.core.numerics import is_narrow, wide
 from learners.core.parts.base import Part, Update
 from learners.core.plan import Flat, Leaf, Plan
+from learners.core.storing import rounding
+from learners.optimizers.constraints import Projection
 
 
 class Constraints(Part):
@@ -57,12 +61,20 @@ class Constraints(Part):
             leaf = self.plan.by_key[key]
             for constraint in self.of_leaf[key]:
                 project = constraint.build(clock)
+                if constraint.name == "clip" and is_narrow(leaf.dtype):
+                    project = _clip_for(project, leaf.dtype)
                 weights[key] = (jax.vmap(project, leaf.axis, leaf.axis) if leaf.layers else project)(weights[key])
         return weights
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
         own = {key: weight for key, weight in update.new_weights.items() if key in self.of_leaf}
         return state, update.to(self.project(own, update.context.clock))
+
+
+def _clip_for(clip: Projection, dtype: np.dtype) -> Projection:
+    """With bounds that the type can hold. Otherwise a maximum of 0.999 would be stored as 1."""
+    low, high = clip(jnp.float32(-jnp.inf)), clip(jnp.float32(jnp.inf))
+    return lambda weights: jnp.clip(weights, rounding.inwards(low, dtype, +1), rounding.inwards(high, dtype, -1))
 
 
 def _fault(constraint: Constraint, leaf: Leaf, clock: Clock) -> str | None:

@@ -14,6 +14,9 @@ from learners.core.plan import Flat
 from learners.core.state import State
 from learners.optimizers.roles import Role
 
+LEAST = 2.0**-24
+"""The smallest float16. Under a smaller scale all gradients would be 0, and pass for good ones."""
+
 
 class ScaleState(NamedTuple):
     scale: jax.Array
@@ -54,8 +57,10 @@ class DynamicScale(Part):
         good_steps = increment(state.good_steps)
         grows = good_steps >= self.settings.growth_period
         grown = jnp.where(grows & jnp.isfinite(scale * factor), scale * factor, scale)
+        # A NaN in the loss is no overflow, so a stretch of bad batches must not leave the scale far too low.
+        least = jnp.minimum(scale, jnp.where(jnp.any(jnp.isnan(context.keywords["value"])), 1, LEAST))
         new = ScaleState(
-            scale=jnp.where(overflowed, jnp.maximum(scale / factor, 1), grown),
+            scale=jnp.where(overflowed, jnp.maximum(scale / factor, least), grown),
             good_steps=jnp.where(overflowed | grows, 0, good_steps),
         )
         return ScaleState(*(jnp.where(counts, after, before) for after, before in zip(new, state, strict=True)))

@@ -4,14 +4,27 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from learners.config.schema import Config, Learner
 from learners.core.numerics import wide
 from learners.core.parts.base import Part, Update, by_key, by_path
+from learners.core.placing import arrays
 from learners.core.plan import Flat
 from learners.optimizers.roles import Role
 
 Copies = dict[str, jax.Array]
+
+
+def with_digits(leaves: Flat, masters: Flat) -> Flat:
+    """The leaves, with the further digits of their master weights. An element that was set from outside has none."""
+
+    def one(live: jax.Array, master: jax.Array) -> jax.Array:
+        # By their bits. Between two floats, XLA may drop the cast.
+        word = jnp.dtype(f"uint{8 * live.dtype.itemsize}")
+        return jnp.where(master.astype(live.dtype).view(word) == live.view(word), master, live.astype(master.dtype))
+
+    return {key: one(x, arrays.fetch(masters[key])) if key in masters else x for key, x in leaves.items()}
 
 
 class MasterWeights(Part):

@@ -9,12 +9,13 @@ import jax
 
 from learners.config.calls import Stage
 from learners.core.placing.specs import annotated, axes_of, factor_spec, ways, work_spec
-from learners.core.plan import Key, Leaf, Plan, Shape, without_axis
+from learners.core.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, without_axis
 from learners.errors import ConfigError
 from learners.optimizers.views import MatrixView, Split
 
 VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
-_ATTENTION = re.compile(r"(.*/)?(query|key|value|out)/kernel")
+_ATTENTION = re.compile(r"(?P<module>(.*/)?)(?P<projection>query|key|value|out)/kernel")
+_CONVOLUTION = re.compile(r"(?P<module>(.*/)?(\w*Conv|ConvTranspose)_\d+/)kernel")
 _ATTENTION_FIX = (
     "For Flax's attention, add `muon_weight_dimension_numbers: [{match: '.*(query|key|value)/kernel', reduction_axis: "
     "0, output_axis: [1, 2]}, {match: '.*out/kernel', reduction_axis: [0, 1], output_axis: 2}]`. If the leaf is a "
@@ -89,14 +90,39 @@ def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, 
         named_twice = leaf.position is not None and ndim == 2 and given in (leaf.axis, leaf.axis - 3)
         stacked = () if given is None or named_twice else normal(given)
         rest = tuple(axis for axis in range(ndim) if axis not in stacked)
-        if len(rest) == 3 and _ATTENTION.fullmatch(layer.path):
+        known = layer.facts.matrix or (Matrix((0,), (1,)) if len(rest) == 2 else _by_linen_name(plan, layer, len(rest)))
+        if known is None and len(rest) == 3 and _ATTENTION.fullmatch(layer.path):
             raise refuse(_ATTENTION_FIX)
-        if len(rest) != 2:
+        if known is None or len(known.rows + known.columns) != len(rest):
             raise refuse(
                 "Name its axes with `stacks` or `stack_axis`, or with `muon_weight_dimension_numbers: "
                 "[{match: ..., reduction_axis: ..., output_axis: ...}]`. A stack of vectors needs another learner."
             )
-        rows, columns = rest[:1], rest[1:]
+        rows, columns = (tuple(rest[axis] for axis in axes) for axes in known)
+        if stage.name == "soap":  # it treats both sides alike, and stored factors keep their order
+            rows, columns = sorted((rows, columns))
     if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
         raise refuse("`reduction_axis` and `output_axis` must name different axes, at least one each.")
     return rows, columns
+
+
+def _by_linen_name(plan: Plan, layer: Leaf, ndim: int) -> Matrix | None:
+    """For Linen's attention and convolutions, unless the shapes would also fit a stack of other layers."""
+
+    def shape_of(path: str) -> Shape:
+        sibling = plan.unrolled.by_key.get((PARAMS, path))
+        return sibling.shape if sibling else ()
+
+    stacked = len(layer.shape) - ndim
+    if found := _CONVOLUTION.fullmatch(layer.path):
+        bias = shape_of(f"{found['module']}bias")
+        return Matrix.inputs_first(ndim - 1, 1) if (len(bias) == stacked + 1 if bias else ndim <= 4) else None
+    found = _ATTENTION.fullmatch(layer.path)
+    if found is None or ndim != 3:
+        return None
+    # (features, heads, size) and (heads, size, features); or in a stack of Dense layers, the depth first in both.
+    value, out = (shape_of(f"{found['module']}{name}/kernel")[-3:] for name in ("value", "out"))
+    is_attention = len(value) == 3 and value[1:] == out[:2] and value[0] != out[0]
+    if not is_attention and not re.search(r"Attention_\d+/$", found["module"]):
+        return None
+    return Matrix.inputs_first(2, 1) if found["projection"] == "out" else Matrix.inputs_first(1, 2)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Jaxpr
 from jax.tree_util import KeyPath, SequenceKey
 
 from learners.config import registry
@@ -47,31 +48,24 @@ class Optimizer(Part):
             vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
             if vector and stage.traits.wants_matrices and not stage.built_in:
                 yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
-
-    def selectors(self) -> list[Selector]:
-        return self.options.optimizer.selectors()
-
-    def likely_mistakes(self) -> Iterator[str]:
         undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
         constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
         scaled = any(leaf.scales for leaf in self.leaves)
         moved = self.options.lookahead or self.options.independent_decay or constrained or scaled
         if undeclared and moved and any(self._starts_from_weights):
             yield (
-                f"learners.{self.learner}: {undeclared[0]} keeps a copy of the weights. If it steers by that, "
+                f"{where}: {undeclared[0]} keeps a copy of the weights. If it steers by that, "
                 "`lookahead`, `lr_scales`, `independent_decay` and `constraints` break it. Say whether it does: "
                 "`register(..., tracks_weights=...)`."
             )
 
+    def selectors(self) -> list[Selector]:
+        return self.options.optimizer.selectors()
+
     @functools.cached_property
     def _starts_from_weights(self) -> list[bool]:
         """For each array of the state, whether its first value depends on the weights."""
-        jaxpr = jax.make_jaxpr(self.init)(chain.abstract_weights(self.plan, self.learner)).jaxpr
-        reached = set(map(id, jaxpr.invars))
-        for equation in jaxpr.eqns:
-            if not reached.isdisjoint(map(id, equation.invars)):
-                reached.update(map(id, equation.outvars))
-        return [id(var) in reached for var in jaxpr.outvars]
+        return reads_inputs(jax.make_jaxpr(self.init)(chain.abstract_weights(self.plan, self.learner)).jaxpr)
 
     def init(self, weights: Flat) -> PyTree:
         tx = chain.build(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
@@ -178,6 +172,15 @@ def algorithms(optimizer: Chain) -> list[str]:
         seen[stage.algorithm] += 1
         names.append(_numbered(stage.algorithm, seen[stage.algorithm]))
     return names
+
+
+def reads_inputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each result, whether it depends on an argument."""
+    reached = set(map(id, jaxpr.invars))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(var) in reached for var in jaxpr.outvars]
 
 
 def _numbered(name: str, occurrence: int) -> str:

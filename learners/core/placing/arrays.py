@@ -77,6 +77,10 @@ def move(array: jax.Array, space: object) -> jax.Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 
+def is_offloaded(array: jax.Array) -> bool:
+    return bool(jax.typeof(array).memory_space == jax.memory.Space.Host)
+
+
 def fetch(tree: T) -> T:
     """Brings offloaded arrays to the device."""
     fetched: T = jax.tree.map(lambda array: move(array, jax.memory.Space.Device), tree)

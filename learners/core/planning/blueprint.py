@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
+from learners.config.calls import Stage
 from learners.core.numerics import counter, widen
 from learners.core.parts import averages, parts_of
 from learners.core.parts.base import Part
@@ -62,12 +63,12 @@ class Blueprint(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)  # so that finding the shapes and making the arrays share one trace
 def first_state(plan: Plan, leaves: Flat) -> State:
-    learners = {name: _first_sub_state(plan, name, leaves) for name in plan.owned}
+    learners = {name: first_sub_state(plan, name, leaves) for name in plan.owned}
     copies = {name: averages.init(plan, name, leaves) for name in plan.averaged}
     return State(counter(), counter(), counter(), learners, copies)
 
 
-def _first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
+def first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
     weights, fields = {leaf.key: widen(leaves[leaf.key]) for leaf in plan.owned[name]}, {}
     for part in parts_of(plan, name):
         state = part.init(weights)
@@ -193,16 +194,18 @@ def of(plan: Plan) -> Blueprint:
     return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
 
 
-def map_weights(
-    plan: Plan, function: Callable[[Key, jax.Array], jax.Array], keys: Collection[Key], state: State
-) -> State:
-    """Applies a function to the learners' copies of some leaves, such as master and slow weights."""
+def copies_of_weights(plan: Plan) -> dict[int, Key]:
+    """The learners' own, such as master and slow weights: the leaf of each, by its place among the entries."""
+    entries = enumerate(of(plan).entries)
+    return {index: e.slot.leaf for index, e in entries if e.role == "weights" and e.slot.learner and e.slot.leaf}
 
-    def one(entry: Entry, array: jax.Array) -> jax.Array:
-        key = entry.slot.leaf if entry.role == "weights" and entry.slot.learner else None
-        return function(key, array) if key is not None and key in keys else array
 
-    return of(plan).map(one, state)
+def couples_leaves(stage: Stage, entries: Iterable[Entry]) -> bool:
+    """Whether a stage with this state holds only for exactly the leaves that it has."""
+    traits = [each.traits.couples_leaves for each in stage.walk()]
+    # One that does not say is taken to couple its leaves if they share more than a count.
+    shares_floats = any(entry.slot.leaf is None and jnp.issubdtype(entry.dtype, jnp.floating) for entry in entries)
+    return True in traits or (None in traits and shares_floats)
 
 
 def offloaded(entry: Entry, array: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from learners.core.parts.optimizer import reads_inputs
 from learners.core.plan import Key, Plan
 from learners.core.planning import blueprint
 
@@ -52,3 +53,9 @@ def of(plan: Plan) -> list[Origin | None]:
             # Zeros as an int8 moment: both its codes and its scales are zeros.
             known |= {var: source._replace(dtypes=(*source.dtypes, var.aval.dtype)) for var in equation.outvars}
     return list(map(origin, jaxpr.outvars))
+
+
+@functools.lru_cache(maxsize=32)
+def depends_on_weights(plan: Plan) -> list[bool]:
+    """For each entry of the blueprint, whether its first value does."""
+    return reads_inputs(blueprint.first_state.trace(plan, blueprint.moving_shapes(plan)).jaxpr.jaxpr)

@@ -15,15 +15,15 @@ from learners.errors import ConfigError, bullets, listing
 
 
 def route(config: Config, variables: Sequence[Leaf], cohorts: tuple[Cohorts, ...] = ()) -> Plan:
-    """`variables` are leaves of which only the collection, keys, shape and dtype are read."""
-    variables = [Leaf(*variable[:4]) for variable in variables]
+    """`variables` are leaves of which only the collection, keys, shape, dtype and facts are read."""
+    variables = [Leaf(*variable[:4], facts=variable.facts) for variable in variables]
     leaves = [_own(config, leaf) for leaf in sorted(stacks.unroll(config, variables), key=lambda leaf: leaf.key)]
     _refuse(config, list(_rule_problems(config, leaves)))
     for index, scale in enumerate(config.lr_scales):
         leaves = _scale(config, index, scale, leaves)
     twin = Plan(config, tuple(leaves), cohorts=cohorts)
     _refuse(config, [*_learner_problems(twin), *_selection_problems(twin, variables)])
-    for mistake in _likely_mistakes(twin, variables):
+    for mistake in _shadowed_sharding_rules(config, variables):
         warnings.warn(f"{config.source}: {mistake}", stacklevel=2)
     return stacks.join(twin)
 
@@ -34,11 +34,31 @@ def _refuse(config: Config, problems: list[str]) -> None:
 
 
 def _own(config: Config, leaf: Leaf) -> Leaf:
-    for index, rule in enumerate(config.rules):
-        if leaf.fits(rule):
-            learner = rule.learner if leaf.collection == PARAMS and leaf.floating else None
-            return leaf._replace(rule=index, update=rule.update, learner=learner)
-    return leaf
+    rules = _rules_by_path(config, leaf)
+    if not rules:
+        return leaf
+    (path, index), *others = rules.items()
+    rule = config.rules[index]
+    for alias, other in others:
+        if (config.rules[other].learner, config.rules[other].update) != (rule.learner, rule.update):
+            problem = f"{path} and {alias} are one tied weight, but rules[{index}] and rules[{other}] differ on it."
+            _refuse(config, [f"rules: {problem} Let one rule match both paths."])
+    learner = rule.learner if leaf.collection == PARAMS and leaf.floating else None
+    # A fact that changes nothing must not make two plans differ.
+    if not (learner and config.learners[learner].optimizer.first_with("wants_matrices")):
+        leaf = leaf._replace(facts=leaf.facts._replace(matrix=None))
+    return leaf._replace(rule=index, update=rule.update, learner=learner)
+
+
+def _rules_by_path(config: Config, leaf: Leaf) -> dict[str, int]:
+    """The first rule that fits each of a leaf's paths. Only a tied weight has several."""
+    found = {}
+    for path in (leaf.path, *leaf.facts.aliases):
+        for index, rule in enumerate(config.rules):
+            if rule.fits(leaf.collection, path, len(leaf.shape)):
+                found[path] = index
+                break
+    return found
 
 
 def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> list[Leaf]:
@@ -75,6 +95,7 @@ def _check_stack_axis(config: Config, where: str, axis: int, leaves: list[Leaf])
 def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
     params = [leaf for leaf in leaves if leaf.collection == PARAMS]
     used = {leaf.rule for leaf in leaves}
+    used.update(index for leaf in leaves if leaf.facts.aliases for index in _rules_by_path(config, leaf).values())
     for index, rule in enumerate(config.rules):
         if index in used or rule.optional:
             continue
@@ -98,6 +119,13 @@ def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
         paths = [leaf.path for leaf in mine if jnp.issubdtype(leaf.dtype, jnp.complexfloating)]
         if paths:
             yield f"rules[{index}]: complex parameters cannot be trained: {listing(paths)}. Store two real arrays."
+        own = [leaf for leaf in leaves if leaf.rule == index]
+        is_particular = rule.match != ".*" or rule.collection is not None
+        if rule.learner and own and is_particular and not rule.optional and not any(leaf.learner for leaf in own):
+            yield (
+                f"rules[{index}]: gives {listing(label(leaf.key) for leaf in own)} to learner '{rule.learner}', but "
+                "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
+            )
 
 
 def _learner_problems(plan: Plan) -> Iterator[str]:
@@ -133,21 +161,9 @@ def _selection_problems(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
             yield f"sharding.rules[{index}]: {misses(rule, variables)}"
 
 
-def _likely_mistakes(plan: Plan, variables: Sequence[Leaf]) -> Iterator[str]:
-    """What the config asks for in vain."""
-    config = plan.config
-    for index, rule in enumerate(config.rules):
-        own = [leaf for leaf in plan.leaves if leaf.rule == index]
-        if rule.learner and own and not any(leaf.learner for leaf in own):
-            yield (
-                f"rules[{index}]: gives {listing(label(leaf.key) for leaf in own)} to learner '{rule.learner}', but "
-                "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
-            )
+def _shadowed_sharding_rules(config: Config, variables: Sequence[Leaf]) -> Iterator[str]:
     rules = config.sharding.rules
     applied = {next((index for index, rule in enumerate(rules) if leaf.fits(rule)), None) for leaf in variables}
     for index, selector in enumerate(rules):
         if index not in applied and not selector.optional:
             yield f"sharding.rules[{index}]: '{selector.match}' fits only leaves that earlier rules took. Move it up."
-    for name in plan.owned:
-        for part in parts_of(plan, name):
-            yield from part.likely_mistakes()

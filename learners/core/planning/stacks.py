@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -67,13 +66,18 @@ def has_one_depth(members: Sequence[Member]) -> bool:
 
 def layers_of(prefix: str, member: Member) -> list[Leaf]:
     variable, axis = member.variable, member.axis % len(member.variable.shape)
-    shape, positions = without_axis(variable.shape, axis), range(variable.shape[axis])
-    return [
-        Leaf(variable.collection, _keys(variable, prefix, str(index)), shape, variable.dtype)._replace(
-            position=Position(variable, prefix, axis, index)
+    shape, layers = without_axis(variable.shape, axis), []
+    for index in range(variable.shape[axis]):
+        aliases = (x.replace(f"{prefix}/", f"{prefix}/{index}/", 1) for x in variable.facts.aliases)
+        layers.append(
+            variable._replace(
+                keys=_keys(variable, prefix, str(index)),
+                shape=shape,
+                position=Position(variable, prefix, axis, index),
+                facts=variable.facts._replace(aliases=tuple(aliases)),
+            )
         )
-        for index in positions
-    ]
+    return layers
 
 
 def _keys(variable: Leaf, prefix: str, key: str) -> tuple[str, ...]:
@@ -90,10 +94,9 @@ def unroll(config: Config, variables: Sequence[Leaf]) -> list[Leaf]:
         raise ConfigError(listing((f"{config.source}: {problem}" for problem in problems), 20, "\n"))
     for prefix, members in found.items():
         if prefix not in stacks and has_one_depth(members) and not config.stacks[members[0].entry].optional:
-            warnings.warn(
-                f"{config.source}: stacks[{members[0].entry}]: {prefix} holds numbered layers, so it is taken for "
-                f"unrolled. If it is, say `optional: true`. If each of them is a stack, match '{prefix}/\\d+'.",
-                stacklevel=2,
+            raise ConfigError(
+                f"{config.source}: stacks[{members[0].entry}]: {prefix} holds numbered layers. If the model is "
+                f"unrolled, say `optional: true`. If each of them is a stack, match '{prefix}/\\d+'."
             )
     layers = {x.variable.key: layers_of(prefix, x) for prefix, members in stacks.items() for x in members if x.depth}
     leaves = [leaf for variable in variables for leaf in layers.get(variable.key, [variable])]

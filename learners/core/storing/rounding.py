@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from learners.core.numerics import is_narrow
 from learners.core.plan import Leaf, Shape, label, with_axis
 
 _BITS = 16
@@ -71,6 +72,14 @@ def _as_a_cast(
 
 def like(values: jax.Array, stored: jax.Array, leaf: Leaf, name: str, step: jax.Array) -> jax.Array:
     """Rounds one of a leaf's arrays stochastically, if it is stored in a narrow floating-point type."""
-    if not jnp.issubdtype(stored.dtype, jnp.floating) or stored.dtype.itemsize >= 4:
+    if not is_narrow(stored.dtype) or values.dtype == stored.dtype:
         return values
     return stochastically(values.astype(jnp.float32), stored.dtype, random_bits(leaf, name, values.shape, step))
+
+
+def inwards(bound: jax.Array, dtype: np.dtype, direction: float) -> jax.Array:
+    """The nearest number of a narrow type at or inside a bound. No rounding crosses that."""
+    nearest = lax.optimization_barrier(lax.stop_gradient(bound).astype(dtype))  # or XLA may drop the cast
+    is_outside = direction * (bound - nearest) > 0
+    inside = jnp.where(is_outside, jnp.nextafter(nearest, jnp.array(direction * np.inf, dtype)), nearest)
+    return bound + lax.stop_gradient(jnp.where(jnp.isfinite(bound), inside - bound, 0))

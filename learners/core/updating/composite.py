@@ -17,7 +17,7 @@ from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.reasons import SkipReason
 from learners.core.state import State
-from learners.core.updating import evaluation, hazards, metrics, overwrites, sublearner, verdict
+from learners.core.updating import copies, evaluation, hazards, metrics, overwrites, sublearner, verdict
 from learners.core.updating.inputs import UpdateInputs
 from learners.core.updating.metrics import Metrics, Observed
 
@@ -75,7 +75,7 @@ def _update(
 
     # 2. One verdict. Learners that could make a NaN of their own run ahead of it, beside their old state.
     checks = list(verdict.check_inputs(plan, leaves, state, inputs, contexts, running, total_norm))
-    inputs_pass, if_skipped = verdict.passes(checks), _unchanged(plan, call, leaves, state, contexts)
+    inputs_pass, if_skipped = verdict.passes(checks), _unchanged(plan, call, leaves, state, contexts, running)
     ahead: dict[str, sublearner.Result] = {}
     is_finite: dict[str, Condition] = dict.fromkeys(call.only, True)
     for name in call.only:
@@ -102,9 +102,7 @@ def _update(
     hooked = overwrites.NOTHING
     if call.after_update:
         hook = functools.partial(call.after_update, plan, inputs.aux)
-        hooked = overwrites.of_hook(
-            plan, hook, lambda: variables | _precise(plan, optimize(if_skipped)), verdict.passes(checks)
-        )
+        hooked = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], verdict.passes(checks))
         checks += verdict.check_writes(plan, hooked.values, leaves) if plan.config.skip.nonfinite else ()
 
     def accept(outcome: Outcome) -> Outcome:
@@ -157,10 +155,13 @@ def _contexts(
     }
 
 
-def _unchanged(plan: Plan, call: Call, leaves: Flat, state: State, contexts: dict[str, Context]) -> Outcome:
+def _unchanged(
+    plan: Plan, call: Call, leaves: Flat, state: State, contexts: dict[str, Context], running: dict[str, Condition]
+) -> Outcome:
     """The outcome of a skipped step, from which an accepted one starts."""
     judged = {name: sublearner.after_verdict(plan, name, contexts[name], state.learners[name]) for name in call.only}
     state = blueprint.offload_state(plan, state._replace(learners=state.learners | judged))
+    state = copies.following(plan, leaves, state, running)
     tracked = call.only if call.wants_changes or plan.config.metrics.update_norm else ()
     return Outcome(leaves, state, _no_changes(runs.take(plan, leaves, _trained(plan, tracked))))
 
@@ -230,13 +231,6 @@ def _run(
     return when(running, run, unchanged)
 
 
-def _precise(plan: Plan, outcome: Outcome) -> Flat:
-    """The variables with the digits of their master weights, which a hook's results would otherwise wipe out."""
-    masters = arrays.fetch(evaluation.precise_leaves(plan, {}, outcome.state))
-    holders = jax.tree.map(widen, runs.holding(plan, outcome.leaves, masters))
-    return outcome.leaves | runs.put(plan, holders, masters)
-
-
 def _overwrite(plan: Plan, writes: overwrites.Writes, outcome: Outcome) -> Outcome:
     return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state), outcome.changes)
 
@@ -245,8 +239,8 @@ def _average(plan: Plan, ran: dict[str, Condition], inputs: Mapping[str, jax.Arr
     state = outcome.state
     if not state.averages:
         return outcome
-    live = evaluation.precise_leaves(plan, outcome.leaves, state)
     iterates = {key: formula for key, formula in evaluation.formulas(plan).items() if formula.is_iterate}
-    live = live | evaluation.compute(plan, iterates, live, state)
-    moved = {name: averages.update(plan, name, average, live, ran, inputs) for name, average in state.averages.items()}
+    live = outcome.leaves | evaluation.compute(plan, iterates, outcome.leaves, state)
+    masters = {key: x for key, x in evaluation.masters(plan, state).items() if key not in iterates}
+    moved = {name: averages.update(plan, name, x, live, masters, ran, inputs) for name, x in state.averages.items()}
     return outcome._replace(state=state._replace(averages=moved))

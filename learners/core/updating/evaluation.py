@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from learners.core import parts
 from learners.core.numerics import widen
-from learners.core.parts import averages
+from learners.core.parts import averages, master
 from learners.core.parts.base import Formula
 from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Key, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.state import State
-from learners.core.updating import sublearner
+from learners.core.updating import copies, sublearner
 
 
 @functools.lru_cache(maxsize=32)
@@ -22,19 +22,20 @@ def formulas(plan: Plan) -> dict[Key, Formula]:
     return parts.evaluation_weights([entry.slot for entry in blueprint.of(plan).entries])
 
 
-def precise_leaves(plan: Plan, leaves: Flat, state: State) -> Flat:
-    """The leaves, or the more precise copies that stand for them. Those may be offloaded."""
+def masters(plan: Plan, state: State) -> Flat:
+    """The more precise copies that stand for some leaves. They may be offloaded."""
+    found: Flat = {}
     for name, own in state.learners.items():
-        leaves = leaves | sublearner.precise_weights(plan, name, own)
-    return leaves
+        found |= sublearner.precise_weights(plan, name, own)
+    return found
 
 
 def compute(plan: Plan, wanted: dict[Key, Formula], live: Flat, state: State) -> Flat:
     by_slot = dict(zip((entry.slot for entry in blueprint.of(plan).entries), jax.tree.leaves(state), strict=True))
-    found, live = {}, runs.take(plan, live, wanted)
+    found, live = {}, master.with_digits(runs.take(plan, live, wanted), masters(plan, state))
     for key, formula in wanted.items():
         stored = [widen(arrays.fetch(by_slot[slot])) for slot in formula.slots]
-        found[key] = formula.compute(widen(arrays.fetch(live[key])), *stored) if formula.compute else stored[0]
+        found[key] = formula.compute(widen(live[key]), *stored) if formula.compute else stored[0]
     return found
 
 
@@ -45,8 +46,9 @@ def weights(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat
     keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
 
     def gather(leaves: Flat, state: State) -> Flat:
+        state = copies.following(plan, leaves, state, dict.fromkeys(plan.owned, True))
         if average is None:
-            found = compute(plan, formulas(plan), precise_leaves(plan, leaves, state), state)
+            found = compute(plan, formulas(plan), leaves, state)
         else:
             found = arrays.fetch(averages.copies(state.averages[average]))
         # Copies, so that they outlive a state that is donated to the next step.

@@ -52,8 +52,6 @@ class Backward(NamedTuple):
     state: State
     only: tuple[str, ...]
     axes: replicas.Axes
-    axes_are_named: bool
-    """False if the caller gave no `axis_name`, not even an empty one."""
     hyperparameters: dict[str, jax.Array]
 
     @property
@@ -97,7 +95,7 @@ class Backward(NamedTuple):
         summed = varying.axes_of(loss.value) - varying.axes_of(arguments[0])
         if summed and chosen and self.axes:
             raise ConfigError(f"axis_name: the loss also differs along {listing(sorted(summed))}. Name that axis too.")
-        if summed and chosen and self.axes_are_named:  # independent replicas that start from the same weights
+        if summed and chosen:  # independent replicas that start from the same weights
             return self.run(leaves | varying.along(chosen, summed), batch, key)
 
         state_updates = loss.state_updates | runs.take(self.plan, grads, self.fp8_scales)

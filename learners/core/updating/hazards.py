@@ -63,8 +63,8 @@ def _may_diverge(chain: Chain, rate_scale: float) -> bool:
         gain *= ranges.largest(ranges.gain(stage), 1e-3 if ranges.gain(stage) else 1)
     decay = math.fsum(ranges.largest(stage.weight_decay, 0) for stage in chain.walk())
     rate = gain * rate_scale
-    # A decay that overshoots, or that has the wrong sign, multiplies the weights on every step.
-    return rate > _LARGEST_RATE or decay * rate > 1 or decay > 1 or any(ranges.growing_decays(chain))
+    # A decay that overshoots multiplies the weights on every step.
+    return rate > _LARGEST_RATE or decay * rate > 1 or decay > 1
 
 
 def inputs_are_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:

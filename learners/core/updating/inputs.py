@@ -67,8 +67,8 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
     loss = result if isinstance(result, Loss) else Loss(result)
     if isinstance(loss.weight, Mapping):
         raise ConfigError("A Loss's second field is its `weight`. Name the others: Loss(value, state_updates=...).")
-    if "loss" in loss.metrics:
-        raise ConfigError("The learner already reports loss. Rename your own metric.")
+    for name in loss.metrics.keys() & {"loss", "aux"}:
+        raise ConfigError(f"The learner already reports {name}. Rename your own metric.")
     for name, value in {"value": loss.value, "weight": loss.weight, **loss.metrics}.items():
         if isinstance(value, Mapping) or jnp.shape(value) != ():
             raise ConfigError(f"The loss's `{name}` must be a scalar. Take its mean or its sum, or pass it in `aux`.")
@@ -82,8 +82,6 @@ def _check_aux(loss: Loss) -> None:
             raise ConfigError(
                 f"The loss's `{field}` must be a dict by name, not {type(getattr(loss, field)).__name__}."
             )
-    if loss.aux and "aux" in loss.metrics:
-        raise ConfigError("The loss's `aux` comes back as metrics['aux']. Rename your metric of that name.")
     if "loss" in loss.reduce:
         raise ConfigError("reduce: `loss` is always the mean by weight. Report a copy of it under another name.")
     for name, mode in loss.reduce.items():

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,8 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from learners.config.calls import default_clock
+from learners.config.calls import default_clock, find_inputs
+from learners.config.schema import Config
 from learners.core import paths
 from learners.core.parts import chain
 from learners.core.plan import Flat, Plan, PyTree
@@ -40,72 +40,70 @@ def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replica
     for name, value in (given or {}).items():
         if name not in defaults:
             raise ConfigError(f"{plan.config.source}: `inputs` declares no '{name}'. {suggest(name, defaults)}")
+        if name not in _read_inputs(plan.config):
+            raise ConfigError(
+                f"{plan.config.source}: nothing reads the input '{name}'. Write {{input: {name}}} where it belongs."
+            )
         if not isinstance(value, jax.Array | np.ndarray | np.number | int | float) or jnp.ndim(value):
             raise ConfigError(f"The input '{name}' must be one number. For a sweep, map the step with `jax.vmap`.")
     values = replicas.mean({name: jnp.asarray(value, jnp.float32) for name, value in (given or {}).items()}, axes)
     return {name: values[name] if name in values else jnp.float32(default) for name, default in defaults.items()}
 
 
-def may_take_inputs(plan: Plan) -> bool:
-    """Whether a keyword `inputs` is an optimizer's, as it was in the first release."""
-    stages = (stage for name in plan.owned for stage in plan.config.learners[name].optimizer.stages)
-    return not plan.config.inputs and not all(stage.built_in for stage in stages)
+@functools.lru_cache(maxsize=32)
+def _read_inputs(config: Config) -> set[str]:
+    return {each.name for each in find_inputs(config)}
 
 
 def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], may_be_chained: bool) -> None:
     """An optax chain hands every keyword to all of its members, so there another one may be meant."""
-    collections = {leaf.collection for leaf in plan.leaves}
-    for name in keywords:
-        if name in collections:
-            raise TypeError(f"Unexpected keyword '{name}'. Pass it as state_updates={{'{name}': ...}}.")
-        meant = nearest(name, ("state_updates", "only", "key"), cutoff=0.85)
-        if meant:
-            raise TypeError(f"Unexpected keyword '{name}'." + (f" Did you mean '{meant}'?" if meant != name else ""))
     for learner in only:
         needy = plan.config.learners[learner].optimizer.first_with("needs_loss")
         if needy and keywords.get("value") is None:
             raise ConfigError(f"{needy} (learner '{learner}') needs the loss. Pass `value=loss`, or call `step`.")
-    in_doubt = keywords.keys() - ({"value", "grad", "value_fn"} if may_be_chained else {"value"})
-    for name in sorted(in_doubt and in_doubt - _used(plan, keywords)):
-        if not may_be_chained:
-            _refuse_if_surely_wrong(plan, name, collections)
-        warnings.warn(f"No optimizer of this config uses the keyword '{name}', so it has no effect.", stacklevel=2)
+    for name in sorted(keywords.keys() - {"value"}):
+        fix = _likely_fix(plan, name)
+        if (fix or not may_be_chained) and is_read(plan, name, keywords) is False:
+            raise TypeError(f"Unexpected keyword '{name}'. {fix or 'No optimizer of this config reads it.'}")
 
 
-def _refuse_if_surely_wrong(plan: Plan, name: str, collections: set[str]) -> None:
+def _likely_fix(plan: Plan, name: str) -> str | None:
     stages = [stage for learner in plan.owned for stage in plan.config.learners[learner].optimizer.walk()]
     arguments = {argument for stage in stages for argument in inspect.signature(stage.factory).parameters}
-    if name in {"lr", "learning_rate", *arguments}:
-        raise TypeError(
-            f"Unexpected keyword '{name}'. Hyperparameters come from the config: give it a schedule there, or write "
-            "{input: NAME} and pass `inputs={NAME: value}`."
-        )
-    collection = nearest(name, {"batch_stats", *collections}, cutoff=0.8)
-    if collection:
-        raise TypeError(f"Unexpected keyword '{name}'. Did you mean state_updates={{'{collection}': ...}}?")
     if name in plan.config.inputs:
-        raise TypeError(f"Unexpected keyword '{name}'. Pass it as inputs={{'{name}': ...}}.")
-    meant = nearest(name, ["axis_name", "inputs", "after_update"], cutoff=0.85)
-    if meant:
-        raise TypeError(f"Unexpected keyword '{name}'." + (f" Did you mean '{meant}'?" if meant != name else ""))
+        return f"Pass it as inputs={{'{name}': ...}}."
+    if name in {"lr", "learning_rate", *arguments}:
+        return (
+            "Hyperparameters come from the config: give it a schedule there, or write {input: NAME} and pass "
+            "`inputs={NAME: value}`."
+        )
+    collection = nearest(name, {"batch_stats", *(leaf.collection for leaf in plan.leaves)}, cutoff=0.8)
+    if collection:
+        return f"Did you mean state_updates={{'{collection}': ...}}?"
+    own = ("state_updates", "only", "axis_name", "inputs", "after_update")
+    meant = nearest(name, own, cutoff=0.85)
+    return meant and ("This call does not take it." if meant == name else f"Did you mean '{meant}'?")
 
 
-def _used(plan: Plan, keywords: Mapping[str, Any]) -> frozenset[str]:
-    """Only a registered optimizer can use any but `value`."""
+def is_read(plan: Plan, name: str, keywords: Mapping[str, Any]) -> bool | None:
+    """Whether an optimizer reads one of these keywords. Only a registered one can. None if that cannot be told."""
     chains = {name: plan.config.learners[name].optimizer for name in plan.owned}
     registered = [name for name, each in chains.items() if not all(stage.built_in for stage in each.stages)]
     if not registered:
-        return frozenset()
+        return False
     static, traced = split(keywords)
     values, structure = jax.tree.flatten(traced)
     types = tuple(jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype) for x in values)
-    return frozenset(name for learner in registered for name in _used_by(plan, learner, static, structure, types))
+    found = [_used_by(plan, learner, static, structure, types) for learner in registered]
+    if any(used and name in used for used in found):
+        return True
+    return None if None in found else False
 
 
 @functools.lru_cache(maxsize=32)
 def _used_by(
     plan: Plan, learner: str, static: Static, structure: PyTreeDef, types: tuple[jax.ShapeDtypeStruct, ...]
-) -> set[str]:
+) -> set[str] | None:
     """An optax chain takes any keyword, so its signature does not tell. Its jaxpr does, for those that are arrays."""
 
     def update(traced: dict[str, PyTree], weights: Flat) -> PyTree:
@@ -118,7 +116,7 @@ def _used_by(
     try:
         jaxpr = jax.make_jaxpr(update)(traced, chain.abstract_weights(plan, learner)).jaxpr
     except Exception:  # it may need a keyword that only the calls that include it give
-        return everything
+        return None
     read = {id(var) for var in (*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars))}
     inputs = jax.tree.unflatten(structure, [id(var) in read for var in jaxpr.invars[: len(types)]])
     return everything - {

@@ -12,14 +12,12 @@ from learners.core.numerics import norm
 from learners.core.parts import loss_scale, parts_of
 from learners.core.parts.base import Metric, Part
 from learners.core.placing import runs
-from learners.core.plan import Flat, Key, Leaf, Plan, PyTree
+from learners.core.plan import Flat, Key, Leaf, Plan
 from learners.core.state import STORED_FIELDS, State
 from learners.core.updating.sublearner import state_of
 
 Metrics = dict[str, Any]
 """Scalars, and under `aux` the loss function's arrays."""
-DERIVED = ("skip_reason", "total_skips")
-"""These came after the first release. So a TrainState has no room for them, and a loss function may use their names."""
 
 
 class Observed(NamedTuple):
@@ -42,13 +40,8 @@ Reading = Callable[[Observed], jax.Array]
 
 
 def names(plan: Plan) -> list[str]:
-    """All but `DERIVED`, in the order in which a TrainState stores them, which must not change."""
+    """Those that a TrainState stores, in their order, which must not change. The others follow from these."""
     return [name for name, _ in _readings(plan)]
-
-
-def take_aux(metrics: Metrics) -> dict[str, PyTree]:
-    """Removes `aux` from the metrics, unless that is a scalar of the loss function's."""
-    return metrics.pop("aux") if isinstance(metrics.get("aux"), dict) else {}
 
 
 def compute(plan: Plan, step: Observed) -> Metrics:

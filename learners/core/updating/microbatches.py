@@ -1,7 +1,6 @@
 """From a batch to the inputs of one update, in one pass or in several."""
 
 import functools
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from learners.core import varying
 from learners.core.numerics import finite_where_changed, when, widen
 from learners.core.placing import arrays, runs, specs
 from learners.core.plan import FP8, RNGS, Flat, Key, Plan, PyTree
-from learners.core.updating import gradients, reductions, replicas
+from learners.core.updating import gradients, narrowing, reductions, replicas
 from learners.core.updating.gradients import Backward
 from learners.core.updating.inputs import Statistics, UpdateInputs
 from learners.core.updating.metrics import Metrics
@@ -61,7 +60,7 @@ def _inputs(
 
 def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[UpdateInputs, Metrics]:
     plan, only = arrays.seen_from(backward.plan, arrays.mesh_of(leaves)), backward.only
-    _warn_of_unequal_rows(plan, batch)
+    _refuse_unequal_rows(plan, batch)
     written: set[Key] = set()
 
     def microbatch(running: _Running, inputs: tuple[jax.Array, PyTree]) -> tuple[_Running, PyTree]:
@@ -82,6 +81,8 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
             elif name[0] == RNGS:
                 threaded[name] = value
             else:
+                count = backward.state.step * plan.config.microbatches + index
+                value = narrowing.rounded(plan, name, value, old[name], "microbatch", count)
                 threaded[name] = jnp.where(counts, value.astype(old[name].dtype), old[name])
         threaded = runs.put(plan, running.leaves, threaded)
         grads = arrays.like_state(plan, runs.take(plan, found.grads, running.grads))
@@ -119,15 +120,14 @@ def _accumulate(backward: Backward, leaves: Flat, batch: PyTree, key: jax.Array 
     return result._replace(always_finite=jnp.all(is_finite), has_weight=total != 0), reported.metrics
 
 
-def _warn_of_unequal_rows(plan: Plan, batch: PyTree) -> None:
+def _refuse_unequal_rows(plan: Plan, batch: PyTree) -> None:
     shapes = ((keystr(path), jnp.shape(value)) for path, value in jax.tree.leaves_with_path(batch))
     by_rows = {shape[0]: path for path, shape in shapes if shape}
     if len(by_rows) > 1:
         found = listing(f"batch{path} has {rows}" for rows, path in by_rows.items())
-        warnings.warn(
+        raise ConfigError(
             f"{plan.config.source}: microbatches: every array of the batch is split, but their rows differ: {found}. "
-            "Give the loss function an array that is not per example, such as a table, by closure instead.",
-            stacklevel=2,
+            "Give the loss function an array that is not per example, such as a table, by closure instead."
         )
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import GetAttrKey, KeyPath
 
-from learners.core.numerics import widen
+from learners.core.numerics import is_narrow, widen
 from learners.core.parts.base import Part
-from learners.core.plan import Flat, Leaf, Plan, PyTree
+from learners.core.plan import Key, Leaf, Plan, PyTree
 from learners.core.planning import blueprint
 from learners.core.slots import Slot
 from learners.core.storing import quantization, rounding
@@ -21,9 +21,9 @@ def widened_state(part: Part, stored: PyTree) -> PyTree:
             _, leaf = _meaning(part, path)
             assert leaf is not None
             return quantization.decode(node, leaf.layer_axis)
-        return widen(node) if node.dtype == part.options.state_dtype else node
+        return widen(node) if is_narrow(node.dtype) else node
 
-    return jax.tree.map_with_path(one, stored, is_leaf=is_quantized) if part.options.state_dtype else stored
+    return jax.tree.map_with_path(one, stored, is_leaf=is_quantized) if part.options.narrows_state else stored
 
 
 def narrowed_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> PyTree:
@@ -31,6 +31,8 @@ def narrowed_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> 
     is_stochastic = part.options.rounding == "stochastic"
 
     def one(path: KeyPath, values: jax.Array, old: jax.Array | Quantized) -> jax.Array | Quantized:
+        if not isinstance(old, Quantized) and not is_narrow(old.dtype):
+            return values
         slot, leaf = _meaning(part, path)
         if leaf is None:
             return values
@@ -40,13 +42,17 @@ def narrowed_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> 
             return quantization.encode(values, old.codes.dtype, leaf.layer_axis, bits)
         if is_stochastic:
             return rounding.like(values, old, leaf, name, step)
-        return _decaying(values) if old.dtype == jnp.float16 and part.options.state_dtype == "float16" else values
+        return _decaying(values) if old.dtype == jnp.float16 else values
 
-    return jax.tree.map_with_path(one, new, stored) if part.options.state_dtype else new
+    return jax.tree.map_with_path(one, new, stored)
 
 
-def stochastic_weights(plan: Plan, new: Flat, stored: Flat, step: jax.Array) -> Flat:
-    return {key: rounding.like(x, stored[key], plan.by_key[key], "weights", step) for key, x in new.items()}
+def rounded(plan: Plan, key: Key, values: jax.Array, stored: jax.Array, name: str, step: jax.Array) -> jax.Array:
+    """New values for a leaf, ready to be cast to its type. `name` tells the writers of one step apart."""
+    leaf = plan.by_key[key]
+    if leaf.learner and not plan.config.learners[leaf.learner].rounds_weights_stochastically:
+        return values
+    return rounding.like(values, stored, leaf, name, step)
 
 
 def _decaying(moment: jax.Array) -> jax.Array:

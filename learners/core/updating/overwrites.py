@@ -1,48 +1,78 @@
 """State updates: new values from the loss or from `after_update`, which take the place of the optimizers' results."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from learners.core.numerics import Condition, when
+from learners.core.numerics import Condition, is_narrow, when, widen
+from learners.core.parts import master
 from learners.core.placing import arrays, runs
 from learners.core.plan import Flat, Key, Plan
 from learners.core.planning import blueprint
+from learners.core.slots import Slot
 from learners.core.state import State
+from learners.core.updating import evaluation, narrowing
+
+Hook = Callable[[Flat], Flat]
 
 
 class Writes(NamedTuple):
     values: Flat
     unchanged: Flat
-    """For some leaves: whether, or where, the value was only handed back."""
+    """For some leaves: whether the value was only handed back."""
+    copies: dict[int, jax.Array]
+    """For the copies of the weights that get other values than their leaves, by their place in the blueprint."""
 
 
-NOTHING = Writes({}, {})
+NOTHING = Writes({}, {}, {})
 
 
 def of_loss(plan: Plan, state_updates: Flat, before: Flat) -> Writes:
     # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
     trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
     handed_back = runs.take(plan, before, trained if state_updates.keys() >= {*trained} else [])
-    return Writes(state_updates, {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()})
+    return Writes(state_updates, {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()}, {})
 
 
-def of_hook(plan: Plan, hook: Callable[[Flat], Flat], preview: Callable[[], Flat], wanted: Condition) -> Writes:
-    """Calls the hook on the variables that `preview` gives, on the steps that are `wanted`."""
+def of_hook(
+    plan: Plan, hook: Hook, variables: Flat, preview: Callable[[], tuple[Flat, State]], wanted: Condition
+) -> Writes:
+    """Calls the hook on the variables as `preview` updates them, on the steps that are `wanted`."""
 
     @jax.jit  # so that finding its shapes and running it share one trace
     def call() -> Writes:
-        variables = preview()
-        values = hook(variables)
-        # Elements that it leaves alone keep their slow weights, as most do under a clip.
-        copied = {e.slot.leaf for e in blueprint.of(plan).entries if e.role == "weights" and e.slot.learner}
-        seen = runs.take(plan, variables, (key for key in values if key in copied))
-        return Writes(values, {key: values[key] == old for key, old in seen.items()})
+        leaves, state = preview()
+        masters = evaluation.masters(plan, state)
+        seen = {key: widen(x) if is_narrow(x.dtype) else x for key, x in (variables | leaves).items()}
+        seen = runs.put(plan, seen, master.with_digits(runs.take(plan, leaves, masters), masters))
+        values = hook(seen)
+        return Writes(values, {}, _hooked_copies(plan, hook, seen, values, state))
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())
     return when(wanted, lambda _: call(), blank)
+
+
+def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[int, jax.Array]:
+    """Slow weights pass through the hook too, in the elements that it has changed.
+
+    Left alone they would undo its work. Given its values, they would stop lagging, which switches lookahead off.
+    """
+    kinds: dict[Slot, dict[Key, int]] = defaultdict(dict)
+    for index, key in blueprint.copies_of_weights(plan).items():
+        slot = blueprint.of(plan).entries[index].slot
+        if slot.kind != master.MasterWeights.name and key in values:
+            kinds[Slot(slot.kind, name=slot.name, algorithm=slot.algorithm)][key] = index
+    stored, found = jax.tree.leaves(state), {}
+    for indices in kinds.values():
+        slow = {key: widen(arrays.fetch(stored[index])) for key, index in indices.items()}
+        hooked, before = hook(runs.put(plan, seen, slow)), runs.take(plan, seen, slow)
+        for key, index in indices.items():
+            new = jnp.where(jnp.isfinite(hooked[key]), hooked[key], values[key])  # such as zeros, normalised
+            found[index] = jnp.where(values[key] == before[key], slow[key], new)
+    return found
 
 
 def apply(plan: Plan, writes: Writes, leaves: Flat, state: State) -> tuple[Flat, State]:
@@ -50,11 +80,15 @@ def apply(plan: Plan, writes: Writes, leaves: Flat, state: State) -> tuple[Flat,
     if not writes.values:
         return leaves, state
 
-    def write(key: Key, old: jax.Array) -> jax.Array:
-        new = writes.values[key]
+    def write(key: Key, new: jax.Array, old: jax.Array) -> jax.Array:
+        new = narrowing.rounded(plan, key, new, old, "state update", state.step)
         if key in writes.unchanged:
             new = jnp.where(writes.unchanged[key], arrays.fetch(old), new)
         return arrays.store(new, old)
 
-    written = {key: write(key, old) for key, old in runs.take(plan, leaves, writes.values).items()}
-    return runs.put(plan, leaves, written), blueprint.map_weights(plan, write, writes.values, state)
+    written = {key: write(key, writes.values[key], old) for key, old in runs.take(plan, leaves, writes.values).items()}
+    stored = jax.tree.leaves(state)
+    for index, key in blueprint.copies_of_weights(plan).items():
+        if key in writes.values:
+            stored[index] = write(key, writes.copies.get(index, writes.values[key]), stored[index])
+    return runs.put(plan, leaves, written), blueprint.of(plan).assemble(stored)

@@ -79,6 +79,8 @@ def _masked(counts: Condition, mode: Reduction, value: jax.Array) -> jax.Array:
     """What has weight 0 is often 0 / 0. It gives way to the value that changes no result."""
     if counts is True:
         return value
+    if mode == "sum":  # the rows count, whatever the loss makes of them
+        return jnp.where(counts | jnp.isfinite(value), value, jnp.zeros_like(value))
     neutral: float = 0
     if mode in ("max", "min") and value.dtype == bool:
         neutral = mode == "min"

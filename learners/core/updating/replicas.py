@@ -1,6 +1,5 @@
 """Combines what the replicas under `pmap`, `shard_map` or a named `vmap` have each found in their share of a batch."""
 
-import warnings
 from typing import TypeVar
 
 import jax
@@ -34,27 +33,25 @@ def read(axis_name: AxisName) -> Axes:
     return axes
 
 
-def warn_if_unnamed(axis_name: AxisName) -> None:
+def require_name(axis_name: AxisName) -> None:
     sizes = jax.sharding.get_abstract_mesh().shape
     if axis_name is None and any(sizes[axis] > 1 for axis in varying.manual_axes()):
-        warnings.warn(
-            "`step` runs under `pmap` or `shard_map` without `axis_name`, so it does not average over the replicas. "
-            f"Pass the name of the batch's axis (here: {listing(varying.manual_axes())}). If the replicas are meant to "
-            "be independent, pass `axis_name=()`.",
-            stacklevel=3,
+        raise ConfigError(
+            "`step` runs under `pmap` or `shard_map` without `axis_name`, so each replica would train a model of its "
+            f"own. Pass the name of the batch's axis (here: {listing(varying.manual_axes())}). If the replicas are "
+            "meant to be independent, pass `axis_name=()`."
         )
 
 
-def warn_of_own_state_updates(plan: Plan, state_updates: Flat, axis_name: AxisName) -> None:
+def refuse_own_state_updates(plan: Plan, state_updates: Flat, axis_name: AxisName) -> None:
     """For `update`, whose caller may have averaged the gradients, but seldom the batch statistics."""
     sizes, checked = jax.sharding.get_abstract_mesh().shape, [x for key, x in state_updates.items() if key[0] != RNGS]
     axes = varying.axes_of(checked) if varying.is_tracked() else varying.manual_axes()
     if axis_name is None and checked and plan.config.skip.nonfinite and any(sizes[axis] > 1 for axis in axes):
-        warnings.warn(
+        raise ConfigError(
             "The replicas may each have state updates of their own. One whose statistics are not finite would skip the "
             f"step alone, and their weights would drift apart. Pass `axis_name` (here: {listing(sorted(axes))}), or "
-            "`axis_name=()` if they already agree or are meant to be independent.",
-            stacklevel=4,
+            "`axis_name=()` if they already agree or are meant to be independent."
         )
 
 
@@ -132,7 +129,7 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     if culprit:
         raise ConfigError(f"{what}, so {culprit} would measure each shard by itself. {fix}")
     if plan.config.skip.nonfinite:
-        warnings.warn(f"{what}, so a NaN skips the step for its own shard alone. {fix}", stacklevel=4)
+        raise ConfigError(f"{what}, so a NaN would skip the step for its own shard alone. {fix}")
 
 
 def _first_not_elementwise(plan: Plan, learners: set[str]) -> str | None:

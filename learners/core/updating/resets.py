@@ -1,5 +1,6 @@
 """Replaces arrays, or only those layers in them that a selector picks."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,11 +9,15 @@ import numpy as np
 
 from learners.config.selector import Selector
 from learners.core.parts import averages
+from learners.core.parts.optimizer import algorithms
 from learners.core.placing import arrays, runs
-from learners.core.plan import Flat, Key, Leaf, Plan, PyTree, with_axis
-from learners.core.planning import blueprint
+from learners.core.plan import Cohorts, Flat, Key, Leaf, Plan, PyTree, with_axis
+from learners.core.planning import blueprint, stacks
 from learners.core.planning.blueprint import Entry
+from learners.core.slots import Slot
 from learners.core.state import State
+from learners.core.updating import copies
+from learners.errors import ConfigError
 
 
 def picked(leaf: Leaf, selector: Selector) -> list[bool]:
@@ -20,22 +25,89 @@ def picked(leaf: Leaf, selector: Selector) -> list[bool]:
     return [layer.fits(selector) for layer in leaf.layers or [leaf]]
 
 
+def with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> Plan:
+    """The plan in which the picked leaves have counts of their own, so that their bias correction can start afresh."""
+    twin, cohorts = plan.unrolled, {(each.learner, each.stage): each.groups for each in plan.cohorts}
+    for name in learners:
+        chosen = {leaf.path: leaf.fits(selector) for leaf in twin.owned[name]}
+        if len({*chosen.values()}) == 1:
+            continue
+        chain = plan.config.learners[name].optimizer
+        for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
+            own = [e for e in blueprint.of(plan).entries if (e.slot.learner, e.slot.algorithm) == (name, algorithm)]
+            if own and blueprint.couples_leaves(stage, own):
+                raise ConfigError(
+                    f"select: {stage.name} couples its leaves, so learner '{name}' is reset only as a whole."
+                )
+            if len({entry.slot.leaf is None for entry in own}) == 2:
+                groups = cohorts.get((name, index), [tuple(chosen)])
+                parts = (tuple(x for x in group if chosen[x] == side) for group in groups for side in (False, True))
+                cohorts[name, index] = tuple(filter(None, parts))
+    twin = dataclasses.replace(twin, cohorts=tuple(Cohorts(*key, groups) for key, groups in sorted(cohorts.items())))
+    return dataclasses.replace(plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+
+
+def regrouped(old: Plan, new: Plan, state: State) -> State:
+    """The same state for a plan from `with_cohorts`. Counts are repeated, and runs of layers cut."""
+    values = dict(zip((entry.slot for entry in blueprint.of(old).entries), jax.tree.leaves(state), strict=True))
+    cohorts = {slot._replace(name="", cohort=0): slot.cohort for slot in values if slot.leaf}
+    holders = {layer.key: leaf for leaf in old.leaves for layer in leaf.layers or [leaf]}
+
+    def source(slot: Slot) -> Slot:
+        """Where an array of a leaf was."""
+        assert slot.leaf is not None
+        slot = slot._replace(leaf=holders[new.by_key[slot.leaf].first_layer.key].key, cohort=0)
+        return slot._replace(cohort=cohorts[slot._replace(name="")])
+
+    entries = blueprint.of(new).entries
+    descents = {_group(entry.slot): source(entry.slot).cohort for entry in entries if entry.slot.leaf}
+
+    def one(entry: Entry) -> jax.Array:
+        slot = entry.slot
+        if slot.leaf is None:  # a copy, because one buffer cannot be donated twice
+            return jnp.copy(values[slot._replace(cohort=descents.get(_group(slot), 0))])
+        before = source(slot)
+        if before.leaf == slot.leaf:
+            return values[before]
+        return _cut(new, entry, holders[new.by_key[slot.leaf].first_layer.key], values[before])
+
+    return blueprint.of(new).assemble(map(one, entries))
+
+
+def _group(slot: Slot) -> Slot:
+    """Equal for the arrays of some leaves and for the counts that they share."""
+    return slot._replace(name="", leaf=None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _cut(plan: Plan, entry: Entry, run: Leaf, array: jax.Array) -> jax.Array:
+    """The layers of an entry, out of the state of a longer run."""
+    assert entry.slot.leaf is not None
+    leaf, mesh = plan.by_key[entry.slot.leaf], arrays.mesh_of(array)
+    layers = runs.slice_layers(arrays.fetch(array), leaf.start - run.start, len(leaf.layers), run.axis_in(array.shape))
+    return blueprint.offloaded(entry, arrays.constrain(layers, arrays.seen_from(plan, mesh), entry.spec))
+
+
 def entries_to_reset(plan: Plan, learners: tuple[str, ...], names: tuple[str, ...], selector: Selector) -> list[int]:
-    """Those of some learners and averages. What leaves share starts afresh only with all of them, and clocks never."""
+    """Those of some learners and averages, but never their clocks."""
 
     def is_whole(leaves: tuple[Leaf, ...]) -> bool:
         return all(all(picked(leaf, selector)) for leaf in leaves)
 
     whole = {(False, name): is_whole(plan.owned[name]) for name in learners}
     whole |= {(True, name): is_whole(plan.averaged[name]) for name in names}
+    slots = [entry.slot for entry in blueprint.of(plan).entries]
+    of_picked = {slot for slot in slots if slot.leaf and any(picked(plan.by_key[slot.leaf], selector))}
+    # The counts of their cohort, and those by which K-FAC knows that its factors are due.
+    restarted = {_group(slot) for slot in of_picked if not slot.of_average}
 
-    def is_reset(entry: Entry) -> bool:
-        slot, owner = entry.slot, (entry.slot.of_average, entry.slot.owner)
+    def is_reset(slot: Slot) -> bool:
+        owner = slot.of_average, slot.owner
         if owner not in whole or (slot.name == "clock" and not slot.algorithm):
             return False
-        return any(picked(plan.by_key[slot.leaf], selector)) if slot.leaf else whole[owner]
+        return slot in of_picked if slot.leaf else whole[owner] or _group(slot) in restarted
 
-    return [index for index, entry in enumerate(blueprint.of(plan).entries) if is_reset(entry)]
+    return [index for index, slot in enumerate(slots) if is_reset(slot)]
 
 
 def _select(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> jax.Array:
@@ -61,14 +133,18 @@ def take_average(plan: Plan, name: str, selector: Selector, leaves: Flat, state:
     plan = arrays.seen_from(plan, mesh)
 
     def copy(leaves: Flat, state: State) -> tuple[Flat, State]:
-        copies = averages.copies(state.averages[name])
+        state = copies.following(plan, leaves, state, dict.fromkeys(plan.owned, True))
+        average, stored = averages.copies(state.averages[name]), jax.tree.leaves(state)
 
         def write(key: Key, old: jax.Array) -> jax.Array:
-            return _select(plan.by_key[key], selector, copies[key], old)
+            return _select(plan.by_key[key], selector, average[key], old)
 
         new = {key: write(key, old) for key, old in runs.take(plan, leaves, keys).items()}
         new = arrays.like_variables(plan, runs.put(plan, runs.holding(plan, leaves, keys), new))
-        return new, blueprint.constrain_state(plan, blueprint.map_weights(plan, write, keys, state))
+        for index, key in blueprint.copies_of_weights(plan).items():
+            if key in keys:
+                stored[index] = write(key, stored[index])
+        return new, blueprint.constrain_state(plan, blueprint.of(plan).assemble(stored))
 
     def out_specs() -> PyTree:
         return arrays.type_specs((runs.holding(plan, leaves, keys), state))

@@ -7,8 +7,17 @@ import jax.numpy as jnp
 
 from learners.config.schema import Learner
 from learners.core import paths
-from learners.core.numerics import Condition, all_of, finite_where_changed, increment, stays_finite, widen
-from learners.core.parts import averages, parts_of
+from learners.core.numerics import (
+    Condition,
+    all_of,
+    finite_where_changed,
+    increment,
+    is_narrow,
+    stays_finite,
+    when,
+    widen,
+)
+from learners.core.parts import averages, master, parts_of
 from learners.core.parts.base import Context, Part, Update
 from learners.core.placing import arrays, offload
 from learners.core.plan import Flat, Key, Plan, PyTree
@@ -47,6 +56,8 @@ def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fla
     parts = parts_of(plan, name)
     is_offloaded = plan.config.learners[name].offload
     groups = offload.groups(plan.owned[name]) if is_offloaded else max((part.turns() for part in parts), key=len)
+    if not check and _gains_from_two_passes(plan, name, state):
+        return _in_two_passes(plan, name, context, state, leaves, grads)
     if len(groups) == 1 or not all(part.works_leaf_by_leaf() for part in parts):
         return _update(plan, name, context, state, leaves, grads, check)
 
@@ -65,14 +76,49 @@ def update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fla
     )
 
 
+def _gains_from_two_passes(plan: Plan, name: str, state: SubState) -> bool:
+    options = plan.config.learners[name]
+    return (
+        jax.default_backend() == "cpu"
+        and jax.sharding.get_abstract_mesh().empty  # across devices, ordering the passes would take a collective
+        and not options.offload
+        and options.rounding == "stochastic"
+        and all(stage.traits.elementwise for stage in options.optimizer.walk())
+        and any(is_narrow(array.dtype) for array in jax.tree.leaves(state))
+    )
+
+
+def _in_two_passes(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat) -> Result:
+    """The same result: first the weights, and then the narrow moments.
+
+    On a CPU each result has a loop of its own. That of the weights reads the old moments, for the digits that the new
+    ones lose. Unless it is sure to be done before they are overwritten, XLA copies them.
+    """
+    first = _update(plan, name, context, state, leaves, grads, check=False)
+
+    def narrow(state: SubState) -> SubState:
+        only: SubState = jax.tree.map(lambda array: array if is_narrow(array.dtype) else None, state)
+        return only
+
+    def second(_: SubState) -> SubState:
+        # `x < x` is never true, but the random bits then wait for the new weights.
+        corners = [weights.ravel()[0] for weights in first.leaves.values() if weights.size]
+        clock = context.clock._replace(step=context.clock.step + sum(x < x for x in corners))
+        return narrow(_update(plan, name, context._replace(clock=clock), state, leaves, grads, check=False).state)
+
+    # The branch is always taken. It keeps XLA from merging the two passes again.
+    moments = when(context.clock.step >= 0, second, narrow(state))
+    return first._replace(state=paths.merge(first.state, [moments]))
+
+
 def after_verdict(plan: Plan, name: str, context: Context, state: SubState) -> SubState:
     stateful = (part for part in parts_of(plan, name) if state_of(part, state) is not None)
     return state._replace(**{part.name: part.after_verdict(state_of(part, state), context) for part in stateful})
 
 
 def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Flat, grads: Flat, check: bool) -> Result:
-    precise = arrays.fetch(precise_weights(plan, name, state))
-    weights = arrays.like_state(plan, {key: widen(value) for key, value in (leaves | precise).items()})
+    precise = master.with_digits(leaves, precise_weights(plan, name, state))
+    weights = arrays.like_state(plan, {key: widen(value) for key, value in precise.items()})
     parts = parts_of(plan, name)
 
     def project(weights: Flat) -> Flat:
@@ -89,9 +135,10 @@ def _update(plan: Plan, name: str, context: Context, state: SubState, leaves: Fl
             new[part.name] = narrowing.narrowed_state(part, own, loaded[part.name], context.clock.step)
         else:
             new[part.name], update = part.apply(state_of(part, state), update)
-    results = update.new_weights
-    if plan.config.learners[name].rounds_weights_stochastically:
-        results = narrowing.stochastic_weights(plan, results, leaves, context.clock.step)
+    results = {
+        key: narrowing.rounded(plan, key, weight, leaves[key], "weights", context.clock.step)
+        for key, weight in update.new_weights.items()
+    }
     rounded, finite = arrays.store(results, leaves), None
     if check:
         # The very values that are stored. Computed a second time, they might round differently.

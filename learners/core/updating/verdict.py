@@ -20,6 +20,7 @@ Check = tuple[SkipReason, Condition]
 """The reason to skip a step unless the condition holds."""
 
 _LIMITS = ("clip_global_norm", "max_norm", "kl_clip", "max_delta")  # infinity switches these off
+_MARGIN = 1e-6
 
 
 def passes(checks: list[Check]) -> Condition:
@@ -102,6 +103,9 @@ def _usable(section: object, clock: Clock) -> Condition:
             # A schedule may start at 0 where a number may not, and a skip would hold its clock there for good.
             is_scheduled_zero = isinstance(hyperparameter.times, Varying) and hyperparameter.times.at(clock) == 0
             conditions.append(any_of(hyperparameter.bounds.hold(value), is_scheduled_zero))
+        else:  # with a margin, so that a rounding error at the end of a schedule does not stop the run
+            low, high = hyperparameter.bounds.low - _MARGIN, hyperparameter.bounds.high + _MARGIN
+            conditions.append((value >= low) & (value <= high))
     return all_of(*conditions)
 
 

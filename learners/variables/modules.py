@@ -1,0 +1,81 @@
+"""What the modules of NNX and Equinox know about a variable: the axes of a matrix, or the paths of a tied weight."""
+
+from collections.abc import Iterable, Iterator
+
+import jax
+from flax import nnx
+from jax.tree_util import KeyPath
+
+from learners.core.paths import names
+from learners.core.plan import Facts, Key, Matrix, PyTree
+from learners.variables import equinox
+from learners.variables.containers import Variables
+
+Ties = tuple[tuple[str, str], ...]
+"""Pairs of a further path to a shared variable, and the path that it is known by."""
+
+_METADATA = "learners_facts"
+
+
+def joined(path: Iterable[object]) -> str:
+    return "/".join(map(str, path))
+
+
+def find_ties(model: nnx.Module) -> Ties:
+    known = {id(node): joined(path) for path, node in nnx.to_flat_state(nnx.state(model))}
+    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    pairs = ((joined(names(path)), known.get(id(node))) for path, node in nodes if isinstance(node, nnx.Variable))
+    return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
+
+
+def with_facts(state: nnx.State, model: nnx.Module, ties: Ties) -> nnx.State:
+    """A state has no modules, so its variables carry the facts as metadata. The model's own are not touched."""
+    found = _of_nnx(model, ties)
+
+    def describe(path: tuple[object, ...], node: PyTree) -> PyTree:
+        return node.replace(**{_METADATA: found[joined(path)]}) if joined(path) in found else node
+
+    return nnx.map_state(describe, state)
+
+
+def facts(tree: PyTree, variables: Variables) -> dict[Key, Facts]:
+    """For the variables that have any. `variables` is the view of `tree`."""
+    if isinstance(tree, nnx.Module):
+        by_path = _of_nnx(tree, find_ties(tree))
+        return {key: by_path[key[1]] for key in variables.leaves if key[1] in by_path}
+    found = {key: Facts(matrix) for key, matrix in _of_equinox(tree, ())}
+    for key, box in variables.boxes.items():
+        if isinstance(box, nnx.Variable) and _METADATA in box.get_metadata():
+            found[key] = box.get_metadata(_METADATA)
+    return found
+
+
+def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, Facts]:
+    found = {}
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, nnx.LinearGeneral) and not module.batch_axis:
+            matrix = Matrix.inputs_first(len(module.in_features), len(module.out_features))
+        elif isinstance(module, nnx.Conv | nnx.ConvTranspose):
+            matrix = Matrix.inputs_first(len(module.kernel_shape) - 1, 1)
+            if getattr(module, "transpose_kernel", False):
+                matrix = Matrix((*matrix.rows[:-1], *matrix.columns), matrix.rows[-1:])
+        else:
+            continue
+        found[joined((*path, "kernel"))] = Facts(matrix)
+    for alias, first in ties:
+        known = found.get(first, Facts())
+        found[first] = known._replace(aliases=(*known.aliases, alias))
+    return found
+
+
+def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[Key, Matrix]]:
+    """Its layers store their outputs first. Only an embedding is laid out as in Flax."""
+    for path, module in jax.tree.leaves_with_path(
+        tree, is_leaf=lambda node: node is not tree and equinox.is_module(node)
+    ):
+        if not equinox.is_module(module):
+            continue
+        collection, *keys = names((*before, *path))
+        for field, ndim in equinox.matrices(module).items():
+            yield (collection, joined((*keys, field))), Matrix(tuple(range(1, ndim)), (0,))
+        yield from _of_equinox(module, (*before, *path))
