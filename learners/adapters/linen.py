@@ -183,10 +183,12 @@ class TrainState(train_state.TrainState):
 
         `step` stays, unless the new state has counted steps of its own, as one from `adopt` has.
         """
-        if "step" not in fields and isinstance(self.step, jax.ShapeDtypeStruct):
-            fields["step"] = jnp.copy(state.step)
-        elif "step" not in fields:
-            fields["step"] = jnp.where((state.step == 0) | (state.step == self.opt_state.step), self.step, state.step)
+        if "step" not in fields:
+            own = self.opt_state.step
+            if isinstance(own, jax.ShapeDtypeStruct) or _is_donated(own):
+                fields["step"] = jnp.copy(state.step)
+            else:
+                fields["step"] = jnp.where((state.step == 0) | (state.step == own), self.step, state.step)
         return self.replace(**_fields(variables, state) | {"packed_metrics": PackedMetrics.blank(state)} | fields)
 
     def _sort(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -207,6 +209,10 @@ class TrainState(train_state.TrainState):
         if "batch_stats" in fields and "batch_stats" not in self.collections:
             fields["batch_stats"] = _unless_skipped(fields["batch_stats"], self.batch_stats, metrics)  # type: ignore[attr-defined]
         return stepped.replace(**fields)
+
+
+def _is_donated(value: ArrayLike) -> bool:
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.is_deleted()
 
 
 def _unless_skipped(new: PyTree, old: PyTree, metrics: Mapping[str, ArrayLike]) -> PyTree:

@@ -1,5 +1,6 @@
 """What the modules of NNX and Equinox know about a variable: the axes of a matrix, or the paths of a tied weight."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -53,19 +54,29 @@ def facts(tree: PyTree, variables: Variables) -> dict[Key, Facts]:
 def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, Facts]:
     found = {}
     for path, module in nnx.iter_modules(model):
-        if isinstance(module, nnx.LinearGeneral) and not module.batch_axis:
-            matrix = Matrix.inputs_first(len(module.in_features), len(module.out_features))
-        elif isinstance(module, nnx.Conv | nnx.ConvTranspose):
-            matrix = Matrix.inputs_first(len(module.kernel_shape) - 1, 1)
-            if getattr(module, "transpose_kernel", False):
-                matrix = Matrix((*matrix.rows[:-1], *matrix.columns), matrix.rows[-1:])
-        else:
-            continue
-        found[joined((*path, "kernel"))] = Facts(matrix)
+        matrix = _kernel_of(module)
+        if matrix:
+            found[joined((*path, "kernel"))] = Facts(matrix)
     for alias, first in ties:
         known = found.get(first, Facts())
         found[first] = known._replace(aliases=(*known.aliases, alias))
     return found
+
+
+def _kernel_of(module: nnx.Module) -> Matrix | None:
+    if isinstance(module, nnx.LinearGeneral) and not module.batch_axis:
+        return Matrix.inputs_first(len(module.in_features), len(module.out_features))
+    if isinstance(module, nnx.Conv | nnx.ConvTranspose):
+        *window, inputs, outputs = range(len(module.kernel_shape))
+        if getattr(module, "transpose_kernel", False):
+            inputs, outputs = outputs, inputs
+        return Matrix((*window, inputs), (outputs,))
+    if isinstance(module, nnx.Einsum):
+        before, kernel, after = re.split(",|->", module.einsum_str.replace(" ", ""))
+        rows = tuple(axis for axis, letter in enumerate(kernel) if letter in before and letter not in after)
+        columns = tuple(axis for axis, letter in enumerate(kernel) if letter in after and letter not in before)
+        return Matrix(rows, columns) if rows and columns and len(rows + columns) == len(kernel) else None
+    return None
 
 
 def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[Key, Matrix]]:

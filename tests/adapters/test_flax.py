@@ -292,6 +292,9 @@ def test_the_step_counts_as_flaxs_does(tmp_path):
     for state in (learner.init(ts.variables), learner.reset(ts.variables, ts.opt_state, "main")):
         assert ts.with_state(ts.variables, state).apply_gradients(grads=ts.params).step == 1002
     assert ts.with_state(ts.variables, learner.adopt(ts.variables, optax.adam(1).init(ts.params), step=70)).step == 70
+    own = train_state(learner)
+    donated = jax.jit(learner.update, donate_argnums=1)(own.variables, own.opt_state, own.params)[:2]
+    assert own.with_state(*donated).step == 1
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
         checkpointer.save(ts)
         checkpointer.save(ts, step=5000)

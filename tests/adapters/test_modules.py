@@ -61,6 +61,7 @@ class NnxNet(nnx.Module):
         self.stem = nnx.Conv(2, 8, (3,), rngs=rngs)
         self.mixer = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
         self.wide = nnx.LinearGeneral(2, (3, 8), rngs=rngs)
+        self.turned = nnx.Einsum("...i,oi->...o", (8, 2), rngs=rngs)
 
 
 def assert_reads_rows(found, grads, rows):
@@ -98,7 +99,8 @@ def test_nnxs_layers_are_known_by_their_modules(tmp_path):
     nnx.jit(lambda model, optimizer: optimizer.update(model, grads))(model, optimizer)
     found = optax.tree.sub(nnx.to_pure_dict(nnx.state(model)), before)
     assert_reads_rows(found, nnx.to_pure_dict(grads), {"stem": 6, "mixer/key": 8, "mixer/out": 8, "wide": 2})
-    assert learner.explain(model).trainable_parameters == 352
+    assert_close(found["turned"]["kernel"], change_of_matrix(MUON, grads["turned"]["kernel"][...].T).T, 1e-4)
+    assert learner.explain(model).trainable_parameters == 368
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
         checkpointer.save(model, optimizer)
         assert checkpointer.restore(model, optimizer=optimizer).state.step == 1

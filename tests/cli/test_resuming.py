@@ -218,7 +218,7 @@ def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(comma
 def test_skips_never_cut_a_cooldown_short(command, tmp_path):
     rate = {"name": "linear_schedule", "init_value": 0.1, "end_value": 0, "transition_steps": "100%"}
     single(SGD | {"learning_rate": rate}, total_steps=60).config.save(tmp_path / "cool.yaml")
-    train = f"train cool.yaml {FAULTY} --data 7,60 --workdir run --save-every 10"
+    train = f"train cool.yaml {FAULTY} --data 7,55 --workdir run --save-every 10"
     command(train)
     last = lines(Place(tmp_path / "run"))[-1]
     assert (last["step"], last["total_skips"], last["main/learning_rate"]) == (62, 2, pytest.approx(0.1 / 60, rel=1e-4))

@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 
 import jax.numpy as jnp
-import pytest
 import typer
 
 import learners
