@@ -143,7 +143,7 @@ class Checkpointer:
         self._learner, self._frozen, self._store = learner, frozen, Store(directory)
         self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
         self._going_back: _GoingBack | None = None
-        self._inherits_metric = keep_best is None
+        self._inherits_metric = keep_best is None and keep is not None  # without `keep`, the best stays anyway
 
     def __enter__(self) -> Self:
         return self
@@ -170,10 +170,11 @@ class Checkpointer:
         return policy.best_of(retention.readable(self._store, steps if policy.best else []))
 
     def _stored_metric(self, steps: list[int]) -> str | None:
-        """The `keep_best` of the newest step that can be read. On this host."""
+        """The `keep_best` of the newest step that has one. On this host."""
         for step in reversed(steps):
             with contextlib.suppress(CheckpointError, Damaged):
-                return self._store.manifest_in(str(step)).keep_best
+                if metric := self._store.manifest_in(str(step)).keep_best:
+                    return metric
         return None
 
     def wait(self) -> None:
@@ -231,7 +232,7 @@ class Checkpointer:
         )
 
         back = self._going_back
-        if back and self._goes_back(back, manifest, run, max(steps, default=step), is_scored=metrics is not None):
+        if back and self._goes_back(back, manifest, run, steps, is_scored=metrics is not None):
             self._writer.set_aside([each for each in back.damaged if each in steps], "damaged")
             names = listing(self.rollback(back.step))
             if names:
@@ -266,15 +267,17 @@ class Checkpointer:
         return self._writer.set_aside([later for later in steps if later > step], "rolled-back")
 
     def _goes_back(
-        self, back: _GoingBack, manifest: Manifest, run: snapshot.Snapshot, newest: int, is_scored: bool
+        self, back: _GoingBack, manifest: Manifest, run: snapshot.Snapshot, steps: list[int], is_scored: bool
     ) -> bool:
         """Whether a save continues the restored step. Otherwise that was only looked at, or is being scored."""
-        if manifest.step == back.step:
-            return not is_scored and self._holds(manifest, run)
-        if manifest.step == newest and newest not in back.damaged:
+        step, newest = manifest.step, max(steps, default=-1)
+        if step == back.step:
+            return step in steps and not is_scored and self._holds(manifest, run)
+        if step in steps and step not in back.damaged and (is_scored or step == newest):
             with contextlib.suppress(Damaged):
-                return not self._holds(manifest, run)
-        return back.step < manifest.step <= newest
+                if self._holds(manifest, run):
+                    return False
+        return back.step < step <= newest
 
     def _holds(self, manifest: Manifest, run: snapshot.Snapshot) -> bool:
         """Whether the stored step of this number holds the same."""
@@ -293,7 +296,9 @@ class Checkpointer:
         stored = self._store.manifest(manifest.step)
         if hosts.on_first(lambda: not manifest.metrics.items() <= stored.metrics.items()):
             scores = stored.metrics | manifest.metrics
-            self._writer.replace_manifest(dataclasses.replace(stored, metrics=scores, keep_best=manifest.keep_best))
+            self._writer.replace_manifest(
+                dataclasses.replace(stored, metrics=scores, keep_best=manifest.keep_best or stored.keep_best)
+            )
 
     def restore(
         self,
@@ -334,8 +339,7 @@ class Checkpointer:
         manifest, migration, _, variables, leaves, state, extra = found.result
         if model:
             model.write(variables)
-            for _, key in nnx.to_flat_state(nnx.state(variables_like, nnx.RngKey)):
-                unseeded.unmark(key)
+            unseeded.mark(variables_like)
         if model and not optimizer:
             _log.warning(
                 "Restored the model alone. To resume training, call restore(model, optimizer=optimizer). "

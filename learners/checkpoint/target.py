@@ -16,8 +16,8 @@ from learners.checkpoint.migration import Migration
 from learners.checkpoint.splicing import Splice
 from learners.checkpoint.storage.store import Request
 from learners.config.schema import Config
-from learners.core.plan import RNGS, Flat, Key, Leaf, Matrix, Plan, PyTree, Shape, label
-from learners.core.planning import blueprint
+from learners.core.plan import RNGS, Flat, Key, Matrix, Plan, PyTree, Shape, label
+from learners.core.planning import blueprint, routing
 from learners.core.planning.blueprint import Entry
 from learners.core.slots import Slot
 from learners.core.storing.quantization import Quantized
@@ -38,7 +38,7 @@ def target_for(config: Config, like: PyTree, fields: Flat, records: Sequence[Rec
         return bool(stored[key]) if key in stored else key[0] != RNGS and type_of(value)[0][: len(batch)] == batch
 
     batched = [key for key, value in Variables(like).leaves.items() if is_batched(key, value)]
-    return _BatchedTarget(config, like, fields, batch, batched)
+    return _BatchedTarget(config, like, fields, records, batch, batched)
 
 
 class Target:
@@ -49,7 +49,7 @@ class Target:
         replicated: on the variables' devices.
     """
 
-    def __init__(self, config: Config, like: PyTree, fields: Flat, records: Sequence[Record] = ()) -> None:
+    def __init__(self, config: Config, like: PyTree, fields: Flat, records: Sequence[Record]) -> None:
         binding = bind(config, like)
         self._binding = binding = dataclasses.replace(binding, plan=_with_stored_rows(binding.plan, records))
         self.plan, self.variables, self.replicated = binding.plan, binding.variables, binding.replicated
@@ -131,10 +131,13 @@ class Target:
 class _BatchedTarget(Target):
     """For a run under `vmap`. Its plan is that of one member, and its state is split by member as its variables are."""
 
-    def __init__(self, config: Config, like: PyTree, fields: Flat, batch: Shape, batched: list[Key]) -> None:
+    def __init__(
+        self, config: Config, like: PyTree, fields: Flat, records: Sequence[Record], batch: Shape, batched: list[Key]
+    ) -> None:
         whole = Variables(like)
         self._batch, self._batched = batch, batched
-        super().__init__(config, whole.rebuild({k: _member(k, whole.leaves[k], batch) for k in self._batched}), fields)
+        member = whole.rebuild({key: _member(key, whole.leaves[key], batch) for key in batched})
+        super().__init__(config, member, fields, records)
         self.variables, self._given = whole, whole.leaves | fields
 
         own = {key: own_sharding(value) for key, value in self._given.items()}
@@ -170,12 +173,23 @@ class _BatchedTarget(Target):
 def _with_stored_rows(plan: Plan, records: Sequence[Record]) -> Plan:
     """Up to format 2, NorMuon read every matrix as (in, out). State of that shape goes on as it was made."""
     stored = {x.slot.leaf: x.shape for x in records if x.slot.algorithm == "normuon" and x.slot.name == "nu"}
+    turned = {leaf.variable.key for leaf in plan.leaves if leaf.facts.matrix == Matrix((1,), (0,))}
+    if not stored or not turned:
+        return plan
 
-    def as_stored(leaf: Leaf) -> Leaf:
-        differs = leaf.facts.matrix == Matrix((1,), (0,)) and stored.get(leaf.key) == leaf.shape[1:] != leaf.shape[:1]
-        return leaf._replace(facts=leaf.facts._replace(matrix=None)) if differs else leaf
+    def as_before(keys: set[Key]) -> Plan:
+        variables = [
+            x._replace(facts=x.facts._replace(matrix=None)) if key in keys else x for key, x in plan.variables.items()
+        ]
+        return dataclasses.replace(plan, leaves=routing.route(plan.config, variables).leaves)
 
-    return dataclasses.replace(plan, leaves=tuple(map(as_stored, plan.leaves))) if stored else plan
+    def fitting(plan: Plan) -> set[Key]:
+        slots = [
+            e.slot for e in blueprint.of(plan).entries if e.slot.name == "nu" and stored.get(e.slot.leaf) == e.shape
+        ]
+        return {plan.by_key[slot.leaf].variable.key for slot in slots if slot.leaf}
+
+    return as_before(fitting(as_before(turned)) - fitting(plan))
 
 
 def _needs_first_value(migration: Migration, slot: Slot) -> bool:

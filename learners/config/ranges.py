@@ -8,7 +8,8 @@ from learners.config.calls import Chain, Input, Pairs, Scalar, Schedule, Stage, 
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments that are values of a schedule."""
-_FOR_GRADIENTS = ("scale_by_", "trace", "clip", "add_")
+_SIGNED_FACTORS = ("step_size", "step_size_fn", "scale_factor", "global_scale", "trust_coefficient")
+_FOR_GRADIENTS = ("scale_by_", "trace", "clip", "add_", "adadelta")
 """A chain without any of these, such as `identity`, may be meant to pass on changes that its caller has computed."""
 _SCALERS_THAT_DESCEND = ("scale_by_learning_rate", "scale_by_cocob", "scale_by_madgrad")
 _BETWEEN_THEIR_LEVELS = ("constant_schedule", "linear_schedule", "polynomial_schedule", "warmup_constant_schedule")
@@ -88,8 +89,8 @@ def why_it_climbs(chain: Chain) -> Iterator[str]:
             yield "each rate turns the gradient's sign, so with two the loss would rise. Make one stage a `scale_by_*`."
         elif any(stage.name.startswith(_FOR_GRADIENTS) for stage in chain.walk()):
             yield (
-                "nothing turns the gradient's sign, so the loss would rise. End the chain with "
-                "`scale_by_learning_rate`, or name a whole optimizer, such as `adam`."
+                "nothing turns the gradient's sign, so the loss would rise. Give a `learning_rate`, to an optimizer "
+                "such as `adam` or to a last stage `scale_by_learning_rate`."
             )
     yield from _growing_decays(chain)
 
@@ -141,9 +142,11 @@ def _unmasked(stages: Iterable[Stage], mask: object) -> Iterator[tuple[Stage, ob
 
 
 def _descends(stage: Stage) -> bool:
-    if stage.name in ("scale", "scale_by_schedule"):
-        bounds = span(gain(stage) or 0)
-        return bounds is None or bounds[0] < 0
+    for factor in () if stage.is_registered else map(stage.argument, _SIGNED_FACTORS):
+        if isinstance(factor, int | Scalar) and (span(factor) or (-1, 1))[0] < 0:
+            return True
+    if stage.name in ("adadelta", "scale_by_learning_rate") and stage.argument("learning_rate") is None:
+        return False
     if stage.name.startswith("scale_by_") and stage.name not in _SCALERS_THAT_DESCEND:
         return False
     takes_rate = any("learning_rate" in name for name in inspect.signature(stage.factory).parameters)

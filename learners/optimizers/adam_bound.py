@@ -13,15 +13,14 @@ import optax
 
 Update = Callable[..., tuple[Any, Any]]
 
-_LONE_GRADIENT = 10.0
-"""(1 - b1)² / (1 - b2) at the default decays: the squared bound in Kingma and Ba 2015, section 2.1."""
-
 
 def kept(update: Update, b1: jax.Array | float, b2: jax.Array | float) -> Update:
     """`update`, for an optimizer whose first step on the gradients is `scale_by_adam`'s."""
-    # The squared bound for any gradients, by Cauchy-Schwarz. It is the lower of the two for a b2 such as 0.95.
+    # Squared bounds: for any gradients, by Cauchy-Schwarz, and for a lone one (Kingma and Ba 2015, section 2.1).
     exact = (1 - b1) ** 2 * b2 / jnp.maximum((1 - b2) * (b2 - b1 * b1), 1e-30)
-    bound = jnp.clip(exact, 1, _LONE_GRADIENT)
+    lone = (1 - b1) ** 2 / jnp.maximum(1 - b2, 1e-30)
+    # At the default decays they are 53 and 10. Real gradients seldom come between the two, and rounding errors do.
+    bound = jnp.clip(exact, 1, jnp.maximum(lone, 10))
 
     def raised(adam: Any, grads: optax.Updates) -> Any:
         count = optax.safe_increment(adam.count)

@@ -20,7 +20,6 @@ from learners.core.plan import RNGS, Flat, Key, Leaf, PyTree, label, without_axi
 from learners.errors import CheckpointError, bullets, listing
 from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
-from learners.variables.containers import Variables
 from learners.weights import matching, ours, sources
 from learners.weights.matching import Allowed, Source
 from learners.weights.ours import Choice
@@ -108,13 +107,13 @@ def load_variables(
         leaves = (
             found.read_only(step, functools.partial(from_ours, found)) if isinstance(found, Store) else converted(found)
         )
-    view = binding.variables
-    abstract = {key: x for key, x in view.leaves.items() if key not in leaves and isinstance(x, jax.ShapeDtypeStruct)}
-    variables = view.rebuild({key: unseeded.value(x, view.boxes[key]) for key, x in abstract.items()} | leaves)
-    result = model.merge(variables) if model else variables
-    for key, box in Variables(result).boxes.items():
-        if key in abstract and isinstance(box, nnx.RngKey):
-            unseeded.mark(box)
+        view = binding.variables
+        for key, like in view.leaves.items():
+            if key not in leaves and isinstance(like, jax.ShapeDtypeStruct):
+                leaves[key] = unseeded.value(like, view.boxes[key])
+    result = model.merge(view.rebuild(leaves)) if model else view.rebuild(leaves)
+    with jax.ensure_compile_time_eval():
+        unseeded.mark(result)
     return result
 
 

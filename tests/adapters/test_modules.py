@@ -37,17 +37,19 @@ def test_equinoxs_layers_store_their_outputs_first(name):
     assert_close(found[2].weight, change_of_matrix(optimizer, grads[2].weight), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["normuon", "soap"])
-def test_state_that_was_stored_for_the_other_axes_opens_whole(name, tmp_path):
-    variables, optimizer = {"params": eqx.nn.Linear(4, 16, use_bias=False, key=KEY)}, MUON | {"name": name}
-    before = single(optimizer | {"muon_weight_dimension_numbers": {"reduction_axis": 0, "output_axis": 1}})
+@pytest.mark.parametrize(("name", "stacks"), [("normuon", []), ("normuon", [{"match": "layers"}]), ("soap", [])])
+def test_state_that_was_stored_for_the_other_axes_opens_whole(name, stacks, tmp_path):
+    def layer(key):
+        return eqx.nn.Linear(4, 16, use_bias=False, key=key)
+
+    variables = {"params": {"layers": jax.vmap(layer)(jax.random.split(KEY, 3)) if stacks else layer(KEY)}}
+    optimizer, axes = MUON | {"name": name}, {"reduction_axis": 0, "output_axis": 1}
+    before, now = (single(optimizer | more, stacks=stacks) for more in ({"muon_weight_dimension_numbers": axes}, {}))
     trained = run(before, variables, 2)
     with learners.Checkpointer(tmp_path, before) as checkpointer:
         checkpointer.save(*trained)
-    restored = learners.Checkpointer(tmp_path, single(optimizer)).restore(variables)
-    assert_identical(
-        run(single(optimizer), restored.variables, 2, restored.state), run(before, trained[0], 2, trained[1])
-    )
+    restored = learners.Checkpointer(tmp_path, now).restore(variables)
+    assert_identical(run(now, restored.variables, 2, restored.state), run(before, trained[0], 2, trained[1]))
 
 
 class LinenNet(linen.Module):

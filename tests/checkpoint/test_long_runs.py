@@ -185,3 +185,12 @@ def test_shared_weights_can_be_unfrozen(tmp_path):
         checkpointer.save(restored.variables, restored.state, step=2)
     assert_identical(learners.load_variables(tmp_path, LIKE, average="ema"), at(1)[0])
     assert [path.name for path in tmp_path.iterdir()] == ["2"]
+
+
+def test_a_step_that_was_scored_later_rolls_nothing_back_and_stays_the_best(tmp_path):
+    save(tmp_path, 10, 20, 30)
+    with learners.Checkpointer(tmp_path, LEARNER, keep_best="loss") as checkpointer:
+        for restored in [checkpointer.restore(LIKE, step) for step in (20, 10)]:
+            checkpointer.save(restored.variables, restored.state, metrics={"loss": restored.step})
+        assert checkpointer.steps == [10, 20, 30]
+    assert (save(tmp_path, 40), save(tmp_path, 50, keep=1)) == ([10, 20, 30, 40], [10, 50])

@@ -229,6 +229,8 @@ RAW = {"name": "scale_by_adam"}
     "chain",
     [
         RAW,
+        {"name": "adadelta"},
+        [RAW, {"name": "scale_by_learning_rate"}],
         [{"name": "trace", "decay": 0.9}, {"name": "scale", "step_size": 0.1}],
         [RAW, {"name": "scale_by_schedule", "step_size_fn": {"name": "constant_schedule", "value": 0.1}}],
         [RAW, {"name": "scale_by_learning_rate", "learning_rate": 0.1, "flip_sign": False}],
@@ -250,6 +252,7 @@ def test_signs_that_are_right_or_written_out_are_accepted():
     for chain, expected in (
         ([RAW, {"name": "scale", "step_size": -0.1}], [0.9, 0.9]),
         ([SGD, {"name": "scale", "step_size": -1}], [2, 2]),
+        ([RAW, {"name": "normalize_by_update_norm", "scale_factor": -(2**0.5)}], [0, 0]),
         ([masked([SGD, after], "a"), masked(ADAM, "b")], [-0.5, 0.9]),
     ):
         learner, variables = single(chain), params(a=1, b=1)

@@ -307,4 +307,18 @@ def test_coarse_moments_make_no_update_beyond_adams_own_bound(dtype, size, b2, b
 
     updates = np.asarray(jax.lax.scan(step, learner.init(variables), jax.random.split(jax.random.key(0), 2000))[1])
     assert np.abs(updates).max() <= bound
-    assert 0.1 < updates[1000:].std() < 0.5  # 0.23 in float32
+    assert 0.1 < updates[1000:].std() < (0.5 if dtype == "int8" else 1)  # 0.23 in float32
+
+
+@pytest.mark.parametrize("b1", [0, 0.5, 0.9])
+def test_the_bound_leaves_a_rare_gradient_its_whole_update(b1):
+    def moved(own):
+        learner, variables = single(ADAM | {"b1": b1}, own), {"params": {"w": jnp.zeros((4, 4))}}
+
+        def step(run, size):
+            return learner.update(*run, {"w": jnp.full((4, 4), size)})[:2], None
+
+        sizes = jnp.float32(jnp.arange(1010) % 200 == 0)
+        return jax.lax.scan(step, (variables, learner.init(variables)), sizes)[0][0]["params"]["w"]
+
+    np.testing.assert_allclose(moved(INT8), moved({}), rtol=0.01)

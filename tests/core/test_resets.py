@@ -127,7 +127,7 @@ def test_the_selected_leaves_go_on_as_under_a_new_optimizer(optimizer, tmp_path)
     assert_identical(run(learner, restored.variables, 2, restored.state)[0], run(learner, found[0], 2, found[1])[0])
 
 
-@sweep("own", [{}, {"state_dtype": "int8", "rounding": "nearest", "lookahead": True}], quick=[{}], ids=str)
+@sweep("own", [{}, {"state_dtype": "int8", "rounding": "nearest"}], quick=[{}], ids=str)
 def test_resets_of_layers_equal_those_of_the_unrolled_model(own):
     recipe, ends = config(own=own, rules=[FROZEN], averages=TARGET), []
     for learner, axis in ((learners.CompositeLearner(recipe), None), (with_stacks(recipe, 1), 1)):
@@ -138,3 +138,9 @@ def test_resets_of_layers_equal_those_of_the_unrolled_model(own):
         variables, state, _ = train(learner, variables, 2, state, axis=axis)
         ends.append([variables, learner.eval_variables(variables, state, average="target")])
     assert_close(ends[1], [stack_all(each, 1) for each in ends[0]])
+
+
+def test_a_learner_with_lookahead_is_reset_only_as_a_whole():
+    learner = single(ADAM, {"lookahead": True})
+    with pytest.raises(learners.ConfigError, match="share the period of `lookahead`"):
+        learner.reset(VARIABLES, learner.init(VARIABLES), "main", select="head")

@@ -333,7 +333,26 @@ def test_an_abstract_model_with_dropout_evaluates_but_needs_a_seed_to_train(tmp_
     assert_identical(nnx.jit(forward)(model), forward(expected))
 
     learner, resumed = single(), load()
+    with learners.Checkpointer(tmp_path / "early", learner) as checkpointer:  # saved before it was seeded
+        checkpointer.save(resumed, learners.Optimizer(resumed, learner))
+        checkpointer.restore(seeded := make(), optimizer=learners.Optimizer(seeded, learner))
+    for each in (seeded, learners.load_variables(tmp_path / "early", make())):
+        with pytest.raises(learners.ConfigError, match="nnx.reseed"):
+            forward(each)
     with learners.Checkpointer(tmp_path / "run", learner) as checkpointer:
         checkpointer.save(model, learners.Optimizer(model, learner))
         checkpointer.restore(resumed, optimizer=learners.Optimizer(resumed, learner))
     assert_identical(forward(resumed), forward(expected))
+
+
+def test_a_model_that_is_loaded_and_seeded_under_jit_trains(tmp_path):
+    def make():
+        return nnx.Sequential(nnx.Linear(2, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+
+    def init(key):  # as a task's
+        model = learners.load_variables(tmp_path, nnx.eval_shape(make))
+        nnx.reseed(model, default=key)
+        return model
+
+    learners.export_variables(tmp_path / "m.safetensors", make())
+    assert set(np.unique(jax.jit(init)(jax.random.key(0)).layers[1](jnp.ones(64)))) == {0, 2}

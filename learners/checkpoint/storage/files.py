@@ -327,7 +327,7 @@ def json_object(data: bytes | None) -> dict[str, object] | None:
 def resolve(directory: Directory) -> str:
     """A URL, or an absolute path."""
     if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"`directory` must be a path or a gs:// URL; got {directory!r}.")
+        raise CheckpointError(f"`directory` must be a path or a gs:// URL; got {directory!r}.")
     text = os.fspath(directory)
     scheme, is_url, rest = text.partition("://")
     if not is_url:

@@ -32,6 +32,11 @@ def with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> P
         chosen = {leaf.path: leaf.fits(selector) for leaf in twin.owned[name]}
         if len({*chosen.values()}) == 1:
             continue
+        if plan.config.learners[name].lookahead:
+            raise ConfigError(
+                f"select: the leaves of learner '{name}' share the period of `lookahead`, so it is reset only as a "
+                "whole. Give these leaves a learner of their own."
+            )
         chain = plan.config.learners[name].optimizer
         for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
             own = [e for e in blueprint.of(plan).entries if (e.slot.learner, e.slot.algorithm) == (name, algorithm)]
