@@ -1,9 +1,18 @@
 import sys
+from pathlib import Path
 
+import jax
 import pytest
 
 from learners.cli.main import main
 from tests.places import Place, in_the_bucket
+
+
+@pytest.fixture(autouse=True)
+def room_to_compile():
+    """Each compiled kernel keeps its memory mappings. Linux allows 65,530 by default, and XLA crashes beyond that."""
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.cloud)])
