@@ -80,12 +80,9 @@ class ModelView:
         def trains(key: Key) -> bool:
             return any(leaf.learner for leaf in plan.within.get(key, ()))
 
-        def takes_state_updates(key: Key) -> bool:
-            return any(leaf.takes_state_updates for leaf in plan.within[key])
-
         def would_be_lost(writes: Flat) -> Flat:
             """Under `update: optimizer`, the rules say to drop them."""
-            return {key: x for key, x in writes.items() if trains(key) and takes_state_updates(key)}
+            return {key: x for key, x in writes.items() if trains(key) and plan.takes_state_updates(key)}
 
         def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
             loss, writes = run(variables, batch)

@@ -272,28 +272,21 @@ class Checkpointer:
         """Whether a save continues the restored step. Otherwise that was only looked at, or is being scored."""
         step, newest = manifest.step, max(steps, default=-1)
         if step == back.step:
-            return step in steps and not is_scored and self._holds(manifest, run)
+            return step in steps and not is_scored and _holds(self._store.manifest(step), manifest, run)
         if step in steps and step not in back.damaged and (is_scored or step == newest):
             with contextlib.suppress(Damaged):
-                if self._holds(manifest, run):
+                if _holds(self._store.manifest(step), manifest, run):
                     return False
         return back.step < step <= newest
 
-    def _holds(self, manifest: Manifest, run: snapshot.Snapshot) -> bool:
-        """Whether the stored step of this number holds the same."""
-        sums = checksums(run.values)
-        records = tuple(record._replace(checksum=x) for record, x in zip(run.records, sums, strict=True))
-        stored = self._store.manifest(manifest.step)
-        return hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records)))
-
     def _save_again(self, manifest: Manifest, run: snapshot.Snapshot) -> None:
         """The stored step of this number must hold the same. It is given any new metrics."""
-        if not self._holds(manifest, run):
+        stored = self._store.manifest(manifest.step)
+        if not _holds(stored, manifest, run):
             raise CheckpointError(
                 f"{self._store.path(manifest.step)} already holds another state, and a step is never overwritten. "
                 "Save into another directory, or call `rollback` with an earlier step first."
             )
-        stored = self._store.manifest(manifest.step)
         if hosts.on_first(lambda: not manifest.metrics.items() <= stored.metrics.items()):
             scores = stored.metrics | manifest.metrics
             self._writer.replace_manifest(
@@ -389,3 +382,10 @@ class Checkpointer:
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
                 sharing.mark_sound(self._store.files, migration.records)
+
+
+def _holds(stored: Manifest, manifest: Manifest, run: snapshot.Snapshot) -> bool:
+    """Whether a stored step holds the same as this save."""
+    sums = checksums(run.values)
+    records = tuple(record._replace(checksum=x) for record, x in zip(run.records, sums, strict=True))
+    return hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records)))

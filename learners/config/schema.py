@@ -267,8 +267,11 @@ class Skip(Section):
     spike: Annotated[Spike | None, pydantic.BeforeValidator(_switch)] = None
 
 
+_SCALES = Bounds(0, 1e38, open_low=True)
+
+
 class LossScale(Section):
-    init: Annotated[float, _number(Bounds(0, 1e38, open_low=True))] = 65536
+    init: Annotated[float, _number(_SCALES)] = 65536
     """The first scale."""
     growth_period: Period = 2000
     """After this many good steps in a row, the scale is multiplied by `factor`."""
@@ -280,7 +283,7 @@ def _read_loss_scale(raw: Any, info: pydantic.ValidationInfo) -> LossScale | flo
     if isinstance(raw, Mapping) or raw == "dynamic":
         return LossScale.model_validate({} if raw == "dynamic" else raw, context=info.context)
     try:
-        return None if raw is None else Bounds(0, 1e38, open_low=True).check(values.number(raw))
+        return None if raw is None else _SCALES.check(values.number(raw))
     except ValueError:
         raise ValueError(f"expected `dynamic`, a positive number or a mapping; got {raw!r}.") from None
 

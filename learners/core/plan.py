@@ -311,6 +311,10 @@ class Plan:
         """The variables of which no layer can change."""
         return frozenset(key for key, leaves in self.within.items() if all(leaf.frozen for leaf in leaves))
 
+    def takes_state_updates(self, variable: Key) -> bool:
+        """Whether it does in any of its layers."""
+        return any(leaf.takes_state_updates for leaf in self.within[variable])
+
     def moving(self, variables: Mapping[Key, T]) -> dict[Key, T]:
         """Those that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
         return {key: variables[key] for key in self.variables if key not in self.frozen}

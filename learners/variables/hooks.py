@@ -32,8 +32,8 @@ class FlatHook:
             written |= {key: x for key, x in given.items() if x is not leaves.get(key) and key[0] != RNGS}
         taken = read_state_updates(plan, leaves, by_collection(written))
         for key in written:
-            leaf = plan.within[key][0]
-            if not any(run.takes_state_updates for run in plan.within[key]):
+            if not plan.takes_state_updates(key):
+                leaf = plan.within[key][0]
                 raise ConfigError(
                     f"`after_update` writes {label(key)}, but rules[{leaf.rule}] says `update: {leaf.update}`, which "
                     "would drop that. Leave it out of the hook's result, or say `update: state` or `update: all`."

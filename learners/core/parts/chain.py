@@ -31,7 +31,7 @@ def build(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any]) -
         update = _with_keywords(stage.build(clock, bind_wide), stage, keywords)
         if is_coarse and stage.traits.has_adam_moments:
             update = adam_bound.kept(update, *(value_at(stage.argument(name), clock) for name in ("b1", "b2")))
-        return optax.GradientTransformation(stage.build(clock, bind).init, update)
+        return optax.GradientTransformation(lambda params: stage.build(clock, bind).init(params), update)
 
     stages = []
     for index, stage in enumerate(plan.config.learners[learner].optimizer.stages):

@@ -47,6 +47,11 @@ class Entry(NamedTuple):
             replicated = NamedSharding(replicated.mesh, self.spec or PartitionSpec())
         return replicated.with_memory_kind("pinned_host") if self.offloaded else replicated
 
+    @property
+    def copy_of(self) -> Key | None:
+        """The leaf, if this is a learner's own copy of it, such as its master or its slow weights."""
+        return self.slot.leaf if self.role == "weights" and self.slot.learner else None
+
 
 class Blueprint(NamedTuple):
     structure: PyTreeDef
@@ -56,6 +61,9 @@ class Blueprint(NamedTuple):
     def assemble(self, leaves: Iterable[PyTree]) -> State:
         state: State = jax.tree.unflatten(self.structure, leaves)
         return state
+
+    def by_slot(self, state: State) -> dict[Slot, jax.Array]:
+        return dict(zip((entry.slot for entry in self.entries), jax.tree.leaves(state), strict=True))
 
     def map(self, function: Callable[[Entry, jax.Array], jax.Array], state: State) -> State:
         return self.assemble(map(function, self.entries, jax.tree.leaves(state)))
@@ -192,12 +200,6 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
 def of(plan: Plan) -> Blueprint:
     structure, entries = _outline(plan)
     return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
-
-
-def copies_of_weights(plan: Plan) -> dict[int, Key]:
-    """The learners' own, such as master and slow weights: the leaf of each, by its place among the entries."""
-    entries = enumerate(of(plan).entries)
-    return {index: e.slot.leaf for index, e in entries if e.role == "weights" and e.slot.learner and e.slot.leaf}
 
 
 def couples_leaves(stage: Stage, entries: Iterable[Entry]) -> bool:

@@ -16,8 +16,9 @@ from learners.core.state import AverageState, State, SubState
 T = TypeVar("T")
 
 
-def following(plan: Plan, leaves: Flat, state: State, learners: Mapping[str, Condition]) -> State:
-    """The state with these leaves in its copies, for the averages and for those learners whose condition holds."""
+def following(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition] | None = None) -> State:
+    """The state with these leaves in its copies: the averages', and those of all learners or of the `running` ones."""
+    learners = dict.fromkeys(plan.owned, True) if running is None else running
     from_weights = blueprint.of(plan).assemble(origins.depends_on_weights(plan))
 
     def weights() -> Flat:
@@ -65,6 +66,6 @@ def caught_up(plan: Plan, leaves: Flat, state: State) -> State:
     plan = arrays.seen_from(plan, mesh)
 
     def follow(leaves: Flat, state: State) -> State:
-        return blueprint.constrain_state(plan, following(plan, leaves, state, dict.fromkeys(plan.owned, True)))
+        return blueprint.constrain_state(plan, following(plan, leaves, state))
 
     return arrays.on_mesh(mesh, follow, leaves, state, out_specs=lambda: arrays.type_specs(state))

@@ -31,7 +31,7 @@ def masters(plan: Plan, state: State) -> Flat:
 
 
 def compute(plan: Plan, wanted: dict[Key, Formula], live: Flat, state: State) -> Flat:
-    by_slot = dict(zip((entry.slot for entry in blueprint.of(plan).entries), jax.tree.leaves(state), strict=True))
+    by_slot = blueprint.of(plan).by_slot(state)
     found, live = {}, master.with_digits(runs.take(plan, live, wanted), masters(plan, state))
     for key, formula in wanted.items():
         stored = [widen(arrays.fetch(by_slot[slot])) for slot in formula.slots]
@@ -46,7 +46,7 @@ def weights(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat
     keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
 
     def gather(leaves: Flat, state: State) -> Flat:
-        state = copies.following(plan, leaves, state, dict.fromkeys(plan.owned, True))
+        state = copies.following(plan, leaves, state)
         if average is None:
             found = compute(plan, formulas(plan), leaves, state)
         else:

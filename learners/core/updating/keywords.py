@@ -40,7 +40,7 @@ def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replica
     for name, value in (given or {}).items():
         if name not in defaults:
             raise ConfigError(f"{plan.config.source}: `inputs` declares no '{name}'. {suggest(name, defaults)}")
-        if name not in _read_inputs(plan.config):
+        if name not in _inputs_in_use(plan.config):
             raise ConfigError(
                 f"{plan.config.source}: nothing reads the input '{name}'. Write {{input: {name}}} where it belongs."
             )
@@ -51,7 +51,7 @@ def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replica
 
 
 @functools.lru_cache(maxsize=32)
-def _read_inputs(config: Config) -> set[str]:
+def _inputs_in_use(config: Config) -> set[str]:
     return {each.name for each in find_inputs(config)}
 
 

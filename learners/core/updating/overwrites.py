@@ -23,8 +23,8 @@ class Writes(NamedTuple):
     values: Flat
     unchanged: Flat
     """For some leaves: whether the value was only handed back."""
-    copies: dict[int, jax.Array]
-    """For the copies of the weights that get other values than their leaves, by their place in the blueprint."""
+    copies: dict[Slot, jax.Array]
+    """For the copies of the weights that get other values than their leaves."""
 
 
 NOTHING = Writes({}, {}, {})
@@ -55,23 +55,23 @@ def of_hook(
     return when(wanted, lambda _: call(), blank)
 
 
-def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[int, jax.Array]:
+def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:
     """Slow weights pass through the hook too, in the elements that it has changed.
 
     Left alone they would undo its work. Given its values, they would stop lagging, which switches lookahead off.
     """
-    kinds: dict[Slot, dict[Key, int]] = defaultdict(dict)
-    for index, key in blueprint.copies_of_weights(plan).items():
-        slot = blueprint.of(plan).entries[index].slot
+    kinds: dict[Slot, dict[Key, Slot]] = defaultdict(dict)
+    for entry in blueprint.of(plan).entries:
+        slot, key = entry.slot, entry.copy_of
         if slot.kind != master.MasterWeights.name and key in values:
-            kinds[Slot(slot.kind, name=slot.name, algorithm=slot.algorithm)][key] = index
-    stored, found = jax.tree.leaves(state), {}
-    for indices in kinds.values():
-        slow = {key: widen(arrays.fetch(stored[index])) for key, index in indices.items()}
+            kinds[Slot(slot.kind, name=slot.name, algorithm=slot.algorithm)][key] = slot
+    stored, found = blueprint.of(plan).by_slot(state), {}
+    for slots in kinds.values():
+        slow = {key: widen(arrays.fetch(stored[slot])) for key, slot in slots.items()}
         hooked, before = hook(runs.put(plan, seen, slow)), runs.take(plan, seen, slow)
-        for key, index in indices.items():
+        for key, slot in slots.items():
             new = jnp.where(jnp.isfinite(hooked[key]), hooked[key], values[key])  # such as zeros, normalised
-            found[index] = jnp.where(values[key] == before[key], slow[key], new)
+            found[slot] = jnp.where(values[key] == before[key], slow[key], new)
     return found
 
 
@@ -86,9 +86,9 @@ def apply(plan: Plan, writes: Writes, leaves: Flat, state: State) -> tuple[Flat,
             new = jnp.where(writes.unchanged[key], arrays.fetch(old), new)
         return arrays.store(new, old)
 
+    def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
+        key = entry.copy_of
+        return write(key, writes.copies.get(entry.slot, writes.values[key]), old) if key in writes.values else old
+
     written = {key: write(key, writes.values[key], old) for key, old in runs.take(plan, leaves, writes.values).items()}
-    stored = jax.tree.leaves(state)
-    for index, key in blueprint.copies_of_weights(plan).items():
-        if key in writes.values:
-            stored[index] = write(key, writes.copies.get(index, writes.values[key]), stored[index])
-    return runs.put(plan, leaves, written), blueprint.of(plan).assemble(stored)
+    return runs.put(plan, leaves, written), blueprint.of(plan).map(write_copy, state)

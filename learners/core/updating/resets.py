@@ -54,7 +54,7 @@ def with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> P
 
 def regrouped(old: Plan, new: Plan, state: State) -> State:
     """The same state for a plan from `with_cohorts`. Counts are repeated, and runs of layers cut."""
-    values = dict(zip((entry.slot for entry in blueprint.of(old).entries), jax.tree.leaves(state), strict=True))
+    values = blueprint.of(old).by_slot(state)
     cohorts = {slot._replace(name="", cohort=0): slot.cohort for slot in values if slot.leaf}
     holders = {layer.key: leaf for leaf in old.leaves for layer in leaf.layers or [leaf]}
 
@@ -138,18 +138,16 @@ def take_average(plan: Plan, name: str, selector: Selector, leaves: Flat, state:
     plan = arrays.seen_from(plan, mesh)
 
     def copy(leaves: Flat, state: State) -> tuple[Flat, State]:
-        state = copies.following(plan, leaves, state, dict.fromkeys(plan.owned, True))
-        average, stored = averages.copies(state.averages[name]), jax.tree.leaves(state)
+        state = copies.following(plan, leaves, state)
+        average = averages.copies(state.averages[name])
 
         def write(key: Key, old: jax.Array) -> jax.Array:
             return _select(plan.by_key[key], selector, average[key], old)
 
         new = {key: write(key, old) for key, old in runs.take(plan, leaves, keys).items()}
         new = arrays.like_variables(plan, runs.put(plan, runs.holding(plan, leaves, keys), new))
-        for index, key in blueprint.copies_of_weights(plan).items():
-            if key in keys:
-                stored[index] = write(key, stored[index])
-        return new, blueprint.constrain_state(plan, blueprint.of(plan).assemble(stored))
+        state = blueprint.of(plan).map(lambda e, old: write(e.copy_of, old) if e.copy_of in keys else old, state)
+        return new, blueprint.constrain_state(plan, state)
 
     def out_specs() -> PyTree:
         return arrays.type_specs((runs.holding(plan, leaves, keys), state))
