@@ -11,6 +11,7 @@ import contextlib
 import fcntl
 import functools
 import http.server
+import io
 import json
 import logging
 import os
@@ -66,6 +67,8 @@ class Handler(server.RequestHandler):
         if status:
             self.body()
             return self.answer(status, {"error": {"code": status, "message": "An injected fault."}})
+        if "uploadType=multipart" in self.path:
+            self.keep_the_last_byte()
         with self.server.lock:  # its storage is not made for threads
             return server.Router(self).handle(self.command)
 
@@ -78,6 +81,14 @@ class Handler(server.RequestHandler):
                     fault["times"] -= 1
                     return fault
         return {}
+
+    def keep_the_last_byte(self):
+        """gcsfs puts a bare LF before its last boundary. The emulator would take a file's final CR for part of that."""
+        data, boundary = self.body(), f"--{self.headers.get_boundary()}".encode()
+        if data.startswith(boundary + b"\n"):
+            data = (b"\r\n" + boundary).join(data.rsplit(b"\n" + boundary, 1))
+        self.headers.replace_header("Content-Length", str(len(data)))
+        self.rfile = io.BytesIO(data)
 
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
