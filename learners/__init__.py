@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
-    from learners.core.parts.averages import delayed_update as delayed_update
-    from learners.core.parts.averages import periodic_incremental_update as periodic_incremental_update
-    from learners.core.reasons import SkipReason as SkipReason
-    from learners.core.updating.inputs import Loss as Loss
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
+    from learners.gradients.loss import Loss as Loss
+    from learners.jobs.fit import FitReport as FitReport
+    from learners.jobs.fit import fit as fit
     from learners.jobs.task import Task as Task
     from learners.learner import CompositeLearner as CompositeLearner
+    from learners.parts.averages import delayed_update as delayed_update
+    from learners.parts.averages import periodic_incremental_update as periodic_incremental_update
     from learners.reports.explanation import Explanation as Explanation
-    from learners.tpu.fit import fit as fit
-    from learners.tpu.report import FitReport as FitReport
+    from learners.state import SkipReason as SkipReason
     from learners.variables.state import LearnerState as LearnerState
     from learners.weights.exporting import export_variables as export_variables
     from learners.weights.loading import load_variables as load_variables
@@ -38,21 +38,21 @@ _MODULES = {
     "Config": "config.schema",
     "ConfigError": "errors",
     "Explanation": "reports.explanation",
-    "FitReport": "tpu.report",
+    "FitReport": "jobs.fit",
     "LearnerState": "variables.state",
-    "Loss": "core.updating.inputs",
+    "Loss": "gradients.loss",
     "MigrationReport": "checkpoint.report",
     "Optimizer": "adapters.nnx",
     "Restored": "checkpoint.checkpointer",
-    "SkipReason": "core.reasons",
+    "SkipReason": "state",
     "Task": "jobs.task",
     "TrainState": "adapters.linen",
-    "delayed_update": "core.parts.averages",
+    "delayed_update": "parts.averages",
     "export_variables": "weights.exporting",
-    "fit": "tpu.fit",
+    "fit": "jobs.fit",
     "load_config": "config.load",
     "load_variables": "weights.loading",
-    "periodic_incremental_update": "core.parts.averages",
+    "periodic_incremental_update": "parts.averages",
     "reestimate_batch_stats": "adapters.statistics",
     "register": "config.registry",
 }

@@ -1,7 +1,10 @@
-"""The library's two exceptions, and the phrases that their messages share."""
+"""The library's exceptions, and the phrases that their messages share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 
 class ConfigError(ValueError):
@@ -62,3 +65,47 @@ class MissingExtra(ImportError):
 
 def missing_extra(feature: str, extra: str) -> MissingExtra:
     return MissingExtra(f"{feature} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'")
+
+
+class Damaged(CheckpointError):
+    """A step's files are not what was written."""
+
+
+class Unreachable(CheckpointError):
+    """The files gave no answer, which says nothing about them."""
+
+
+@contextlib.contextmanager
+def failing_as(what: str, kind: type[CheckpointError] = CheckpointError) -> Iterator[None]:
+    """Puts what was being done before the message of an OSError."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error}") from error
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def refusing(keywords: set[str], fix: str) -> Callable[[F], F]:
+    """Python's own message for such a keyword would not say what to write instead."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if keywords & kwargs.keys():
+                raise TypeError(f"Unexpected keyword '{min(keywords & kwargs.keys())}'. {fix}")
+            return function(*args, **kwargs)
+
+        return cast(F, checked)
+
+    return decorate
+
+
+def check_learner(learner: object) -> None:
+    """An optax transformation, or a bare config, would fail further down."""
+    if not hasattr(learner, "step"):
+        raise TypeError(
+            f"`learner` must be a CompositeLearner, not a {type(learner).__name__}. "
+            "Name the optimizer in a config, and pass learners.CompositeLearner(config)."
+        )

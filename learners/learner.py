@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.typing import ArrayLike
@@ -14,17 +16,16 @@ from jax.typing import ArrayLike
 from learners.adapters import optax as optax_adapter
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
-from learners.core.parts import observers
-from learners.core.placing import runs
-from learners.core.plan import RNGS, Flat, Plan, PyTree
-from learners.core.updating import composite, evaluation, keywords, microbatches, replicas
-from learners.core.updating.gradients import Backward
-from learners.core.updating.inputs import Loss, UpdateInputs, as_loss
-from learners.core.updating.metrics import Metrics
-from learners.core.updating.replicas import AxisName
 from learners.errors import ConfigError, listing, suggest
+from learners.gradients import backward, replicas, staged
+from learners.gradients.loss import Loss, as_loss
+from learners.gradients.replicas import AxisName
+from learners.gradients.stage import Call, Gradients
+from learners.plan import RNGS, Flat, PyTree
 from learners.reports.explain import explain
 from learners.reports.explanation import Explanation
+from learners.update import composite, copies, keywords, sublearner
+from learners.update.metrics import Metrics
 from learners.variables import hooks, replication, resetting
 from learners.variables.binding import bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
@@ -122,19 +123,10 @@ class CompositeLearner:
             The new variables, the new state, and a dict of metrics.
         """
         view, state = self._open(variables, state)
-        plan, names = state.plan, _included(state.plan, only)
-        for part in observers(plan, names):
-            raise ConfigError(
-                f"{self._config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
-                "Call `step` or `train_step`."
-            )
-        if self._config.loss_scale is not None:
-            raise ConfigError(
-                f"{self._config.source}: loss_scale: `update` takes finished gradients, so nothing would be scaled. "
-                "Call `step` or `train_step`, or take the key out."
-            )
-        given = _given(view, state, grads, state_updates, names, axis_name, inputs, extra)
-        return _apply(view, state, given, names, extra, after_update)
+        call = _call(state, only, axis_name, inputs)
+        found = _from_gradients(call, view, grads, state_updates, axis_name, extra)
+        outcome, metrics = _apply(call, view, found, extra, after_update)
+        return view.rebuild(outcome.leaves), with_arrays(state, outcome.state), metrics
 
     def step(
         self,
@@ -164,28 +156,30 @@ class CompositeLearner:
             The new variables, the new state, and a dict of metrics that includes `loss`.
         """
         view, state = self._open(variables, state)
-        plan, names = state.plan, _included(state.plan, only)
+        replicas.require_name(axis_name)
+        call, weights = _call(state, only, axis_name, inputs), {name: as_array(x) for name, x in view.leaves.items()}
 
-        def flat_loss(leaves: Flat, batch: PyTree, key: jax.Array | None) -> Loss:
+        def objective(leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[jax.Array, Loss]:
             with _noting_a_missing_key(key is None and not isinstance(variables, nnx.State)):
                 loss = as_loss(loss_fn(view.rebuild(leaves), batch, key))
-            writes = read_state_updates(plan, leaves, loss.state_updates)
-            return dataclasses.replace(loss, state_updates=writes)
+            writes = read_state_updates(call.plan, leaves, loss.state_updates)
+            return jnp.asarray(loss.value), dataclasses.replace(loss, state_updates=writes)
 
-        leaves = {name: as_array(value) for name, value in view.leaves.items()}
-        replicas.require_name(axis_name)
-        axes = replicas.read(axis_name)
-        backward = Backward(plan, flat_loss, arrays_of(state), names, axes, keywords.read_inputs(plan, inputs, axes))
-        found, measured = microbatches.compute_inputs(backward, leaves, batch, key)
-        replicas.refuse_shards(plan, leaves, state.step, found.grads, axis_name)
+        compute = staged(call, functools.partial(backward.backward, call))
+        own_key = None if key is None else jax.random.fold_in(key, call.state.step)
+        found = compute(objective, weights, batch, own_key, sublearner.stage_state(call))
+        replicas.refuse_shards(call.plan, weights, state.step, found.grads, axis_name)
+
+        measured, aux, _ = found.reported
         extra = {"value": measured["loss"], **extra}
-        if key is not None and keywords.is_read(plan, "key", extra | {"key": key}):
-            extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), backward.state.step)
-        variables, state, metrics = _apply(view, state, found, names, extra, after_update)
+        if key is not None and keywords.is_read(call.plan, "key", extra | {"key": key}):
+            extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), call.state.step)
+        outcome, metrics = _apply(call, view, found, extra, after_update)
         taken = measured.keys() & metrics.keys()
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
-        return variables, state, metrics | measured | ({"aux": found.aux} if found.aux else {})
+        metrics |= measured | ({"aux": aux} if aux else {})
+        return view.rebuild(outcome.leaves), with_arrays(state, outcome.state), metrics
 
     def eval_variables(self, variables: PyTree, state: LearnerState, *, average: str | None = None) -> PyTree:
         """The variables to evaluate: a named average, or else those that lookahead, schedule-free or SAM keep.
@@ -197,7 +191,7 @@ class CompositeLearner:
             raise ConfigError(
                 f"{self._config.source}: there is no average '{average}'. {suggest(average, state.averages)}"
             )
-        return view.rebuild(evaluation.weights(state.plan, average, state.plan.moving(view.leaves), arrays_of(state)))
+        return view.rebuild(copies.to_evaluate(state.plan, average, state.plan.moving(view.leaves), arrays_of(state)))
 
     @overload
     def reset(
@@ -258,9 +252,9 @@ class CompositeLearner:
             if params is None:
                 raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
             view, opened = self._open({"params": params}, state)
-            names = _included(opened.plan, only)
-            given = _given(view, opened, grads, None, names, axis_name, inputs, extra)
-            outcome, _ = _run(view, opened, given, names, extra, None, as_optax=True)
+            call = _call(opened, only, axis_name, inputs)
+            found = _from_gradients(call, view, grads, None, axis_name, extra)
+            outcome, _ = _apply(call, view, found, extra, None, as_optax=True)
             changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
             return changes, with_arrays(opened, outcome.state)
 
@@ -291,71 +285,45 @@ def _noting_a_missing_key(is_missing: bool) -> Iterator[None]:
         raise
 
 
-def _included(plan: Plan, only: Names | None) -> tuple[str, ...]:
-    if only is None:
-        return tuple(plan.owned)
-    names = [only] if isinstance(only, str) else list(only)
+def _call(state: LearnerState, only: Names | None, axis_name: AxisName, inputs: Inputs) -> Call:
+    plan, axes = state.plan, replicas.read(axis_name)
+    names = list(plan.owned) if only is None else [only] if isinstance(only, str) else list(only)
     for name in names:
         if name not in plan.config.learners:
             raise ConfigError(f"There is no learner '{name}'. {suggest(name, plan.config.learners)}")
-    return tuple(name for name in plan.owned if name in names)
+    included = tuple(name for name in plan.owned if name in names)
+    return Call(plan, arrays_of(state), included, axes, keywords.read_inputs(plan, inputs, axes))
 
 
-def _given(
-    view: Variables,
-    state: LearnerState,
-    grads: PyTree,
-    state_updates: PyTree,
-    only: tuple[str, ...],
-    axis_name: AxisName,
-    inputs: Inputs,
-    extra: dict[str, Any],
-) -> UpdateInputs:
-    """What the caller has computed, averaged over the replicas. The loss in `extra` is replaced by its mean."""
-    plan, axes = state.plan, replicas.read(axis_name)
-    flat = read_grads(plan, grads, only)
-    replicas.refuse_shards(plan, view.leaves, state.step, flat, axis_name)
-    replicas.refuse_summed_gradients(flat, axes)
+def _from_gradients(
+    call: Call, view: Variables, grads: PyTree, state_updates: PyTree, axis_name: AxisName, extra: dict[str, Any]
+) -> Gradients:
+    """Passes what the caller has computed through the stages. The loss in `extra` is replaced by the replicas' mean."""
+    grads, written = read_grads(call.plan, grads, call.only), read_state_updates(call.plan, view.leaves, state_updates)
+    replicas.refuse_shards(call.plan, view.leaves, call.state.step, grads, axis_name)
+    replicas.refuse_summed_gradients(grads, call.axes)
+    replicas.refuse_own_state_updates(call.plan, written, axis_name)
     if "value" in extra:
-        extra["value"] = replicas.mean(extra["value"], axes)
-    written = replicas.agree(plan, read_state_updates(plan, view.leaves, state_updates), view.leaves, axes)
-    replicas.refuse_own_state_updates(plan, written, axis_name)
-    if axes:  # frozen layers need no exchange
-        flat = replicas.mean(runs.take(plan, flat, (leaf.key for name in only for leaf in plan.owned[name])), axes)
-    return UpdateInputs(flat, written, {}, keywords.read_inputs(plan, inputs, axes), aux={})
+        extra["value"] = replicas.mean(extra["value"], call.axes)
+    compute = staged(call, backward.given(call, grads, written))
+    return compute(None, view.leaves, None, None, sublearner.stage_state(call))
 
 
 def _apply(
+    call: Call,
     view: Variables,
-    state: LearnerState,
-    inputs: UpdateInputs,
-    only: tuple[str, ...],
+    found: Gradients,
     extra: dict[str, Any],
     after_update: AfterUpdate | None,
-) -> tuple[PyTree, LearnerState, Metrics]:
-    rngs = {key: value for key, value in inputs.state_updates.items() if key[0] == RNGS}
-    others = {key: value for key, value in inputs.state_updates.items() if key[0] != RNGS}
-    outcome, metrics = _run(
-        view, state, inputs._replace(state_updates=others), only, extra, after_update, as_optax=False
-    )
-    return view.rebuild(outcome.leaves | rngs), with_arrays(state, outcome.state), metrics
-
-
-def _run(
-    view: Variables,
-    state: LearnerState,
-    inputs: UpdateInputs,
-    only: tuple[str, ...],
-    extra: dict[str, Any],
-    after_update: AfterUpdate | None,
-    as_optax: bool,
+    as_optax: bool = False,
 ) -> tuple[composite.Outcome, Metrics]:
-    plan = state.plan
-    keywords.check(plan, only, extra, may_be_chained=as_optax)
+    keywords.check(call.plan, call.only, extra, may_be_chained=as_optax)
     static, traced = keywords.split(extra)
-    if after_update is None:
-        call, variables = composite.Call(only, static, as_optax), plan.moving(view.leaves)
-    else:
-        hook = hooks.flatten(after_update, view)
-        call, variables = composite.Call(only, static, as_optax, hook), view.leaves
-    return composite.update(plan, call, variables, arrays_of(state), inputs, traced)
+    hook = None if after_update is None else hooks.flatten(after_update, view)
+    request = composite.Request(call.only, static, as_optax, hook)
+    # RNG state lies outside the plan, and advances whatever the verdict.
+    rngs = {key: value for key, value in found.state_updates.items() if key[0] == RNGS}
+    found = found._replace(state_updates={key: x for key, x in found.state_updates.items() if key not in rngs})
+    variables = view.leaves if hook else call.plan.moving(view.leaves)
+    outcome, metrics = composite.update(call, request, variables, found, traced)
+    return outcome._replace(leaves=outcome.leaves | rngs), metrics

@@ -26,7 +26,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.cli.tasks import text
-from learners.tpu import compiler as tpu
+from learners.jobs import compiler as tpu
 from scripts.checkpoints import one_call, side, trained, update
 from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text, tpu_smallest_slice
 from scripts.loading import loading

@@ -10,13 +10,14 @@ from tests.helpers import assert_close, assert_identical
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
-    errors optimizers config core core.placing core.storing core.parts core.planning core.updating variables reports
-    adapters.optax learner adapters jobs checkpoint weights tpu __init__ cli __main__
+    errors optimizers config plan state arrays parts gradients planning update variables reports
+    adapters.optax learner adapters checkpoint weights jobs __init__ cli __main__
 """.split()  # noqa: SIM905
+CORE = ("optimizers", *LAYERS[LAYERS.index("plan") : LAYERS.index("variables")])
 
 
 def layer_of(module):
-    """The position in LAYERS of a module such as `core.plan`. One that is not listed is an error."""
+    """The position in LAYERS of a module such as `parts.clip`. One that is not listed is an error."""
     fits = [layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")]
     assert fits, f"Add {module} to LAYERS."
     return LAYERS.index(max(fits, key=len))
@@ -41,7 +42,7 @@ def test_imports_run_one_way():
             if top == "learners":
                 exported = rest in ("", *learners.__all__)
                 assert layer_of("__init__" if exported else rest) <= layer, f"{module} imports {name}"
-            if module.startswith(("core.", "optimizers.")):
+            if module.startswith(CORE):
                 assert top not in ("flax", "orbax", "yaml", "rich"), f"{module} imports {name}"
 
 

@@ -11,15 +11,15 @@ from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from learners.adapters import habits
+from learners import errors
 from learners.adapters.packed import PackedMetrics
-from learners.core import paths
-from learners.core.numerics import finite_where_changed
-from learners.core.plan import FP8, PARAMS, PyTree
-from learners.core.updating import replicas
-from learners.core.updating.replicas import AxisName
+from learners.arrays import trees
+from learners.arrays.numerics import finite_where_changed
 from learners.errors import ConfigError
+from learners.gradients import replicas
+from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, LossFunction, Names
+from learners.plan import FP8, PARAMS, PyTree
 from learners.variables import replication
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState, is_newly_placed
@@ -68,7 +68,7 @@ class TrainState(train_state.TrainState):
             replication.check_arrays(self.opt_state.plan, self.opt_state, Variables(self.variables).leaves)
 
     @classmethod
-    @habits.refusing({"params", "tx"}, _CREATE)
+    @errors.refusing({"params", "tx"}, _CREATE)
     def create(  # type: ignore[override]
         cls,
         *,
@@ -86,7 +86,7 @@ class TrainState(train_state.TrainState):
             shardings: is passed on to `learner.init`.
             **fields: those that a subclass adds.
         """
-        habits.check_learner(learner)
+        errors.check_learner(learner)
         state = learner.init(variables, shardings=shardings)
         made = cls(
             step=jnp.copy(state.step),  # one buffer cannot be donated twice
@@ -237,7 +237,7 @@ def _mirrors(ts: TrainState) -> list[str]:
 
 
 def _leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:
-    return [paths.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    return [trees.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _copied_into(container: PyTree, source: PyTree) -> PyTree:

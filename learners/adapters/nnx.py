@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.core import spmd
 
-from learners.adapters import habits, tracing
-from learners.core.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection, label
-from learners.core.updating import keywords
-from learners.core.updating.inputs import Loss, as_loss
-from learners.core.updating.metrics import Metrics
-from learners.core.updating.replicas import AxisName
+from learners import errors
+from learners.adapters import tracing
 from learners.errors import ConfigError, listing
+from learners.gradients.loss import Loss, as_loss
+from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, LossFunction, Names
+from learners.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection, label
+from learners.update import keywords
+from learners.update.metrics import Metrics
 from learners.variables import equinox
 from learners.variables.containers import Variables
 from learners.variables.modules import Ties, find_ties, joined, with_facts
@@ -152,9 +153,9 @@ class Optimizer(nnx.Pytree):
         (1.0, [[0.75]])
     """
 
-    @habits.refusing({"wrt"}, "The config's rules say what trains: freeze the rest with `update: none`.")
+    @errors.refusing({"wrt"}, "The config's rules say what trains: freeze the rest with `update: none`.")
     def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
-        habits.check_learner(learner)
+        errors.check_learner(learner)
         if equinox.is_module(model):
             raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {equinox.FIX}")
         self.learner = nnx.static(learner)

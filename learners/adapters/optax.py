@@ -11,15 +11,15 @@ import optax
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+from learners.arrays import codec
+from learners.arrays.codec import Scaled, without_scales
 from learners.config.schema import Config
-from learners.core.parts import PARTS
-from learners.core.parts.optimizer import Optimizer
-from learners.core.placing import runs
-from learners.core.plan import PARAMS, Flat, Key, Plan, PyTree
-from learners.core.planning import blueprint
-from learners.core.storing import recoding
-from learners.core.storing.quantization import without_scales
 from learners.errors import ConfigError, bullets, listing
+from learners.gradients import stages_of
+from learners.parts import PARTS
+from learners.parts.optimizer import Optimizer
+from learners.plan import PARAMS, Flat, Key, Plan, PyTree
+from learners.planning import blueprint
 from learners.variables import annotations
 from learners.variables.binding import Binding
 from learners.variables.containers import Value, Variables
@@ -32,10 +32,7 @@ def refuse_what_deltas_cannot_express(config: Config) -> None:
         for index, rule in enumerate(config.rules)
         if rule.update == "state"
     ]
-    if config.microbatches > 1:
-        reasons.append("microbatches: optax never sees the batch")
-    if config.loss_scale is not None:
-        reasons.append("loss_scale: optax never sees the loss")
+    reasons += [stage.not_in_optax for stage in stages_of(config) if stage.not_in_optax]
     for name, learner in config.learners.items():
         reasons += [f"learners.{name}.{x.not_in_optax}" for x in PARTS if x.not_in_optax and x.wanted(config, learner)]
     if reasons:
@@ -98,7 +95,7 @@ def _by_leaf(plan: Plan, key: Key | None, array: Value) -> Mapping[Any, Value]:
         return {key: array}
     keys = [leaf.key for leaf in plan.within[key]]
     has_layers = np.shape(array) == plan.variables[key].shape
-    return runs.take(plan, {key: array}, keys) if has_layers else dict.fromkeys(keys, array)
+    return codec.take(plan, {key: array}, keys) if has_layers else dict.fromkeys(keys, array)
 
 
 def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> LearnerState:
@@ -138,10 +135,10 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
     for index, value in list(values.items()):
         entry, like = entries[index], abstract[index]
         # A copy, so that donating our state leaves theirs alive.
-        values[index] = jax.device_put(jnp.array(value, jnp.float32 if entry.quantized else like.dtype), like.sharding)
-        if entry.quantized and entry.slot.leaf:
+        values[index] = jax.device_put(jnp.array(value, jnp.float32 if entry.has_scale else like.dtype), like.sharding)
+        if entry.has_scale and entry.slot.leaf:
             axis, shardings = plan.by_key[entry.slot.leaf].layer_axis, (like.sharding, abstract[index + 1].sharding)
-            values[index], values[index + 1] = recoding.encoded(values[index], entry.dtype, axis, shardings)
+            values[index], values[index + 1] = codec.recode(values[index], axis, entry.dtype, Scaled(*shardings))
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
     values |= zip(wanted, binding.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))

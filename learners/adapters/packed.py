@@ -10,8 +10,8 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
-from learners.core.updating import metrics as core_metrics
 from learners.errors import ConfigError
+from learners.update import metrics as core_metrics
 from learners.variables.state import LearnerState
 
 _OWN_METRICS = 64

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from learners.adapters.nnx import ModelView, Optimizer
-from learners.core.numerics import norm, widen
-from learners.core.placing import runs
-from learners.core.plan import PARAMS, RNGS, Flat, Key, PyTree, label
-from learners.core.planning import routing
+from learners.arrays import codec
+from learners.arrays.numerics import norm, widen
 from learners.errors import ConfigError, listing
 from learners.learner import CompositeLearner
+from learners.plan import PARAMS, RNGS, Flat, Key, PyTree, label
+from learners.planning import routing
 from learners.variables.containers import Variables
 
 STATISTICS = "batch_stats"
@@ -124,7 +124,7 @@ def _reestimate(
     means = {key: mean.astype(leaves[key].dtype) for key, mean in means.items()}
     if plan is not None:
         frozen = [leaf.key for key in means for leaf in plan.within[key] if leaf.frozen]
-        means = runs.put(plan, means, runs.take(plan, leaves, frozen))
+        means = codec.put(plan, means, codec.take(plan, leaves, frozen))
     return view.rebuild(means)
 
 

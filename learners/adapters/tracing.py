@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jax.extend import core
 
-from learners.core.plan import Flat, Key
+from learners.plan import Flat, Key
 
 _MOVES = {
     *("transpose", "reshape", "squeeze", "broadcast_in_dim", "copy", "device_put", "stop_gradient", "name"),

@@ -17,20 +17,19 @@ from learners.adapters.nnx import ModelView, Optimizer
 from learners.checkpoint import arguments, snapshot
 from learners.checkpoint import extra as extras
 from learners.checkpoint.checksums import checksums
-from learners.checkpoint.faults import Damaged
 from learners.checkpoint.manifest import Manifest
 from learners.checkpoint.matching import FIELDS
 from learners.checkpoint.migration import Migration, migrate_once
 from learners.checkpoint.report import MigrationReport
-from learners.checkpoint.storage import hosts, retention, sharing
+from learners.checkpoint.storage import hosts, retention, writer
 from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Found, Store
 from learners.checkpoint.storage.writer import Writer
 from learners.checkpoint.stored import Renames
 from learners.checkpoint.target import target_for
-from learners.core.plan import Flat, PyTree
-from learners.errors import CheckpointError, listing
+from learners.errors import CheckpointError, Damaged, listing
 from learners.learner import CompositeLearner
+from learners.plan import Flat, PyTree
 from learners.variables import unseeded
 from learners.variables.state import LearnerState
 
@@ -381,7 +380,7 @@ class Checkpointer:
         self._going_back = _GoingBack(found.step, [x for x in found.damaged if x not in moved]) if is_older else None
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
-                sharing.mark_sound(self._store.files, migration.records)
+                writer.mark_sound(self._store.files, migration.records)
 
 
 def _holds(stored: Manifest, manifest: Manifest, run: snapshot.Snapshot) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from learners.core.placing.arrays import fetch, mesh_of, on_mesh
+from learners.arrays.placing import fetch, mesh_of, on_mesh
 
 Array = jax.Array | np.ndarray
 A = TypeVar("A", jax.Array, np.ndarray)

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from learners.checkpoint.checksums import Array
 from learners.checkpoint.manifest import EXTRA, Manifest
 from learners.checkpoint.storage.store import Request
-from learners.core.slots import Slot
 from learners.errors import CheckpointError
+from learners.state import Slot
 
 Keys = list[str | int]
 

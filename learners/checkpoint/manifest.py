@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.checkpoint.faults import Damaged
-from learners.core.plan import Shape
-from learners.core.slots import Slot
-from learners.errors import CheckpointError
+from learners.errors import CheckpointError, Damaged
+from learners.plan import Shape
+from learners.state import Slot
 
 FORMAT_VERSION = 3
 EXTRA = "extra"

@@ -3,21 +3,23 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from learners.checkpoint import cohorts
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.report import MigrationReport
 from learners.checkpoint.stored import Stored, conflict
-from learners.core.parts import describe, parts_of
-from learners.core.parts.optimizer import Optimizer, algorithms
-from learners.core.plan import RNGS, Cohorts, Key, Plan, Shape, label
-from learners.core.planning import blueprint
-from learners.core.planning.blueprint import Entry
-from learners.core.slots import CLOCK, COUNTER, VARIABLE, Slot
 from learners.errors import CheckpointError, bullets, listing
-from learners.reports import folding
+from learners.gradients import state_owners
+from learners.optimizers import storage
+from learners.parts import describe
+from learners.parts.optimizer import Optimizer, algorithms
+from learners.plan import RNGS, Cohorts, Key, Plan, Shape, label
+from learners.planning import blueprint
+from learners.planning.blueprint import Entry
+from learners.reports import render
+from learners.state import CLOCK, COUNTER, VARIABLE, Slot
 
 FIELDS = "train_state"
 """The collection under which the further fields of a TrainState subclass are stored."""
@@ -48,7 +50,7 @@ class Matching:
         groups: dict[tuple[str, str], list[Entry]] = defaultdict(list)
         for entry in _without_scales(plan):
             # Codes stand for floating-point values, and can come from any.
-            values = entry._replace(dtype=np.dtype("float32")) if entry.quantized else entry
+            values = entry._replace(dtype=np.dtype("float32")) if entry.has_scale else entry
             groups[entry.slot.kind, entry.slot.owner].append(values)
             if entry.slot.learner is None:
                 self._match_run_state(entry.slot)
@@ -56,7 +58,7 @@ class Matching:
         for name in plan.owned:
             self._match_clocks(name)
             split += self._match_chain(name, groups[Optimizer.name, name])
-            for part in parts_of(plan, name):
+            for part in state_owners(plan, name):
                 if not isinstance(part, Optimizer):
                     self._match_part(name, groups[part.name, name])
         self.plan = dataclasses.replace(plan, cohorts=tuple(split))
@@ -115,8 +117,8 @@ class Matching:
         chain = self.plan.config.learners[name].optimizer
         for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
             own = [entry for entry in entries if entry.slot.algorithm == algorithm]
-            found = cohorts.find(self._stored, own, self._ancestors[name])
-            donors = cohorts.donors(found)
+            found = find(self._stored, own, self._ancestors[name])
+            donors = {record.slot.owner for cohort in found for record in cohort.sources.values()}
             regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
             if regrouped and blueprint.couples_leaves(stage, own):
                 raise CheckpointError(
@@ -170,8 +172,8 @@ class Matching:
         Nor is it one where `stacks` shows that a quantized matrix was a stack of vectors.
         """
         options = self.plan.config.learners.get(record.slot.learner or "")
-        stored_as = "int8" if record.scale else record.dtype
-        return record.dtype == str(dtype) or stored_as == (options.state_dtype if options else None)
+        asked = options.state_dtype if options else None
+        return record.dtype in (str(dtype), asked) or (record.scale is not None and storage.has_codes(asked))
 
     def _change_of_form(self, slot: Slot, record: Record) -> str | None:
         leaf = self.plan.by_key.get(slot.leaf) if slot.leaf and slot.is_variable else None
@@ -214,10 +216,10 @@ class _ReportLines:
         self._alike: dict[object, list[str]] = defaultdict(list)
 
     def add(self, line: str, is_layer: bool) -> None:
-        self._alike[folding.shape_of(line) if is_layer else len(self._alike)].append(line)
+        self._alike[render.shape_of(line) if is_layer else len(self._alike)].append(line)
 
     def folded(self) -> list[str]:
-        return list(map(folding.folded, self._alike.values()))
+        return list(map(render.folded, self._alike.values()))
 
 
 def _without_scales(plan: Plan) -> Iterator[Entry]:
@@ -240,3 +242,55 @@ def _origin(record: Record, slot: Slot, dtype: np.dtype) -> str:
     elif record.dtype != str(dtype):
         changes.append(f"cast from {record.dtype} to {dtype}")
     return ", ".join(changes)
+
+
+class Cohort(NamedTuple):
+    leaves: list[Key]
+    sources: dict[Slot, Record]
+    """Empty for leaves that start afresh."""
+
+
+def find(stored: Stored, entries: Sequence[Entry], ancestor: str | None) -> list[Cohort]:
+    """`entries` are those of a stage with one cohort, and `ancestor` is the stored learner that its own continues."""
+    shared = [entry for entry in entries if entry.slot.leaf is None]
+    by_leaf: dict[Key, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if entry.slot.leaf:
+            by_leaf[entry.slot.leaf].append(entry)
+    if not by_leaf:
+        return [Cohort([], _shared_sources(stored, shared, ancestor, cohort=0) or {})]
+
+    by_counts: dict[tuple[int, ...], Cohort] = {}
+    newcomers = Cohort([], {})
+    for key, own in by_leaf.items():
+        sources = {entry.slot: record for entry in own for record in _if_it_fits(stored.of_leaf(entry.slot), entry)}
+        counts: dict[Slot, Record] | None = {}
+        if shared and len(sources) < len(own):
+            counts = None
+        elif shared:
+            donor = sources[own[0].slot].slot
+            counts = _shared_sources(stored, shared, donor.owner, donor.cohort)
+        if counts is None:
+            newcomers.leaves.append(key)
+            continue
+        cohort = by_counts.setdefault(tuple(record.checksum for record in counts.values()), Cohort([], {}))
+        cohort.leaves.append(key)
+        cohort.sources.update(sources)
+        cohort.sources.update(counts)
+    return [*by_counts.values(), newcomers] if newcomers.leaves else list(by_counts.values())
+
+
+def _if_it_fits(record: Record | None, entry: Entry) -> list[Record]:
+    return [record] if record and not conflict(record, entry.shape, entry.dtype) else []
+
+
+def _shared_sources(
+    stored: Stored, shared: Sequence[Entry], learner: str | None, cohort: int
+) -> dict[Slot, Record] | None:
+    """All of them, or None."""
+    found = {
+        entry.slot: record
+        for entry in shared
+        for record in _if_it_fits(stored.of_learner(learner, entry.slot._replace(cohort=cohort)), entry)
+    }
+    return found if len(found) == len(shared) else None

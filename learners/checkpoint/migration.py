@@ -10,11 +10,11 @@ from learners.checkpoint.matching import Matching, variable_slot
 from learners.checkpoint.splicing import Splice
 from learners.checkpoint.stored import Renames, Stored, matches_any
 from learners.checkpoint.unstacking import Span
-from learners.core.plan import Key, Plan
-from learners.core.planning import blueprint, stacks
-from learners.core.planning.blueprint import Entry
-from learners.core.slots import Slot
 from learners.errors import CheckpointError
+from learners.plan import Key, Plan
+from learners.planning import blueprint, stacks
+from learners.planning.blueprint import Entry
+from learners.state import Slot
 from learners.variables.containers import Value, type_of
 
 
@@ -58,11 +58,11 @@ class Migration:
 
     def _with_scale(self, entry: Entry, source: Record | Splice | None) -> dict[Slot, Record | Splice | None]:
         """Codes are read as they are if their rows stay the same. Otherwise a splice converts them by their values."""
-        if not isinstance(source, Record) or not (entry.quantized or source.scale):
+        if not isinstance(source, Record) or not (entry.has_scale or source.scale):
             return {entry.slot: source}
         assert entry.slot.leaf is not None
         same_rows = source.layer_axis == self.plan.by_key[entry.slot.leaf].layer_axis
-        if entry.quantized and source.dtype == str(entry.dtype) and same_rows:
+        if entry.has_scale and source.dtype == str(entry.dtype) and same_rows:
             return {entry.slot: source, entry.slot.scale: source.scale}
         return {entry.slot: Splice((Span(source),), None, len(source.shape))}
 

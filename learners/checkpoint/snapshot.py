@@ -14,11 +14,11 @@ from learners.adapters.nnx import Optimizer
 from learners.checkpoint.checksums import Array
 from learners.checkpoint.manifest import Layers, Record
 from learners.checkpoint.matching import FIELDS, variable_slot
-from learners.core.plan import Flat, Key, Plan, PyTree, Shape
-from learners.core.planning import blueprint, origins
-from learners.core.slots import Slot
-from learners.core.updating import copies
 from learners.errors import CheckpointError
+from learners.plan import Flat, Key, Plan, PyTree, Shape
+from learners.planning import blueprint
+from learners.state import Slot
+from learners.update import copies
 from learners.variables import replication
 from learners.variables.containers import Variables, as_array, type_of
 from learners.variables.state import LearnerState, arrays_of, with_arrays
@@ -71,7 +71,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     one_member = Variables(view.rebuild(members)) if members else view
     one_member.check(plan)
     replication.check_arrays(plan, state, view.leaves)
-    if not batch and any(origins.depends_on_weights(plan)) and state.applied == 0:
+    if not batch and any(copies.start_from_weights(plan)) and state.applied == 0:
         state = with_arrays(state, copies.caught_up(plan, plan.moving(view.leaves), arrays_of(state)))
 
     rows: list[tuple[Slot, Array, Shape]] = []

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from learners.arrays import codec, placing, specs
+from learners.arrays.codec import Scaled
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.unstacking import Span
-from learners.core.placing import arrays, runs, specs
-from learners.core.plan import with_axis, without_axis
-from learners.core.storing import recoding
-from learners.core.storing.quantization import Quantized
+from learners.plan import with_axis, without_axis
 
 
 class Splice(NamedTuple):
@@ -99,21 +98,27 @@ def make(
 def make_quantized(
     splice: Splice,
     stored: Mapping[Record, jax.Array],
-    fresh: Quantized | None,
+    fresh: Scaled | None,
     dtype: np.dtype,
     layer_axis: int | None,
     shardings: tuple[Sharding, Sharding],
-) -> Quantized:
+) -> Scaled:
     """`make`, for an int8 moment. Rows that were stored as one get the same codes again."""
-    gaps = fresh and recoding.decoded(fresh, layer_axis, len(splice.batch))
+    gaps = fresh and codec.recode(fresh, layer_axis, None, shardings[0], len(splice.batch))
     values = make(splice, stored, gaps, np.dtype("float32"), shardings[0])
-    return recoding.encoded(values, dtype, layer_axis, shardings, len(splice.batch))
+    return codec.recode(values, layer_axis, dtype, Scaled._make(shardings), len(splice.batch))
 
 
 def _values(record: Record, stored: Mapping[Record, jax.Array]) -> jax.Array:
     if record.scale is None:
         return stored[record]
-    return recoding.decoded(Quantized(stored[record], stored[record.scale]), record.layer_axis, len(record.batch))
+    return codec.recode(
+        Scaled(stored[record], stored[record.scale]),
+        record.layer_axis,
+        None,
+        stored[record].sharding,
+        len(record.batch),
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -125,7 +130,7 @@ def _splicer(
 
     def splice(sources: list[jax.Array], starts: list[jax.Array]) -> jax.Array:
         pieces = []
-        for source, start, (own_axis, length) in zip(arrays.fetch(sources), starts, cuts, strict=True):
+        for source, start, (own_axis, length) in zip(placing.fetch(sources), starts, cuts, strict=True):
             if own_axis is None:
                 pieces.append(jnp.expand_dims(source, front))
             else:
@@ -137,7 +142,7 @@ def _splicer(
 
     def on_mesh(sources: list[jax.Array], starts: list[jax.Array]) -> jax.Array:
         spec = getattr(sharding, "spec", None)
-        return arrays.on_mesh(arrays.mesh_of(sources), splice, sources, starts, out_specs=lambda: spec)
+        return placing.on_mesh(placing.mesh_of(sources), splice, sources, starts, out_specs=lambda: spec)
 
     return jax.jit(on_mesh, out_shardings=sharding.with_memory_kind("device"))
 
@@ -153,10 +158,10 @@ def run_of(stack: jax.Array, run: Record) -> jax.Array:
     """The layers of a stack that a record is for."""
     assert run.layers is not None
     axis = run.layers.axis
-    return runs.slice_layers(stack, run.layers.start, run.shape[axis], len(run.batch) + axis)
+    return codec.slice_layers(stack, run.layers.start, run.shape[axis], len(run.batch) + axis)
 
 
 def with_run(stack: jax.Array, layers: jax.Array, run: Record) -> jax.Array:
     assert run.layers is not None
-    whole = runs.write_layers(stack, layers, run.layers.start, len(run.batch) + run.layers.axis)
+    whole = codec.write_layers(stack, layers, run.layers.start, len(run.batch) + run.layers.axis)
     return jax.device_put(whole, stack.sharding)

@@ -9,10 +9,10 @@ import regex
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.unstacking import Span, Unstacker
 from learners.config import patterns
-from learners.core.parts.master import MasterWeights
-from learners.core.plan import Key, Plan, Shape, label, type_name
-from learners.core.slots import CLOCK, VARIABLE, Slot
 from learners.errors import CheckpointError, ConfigError, listing
+from learners.parts.master import MasterWeights
+from learners.plan import Key, Plan, Shape, label, type_name
+from learners.state import CLOCK, VARIABLE, Slot
 
 Renames = Mapping[str, str | None]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from learners.arrays.codec import Scaled
 from learners.checkpoint import splicing
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.matching import variable_slot
@@ -16,12 +17,11 @@ from learners.checkpoint.migration import Migration
 from learners.checkpoint.splicing import Splice
 from learners.checkpoint.storage.store import Request
 from learners.config.schema import Config
-from learners.core.plan import RNGS, Flat, Key, Matrix, Plan, PyTree, Shape, label
-from learners.core.planning import blueprint, routing
-from learners.core.planning.blueprint import Entry
-from learners.core.slots import Slot
-from learners.core.storing.quantization import Quantized
 from learners.errors import CheckpointError, listing
+from learners.plan import RNGS, Flat, Key, Matrix, Plan, PyTree, Shape, label
+from learners.planning import blueprint, routing
+from learners.planning.blueprint import Entry
+from learners.state import Slot
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import Value, Variables, type_of
 from learners.variables.shardings import own_sharding
@@ -110,9 +110,9 @@ class Target:
             fresh = self._first_values(binding, missing, leaves)
             arrays |= zip((entries[index].slot for index in missing), fresh, strict=True)
         for codes, scale in itertools.pairwise(entries):
-            if codes.quantized and codes.slot.leaf and codes.slot in splices:
+            if codes.has_scale and codes.slot.leaf and codes.slot in splices:
                 splice, axis = splices.pop(codes.slot), plan.by_key[codes.slot.leaf].layer_axis
-                gaps = Quantized(arrays[codes.slot], arrays[scale.slot]) if splice.has_gaps else None
+                gaps = Scaled(arrays[codes.slot], arrays[scale.slot]) if splice.has_gaps else None
                 shardings = targets[codes.slot][1], self._sharding_to_read(scale, splice)
                 made = splicing.make_quantized(splice, stored, gaps, codes.dtype, axis, shardings)
                 arrays[codes.slot], arrays[scale.slot] = made

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from learners.checkpoint.manifest import Layers, Record
-from learners.core.plan import Key, Leaf, Plan, Shape, without_axis
-from learners.core.planning import stacks
-from learners.core.slots import Slot
+from learners.plan import Key, Leaf, Plan, Shape, without_axis
+from learners.planning import stacks
+from learners.state import Slot
 
 
 class Span(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from learners.config import ranges, values
+from learners.config import values
 from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
@@ -73,7 +73,7 @@ def updates(config: Config, steps: int | None) -> int:
     for name, learner in config.learners.items() if total and steps > total else ():
         last = default_clock(config.inputs)._replace(step=jnp.int32(steps - 1))
         runs = learner.stop_step is None or steps <= learner.stop_step
-        if runs and any(schedule.at(last) == 0 for schedule in ranges.rate_schedules(learner.optimizer)):
+        if runs and any(schedule.at(last) == 0 for schedule in learner.optimizer.rate_schedules):
             raise ConfigError(
                 f"--steps {steps} lies beyond `total_steps` ({total}), and the rate of learner '{name}' would be 0 "
                 f"there. Pass total_steps={steps} instead, which stretches the schedules."

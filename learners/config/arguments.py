@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from learners.config import kinds, ranges, registry, trial, values
-from learners.config.calls import Chain, Constraint, Input, Pairs, Scalar, Schedule, Stage
+from learners.config import kinds, registry, trial, values
+from learners.config.calls import LEVELS, Chain, Constraint, Input, Pairs, Scalar, Schedule, Stage
 from learners.config.kinds import Kind
 from learners.config.selector import MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
@@ -191,7 +191,7 @@ class _Reader:
         return read_scalar(raw, self.scope, self._bounds(name, default))
 
     def _bounds(self, name: str, default: object) -> Bounds:
-        if self.levels is not None and name in ranges.LEVELS:
+        if self.levels is not None and name in LEVELS:
             return self.levels
         if not self.built_in or (name == "beta" and "optimistic" in self.name):  # there it is no decay rate
             return values.ANY

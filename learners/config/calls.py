@@ -15,6 +15,8 @@ from learners.config.selector import Section, Selector
 from learners.config.values import Bounds
 from learners.optimizers.traits import Traits
 
+LEVELS = ("value", "init_value", "peak_value", "end_value")
+"""The arguments that are values of a schedule."""
 _STATE_TYPES = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
 _HALVES = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
 
@@ -69,6 +71,34 @@ class Schedule(Invocation):
 
         return jnp.asarray(self.factory(**_thaw(self.arguments, piece))(clock.step), jnp.float32)
 
+    @property
+    def levels(self) -> list[float]:
+        """Those of its values that its arguments name."""
+        return [] if self.is_registered else list(_levels(self.arguments))
+
+    @property
+    def peak(self) -> float:
+        """Its highest value; or 0 if its arguments do not say, since a factor may take it past its levels."""
+        if self.is_registered:
+            return 0
+        factors = [scale for _, scale in self.argument("boundaries_and_scales") or ()]
+        factors += [self.argument("factor") or 1, self.argument("alpha") or 1]
+        factors += [self.argument("decay_rate") or 1] if self.argument("end_value") is None else []
+        pieces = self.argument("schedules") or ()
+        is_told = all(isinstance(x, Schedule) and x.levels and (x.peak or not any(x.levels)) for x in pieces)
+        return max(map(abs, self.levels), default=0) if is_told and max(map(abs, factors)) <= 1 else 0
+
+
+def _levels(node: object) -> Iterator[float]:
+    if isinstance(node, Schedule):
+        yield from node.levels
+    elif isinstance(node, Pairs):
+        for name, value in node:
+            yield from [value] if name in LEVELS and value is not None else _levels(value)
+    elif isinstance(node, tuple):
+        for item in node:
+            yield from _levels(item)
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -94,9 +124,12 @@ Scalar = float | Varying
 
 def counts_snapshots(decay: Scalar) -> bool:
     """Whether an average's decay weighs each snapshot by how many came before it."""
-    if isinstance(decay, Input):
-        return counts_snapshots(decay.times)
-    return isinstance(decay, Schedule) and decay.name in ("uniform_average", "power_ema")
+    schedule = _schedule_in(decay)
+    return schedule is not None and schedule.name in ("uniform_average", "power_ema")
+
+
+def constant(value: Scalar, otherwise: float) -> float:
+    return otherwise if isinstance(value, Varying) else value
 
 
 def value_at(value: Scalar, clock: Clock) -> jax.Array | float:
@@ -175,6 +208,12 @@ class Stage(Invocation):
         return decay
 
     @property
+    def gain(self) -> Scalar | None:
+        """The factor that it puts on the whole update."""
+        factors = (self.argument(name) for name in ("learning_rate", "step_size", "step_size_fn"))
+        return next((factor for factor in factors if isinstance(factor, int | Scalar)), None)
+
+    @property
     def algorithm(self) -> str:
         """What its state means, such as `adam` or `schedule_free(sgd)`."""
         inner = ",".join(stage.algorithm for stage in self.nested() if stage.has_state)
@@ -204,6 +243,19 @@ class Chain:
     def rate(self) -> Scalar | None:
         rates = (stage.argument("learning_rate") for stage in self.walk())
         return next((rate for rate in rates if isinstance(rate, int | Scalar)), None)
+
+    @property
+    def rate_schedules(self) -> list[Schedule]:
+        """Those whose product gives the size of the updates its course over time."""
+        own = [schedule for stage in self.stages if (schedule := _schedule_in(stage.gain))]
+        nested = _schedule_in(self.rate)
+        return own or ([nested] if nested else [])
+
+
+def _schedule_in(value: Scalar | None) -> Schedule | None:
+    if isinstance(value, Input):
+        return _schedule_in(value.times)
+    return value if isinstance(value, Schedule) else None
 
 
 def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:

@@ -9,8 +9,7 @@ import optax
 
 from learners.errors import ConfigError, suggest
 from learners.optimizers import constraints, corrected, muon, schedules, soap, traits
-from learners.optimizers.roles import Role
-from learners.optimizers.traits import Traits
+from learners.optimizers.traits import Role, Traits
 
 Factory = Callable[..., Any]
 F = TypeVar("F", bound=Factory)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import moments, ranges, values
+from learners.config import signs, trial, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, to_plain
 from learners.config.frozen import FrozenDict, freeze
@@ -17,6 +17,7 @@ from learners.config.interpolation import escaped
 from learners.config.selector import Boolean, Regex, Section, Selector, reader
 from learners.config.values import Bounds, Scope
 from learners.errors import suggest
+from learners.optimizers import storage
 
 
 class Named(pydantic.BaseModel, extra="allow"):
@@ -209,18 +210,18 @@ class Learner(Section):
         return self.state_dtype is not None or any(stage.narrowing_arguments() for stage in self.optimizer.walk())
 
     def conflicts(self) -> list[tuple[str, str]]:
-        found = [("optimizer", cause) for cause in ranges.why_it_climbs(self.optimizer)]
-        obstacle = moments.why_not_narrowed(self.optimizer) if self.state_dtype == "int8" else None
+        found = [("optimizer", cause) for cause in signs.why_it_climbs(self.optimizer)]
+        obstacle = trial.why_not_narrowed(self.optimizer) if storage.has_codes(self.state_dtype) else None
         if obstacle:
-            found.append(("state_dtype", f"int8 cannot be used: {obstacle}"))
+            found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
         tracker = self.optimizer.first_with("tracks_weights")
         for key in ("lookahead", "independent_decay"):
             if tracker and getattr(self, key):
                 found.append((key, f"{tracker} keeps its own track of the weights, which {key} would break."))
-        for schedule in ranges.rate_schedules(self.optimizer) if self.independent_decay else ():
-            if not ranges.peak(schedule):
+        for schedule in self.optimizer.rate_schedules if self.independent_decay else ():
+            if not schedule.peak:
                 fix = "Use a built-in schedule that never rises above its `peak_value` or `init_value`."
                 found.append(("independent_decay", f"the arguments of {schedule.name} do not tell its peak. {fix}"))
         if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import Clock, Constraint, Schedule, Stage, Varying
+from learners.config.calls import Chain, Clock, Constraint, Schedule, Stage, Varying
 from learners.config.values import Problems
-from learners.optimizers import roles
-from learners.optimizers.roles import Role
+from learners.optimizers import traits
+from learners.optimizers.traits import Role
 
 _COUNT = jax.ShapeDtypeStruct((), jnp.int32)
 _LOSS = jax.ShapeDtypeStruct((), jnp.float32)
@@ -93,7 +93,7 @@ def roles_of(stage: Stage) -> set[Role | None]:
     if state is None:
         return set(declared.values()) or {None}
     found = set()
-    for (path, array), role in zip(jax.tree.leaves_with_path(state), roles.of_optax_state(state), strict=True):
+    for (path, array), role in zip(jax.tree.leaves_with_path(state), traits.of_optax_state(state), strict=True):
         for key in path:
             role = declared.get(jax.tree_util.keystr((key,), simple=True), role)
         if array.shape == _PARAMS["matrix"].shape:
@@ -130,3 +130,26 @@ def _everything(tree: Any) -> Any:
 
 def _first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".") + "."
+
+
+def why_not_narrowed(chain: Chain) -> str | None:
+    """Only state that is known to be a moment is safe to store with few digits."""
+    for stage in chain.stages:
+        if any(each.traits.subtracts_moments for each in stage.walk()) or _is_centered(stage):
+            return f"{stage.name} subtracts one moment from another, which takes all their digits. Leave the key out."
+    roles = [(stage.name, roles_of(stage)) for stage in chain.stages]
+    unknown = next((name for name, own in roles if None in own), None)
+    if unknown:
+        return f"it is not known what the state of {unknown} holds. Say so with `register(..., roles=...)`."
+    if not any(own & {"moment", "second_moment"} for _, own in roles):
+        return f"{' + '.join(name for name, _ in roles)} keeps no moment for each weight. Leave the key out."
+    return None
+
+
+def _is_centered(stage: Stage) -> bool:
+    """By its state, which also shows a centered RMSProp inside a registered optimizer."""
+
+    def is_its_state(node: object) -> bool:
+        return type(node).__name__.startswith("ScaleByRStdDev")  # optax exports only one of the two classes
+
+    return any(map(is_its_state, jax.tree.leaves(first_state(stage), is_leaf=is_its_state)))

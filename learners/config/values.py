@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import pydantic
 from regex import error as RegexError
 
 from learners.config import arithmetic, files, patterns
 from learners.errors import suggest
+from learners.optimizers.storage import STORAGE
 
 Location = tuple[str | int, ...]
 _FLOAT_TYPES = ("float64", "float32", "bfloat16", "float16")
@@ -124,21 +124,22 @@ def boolean(value: object) -> bool:
 
 
 def float_type(value: object) -> str:
-    name = str(value).lower().removeprefix("jnp.")
-    name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
+    name = _type_name(value)
     if name not in _FLOAT_TYPES:
         raise ValueError(f"{value!r} is not a floating-point type. {suggest(name, _FLOAT_TYPES)}")
-    return jnp.dtype(name).name
+    return name
 
 
 def state_type(value: object) -> str:
-    if str(value).lower().removeprefix("jnp.") == "int8":
-        return "int8"
-    try:
-        return float_type(value)
-    except ValueError:
-        hint = suggest(str(value), [*_FLOAT_TYPES, "int8"])
-        raise ValueError(f"{value!r} is not a floating-point type, or int8. {hint}") from None
+    name = _type_name(value)
+    if name not in STORAGE:
+        raise ValueError(f"{value!r} is not a floating-point type, or int8. {suggest(name, STORAGE)}")
+    return name
+
+
+def _type_name(value: object) -> str:
+    name = str(value).lower().removeprefix("jnp.")
+    return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
 
 
 def regex(value: object) -> str:

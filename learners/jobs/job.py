@@ -15,12 +15,12 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.adapters.nnx import ModelView
-from learners.core.plan import Flat, Key, PyTree
-from learners.core.updating.metrics import Metrics
 from learners.errors import ConfigError
 from learners.jobs.meshes import MODEL_AXES, sharded_shapes
 from learners.jobs.task import Task
 from learners.learner import CompositeLearner, Inputs, LossFunction
+from learners.plan import Flat, Key, PyTree
+from learners.update.metrics import Metrics
 from learners.variables.binding import bind
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState

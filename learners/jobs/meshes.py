@@ -7,10 +7,10 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from learners.core.placing.specs import axes_of, split_over, to_spec
-from learners.core.plan import PARAMS, Key, Leaf, PyTree, with_axis
+from learners.arrays.specs import axes_of, split_over, to_spec
 from learners.errors import ConfigError
 from learners.learner import CompositeLearner
+from learners.plan import PARAMS, Key, Leaf, PyTree, with_axis
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
 

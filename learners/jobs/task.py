@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import jax
 from jax.typing import ArrayLike
 
-from learners.core.plan import PyTree
-from learners.core.updating.inputs import Loss
 from learners.errors import ConfigError
+from learners.gradients.loss import Loss
+from learners.plan import PyTree
 
 
 class Stream(Protocol):

@@ -1,9 +1,54 @@
-"""All that the library knows about an optimizer by its name."""
+"""All that the library knows about an optimizer: the role of each array of its state, and its traits."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from learners.optimizers.roles import Role
+import jax
+import optax
+
+Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "counter", "other"]
+"""
+- `moment`: a signed running average of gradients or updates. `state_dtype` may narrow it.
+- `second_moment`: the same of their squares or sizes.
+- `weights`: a copy of the weights. State updates reach it, and a new one starts from the weights.
+- `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
+- `split_factor`: a factor that is split over every axis of the mesh.
+- `counter`: a count of steps.
+- `other`: anything else, such as a step size, a starting point, or a sum that never decays and so needs its digits.
+"""
+
+# optax uses these field names in the same sense throughout.
+_FIELDS: dict[Role, str] = {
+    "moment": "mu m m1 m2 trace ema exp_avg grad_sum g previous_gradient prev_updates",
+    "second_moment": "nu nu_max n v v_row v_col e_g e_x exp_avg_sq",
+    "weights": "z cache",
+    "counter": "count",
+    "split_factor": "left_factor right_factor left_basis right_basis",
+}
+_ROLES = {field: role for role, fields in _FIELDS.items() for field in fields.split()}
+_EXCEPTIONS: dict[tuple[str, str], Role] = {
+    ("ScaleByAdanState", "v"): "moment",
+    ("ScaleBySM3State", "mu"): "other",
+    ("ScaleBySM3State", "nu"): "moment",
+}
+
+
+def of_optax_state(state: optax.OptState, outer: Role | None = None) -> Iterator[Role | None]:
+    """The role of each of the state's leaves, were it kept for a parameter. None in a class that we do not know."""
+    for node in jax.tree.leaves(state, is_leaf=_is_named_tuple):
+        if not _is_named_tuple(node):
+            yield outer
+            continue
+        kind = type(node)
+        known = kind.__module__.startswith(("optax.", "learners.optimizers."))
+        for field, value in zip(node._fields, node, strict=True):
+            role = _EXCEPTIONS.get((kind.__name__, field), _ROLES.get(field, "other"))
+            yield from of_optax_state(value, role if known else None)
+
+
+def _is_named_tuple(node: object) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +78,8 @@ class Traits:
     gathers_updates: bool = False
     """Replicas share the work on its matrices, and gather the results."""
     draws_noise: bool = False
+    seeds_moments: bool = False
+    """Its moments may start elsewhere than at 0."""
     subtracts_moments: bool = False
     """It takes a variance as a difference of moments, which rounding could make negative."""
     has_adam_moments: bool = False
@@ -93,6 +140,7 @@ _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_lo
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("scale_by_stddev", subtracts_moments=True)
 _declare("adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb", has_adam_moments=True)
+_declare("rmsprop scale_by_rms scale_by_stddev yogi scale_by_yogi", seeds_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon normuon soap", stays_finite=True)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from learners.config.calls import Scalar, Stage
 from learners.config.selector import Selector
-from learners.core.plan import PARAMS, Leaf, Plan
 from learners.errors import listing
-from learners.reports import folding
+from learners.plan import PARAMS, Leaf, Plan
+from learners.reports import render
 
 _EMBEDDING = re.compile(r"(?i)embed|(^|/)(wte|wpe|lm_head)(/|$)")
 _STACK = re.compile(r"(?i)(layers|blocks|stack|scan[a-z]*_\d+)$")
@@ -90,4 +90,4 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
 
 
 def _some(leaves: list[Leaf]) -> str:
-    return listing(dict.fromkeys(folding.pattern(leaf.path) for leaf in leaves), limit=3)
+    return listing(dict.fromkeys(render.pattern(leaf.path) for leaf in leaves), limit=3)

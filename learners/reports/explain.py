@@ -7,23 +7,16 @@ from typing import Literal
 
 import numpy as np
 
+from learners.arrays import specs
 from learners.config.calls import Scalar, Varying, to_plain
 from learners.config.selector import Selector
-from learners.core.parts import scales
-from learners.core.placing import specs
-from learners.core.plan import PARAMS, Key, Leaf, Plan, label, without_axis
-from learners.core.planning import blueprint
-from learners.core.planning.blueprint import Entry
 from learners.optimizers.spread import Axes
-from learners.reports import advice, folding
-from learners.reports.explanation import (
-    AverageCosts,
-    Explanation,
-    LeafGroup,
-    LearnerCosts,
-    ReplicatedState,
-    RuleEffect,
-)
+from learners.parts import scales
+from learners.plan import PARAMS, Key, Leaf, Plan, label, without_axis
+from learners.planning import blueprint
+from learners.planning.blueprint import Entry
+from learners.reports import advice, render
+from learners.reports.explanation import AverageCosts, Explanation, LeafGroup, LearnerCosts, ReplicatedState, RuleEffect
 
 
 def explain(plan: Plan) -> Explanation:
@@ -83,7 +76,7 @@ def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key, float]) -> 
     alike: dict[Hashable, list[Leaf]] = defaultdict(list)
     for leaf in leaves:
         decay = advice.weight_decay(plan.unrolled, leaf)
-        alike[folding.shape_of(label(leaf.key)), leaf.shape, leaf.dtype, _split(plan, leaf), decay].append(leaf)
+        alike[render.shape_of(label(leaf.key)), leaf.shape, leaf.dtype, _split(plan, leaf), decay].append(leaf)
     return RuleEffect(
         index=index,
         selector={key: value for key, value in to_plain(rule or {}).items() if key in Selector.model_fields},
@@ -107,7 +100,7 @@ def _split(plan: Plan, leaf: Leaf) -> tuple[Axes, ...] | None:
 def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key, float]) -> LeafGroup:
     first = leaves[0]
     return LeafGroup(
-        path=folding.folded([label(leaf.key) for leaf in leaves]),
+        path=render.folded([label(leaf.key) for leaf in leaves]),
         paths=[leaf.path for leaf in leaves],
         collection=first.collection,
         shape=list(first.shape),
@@ -140,5 +133,5 @@ def _replicated(plan: Plan, entries: Sequence[Entry]) -> list[ReplicatedState]:
     sizes: dict[tuple[str, str], int] = defaultdict(int)
     for entry in entries:
         if entry.slot.leaf and entry.spec is not None and specs.shards(plan, entry.spec) == 1:
-            sizes[entry.slot.owner, folding.pattern(label(entry.slot.leaf))] += entry.bytes
+            sizes[entry.slot.owner, render.pattern(label(entry.slot.leaf))] += entry.bytes
     return [ReplicatedState(*names, size) for names, size in sorted(sizes.items(), key=lambda item: -item[1])]

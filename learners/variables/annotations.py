@@ -4,9 +4,9 @@ import warnings
 
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from learners.core.placing import specs
-from learners.core.plan import Plan, Shape
-from learners.core.planning import axes, blueprint
+from learners.arrays import specs
+from learners.plan import Plan, Shape
+from learners.planning import axes, blueprint
 
 
 def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[PartitionSpec]:

@@ -9,10 +9,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.config.schema import Config
-from learners.core.placing import layout
-from learners.core.plan import Flat, Key, Plan, PyTree
-from learners.core.planning import blueprint, creation, routing
 from learners.errors import ConfigError, listing
+from learners.plan import Flat, Key, Plan, PyTree
+from learners.planning import blueprint, creation, routing
 from learners.variables import equinox, modules, replication, shardings
 from learners.variables.containers import Value, Variables
 from learners.variables.state import LearnerState, assemble
@@ -79,7 +78,7 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
     leaves = [leaf._replace(facts=facts.get(leaf.key, leaf.facts)) for leaf in variables.shapes()]
     plan = dataclasses.replace(routing.route(config, leaves), annotations=shardings.annotations(variables))
     _refuse_trained_settings(plan, variables, tree)
-    return Binding(variables, layout.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
+    return Binding(variables, shardings.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
 
 
 def _refuse_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from flax.core.meta import AxisMetadata
 
-from learners.core.paths import names
-from learners.core.placing import runs
-from learners.core.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
+from learners.arrays import codec
+from learners.arrays.trees import names
 from learners.errors import ConfigError, bullets, listing
+from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
 from learners.variables import equinox
 from learners.variables.state import LearnerState
 
@@ -164,7 +164,7 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
     if problems:
         raise ConfigError(f"The state updates must be a part of the variables, and differ:{bullets(problems)}")
     allowed = [leaf.key for key in given if key[0] != RNGS for leaf in plan.within[key] if leaf.takes_state_updates]
-    taken = runs.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
+    taken = codec.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
     return {key: as_array(value) for key, value in taken.items()}
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from learners.core.paths import names
-from learners.core.plan import PyTree
+from learners.arrays.trees import names
+from learners.plan import PyTree
 
 FIX = (
     "For an Equinox model, take `params, static = eqx.partition(model, eqx.is_array)`, pass {'params': params}, "

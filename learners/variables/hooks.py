@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
-from learners.core.plan import RNGS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.errors import ConfigError
+from learners.plan import RNGS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.variables import shardings
 from learners.variables.containers import Variables, read_state_updates
 

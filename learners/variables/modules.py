@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax.tree_util import KeyPath
 
-from learners.core.paths import names
-from learners.core.plan import Facts, Key, Matrix, PyTree
+from learners.arrays.trees import names
+from learners.plan import Facts, Key, Matrix, PyTree
 from learners.variables import equinox
 from learners.variables.containers import Variables
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from learners.core.parts import describe
-from learners.core.placing import specs
-from learners.core.plan import Key, Plan, PyTree
-from learners.core.planning import blueprint
+from learners.arrays import specs
 from learners.errors import listing
+from learners.parts import describe
+from learners.plan import Key, Plan, PyTree
+from learners.planning import blueprint
 
 LARGE_BYTES = 2**20
 

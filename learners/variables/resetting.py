@@ -7,11 +7,10 @@ import jax
 
 from learners.config import values
 from learners.config.selector import Selector
-from learners.core.hints import misses
-from learners.core.plan import Plan
-from learners.core.planning import blueprint
-from learners.core.updating import resets
 from learners.errors import ConfigError, listing, suggest
+from learners.plan import Plan, misses
+from learners.planning import blueprint
+from learners.update import resets
 from learners.variables import shardings
 from learners.variables.binding import Binding
 from learners.variables.containers import Variables

@@ -12,10 +12,10 @@ from flax.core import meta
 from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import GetAttrKey
 
-from learners.core.placing.specs import axes_of
-from learners.core.plan import Layout, Plan, PyTree
-from learners.core.planning import blueprint
-from learners.core.state import AverageState, State, SubState
+from learners.arrays.specs import axes_of
+from learners.plan import Layout, Plan, PyTree
+from learners.planning import blueprint
+from learners.state import AverageState, State, SubState
 from learners.variables import annotations, replication
 
 

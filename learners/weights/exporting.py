@@ -22,8 +22,8 @@ from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
 from learners.checkpoint.storage.store import Store
 from learners.config.selector import Selector
-from learners.core.plan import PARAMS, RNGS, Key, PyTree, without_axis
 from learners.errors import CheckpointError, ConfigError, listing
+from learners.plan import PARAMS, RNGS, Key, PyTree, without_axis
 from learners.variables.binding import bind
 from learners.variables.containers import Value
 from learners.weights import ours, safetensors, sources

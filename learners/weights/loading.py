@@ -16,8 +16,8 @@ from learners.checkpoint import arguments
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Store
-from learners.core.plan import RNGS, Flat, Key, Leaf, PyTree, label, without_axis
 from learners.errors import CheckpointError, bullets, listing
+from learners.plan import RNGS, Flat, Key, Leaf, PyTree, label, without_axis
 from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
 from learners.weights import matching, ours, sources

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.config import patterns
-from learners.core.plan import PARAMS, RNGS, Key, Leaf, Plan, label, type_name, without_axis
 from learners.errors import CheckpointError, bullets, listing
+from learners.plan import PARAMS, RNGS, Key, Leaf, Plan, label, type_name, without_axis
 from learners.weights.tensors import Reader, Rename, Tensor, Transform, new_names, reader_of, regexes
 
 Allowed = bool | str | Sequence[str]

@@ -11,8 +11,8 @@ import tensorstore as ts
 
 from learners.checkpoint.storage import arrays
 from learners.checkpoint.storage.files import Files, json_object, open_directory
-from learners.core.plan import PARAMS, RNGS
 from learners.errors import CheckpointError, listing
+from learners.plan import PARAMS, RNGS
 from learners.weights.tensors import Index, Reader, Tensor
 
 Keys = tuple[str, ...]

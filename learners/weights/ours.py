@@ -7,15 +7,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from learners import parts
+from learners.arrays.numerics import widen
 from learners.checkpoint import splicing
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.matching import FIELDS
 from learners.checkpoint.storage.store import Request, Store
 from learners.checkpoint.stored import Stored, conflict
-from learners.core import parts
-from learners.core.numerics import widen
-from learners.core.plan import RNGS, Flat, Key, label
 from learners.errors import CheckpointError, bullets, suggest
+from learners.plan import RNGS, Flat, Key, label
 from learners.variables.binding import Binding
 from learners.variables.containers import Value, type_of
 from learners.weights.tensors import Reader, Tensor, reader_of

@@ -17,8 +17,8 @@ import safetensors
 from safetensors.numpy import save_file
 
 from learners.checkpoint.storage.files import UNFINISHED, Files, json_object, open_directory
-from learners.core.plan import Shape
 from learners.errors import CheckpointError, listing
+from learners.plan import Shape
 from learners.weights.tensors import Index, Reader, Tensor, reader_of
 
 SUFFIX, INDEX = ".safetensors", ".index.json"

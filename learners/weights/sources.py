@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from learners.checkpoint.storage.files import Directory, open_directory, resolve
 from learners.checkpoint.storage.store import Store
-from learners.core.plan import PARAMS, RNGS, by_collection
 from learners.errors import CheckpointError
+from learners.plan import PARAMS, RNGS, by_collection
 from learners.weights import orbax, ours, safetensors
 from learners.weights.ours import Choice
 from learners.weights.tensors import Tensor

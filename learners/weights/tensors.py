@@ -12,8 +12,8 @@ from learners.config import patterns, values
 from learners.config.calls import to_plain
 from learners.config.load import load_config
 from learners.config.schema import Config, Stack
-from learners.core.plan import Shape
 from learners.errors import CheckpointError, ConfigError, listing
+from learners.plan import Shape
 
 Index = tuple[slice, ...]
 Reader = Callable[[Index], np.ndarray]

@@ -10,7 +10,7 @@ from flax.training.train_state import TrainState as FlaxTrainState
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.core.updating import metrics
+from learners.update import metrics
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, both_meshes, compilations, mesh_of, put, single
 from tests.models import LinenNet, NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 

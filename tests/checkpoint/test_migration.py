@@ -6,8 +6,8 @@ import pytest
 
 import learners
 from learners.checkpoint.migration import variable_slot
-from learners.core.parts import describe
-from learners.core.planning import blueprint
+from learners.parts import describe
+from learners.planning import blueprint
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single, sweep
 
 TREE = params(a=[1, 2], b=[3, 4])

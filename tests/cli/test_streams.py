@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import learners
 from learners.checkpoint.storage.store import Store
-from learners.cli.train import positions
+from learners.cli.train import feeds
 from learners.jobs.job import Job
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
@@ -127,14 +127,14 @@ def test_streams_that_cannot_serve(command):
         with pytest.raises(learners.ConfigError, match=message):
             on(**options)
     with pytest.raises(learners.ConfigError, match="holds a set"):
-        positions.encode({"seen": {1}})
+        feeds.encode({"seen": {1}})
 
 
 def test_a_position_keeps_its_types():
     state = {1: random.Random(0).getstate(), "numpy": np.random.default_rng(0).bit_generator.state, "raw": [b"\xff"]}
-    assert positions.decode(json.loads(json.dumps(positions.encode(state)))) == state
+    assert feeds.decode(json.loads(json.dumps(feeds.encode(state)))) == state
     arrays = [np.arange(3, dtype=np.uint32), np.float32(0.1), np.zeros((0, 4))]
-    assert_identical(positions.decode(json.loads(json.dumps(positions.encode(arrays)))), arrays)
+    assert_identical(feeds.decode(json.loads(json.dumps(feeds.encode(arrays)))), arrays)
 
 
 def test_the_shape_of_a_batch_costs_no_record():

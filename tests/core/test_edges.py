@@ -10,7 +10,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from learners.core.updating import hazards
+from learners.update import verdict
 from tests.core.test_every_optimizer import NAMES, arguments, descending
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, random_tree, run, single
 
@@ -41,7 +41,7 @@ def test_every_optimizer_survives_zeros_and_empty_and_scalar_leaves(name):
     assert not any(np.isnan(np.float32(x)).any() for x in plain(state).values())
     assert all(np.isfinite(x).all() for x in plain(new).values())
     assert skipped[-2:].tolist() == [0, 0]
-    assert hazards.needs_check(state.plan, "main") or not skipped.any()
+    assert verdict.needs_check(state.plan, "main") or not skipped.any()
 
 
 LEVELS = {"value": 0.3, "init_value": 0.01, "peak_value": 0.1, "end_value": 1e-4, "decay_rate": 0.5, "power": 0.9}

@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.config import moments
+from learners.config import trial
 from tests.core.test_every_optimizer import NAMES, arguments, descending
 from tests.helpers import (
     ADAM,
@@ -282,7 +282,7 @@ def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
 def test_every_optimizer_is_refused_or_stays_near_float32(name):
     optimizer, variables = descending({"name": name, **arguments(name)[0]}), {"params": random_tree(a=(8, 32))}
     exact = single(optimizer)
-    if moments.why_not_narrowed(exact.config.learners["main"].optimizer):
+    if trial.why_not_narrowed(exact.config.learners["main"].optimizer):
         with pytest.raises(learners.ConfigError, match="int8 cannot be used"):
             single(optimizer, INT8)
         return

@@ -8,7 +8,7 @@ import pytest
 
 import learners
 from learners import SkipReason
-from learners.core.updating import hazards
+from learners.update import verdict
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, single
 
 ADAMW = {"name": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1}
@@ -150,7 +150,7 @@ def test_a_learner_without_a_gradient_does_not_hold_back_the_one_that_will_bring
 )
 def test_the_usual_optimizers_pay_for_no_check(optimizer):
     learner = single(optimizer, {"lookahead": True, "state_dtype": "bfloat16"}, averages={"ema": {"decay": 0.9}})
-    assert not hazards.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
+    assert not verdict.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
 
 
 def test_placeholders_in_a_state_are_no_reason_to_skip():

@@ -7,8 +7,8 @@ from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers as Axes
 
 import learners
-from learners.core.parts import matrices
 from learners.optimizers import newton_schulz, spread
+from learners.parts import matrices
 from tests.helpers import (
     assert_close,
     both_meshes,

@@ -5,7 +5,7 @@ import pytest
 
 import learners
 from learners.cli.tasks import digits, text
-from learners.tpu import compiler
+from learners.jobs import compiler
 from scripts.workloads import ours, scanned_llama, shapes, transformer, upper_quarter
 from tests.helpers import ADAM, single
 

@@ -14,8 +14,8 @@ import tensorstore as ts
 from jax.sharding import Sharding
 
 from learners.checkpoint.checksums import Array, checksums
-from learners.checkpoint.faults import Damaged
 from learners.checkpoint.manifest import Record
+from learners.errors import Damaged
 
 _BYTES_IN_FLIGHT = 2**28
 """How far reading runs ahead of the copies to the devices."""

@@ -15,8 +15,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from learners.checkpoint.faults import Damaged, Unreachable
-from learners.errors import CheckpointError
+from learners.errors import CheckpointError, Damaged, Unreachable
 
 T = TypeVar("T")
 

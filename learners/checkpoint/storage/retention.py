@@ -9,10 +9,9 @@ from typing import Any
 
 from orbax.checkpoint import checkpoint_managers as policies
 
-from learners.checkpoint.faults import Damaged
 from learners.checkpoint.manifest import SHARED_FOLDER, Manifest
 from learners.checkpoint.storage.store import SET_ASIDE, Store
-from learners.errors import suggest
+from learners.errors import Damaged, suggest
 
 _LEFT_BY_FORMAT_1 = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp)")
 

@@ -14,12 +14,11 @@ import numpy as np
 from jax.sharding import Sharding
 
 from learners.checkpoint.checksums import Array, checksums
-from learners.checkpoint.faults import Damaged, Unreachable, failing_as
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.storage import arrays, hosts
 from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, json_object, open_directory
-from learners.core.parts import describe
-from learners.errors import CheckpointError, listing
+from learners.errors import CheckpointError, Damaged, Unreachable, failing_as, listing
+from learners.parts import describe
 
 T = TypeVar("T")
 

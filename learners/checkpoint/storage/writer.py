@@ -16,13 +16,13 @@ import orbax.checkpoint as ocp
 
 from learners.checkpoint import checksums
 from learners.checkpoint.checksums import Array
-from learners.checkpoint.faults import failing_as
 from learners.checkpoint.manifest import Manifest, Record
-from learners.checkpoint.storage import arrays, hosts, retention, sharing
+from learners.checkpoint.storage import arrays, hosts, retention
+from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.lease import Lease
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import MANIFEST, MARK, Store
-from learners.errors import CheckpointError
+from learners.errors import CheckpointError, failing_as
 
 Reason = Literal["damaged", "rolled-back"]
 
@@ -163,7 +163,7 @@ class Writer:
             return {}, False
         sums = checksums.checksums(values.values())
         records = [record._replace(checksum=x) for record, x in zip(values, sums, strict=True)]
-        found = hosts.on_first(lambda: sharing.find(self._files, records))
+        found = hosts.on_first(lambda: find(self._files, records))
         if found:
             folder, names = found
         else:
@@ -190,7 +190,7 @@ class Writer:
         arrays.check(self._files.path_for_orbax(f"{folder.staged}/arrays"), folder.records)
         self._lease.acquire()
         self._files.commit(folder.name)
-        sharing.mark_sound(self._files, folder.records)
+        mark_sound(self._files, folder.records)
 
     def _prune(self, step: int, policy: Retention) -> str | None:
         """It may return a warning."""
@@ -274,3 +274,32 @@ def _at_exit() -> None:
 # Saves the last step of a program that forgets to `close`. Orbax needs thread pools for that, and Python shuts them
 # down before it calls `atexit`'s handlers or joins any thread. No public hook runs earlier. The pools use this one.
 getattr(threading, "_register_atexit", atexit.register)(_at_exit)
+
+
+class _Sound(NamedTuple):
+    folder: str
+    names: dict[Record, str]
+    """The name of each content in the folder."""
+    fingerprint: object
+
+
+_by_directory: dict[str, _Sound] = {}
+
+
+def mark_sound(files: Files, records: Iterable[Record]) -> None:
+    """Notes the shared ones among records that have just been written or read."""
+    shared = [record for record in records if record.folder]
+    folder = shared[0].folder if shared else None
+    if folder:
+        names = {record.content: record.array for record in shared}
+        _by_directory[files.root] = _Sound(folder, names, files.fingerprint(folder))
+
+
+def find(files: Files, records: Sequence[Record]) -> tuple[str, list[str]] | None:
+    """A sound folder that holds all of these arrays, and their names in it."""
+    known = _by_directory.get(files.root)
+    if known is None or any(record.content not in known.names for record in records):
+        return None
+    if files.fingerprint(known.folder) != known.fingerprint:
+        return None
+    return known.folder, [known.names[record.content] for record in records]

@@ -11,12 +11,12 @@ from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
 from learners.cli.train.feeds import Feed
-from learners.core.plan import Flat, PyTree
-from learners.core.updating import evaluation
-from learners.core.updating.inputs import as_loss
 from learners.errors import ConfigError
+from learners.gradients.loss import as_loss
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
+from learners.plan import Flat, PyTree
+from learners.update import copies
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState
 
@@ -31,7 +31,7 @@ class Evaluator:
 
     def __init__(self, job: Job, feed: Feed, workdir: Files, seed: int) -> None:
         self._job, self._feed, self._workdir, self._seed = job, feed, workdir, seed
-        self._averages: dict[str, str | None] = {"slow": None} if evaluation.formulas(job.plan) else {}
+        self._averages: dict[str, str | None] = {"slow": None} if copies.formulas(job.plan) else {}
         if self._averages.keys() & job.learner.config.averages.keys():
             raise ConfigError("averages.slow: the slow weights are scored under that name. Give the average another.")
         self._averages |= {name: name for name in job.learner.config.averages}

@@ -1,6 +1,7 @@
 """Where the loop's batches come from: a function of the step, or a stream. Either has a position that is saved."""
 
 import abc
+import base64
 import collections
 import concurrent.futures
 import itertools
@@ -11,12 +12,11 @@ import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
-from learners.cli.train import positions
 from learners.cli.train.options import say
-from learners.core.plan import PyTree
 from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job
 from learners.jobs.task import Stream
+from learners.plan import PyTree
 
 _PREFETCHED = 2
 
@@ -82,7 +82,7 @@ class _Streamed(Feed):
 
     def __init__(self, job: Job, stream: Stream, may_restart: bool) -> None:
         self._job, self._stream, self._may_restart = job, stream, may_restart
-        self._start = self._state = positions.encode(stream.get_state())
+        self._start = self._state = encode(stream.get_state())
         self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="learners-stream")
         self._ahead: collections.deque[concurrent.futures.Future[_Fetched | None]] = collections.deque()
 
@@ -106,7 +106,7 @@ class _Streamed(Feed):
 
     def _set(self, state: Any) -> None:
         try:
-            self._stream.set_state(positions.decode(state))
+            self._stream.set_state(decode(state))
         except (ValueError, KeyError, TypeError) as error:
             raise CheckpointError(
                 f"The task's stream refuses its saved position: {error}. Build it as the run that saved it did."
@@ -150,7 +150,7 @@ class _Streamed(Feed):
         except StopIteration:
             return None
         # Copied, since a stream may fill the same buffers again.
-        return _Fetched(jax.tree.map(np.array, rows), positions.encode(self._stream.get_state()))
+        return _Fetched(jax.tree.map(np.array, rows), encode(self._stream.get_state()))
 
     def position(self) -> dict[str, Any]:
         return {"stream": hosts.from_all(self._state)}
@@ -163,3 +163,39 @@ class _Streamed(Feed):
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def encode(state: object) -> Any:
+    match state:
+        case np.ndarray() | np.generic() if state.dtype.kind in "biuf":
+            shape = list(state.shape) if isinstance(state, np.ndarray) else None
+            return {"array": np.asarray(state).tolist(), "dtype": state.dtype.name, "shape": shape}
+        case None | str() | int() | float():
+            return state
+        case bytes():
+            return {"bytes": base64.b64encode(state).decode()}
+        case list():
+            return [encode(item) for item in state]
+        case tuple() if type(state) is tuple:
+            return {"tuple": [encode(item) for item in state]}
+        case dict():
+            return {"dict": [[encode(key), encode(value)] for key, value in state.items()]}
+    raise ConfigError(
+        f"The stream's state holds a {type(state).__name__}, which cannot be saved. "
+        "Let `get_state` return numbers, text, bytes and NumPy arrays, in lists, tuples and dicts."
+    )
+
+
+def decode(data: Any) -> Any:
+    match data:
+        case list():
+            return [decode(item) for item in data]
+        case {"array": values, "dtype": dtype, "shape": shape}:
+            return np.array(values, dtype)[()] if shape is None else np.array(values, dtype).reshape(shape)
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"tuple": items}:
+            return tuple(decode(items))
+        case {"dict": pairs}:
+            return dict(decode(pairs))
+    return data

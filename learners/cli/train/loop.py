@@ -6,25 +6,32 @@ import itertools
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 from rich import progress
 from rich.console import Console
 
+from learners.arrays import codec
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.checkpoint.storage.files import open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
-from learners.cli.train import divergence, feeds, resuming, signals
+from learners.cli.train import feeds, resuming
 from learners.cli.train.evaluation import Evaluator, Scores
-from learners.cli.train.journal import Journal
+from learners.cli.train.journal import Journal, Progress, on_host, reason_of
 from learners.cli.train.options import Options, say
-from learners.cli.train.progress import Progress, on_host
 from learners.errors import ConfigError, suggest
+from learners.gradients import loss_scale
 from learners.jobs.job import Job
+from learners.plan import Plan, PyTree
 from learners.reports import render
+from learners.state import SkipReason
+from learners.variables.containers import Variables
 
 
 def train(job: Job, options: Options) -> int:
@@ -38,7 +45,7 @@ class _Run:
     def __init__(self, job: Job, options: Options, stack: contextlib.ExitStack) -> None:
         self._job, self._options, self._stack = job, options, stack
         self._workdir = open_directory(options.workdir)
-        self._signals = stack.enter_context(signals.caught())
+        self._signals = stack.enter_context(caught())
         self._feed = stack.enter_context(contextlib.closing(feeds.feed_for(job, options.restart_stream)))
         self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
         self._keep_best = options.keep_best and _with_weights(options.keep_best)
@@ -89,7 +96,7 @@ class _Run:
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
-                stop_signal = 0 if last else signals.agreed(self._signals, sync=logging)
+                stop_signal = 0 if last else agreed(self._signals, sync=logging)
                 if not logging:
                     report.unlogged(step, on_device)
                 if not (logging or saving or stop_signal or step == first + 1):
@@ -105,9 +112,9 @@ class _Run:
                 if logging:
                     report.log(step, metrics, finished_at)
                 stopping = last or bool(stop_signal)
-                problem = divergence.of_skips(self._job.plan, metrics, options.max_skips, stopping)
+                problem = of_skips(self._job.plan, metrics, options.max_skips, stopping)
                 if saving or stopping:
-                    problem = problem or divergence.of_weights(self._job.plan, self._variables)
+                    problem = problem or of_weights(self._job.plan, self._variables)
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
@@ -192,3 +199,54 @@ def _progress_bar() -> progress.Progress:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     return progress.Progress(*columns, "{task.fields[loss]}", console=Console(), disable=jax.process_index() != 0)
+
+
+_PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH)
+"""These end by themselves, and say nothing against the weights."""
+
+
+def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
+    """What is wrong, if anything. A run that is about to stop cannot wait for `limit`, and forgives only one skip."""
+    count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
+    if loss_scale.is_settling(plan.config, metrics):
+        return None
+    if count < limit and not (stopping and count > 1 and reason not in _PASSING):
+        return None
+    return (
+        f"the last {count} steps were skipped (reason: {reason_of(metrics)}; "
+        f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
+    )
+
+
+def of_weights(plan: Plan, variables: PyTree) -> str | None:
+    """Only a config that switches the skip off can store such weights."""
+    if plan.config.skip.nonfinite:
+        return None
+    leaves = codec.take(plan, Variables(variables).leaves, (leaf.key for leaf in plan.leaves if leaf.learner))
+    bad = (path for (_, path), value in leaves.items() if not jnp.isfinite(value).all())
+    return next((f"{path} is not finite, and `skip.nonfinite` is off" for path in bad), None)
+
+
+@contextlib.contextmanager
+def caught() -> Iterator[list[int]]:
+    """Notes the signals, for the loop to act on. A second Ctrl-C ends the process at once."""
+    numbers: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        numbers.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield numbers
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def agreed(numbers: list[int], sync: bool) -> int:
+    """The signal to stop for, or 0. Several hosts compare notes on logged steps, so that all stop at the same one."""
+    number = numbers[0] if numbers else 0
+    if jax.process_count() == 1:
+        return number
+    return int(multihost_utils.process_allgather(np.asarray(number)).max()) if sync else 0

@@ -16,9 +16,9 @@ from learners.checkpoint.storage.store import Store
 from learners.cli.train import journal
 from learners.cli.train.feeds import Feed
 from learners.cli.train.options import Options, say
-from learners.core.plan import RNGS, Flat, Key, PyTree
 from learners.errors import CheckpointError, ConfigError, bullets, listing
 from learners.jobs.job import Job
+from learners.plan import RNGS, Flat, Key, PyTree
 from learners.variables.state import LearnerState
 from learners.weights import ours, sources
 from learners.weights.loading import convert

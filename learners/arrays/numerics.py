@@ -1,0 +1,121 @@
+"""Small pieces of arithmetic and control flow that the update shares."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from learners.arrays import varying
+from learners.plan import PyTree
+
+T = TypeVar("T")
+Condition = bool | jax.Array
+"""A Python bool is known while tracing, and costs nothing in the compiled step."""
+
+_SMALL, _PACK = 2**13, 64
+
+
+def all_of(*conditions: Condition) -> Condition:
+    if any(condition is False for condition in conditions):
+        return False
+    traced = [condition for condition in conditions if condition is not True]
+    return functools.reduce(jnp.logical_and, traced) if traced else True
+
+
+def negate(condition: Condition) -> Condition:
+    return not condition if isinstance(condition, bool) else ~condition
+
+
+def any_of(*conditions: Condition) -> Condition:
+    return negate(all_of(*map(negate, conditions)))
+
+
+def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
+    """`function(operand) if condition else operand`. A branch, not a select: the side not taken does no work."""
+    if isinstance(condition, bool):
+        return function(operand) if condition else operand
+    if not varying.is_tracked():
+        result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
+        return result
+    function = jax.jit(function)  # so that finding its types and running it share one trace
+    operand = varying.as_loop_carry(function, varying.along(operand, varying.axes_of(condition)))
+    result = jax.lax.cond(condition, lambda x: varying.like(function(x), x), lambda unchanged: unchanged, operand)
+    return result
+
+
+def either(condition: Condition, chosen: T, otherwise: T) -> T:
+    """One of two pytrees as a whole, wherever their arrays lie."""
+    return when(condition, lambda _: chosen, otherwise)
+
+
+def wide(dtype: DTypeLike) -> np.dtype:
+    """The type to compute in: float32, unless the leaf is wider."""
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.float32)
+
+
+def widen(array: jax.Array) -> jax.Array:
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
+
+
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether it is a floating-point type with fewer digits than float32."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize < 4
+
+
+def is_inexact(array: ArrayLike) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
+
+
+@jax.jit  # traced once for each shape
+def _squares(array: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.square(widen(array))).astype(jnp.float32)
+
+
+def norm(arrays: Iterable[jax.Array]) -> jax.Array:
+    """The norm of all the arrays together: NaN or infinite if any element is, or if the sum overflows."""
+    squares = [_squares(array) for array in arrays]
+    total = jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32)
+    # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
+    return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+
+
+def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same elements in fewer arrays, if many are small: a reduction over each would be slow to compile."""
+    small = [array for array in arrays if array.size <= _SMALL]
+    if len(small) <= 2 * _PACK:
+        return list(arrays)
+    packs = (small[start : start + _PACK] for start in range(0, len(small), _PACK))
+    joined = [jax.lax.concatenate([jnp.ravel(array).astype(jnp.float32) for array in pack], 0) for pack in packs]
+    return [*(array for array in arrays if array.size > _SMALL), *joined]
+
+
+def finite(tree: PyTree) -> Condition:
+    return all_of(*(jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)))
+
+
+def finite_where_changed(new: PyTree, old: PyTree) -> Condition:
+    """Whether `new` is finite in `old`'s types. A buffer may keep the infinities that it had, as a mask does."""
+
+    def check(new: jax.Array, old: jax.Array) -> Condition:
+        return jnp.all(jnp.isfinite(jnp.astype(new, old.dtype)) | (new == old)) if is_inexact(new) else True
+
+    return all_of(*jax.tree.leaves(jax.tree.map(check, new, old)))
+
+
+def stays_finite(new: PyTree, old: PyTree) -> Condition:
+    """Whether each array is finite that was so before. One that was not holds placeholders, such as a best loss."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    return all_of(*(any_of(finite(after), negate(finite(before))) for after, before in pairs))
+
+
+def counter() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def increment(count: jax.Array, condition: Condition = True) -> jax.Array:
+    """It stays at the largest value. Wrapping around would send every schedule back before its start."""
+    return count + jnp.logical_and(condition, count < jnp.iinfo(jnp.int32).max)

@@ -1,0 +1,51 @@
+"""Inside `shard_map`, an array's type says along which mesh axes it varies. Branches and loops must keep that type."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import jax
+
+from learners.plan import PyTree
+
+T = TypeVar("T")
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The axes of the `shard_map` or `pmap` that is being traced."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def is_tracked() -> bool:
+    """False under `pmap` and with `check_vma=False`, where no type varies."""
+    return bool(manual_axes() and axes_of(jax.lax.axis_index(manual_axes()[0])))
+
+
+def axes_of(tree: PyTree) -> frozenset[str]:
+    return frozenset(axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying)
+
+
+def along(tree: T, axes: Iterable[str]) -> T:
+    """The same values, typed as varying along those of these axes that are manual."""
+    wanted = [axis for axis in manual_axes() if axis in {*axes}]
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(axis for axis in wanted if axis not in axes_of(leaf))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    result: T = jax.tree.map(cast, tree) if wanted else tree
+    return result
+
+
+def like(tree: T, other: PyTree) -> T:
+    """Each array typed as varying wherever its counterpart does."""
+    result: T = jax.tree.map(lambda leaf, counterpart: along(leaf, axes_of(counterpart)), tree, other)
+    return result
+
+
+def as_loop_carry(function: Callable[[T], T], operand: T) -> T:
+    """The operand, typed as varying wherever the function would make it vary."""
+    while True:
+        wider = like(operand, jax.eval_shape(function, operand))
+        if list(map(axes_of, jax.tree.leaves(wider))) == list(map(axes_of, jax.tree.leaves(operand))):
+            return operand
+        operand = wider

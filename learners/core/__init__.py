@@ -1,1 +1,0 @@
-"""Pure functions over flat dicts of arrays, driven by a static plan."""

@@ -1,1 +1,0 @@
-"""K-FAC (Martens and Grosse 2015): the part, its mathematics, and how it sees into a model."""

@@ -1,1 +1,0 @@
-"""Where arrays lie: on the mesh, and in device or host memory."""

@@ -1,1 +1,0 @@
-"""One update, from a loss or from gradients to new weights, state and metrics."""

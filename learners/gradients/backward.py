@@ -1,0 +1,98 @@
+"""The innermost stage: one forward and backward pass, or else the gradients that the caller has brought."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays import codec, varying
+from learners.arrays.numerics import Condition, when
+from learners.config.calls import Clock
+from learners.errors import ConfigError, listing
+from learners.gradients.loss import Loss, Modes, Reported
+from learners.gradients.stage import Call, Compute, Gradients, Objective, StageState, Statistics
+from learners.plan import Flat, PyTree
+
+T = TypeVar("T")
+
+
+def backward(
+    call: Call, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+) -> Gradients:
+    """The loss's state updates are flat, and already filtered by the plan."""
+    assert loss is not None
+
+    def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
+        return _watched(call, lambda chosen: loss(weights | chosen, batch, key), probes)(chosen)
+
+    chosen = call.differentiated(weights)
+    probes = varying.along(call.probes(near=(weights, batch)), varying.axes_of(chosen))
+    (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
+
+    # Along these axes, `shard_map` has summed the gradients.
+    summed = varying.axes_of(result.value) - varying.axes_of(chosen)
+    if summed and chosen and call.axes:
+        raise ConfigError(f"axis_name: the loss also differs along {listing(sorted(summed))}. Name that axis too.")
+    if summed and chosen:  # independent replicas that start from the same weights
+        return backward(call, loss, weights | varying.along(chosen, summed), batch, key, state)
+
+    reported = Reported.of(result)
+    _check_rows(reported, batch)
+    state_updates = result.state_updates | codec.take(call.plan, grads, call.fp8_scales)
+    grads = codec.holding(call.plan, grads, call.trained)
+    return Gradients(grads, result.weight, state, True, statistics, state_updates, reported, checks={})
+
+
+def given(call: Call, grads: Flat, state_updates: Flat) -> Compute:
+    for part in call.observers.values():
+        raise ConfigError(
+            f"{call.plan.config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
+            "Call `step` or `train_step`."
+        )
+    reported = Reported({}, {}, Modes())
+    return lambda loss, weights, batch, key, state: Gradients(grads, 1, state, True, {}, state_updates, reported, {})
+
+
+def _watched(call: Call, loss: Callable[[Flat], T], probes: Statistics) -> Callable[[Flat], T]:
+    for name, part in call.observers.items():
+        own = call.state.learners[part.learner]
+        due = part.due(part.state_in(own), Clock(own.clock, call.inputs)) & call.running[part.learner]
+        loss = functools.partial(part.watch, loss, probe=probes[name], due=due)
+    return loss
+
+
+def _check_rows(reported: Reported, batch: PyTree) -> None:
+    sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if getattr(x, "ndim", 0)})
+    for name in (name for name, mode in reported.modes if mode == "rows" and sizes):
+        for array in jax.tree.leaves(reported.aux[name]):
+            if len(array) not in sizes:
+                raise ConfigError(
+                    f"reduce: '{name}' has {len(array)} rows, but the batch that the loss got has {listing(sizes)}. "
+                    "Put the axis of the examples first."
+                )
+
+
+def _gradient_if(
+    needed: Condition,
+    objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]],
+    arguments: tuple[Flat, Statistics],
+) -> tuple[tuple[Flat, Statistics], Loss]:
+    """The gradients and the loss, or else zeros and the loss."""
+
+    def forward_only() -> tuple[tuple[Flat, Statistics], Loss]:
+        return jax.tree.map(jnp.zeros_like, arguments), objective(*arguments)[1]
+
+    def both_passes() -> tuple[tuple[Flat, Statistics], Loss]:
+        return jax.grad(objective, (0, 1), has_aux=True)(*arguments)
+
+    if isinstance(needed, bool):
+        return both_passes() if needed else forward_only()
+    objective = jitted = jax.jit(objective)  # traced once, whatever follows
+    if jitted.trace(*arguments).jaxpr.effects:  # under `vmap` both branches run, and a callback must not run twice
+        value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
+        return when(needed, lambda _: pullback(jnp.ones_like(value)), jax.tree.map(jnp.zeros_like, arguments)), loss
+    # Each branch has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
+    result: tuple[tuple[Flat, Statistics], Loss] = jax.lax.cond(needed, both_passes, forward_only)
+    return result

@@ -1,0 +1,148 @@
+"""Microbatches: the gradients of one part of the batch after another, and then their mean by `Loss.weight`."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
+
+from learners.arrays import codec, placing, specs, varying
+from learners.arrays.codec import Codec
+from learners.arrays.numerics import finite_where_changed, widen
+from learners.config.schema import Config
+from learners.errors import ConfigError, listing
+from learners.gradients.loss import over_microbatches
+from learners.gradients.stage import Gradients, Objective, Stage, StageState, Statistics
+from learners.plan import FP8, RNGS, Flat, Plan, PyTree
+from learners.state import SkipReason
+
+
+class _Sums(NamedTuple):
+    """What one microbatch hands to the next."""
+
+    weights: Flat
+    """The variables that the loss may write, with the state updates so far."""
+    peaks: Flat
+    """The largest fp8 scales so far. Every microbatch starts from the old ones."""
+    grads: Flat
+    statistics: Statistics
+    state: StageState
+
+
+class Microbatches(Stage):
+    name = "microbatches"
+    not_in_optax = "microbatches: optax never sees the batch"
+
+    @staticmethod
+    def wanted(config: Config) -> bool:
+        return config.microbatches > 1
+
+    def __call__(
+        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    ) -> Gradients:
+        if loss is None:
+            return self.inner(loss, weights, batch, key, state)
+        plan = placing.seen_from(self.call.plan, placing.mesh_of(weights))
+        _refuse_unequal_rows(plan, batch)
+
+        def microbatch(sums: _Sums, numbered: tuple[jax.Array, PyTree]) -> tuple[_Sums, Gradients]:
+            index, rows = numbered
+            own_key = None if key is None else jax.random.fold_in(key, index)
+            found = self.inner(loss, weights | sums.weights, rows, own_key, sums.state)
+            if self.config.skip.nonfinite:  # a later microbatch could cover up a NaN
+                is_finite = finite_where_changed(found.state_updates, codec.take(plan, weights, found.state_updates))
+                found = found.requiring(SkipReason.STATE_UPDATE, is_finite)
+            names = dict.fromkeys(found.state_updates)
+            small = found._replace(grads={}, state={}, ready=None, statistics={}, state_updates=names)  # type: ignore[arg-type]
+            return varying.like(self._add(plan, sums, found, weights, index), sums), small
+
+        start = self._nothing_yet(plan, weights, batch, state)
+        numbered = jnp.arange(self.config.microbatches), jax.tree.map_with_path(functools.partial(_split, plan), batch)
+        if varying.is_tracked():
+            first = jax.tree.map(lambda x: x[0], numbered)
+            start = varying.as_loop_carry(lambda sums: microbatch(sums, first)[0], start)
+        sums, each = jax.lax.scan(microbatch, start, numbered)
+
+        shares = jnp.asarray(each.weight, jnp.float32)
+        total = jnp.sum(shares)
+        return Gradients(
+            grads={name: grad / total for name, grad in sums.grads.items()},
+            weight=total,
+            state=sums.state,
+            ready=True,
+            statistics={name: x.normalize(sums.statistics[name], shares) for name, x in self.call.observers.items()},
+            state_updates=codec.take(plan, sums.weights | sums.peaks, each.state_updates),
+            reported=over_microbatches(each.reported, shares),
+            checks={reason: jnp.all(holds | (shares == 0)) for reason, holds in each.checks.items()},
+        )
+
+    def _nothing_yet(self, plan: Plan, weights: Flat, batch: PyTree, state: StageState) -> _Sums:
+        # Which leaves the loss writes is known only once it is traced. `scan` drops those that it leaves alone.
+        writable = [leaf.key for leaf in plan.leaves if leaf.takes_state_updates and leaf.collection != FP8]
+        scales = codec.take(plan, weights, self.call.fp8_scales)
+        zeros = {name: widen(jnp.zeros_like(x)) for name, x in codec.take(plan, weights, self.call.trained).items()}
+        return _Sums(
+            weights=codec.holding(plan, weights, writable)
+            | {name: x for name, x in weights.items() if name[0] == RNGS},
+            peaks={name: jnp.full_like(x, -jnp.inf) for name, x in scales.items()},
+            grads=placing.like_state(plan, zeros),
+            statistics=self.call.probes(near=(weights, batch)),
+            state=state,
+        )
+
+    def _add(self, plan: Plan, sums: _Sums, found: Gradients, weights: Flat, index: jax.Array) -> _Sums:
+        weight = jnp.asarray(found.weight, jnp.float32)
+        counts, count = weight != 0, self.call.state.step * self.config.microbatches + index
+
+        def add(total: jax.Array, term: jax.Array) -> jax.Array:
+            return total + jnp.where(counts, term, 0)  # a product with the weight would keep 0 * NaN
+
+        written, peaks = {}, dict(sums.peaks)
+        for name, old in codec.take(plan, weights | sums.weights, found.state_updates).items():
+            new = found.state_updates[name]
+            if name in peaks:
+                peaks[name] = jnp.where(counts, jnp.maximum(peaks[name], new), peaks[name])
+            elif name[0] == RNGS:
+                written[name] = new
+            else:
+                written[name] = jnp.where(
+                    counts, Codec.of_weights(plan, name, "microbatch").encode(new, old, count), old
+                )
+        grads = placing.like_state(plan, codec.take(plan, found.grads, sums.grads))
+        return _Sums(
+            weights=codec.put(plan, sums.weights, written),
+            peaks=peaks,
+            grads={name: add(total, weight * widen(grads[name])) for name, total in sums.grads.items()},
+            statistics=jax.tree.map(add, sums.statistics, self.call.weigh(found.statistics, weight)),
+            state=found.state,
+        )
+
+
+def _refuse_unequal_rows(plan: Plan, batch: PyTree) -> None:
+    shapes = ((keystr(path), jnp.shape(value)) for path, value in jax.tree.leaves_with_path(batch))
+    by_rows = {shape[0]: path for path, shape in shapes if shape}
+    if len(by_rows) > 1:
+        found = listing(f"batch{path} has {rows}" for rows, path in by_rows.items())
+        raise ConfigError(
+            f"{plan.config.source}: microbatches: every array of the batch is split, but their rows differ: {found}. "
+            "Give the loss function an array that is not per example, such as a table, by closure instead."
+        )
+
+
+def _split(plan: Plan, path: KeyPath, value: ArrayLike) -> jax.Array:
+    """Microbatch i takes rows i, i + count, ...: every device then holds an equal part of each, and no row moves."""
+    count, array = plan.config.microbatches, jnp.asarray(value)
+    if array.ndim == 0:
+        return jnp.broadcast_to(array, (count,))
+    rows = len(array)
+    sharding = jax.typeof(array).sharding
+    local = rows // specs.ways(sharding.mesh, specs.axes_of(sharding.spec, 1)[0])
+    if local % count:
+        share = f", {local} on each device," if local != rows else ","
+        raise ConfigError(
+            f"{plan.config.source}: microbatches: batch{keystr(path)} has {rows} rows{share} "
+            f"which do not divide into {count} microbatches. Change one of the two numbers."
+        )
+    return array.reshape(rows // count, count, *array.shape[1:]).swapaxes(0, 1)

@@ -1,0 +1,146 @@
+"""What a gradient stage is: one step on the way from a loss to the gradients of an update."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from learners.arrays import codec, placing
+from learners.arrays.numerics import Condition, any_of
+from learners.config.calls import Clock
+from learners.config.schema import Config
+from learners.gradients.loss import Loss, Reported
+from learners.optimizers.traits import Role
+from learners.parts import parts_of
+from learners.parts.base import Observer, is_in_phase
+from learners.plan import FP8, Flat, Key, Plan, PyTree
+from learners.state import SkipReason, State
+
+Objective = Callable[[Flat, PyTree, jax.Array | None], tuple[jax.Array, Loss]]
+"""From weights, a batch and a key to the number to differentiate, and to the loss as the user gave it."""
+Statistics = dict[tuple[str, str], PyTree]
+"""What parts have observed in the backward pass, by learner and part."""
+StageState = dict[str, dict[str, PyTree]]
+"""By stage, and then by learner."""
+
+
+class Gradients(NamedTuple):
+    """What a stage returns."""
+
+    grads: Flat
+    """By leaf, or by the variable that holds it. `Call.by_leaf` gives the former."""
+    weight: ArrayLike
+    """How much of the data they stand for."""
+    state: StageState
+    """It is stored whether or not the step is skipped."""
+    ready: Condition
+    """If False, the call ends without an update, and is not reported as skipped."""
+    statistics: Statistics
+    state_updates: Flat
+    """By leaf. Advanced RNG state is among them."""
+    reported: Reported
+    checks: dict[SkipReason, jax.Array]
+    """The reason to skip the step unless each holds."""
+
+    def requiring(self, reason: SkipReason, holds: ArrayLike) -> Self:
+        return self._replace(checks=self.checks | {reason: jnp.logical_and(self.checks.get(reason, True), holds)})
+
+
+Compute = Callable[[Objective | None, Flat, PyTree, jax.Array | None, StageState], Gradients]
+"""`(loss, weights, batch, key, state)`. There is no loss if the caller has brought gradients, as to `update`."""
+
+
+class Call(NamedTuple):
+    """What all stages know about a call."""
+
+    plan: Plan
+    state: State
+    only: tuple[str, ...]
+    """The learners that it includes."""
+    axes: tuple[str, ...]
+    """Those along which replicas share the batch."""
+    inputs: dict[str, jax.Array]
+
+    @property
+    def clock(self) -> Clock:
+        """At which to read a stage's hyperparameters."""
+        return Clock(self.state.applied, self.inputs)
+
+    @property
+    def trained(self) -> list[Key]:
+        return self.plan.trained(self.only)
+
+    @property
+    def fp8_scales(self) -> list[Key]:
+        """Their gradients are their next values."""
+        return [leaf.key for leaf in self.plan.leaves if leaf.collection == FP8 and leaf.takes_state_updates]
+
+    @property
+    def running(self) -> dict[str, Condition]:
+        """For each included learner, whether this step lies in its phase."""
+        return {x: is_in_phase(self.plan.config.learners[x], self.state.learners[x].clock) for x in self.only}
+
+    @property
+    def needs_gradients(self) -> Condition:
+        needed = any_of(bool(self.fp8_scales), *self.running.values())
+        # Outside `jit`, a branch would be compiled on every call.
+        return needed if isinstance(needed, jax.core.Tracer) else bool(needed)
+
+    @property
+    def observers(self) -> dict[tuple[str, str], Observer]:
+        parts = (part for name in self.only for part in parts_of(self.plan, name))
+        return {(part.learner, part.name): part for part in parts if isinstance(part, Observer)}
+
+    def by_leaf(self, values: Flat) -> Flat:
+        """The gradients or the weights of the leaves that train in this call."""
+        return codec.take(self.plan, values, self.trained)
+
+    def differentiated(self, weights: Flat) -> Flat:
+        """The variables to differentiate by. Those that cannot move stay out of the backward pass."""
+        return codec.holding(self.plan, weights, self.trained + self.fp8_scales)
+
+    def probes(self, near: PyTree) -> Statistics:
+        """Zeros in the shape of all statistics, on the mesh of the arrays in `near`."""
+        return placing.replicated({name: part.probe() for name, part in self.observers.items()}, placing.mesh_of(near))
+
+    def weigh(self, statistics: Statistics, weight: jax.Array) -> Statistics:
+        """As if the loss had been multiplied by `weight`."""
+        return {name: part.weigh(statistics[name], weight) for name, part in self.observers.items()}
+
+
+class Stage(abc.ABC):
+    """Wraps the stage inside it. It may change that one's arguments, call it several times, and change its result.
+
+    Its state is kept for each learner, as a part's is. So `roles` is all that the rest of the library needs to know.
+    """
+
+    name: ClassVar[str]
+    """Its field in each learner's state, and its `kind` in checkpoints."""
+    roles: Mapping[str, Role] = {}
+    not_in_optax: ClassVar[str | None] = None
+    """Its key in the config, and why `as_optax` cannot express it."""
+
+    def __init__(self, call: Call, inner: Compute) -> None:
+        self.call, self.inner, self.config = call, inner, call.plan.config
+
+    @staticmethod
+    @abc.abstractmethod
+    def wanted(config: Config) -> bool: ...
+
+    @staticmethod
+    def init(config: Config, weights: Flat) -> PyTree:
+        """The first state of a learner with these leaves, or None if it keeps none."""
+        return None
+
+    @staticmethod
+    def metrics(config: Config, state: Mapping[str, PyTree]) -> dict[str, jax.Array]:
+        """From the included learners' state after the call. Their names may depend on the config alone."""
+        return {}
+
+    @abc.abstractmethod
+    def __call__(
+        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    ) -> Gradients: ...

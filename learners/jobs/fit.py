@@ -1,0 +1,246 @@
+"""Whether a config fits a TPU slice, as the TPU compiler sees it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.sharding import PartitionSpec
+
+from learners.arrays import specs
+from learners.config import trial
+from learners.config.load import ConfigLike
+from learners.config.schema import Learner
+from learners.errors import ConfigError
+from learners.jobs import compiler
+from learners.jobs.compiler import Collectives
+from learners.jobs.job import Job
+from learners.jobs.meshes import make_mesh, parse_mesh, sharded_shapes
+from learners.jobs.task import Task
+from learners.learner import CompositeLearner
+from learners.plan import Plan, PyTree
+from learners.reports import render
+from learners.reports.explain import explain
+from learners.reports.explanation import ReplicatedState
+from learners.reports.render import Document, Table, size
+from learners.variables.binding import bind
+from learners.variables.containers import Value, Variables
+
+_FOR_AVERAGES: list[Mapping[str, object]] = [{"offload": True}, {"dtype": "bfloat16", "rounding": "stochastic"}]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saving:
+    change: str
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FitReport(render.Report):
+    """The TPU compiler's figures for one chip of a slice.
+
+    It prints as tables and shows as HTML in a notebook. Its fields, or `to_dict`, give exact numbers.
+
+    Attributes:
+        fits: whether `total_bytes` is within a chip's `capacity_bytes`.
+        bytes: one chip's memory, by what takes it.
+        compiled: "train step" for a task, and "update" for variables alone.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> layer = {"kernel": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+        >>> report = learners.fit("default", {"params": {"body": layer, "head": layer}}, tpu="v5e:2x4")
+        >>> report.chips, report.mesh, report.compiled
+        (8, {'fsdp': 8}, 'update')
+    """
+
+    config: str
+    tpu: str
+    chips: int
+    mesh: dict[str, int]
+    capacity_bytes: int
+    compiled: Literal["train step", "update"]
+    parameters: int
+    bytes: dict[str, int]
+    total_bytes: int
+    fits: bool
+    collectives: dict[str, Collectives] | None
+    """None, like `cycles`, if the program is too large to compile."""
+    cycles: int | None
+    offloaded_bytes: int
+    replicated: list[ReplicatedState]
+    savings: list[Saving]
+    """If it does not fit: changes to the config, those first that free the most."""
+
+    def _document(self) -> Document:
+        rows: list[list[object]] = [[name, size(count)] for name, count in self.bytes.items()]
+        if self.offloaded_bytes:
+            rows.append(["offloaded to its host", size(self.offloaded_bytes)])
+        document: Document = [
+            f"{self.config}: the {self.compiled} for {self.parameters:,} parameters, "
+            f"compiled for {self.tpu} ({render.mesh(self.mesh)}). These are the compiler's figures; nothing was run.",
+            Table("Memory per chip", ["what", "size"], rows),
+        ]
+        if self.collectives:
+            rows = [[name, each.count, size(each.largest_bytes)] for name, each in self.collectives.items()]
+            document.append(Table("Collectives", ["kind", "count", "largest result"], rows))
+        verdict = "It fits" if self.fits else "It does not fit"
+        document.append(f"\n{verdict}: {size(self.total_bytes)} of {size(self.capacity_bytes)}.")
+        if self.savings:
+            rows = [[saving.change, size(saving.bytes)] for saving in self.savings]
+            title = "What saves most (estimates; run `fit` again to check)"
+            document.append(Table(title, ["change", "per chip"], rows))
+        return document
+
+
+def fit(
+    config: ConfigLike, target: Task | PyTree, *, tpu: str, mesh: str | Mapping[str, int] | None = None, slices: int = 1
+) -> FitReport:
+    """Compiles for a TPU slice, with no TPU and without allocating the model, and reports the memory per chip.
+
+    Args:
+        target: a `Task`, to compile its whole train step; or variables, best abstract, to compile the update alone.
+        tpu: the generation and the topology, such as `v5e:16x16`.
+        mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over a
+            slice's chips, and `data` over the slices.
+        slices: how many such slices there are.
+
+    Returns:
+        A `FitReport`. The call needs the `tpu` extra, and `JAX_PLATFORMS=cpu` in the environment.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, learners
+        >>> layer = {"kernel": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+        >>> report = learners.fit("default", {"params": {"body": layer, "head": layer}}, tpu="v5e:2x4")
+        >>> report.fits
+        True
+    """
+    learner, chips = CompositeLearner(config), compiler.devices(tpu, slices)
+    default = {"fsdp": len(chips)} if slices == 1 else {"data": slices, "fsdp": len(chips) // slices}
+    sizes = parse_mesh(mesh) if isinstance(mesh, str) else dict(mesh or default)
+    if math.prod(sizes.values()) != len(chips):
+        raise ConfigError(f"The mesh has {math.prod(sizes.values())} devices, but {tpu} has {len(chips)} chips.")
+    if isinstance(target, Task):
+        job = Job(target, learner, make_mesh(sizes, chips))
+        variables, inputs, function = job.shapes, job.batch_shapes, job.step(seed=0)
+    else:
+        variables = sharded_shapes(learner, target, make_mesh(sizes, chips))
+        view, owned = Variables(variables), bind(learner.config, variables).plan.owned
+        inputs = {x.variable.path: view.leaves[x.variable.key] for leaves in owned.values() for x in leaves}, 0.0
+        function = jax.jit(lambda v, s, x: learner.update(v, s, x[0], value=x[1]), donate_argnums=(0, 1))
+
+    plan = bind(learner.config, variables).plan
+    known, capacity, whole_step = explain(plan), compiler.HBM_BYTES[tpu.split(":")[0]], isinstance(target, Task)
+    parts = {
+        "variables": known.variable_bytes_per_device,
+        **{f"learner {name}": costs.state_bytes_per_device for name, costs in known.learners.items()},
+        **{f"average {name}": costs.state_bytes_per_device for name, costs in known.averages.items()},
+        "batch" if whole_step else "gradients": sum(map(_local_bytes, jax.tree.leaves(inputs))),
+    }
+    program = _compile(function.lower(variables, learner.init(variables), inputs), parts)
+    total = sum(program.bytes.values())
+    fits = program.hlo is not None and total <= capacity
+    return FitReport(
+        config=known.config,
+        tpu=tpu,
+        chips=len(chips),
+        mesh=sizes,
+        capacity_bytes=capacity,
+        compiled="train step" if whole_step else "update",
+        parameters=known.parameters,
+        bytes=program.bytes,
+        total_bytes=total,
+        fits=fits,
+        collectives=None if program.hlo is None else compiler.collectives(program.hlo),
+        cycles=None if program.hlo is None else compiler.estimated_cycles(program.hlo),
+        offloaded_bytes=known.offloaded_bytes_per_device,
+        replicated=known.replicated,
+        savings=[] if fits else _savings(plan, program.bytes, whole_step),
+    )
+
+
+def _local_bytes(array: Value) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize if hasattr(array, "shape") else 0
+
+
+class _Program(NamedTuple):
+    bytes: dict[str, int]
+    hlo: str | None
+    """None if it is too large to compile."""
+
+
+def _compile(lowered: jax.stages.Lowered, parts: dict[str, int]) -> _Program:
+    """`parts` are the bytes that are known from shapes."""
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        # A program that is too large yields no analysis, only the figure in the compiler's complaint.
+        used = re.search(r"(?:Used|temporaries \()\s*([\d.]+)G", str(error))
+        figure = int(float(used[1]) * 2**30) if used else 0
+        temporaries = figure if used and "temporaries" in used[0] else max(figure - sum(parts.values()), 0)
+        return _Program(parts | {"temporaries": temporaries}, None)
+    memory: Any = compiled.memory_analysis()
+    arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    rest = max(arguments - sum(parts.values()), 0) + memory.generated_code_size_in_bytes
+    return _Program(parts | {"temporaries": memory.temp_size_in_bytes, "padding and code": rest}, compiled.as_text())
+
+
+def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]:
+    """Changes to the config, by the bytes of a chip that they free. Worked out from shapes, not compiled."""
+    assert plan.layout is not None
+    config, mesh = plan.config, plan.layout.mesh
+
+    def resident(plan: Plan) -> int:
+        known = explain(plan)
+        return known.variable_bytes_per_device + known.state_bytes_per_device
+
+    def with_key(section: str, name: str | None, **change: object) -> Plan:
+        old = getattr(config, section)
+        new = old.model_copy(update=change) if name is None else old | {name: old[name].model_copy(update=change)}
+        return dataclasses.replace(plan, config=config.model_copy(update={section: new}))
+
+    everywhere = [
+        specs.split_over(mesh, plan.specs[key] or PartitionSpec(), variable.shape, mesh.axis_names)
+        for key, variable in plan.variables.items()
+    ]
+    options = {
+        f"sharding.state_axes=[{','.join(mesh.axis_names)}]": with_key("sharding", None, state_axes=mesh.axis_names),
+        "split the variables over every mesh axis, with sharding.rules or an `fsdp` axis": dataclasses.replace(
+            plan, layout=plan.layout._replace(specs=tuple(everywhere))
+        ),
+    }
+    for name in plan.owned:
+        options[f"learners.{name}.offload=true"] = with_key("learners", name, offload=True)
+        for change in _fewer_bytes(config.learners[name]):
+            options[_overrides(f"learners.{name}", change)] = with_key("learners", name, **change)
+    for name in plan.averaged:
+        for change in _FOR_AVERAGES:
+            options[_overrides(f"averages.{name}", change)] = with_key("averages", name, **change)
+    now = resident(plan)
+    saved = {change: now - resident(option) for change, option in options.items()}
+    if whole_step:  # a guess: halves the activations, and may add an accumulator
+        accumulator = used["variables"] if config.microbatches == 1 else 0
+        saved[f"microbatches={2 * config.microbatches}"] = used["temporaries"] // 2 - accumulator
+    return [Saving(change, size) for change, size in sorted(saved.items(), key=lambda item: -item[1]) if size > 0]
+
+
+def _fewer_bytes(learner: Learner) -> Iterator[Mapping[str, object]]:
+    """Only changes that are safe for its optimizer. Rounded to the nearest, slow moments and weights would stall."""
+    if not trial.why_not_narrowed(learner.optimizer):
+        yield from ({"state_dtype": dtype, "rounding": "stochastic"} for dtype in ("int8", "bfloat16"))
+    if learner.master_weights and _bears_rounded_weights(learner):
+        yield {"master_weights": False, "rounding": "stochastic"}
+
+
+def _bears_rounded_weights(learner: Learner) -> bool:
+    """One that steers by the weights, or measures how far they have come, would take the noise for a signal."""
+    traits = [stage.traits for stage in learner.optimizer.walk() if stage.has_state]
+    return all(each.tracks_weights is False and each.couples_leaves is False for each in traits)
+
+
+def _overrides(section: str, change: Mapping[str, object]) -> str:
+    return " ".join(f"{section}.{key}={str(value).lower()}" for key, value in change.items())

@@ -1,0 +1,158 @@
+"""EMAs, target networks, SWA and power EMAs: named slow copies of some leaves.
+
+An average may span several learners, so it is no part of one. But it declares its state in the same way.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from learners.arrays import codec, placing
+from learners.arrays.codec import Codec
+from learners.arrays.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
+from learners.config.calls import Clock, counts_snapshots, value_at
+from learners.config.schema import Average
+from learners.optimizers.traits import Role
+from learners.parts import master
+from learners.plan import PARAMS, Flat, Key, Plan, by_collection
+from learners.state import AVERAGE, AverageState, Slot
+
+T = TypeVar("T")
+
+
+def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
+    average = plan.config.averages[name]
+    first = {}
+    for leaf in plan.averaged[name]:
+        copy = leaves[leaf.key]
+        if leaf.floating:
+            copy = copy.astype(average.dtype or wide(leaf.dtype))
+        if average.init == "zeros" and leaf.floating:
+            copy = jnp.zeros_like(copy)
+        first[leaf.key] = copy
+    return AverageState(counter(), jnp.float32(0 if _discounts_first_value(average) else 1), by_collection(first))
+
+
+def origin(plan: Plan, slot: Slot) -> float | Key:
+    """What `init` makes of one array: a number, or a copy of a leaf."""
+    average = plan.config.averages[slot.owner]
+    if slot.leaf:
+        return 0 if average.init == "zeros" and plan.by_key[slot.leaf].floating else slot.leaf
+    return 1 if slot.name == "weight" and not _discounts_first_value(average) else 0
+
+
+def _discounts_first_value(average: Average) -> bool:
+    """A decay that counts snapshots would take it for the mean of all those missed, if the average joins a run late."""
+    return average.debias or counts_snapshots(average.decay)
+
+
+def can_hold(plan: Plan, values: Flat) -> Condition:
+    """Whether new values of leaves fit into the float16 averages of them."""
+    narrow = (leaves for name, leaves in plan.averaged.items() if plan.config.averages[name].dtype == "float16")
+    keys = sorted({leaf.key for leaves in narrow for leaf in leaves if leaf.floating} & values.keys())
+    return all_of(*(jnp.all(jnp.isinf(values[key].astype(jnp.float16)) == jnp.isinf(values[key])) for key in keys))
+
+
+def describe(name: str, state: AverageState) -> Iterator[tuple[Slot, Role]]:
+    yield Slot(AVERAGE, name, "clock"), "counter"
+    yield Slot(AVERAGE, name, "weight"), "other"
+    yield from ((Slot(AVERAGE, name, "copy", key), "weights") for key in sorted(copies(state)))
+
+
+def ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
+    """Whether a call advances an average's clock."""
+    follows = plan.config.averages[name].follows
+    if follows is not None:
+        return ran.get(follows, False)
+    owners = {leaf.learner for leaf in plan.averaged[name]} - {None}
+    return not owners or not owners.isdisjoint(ran)
+
+
+def update(
+    plan: Plan,
+    name: str,
+    state: AverageState,
+    live: Flat,
+    masters: Flat,
+    ran: dict[str, Condition],
+    inputs: Mapping[str, jax.Array],
+) -> AverageState:
+    """`ran` says for each learner that the call included whether it has run."""
+    average, tick = plan.config.averages[name], ticks(plan, name, ran)
+    t = increment(state.clock)
+    due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
+    rate = 1 - value_at(average.decay, Clock(state.clock, inputs))
+    if average.before_start == "copy":
+        due, rate = due | (t < average.start_step), jnp.where(t < average.start_step, 1.0, rate)
+
+    def move(state: AverageState) -> AverageState:
+        weight = state.weight + rate * (1 - state.weight)
+        share = rate / jnp.where(weight > 0, weight, 1) if _discounts_first_value(average) else rate
+        stored = copies(state)
+
+        def operands(keys: list[Key]) -> tuple[Flat, Flat, Flat]:
+            precise = {key: masters[key] for key in keys if key in masters}
+            return {key: stored[key] for key in keys}, codec.take(plan, live, keys), precise
+
+        def blend(group: tuple[Flat, Flat, Flat]) -> Flat:
+            new, blended = master.with_digits(*group[1:]), {}
+            for key, old in group[0].items():
+                is_averaged = key[0] == PARAMS or average.collections == "average"
+                value = _blend(placing.fetch(old), new[key], share if is_averaged else 1)
+                blended[key] = Codec(plan.by_key[key], AVERAGE, average.rounding).encode(value, old, t)
+            return blended
+
+        groups = placing.offload_groups(plan.averaged[name]) if average.offload else [list(stored)]
+        moved = {key: copy for group in placing.in_turns(blend, map(operands, groups)) for key, copy in group.items()}
+        return state._replace(weight=weight, copies=by_collection(moved))
+
+    return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
+
+
+def copies(state: AverageState) -> Flat:
+    return {(collection, path): copy for collection, leaves in state.copies.items() for path, copy in leaves.items()}
+
+
+def _blend(old: jax.Array, new: jax.Array, share: ArrayLike) -> jax.Array:
+    """`old + share * (new - old)`, which unlike the two-weight form does not drift when 1 - share is rounded."""
+    if not is_inexact(old) or (isinstance(share, int | float) and share == 1):
+        return new
+    old, new = widen(old), widen(new)
+    # An infinity, as in an attention mask, has no difference from anything.
+    return jnp.where(jnp.isinf(old) | (share == 1), new, old + share * (new - old))
+
+
+def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period: int, step_size: ArrayLike) -> T:
+    """Moves `old` by `step_size` towards `new` when `steps` is a multiple of `update_period`.
+
+    Other steps do no work. Integer leaves and keys are copied, and the result keeps `old`'s dtypes.
+
+    Example:
+        >>> import learners
+        >>> float(learners.periodic_incremental_update(1.0, 0.0, steps=4, update_period=2, step_size=0.25))
+        0.25
+    """
+    if isinstance(update_period, int) and update_period < 1:
+        raise ValueError(f"update_period must be at least 1, got {update_period}.")
+    if isinstance(step_size, int | float) and not 0 <= step_size <= 1:
+        raise ValueError(f"step_size must lie in [0, 1], got {step_size}.")
+    return _update_when(jnp.asarray(steps) % update_period == 0, new, old, step_size)
+
+
+def delayed_update(new: T, old: T, steps: ArrayLike, start_step: ArrayLike) -> T:
+    """`old` while `steps < start_step`, and `new` from then on, in `old`'s dtypes.
+
+    Example:
+        >>> import learners
+        >>> float(learners.delayed_update(1.0, 0.0, steps=3, start_step=10))
+        0.0
+    """
+    return _update_when(jnp.asarray(steps) >= start_step, new, old, 1)
+
+
+def _update_when(due: jax.Array, new: T, old: T, share: ArrayLike) -> T:
+    new, old = jax.tree.map(jnp.asarray, (new, old))
+    return when(due, lambda old: placing.store(jax.tree.map(lambda o, n: _blend(o, n, share), old, new), old), old)

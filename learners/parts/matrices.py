@@ -1,0 +1,128 @@
+"""How a leaf looks to an optimizer that wants matrices."""
+
+import math
+import re
+from collections import Counter
+
+import jax
+
+from learners.arrays.specs import annotated, axes_of, factor_spec, ways, work_spec
+from learners.config.calls import Stage
+from learners.errors import ConfigError
+from learners.optimizers.views import MatrixView, Split
+from learners.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, without_axis
+
+VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
+_ATTENTION = re.compile(r"(?P<module>(.*/)?)(?P<projection>query|key|value|out)/kernel")
+_CONVOLUTION = re.compile(r"(?P<module>(.*/)?(\w*Conv|ConvTranspose)_\d+/)kernel")
+_ATTENTION_FIX = (
+    "For Flax's attention, add `muon_weight_dimension_numbers: [{match: '.*(query|key|value)/kernel', reduction_axis: "
+    "0, output_axis: [1, 2]}, {match: '.*out/kernel', reduction_axis: [0, 1], output_axis: 2}]`. If the leaf is a "
+    "stack of layers, name it in `stacks` or with `stack_axis` instead."
+)
+TURN_BYTES = 128 * 2**20
+
+
+def matrix_view(plan: Plan, stage: Stage, leaf: Leaf, ndim: int) -> MatrixView:
+    """Which axes of a leaf are its rows, columns and stack. Under `vmap` it comes with an axis less, as one layer."""
+    rows, columns = _rows_and_columns(plan, stage, leaf)
+    mesh = jax.sharding.get_abstract_mesh()
+    split = axes_of(work_spec(plan, leaf.key) if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape))
+    if ndim < len(leaf.shape):
+        split, leaf = without_axis(split, leaf.axis), leaf.first_layer
+    elif leaf.layers:
+        rows, columns = (tuple(axis + (axis >= leaf.axis) for axis in axes) for axes in (rows, columns))
+    stack = tuple(axis for axis in range(len(split)) if axis not in rows + columns)
+
+    def split_factor(shape: Shape) -> Split:
+        return axes_of(factor_spec(mesh, leaf, shape), len(shape))
+
+    return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor)
+
+
+def turns(plan: Plan, learner: str) -> list[list[Key]]:
+    """Groups of leaves to update one after another. Otherwise each replica may gather all their updates at once.
+
+    A group ends once it is large and has a matrix of its last shape for every device.
+    """
+    mesh, leaves = jax.sharding.get_abstract_mesh(), plan.owned[learner]
+    stage = next((x for x in plan.config.learners[learner].optimizer.stages if x.traits.gathers_updates), None)
+    if stage is None or mesh.empty or mesh.manual_axes:
+        return [[leaf.key for leaf in leaves]]
+    views = {leaf.key: matrix_view(plan, stage, leaf, len(leaf.shape)) for leaf in leaves}
+    groups: list[list[Key]] = [[]]
+    counts: Counter[Shape] = Counter()
+    gathered = 0
+    for key, view in sorted(views.items(), key=lambda item: item[1].sizes[1:]):
+        groups[-1].append(key)
+        shards = ways(mesh, sum(view.spec, ()))
+        gathered += 4 * math.prod(view.shape) // shards if shards < mesh.size else 0
+        counts[view.sizes[1:]] += view.sizes[0]
+        if gathered >= TURN_BYTES and counts[view.sizes[1:]] % mesh.size == 0:
+            groups.append([])
+            gathered = 0
+    return [group for group in groups if group]
+
+
+def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """As the config numbers the axes: those of one layer."""
+    layer, ndim = leaf.first_layer, len(leaf.layer_shape)
+
+    def refuse(fix: str) -> ConfigError:
+        where = f"{plan.config.source}: learners.{leaf.learner}.optimizer"
+        what = f"{layer.path}, of shape {layer.shape}"
+        return ConfigError(f"{where}: {stage.name} cannot read {what}, as matrices. {fix}")
+
+    def normal(*axes: int) -> tuple[int, ...]:
+        if not all(-ndim <= axis < ndim for axis in axes):
+            hint = " Under `stacks`, number the axes of one layer." if leaf.position else ""
+            raise refuse(f"It lacks one of the axes {list(axes)}.{hint}")
+        return tuple(axis % ndim for axis in axes)
+
+    if ndim < 2:
+        raise refuse(VECTOR_FIX)
+    entries = stage.argument("muon_weight_dimension_numbers") or ()
+    entry = next((entry for entry in entries if leaf.path in plan.masks[entry]), None)
+    if entry:
+        rows, columns = normal(*entry.reduction_axis), normal(*entry.output_axis)
+    else:
+        given = stage.argument("stack_axis")
+        named_twice = leaf.position is not None and ndim == 2 and given in (leaf.axis, leaf.axis - 3)
+        stacked = () if given is None or named_twice else normal(given)
+        rest = tuple(axis for axis in range(ndim) if axis not in stacked)
+        known = layer.facts.matrix or (Matrix((0,), (1,)) if len(rest) == 2 else _by_linen_name(plan, layer, len(rest)))
+        if known is None and len(rest) == 3 and _ATTENTION.fullmatch(layer.path):
+            raise refuse(_ATTENTION_FIX)
+        if known is None or len(known.rows + known.columns) != len(rest):
+            raise refuse(
+                "Name its axes with `stacks` or `stack_axis`, or with `muon_weight_dimension_numbers: "
+                "[{match: ..., reduction_axis: ..., output_axis: ...}]`. A stack of vectors needs another learner."
+            )
+        rows, columns = (tuple(rest[axis] for axis in axes) for axes in known)
+        if stage.name == "soap":  # it treats both sides alike, and stored factors keep their order
+            rows, columns = sorted((rows, columns))
+    if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
+        raise refuse("`reduction_axis` and `output_axis` must name different axes, at least one each.")
+    return rows, columns
+
+
+def _by_linen_name(plan: Plan, layer: Leaf, ndim: int) -> Matrix | None:
+    """For Linen's attention and convolutions, unless the shapes would also fit a stack of other layers."""
+
+    def shape_of(path: str) -> Shape:
+        sibling = plan.unrolled.by_key.get((PARAMS, path))
+        return sibling.shape if sibling else ()
+
+    stacked = len(layer.shape) - ndim
+    if found := _CONVOLUTION.fullmatch(layer.path):
+        bias = shape_of(f"{found['module']}bias")
+        return Matrix.inputs_first(ndim - 1, 1) if (len(bias) == stacked + 1 if bias else ndim <= 4) else None
+    found = _ATTENTION.fullmatch(layer.path)
+    if found is None or ndim != 3:
+        return None
+    # (features, heads, size) and (heads, size, features); or in a stack of Dense layers, the depth first in both.
+    value, out = (shape_of(f"{found['module']}{name}/kernel")[-3:] for name in ("value", "out"))
+    is_attention = len(value) == 3 and value[1:] == out[:2] and value[0] != out[0]
+    if not is_attention and not re.search(r"Attention_\d+/$", found["module"]):
+        return None
+    return Matrix.inputs_first(2, 1) if found["projection"] == "out" else Matrix.inputs_first(1, 2)

@@ -1,0 +1,201 @@
+"""The optax chain as a part: it turns gradients into changes."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import Jaxpr
+from jax.tree_util import KeyPath, SequenceKey
+
+from learners.arrays import trees
+from learners.config import registry
+from learners.config.calls import Chain, Clock, Stage, default_clock, value_at
+from learners.config.schema import Config, Learner
+from learners.config.selector import Selector
+from learners.optimizers import storage, traits
+from learners.optimizers.traits import Role
+from learners.parts import chain, matrices
+from learners.parts.base import Formula, Metric, Part, Update
+from learners.plan import Flat, Key, Leaf, Plan, PyTree, misses
+from learners.state import Slot
+
+ChainState = tuple[optax.OptState, ...]
+"""One state for each stage, with `optax.MaskedNode` at the leaves of other learners."""
+
+
+class Optimizer(Part):
+    name = "optimizer"
+    stays_finite = True  # as far as the part goes: the verdict judges each stage by its traits and arguments
+
+    def __init__(self, plan: Plan, learner: str) -> None:
+        super().__init__(plan, learner)
+        stages = list(self.options.optimizer.walk())
+        self.leaf_by_leaf = all(stage.leaf_by_leaf for stage in stages)
+        self.elementwise = all(x.traits.elementwise for x in stages) and not storage.has_codes(self.options.state_dtype)
+        self.starts_at_zero = not any(stage.is_registered or stage.traits.seeds_moments for stage in stages)
+
+    @staticmethod
+    def wanted(config: Config, options: Learner) -> bool:
+        return True
+
+    def problems(self) -> Iterator[str]:
+        where = f"learners.{self.learner}.optimizer"
+        for stage in self.options.optimizer.walk():
+            for selector in stage.selectors():
+                if not selector.optional and self.plan.masks[selector].isdisjoint(leaf.path for leaf in self.leaves):
+                    cause = misses(selector, self.leaves, "leaf of this learner")
+                    yield f"{where}: a selector of {stage.name}: {cause}"
+        # A built-in one says so as it reads its leaves. A nested one may get only some of them.
+        for stage in self.options.optimizer.stages:
+            vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
+            if vector and stage.traits.wants_matrices and not stage.built_in:
+                yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
+        undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
+        constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
+        scaled = any(leaf.scales for leaf in self.leaves)
+        moved = self.options.lookahead or self.options.independent_decay or constrained or scaled
+        if undeclared and moved and any(self._starts_from_weights):
+            yield (
+                f"{where}: {undeclared[0]} keeps a copy of the weights. If it steers by that, "
+                "`lookahead`, `lr_scales`, `independent_decay` and `constraints` break it. Say whether it does: "
+                "`register(..., tracks_weights=...)`."
+            )
+
+    def selectors(self) -> list[Selector]:
+        return self.options.optimizer.selectors()
+
+    @functools.cached_property
+    def _starts_from_weights(self) -> list[bool]:
+        """For each array of the state, whether its first value depends on the weights."""
+        return reads_inputs(jax.make_jaxpr(self.init)(chain.abstract_weights(self.plan, self.learner)).jaxpr)
+
+    def init(self, weights: Flat) -> PyTree:
+        tx = chain.build(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
+        return tx.init(trees.masked(self.plan, weights))
+
+    def describe(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
+        for index, (slot, role) in enumerate(self._describe_chain(state)):
+            # What starts from the weights is no moment, whatever else it is.
+            yield slot, "other" if role is None and slot.leaf and self._starts_from_weights[index] else role
+
+    def _describe_chain(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
+        optimizer = self.options.optimizer
+        for index, (stage, algorithm) in enumerate(zip(optimizer.stages, algorithms(optimizer), strict=True)):
+            if any((each.learner, each.stage) == (self.learner, index) for each in self.plan.cohorts):
+                cohorts = sorted(state[index].inner_states.items())  # type: ignore[union-attr]
+            else:
+                cohorts = [("0", state[index])]
+            for cohort, own in cohorts:
+                for name, leaf, role in self._describe_stage(stage, own):
+                    yield Slot(self.name, self.learner, name, leaf and leaf.key, algorithm, int(cohort)), role
+
+    def _describe_stage(self, stage: Stage, state: optax.OptState) -> Iterator[tuple[str, Leaf | None, Role | None]]:
+        declared = {field: role for each in stage.walk() for field, role in each.traits.roles}
+        places: dict[str, list[KeyPath]] = defaultdict(list)
+        for (path, _), role in zip(jax.tree.leaves_with_path(state), traits.of_optax_state(state), strict=True):
+            before, leaf, after = trees.locate(self.plan, path)
+            # Positions in a chain and the wrappers of masks are optax's layout, and change with hyperparameters.
+            fields = trees.names(tuple(key for key in before if not isinstance(key, SequenceKey)))
+            name = ".".join(field for field in fields if field != "inner_state") or "state"
+            if before not in places[name]:
+                places[name].append(before)
+            name = _numbered(name, places[name].index(before) + 1)
+            for field in (*fields, *trees.names(after)):
+                role = declared.get(field, role)
+            yield ".".join((name, *trees.names(after))), leaf, role
+
+    def what_is_not_elementwise(self) -> str:
+        names = (stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise)
+        return next(names, f"`state_dtype: {self.options.state_dtype}`")
+
+    def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:
+        return trees.restrict(self.plan, state, keys)
+
+    def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
+        # Leaves without elements are kept from optax, where a mean over them is NaN and a maximum an error.
+        plan, context = self.plan, update.context
+        weights = {key: weight for key, weight in update.weights.items() if weight.size}
+        if not weights:
+            return state, update
+        whole = len(weights) == len(update.weights)
+        tx = chain.build(plan, self.learner, context.clock, context.keywords)
+        grads = trees.masked(plan, {key: update.direction[key] for key in weights})
+        changes, new = tx.update(grads, state if whole else self.restrict(state, weights), trees.masked(plan, weights))
+        flat = trees.unmasked(changes, (plan.by_key[key] for key in weights))
+        # One of optax's gives a scalar an update of shape (1,).
+        update = update.along({key: jnp.reshape(x, weights[key].shape) for key, x in flat.items()})
+        return new if whole else trees.merge(state, [new]), update
+
+    def metrics(self) -> dict[str, Metric]:
+        rate = self.options.optimizer.rate
+        if rate is None:
+            return {}
+
+        def is_plateau(node: object) -> bool:
+            return isinstance(node, optax.contrib.ReduceLROnPlateauState)
+
+        def learning_rate(state: ChainState, clock: Clock) -> jax.Array:
+            cuts = (node.scale for node in jax.tree.leaves(state, is_leaf=is_plateau) if is_plateau(node))
+            return jnp.float32(value_at(rate, clock) * math.prod(cuts))
+
+        return {"learning_rate": learning_rate}
+
+    @staticmethod
+    def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:
+        # By the names of fields and not of optimizers, so that a registered wrapper is seen through.
+        formulas, known = {}, set(slots)
+        for slot in slots:
+            if slot.leaf is None:
+                continue
+            field = slot.name.rpartition(".")[2].partition("#")[0]
+            b1, phase = _beside(slot, field, "b1"), _beside(slot, field, "steps_since_sync")
+            if field == "z" and b1 in known:
+                formulas[slot.leaf] = Formula((slot, b1), _schedule_free_weights)
+            elif field == "cache" and phase in known:
+                formulas[slot.leaf] = Formula((slot, phase), _sam_iterate, is_iterate=True)
+            elif field == registry.traits_of(slot.algorithm.partition("(")[0].partition("#")[0]).evaluation_weights:
+                formulas[slot.leaf] = Formula((slot,))
+        return formulas
+
+
+def algorithms(optimizer: Chain) -> list[str]:
+    """The identity of each stage of a chain in a checkpoint. A repeated one is numbered."""
+    seen: Counter[str] = Counter()
+    names = []
+    for stage in optimizer.stages:
+        seen[stage.algorithm] += 1
+        names.append(_numbered(stage.algorithm, seen[stage.algorithm]))
+    return names
+
+
+def reads_inputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each result, whether it depends on an argument."""
+    reached = set(map(id, jaxpr.invars))
+    for equation in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return [id(var) in reached for var in jaxpr.outvars]
+
+
+def _numbered(name: str, occurrence: int) -> str:
+    return name if occurrence == 1 else f"{name}#{occurrence}"
+
+
+def _beside(slot: Slot, field: str, other: str) -> Slot:
+    """The slot of a scalar in the same state tuple as this field."""
+    before, _, number = slot.name.rpartition(field)
+    return slot._replace(name=before + other + number, leaf=None)
+
+
+def _schedule_free_weights(live: jax.Array, z: jax.Array, b1: jax.Array) -> jax.Array:
+    """The weights to evaluate, x, from those that gradients are taken at: live = b1 x + (1 - b1) z."""
+    return (live - (1 - b1) * z) / b1
+
+
+def _sam_iterate(live: jax.Array, cache: jax.Array, steps_since_sync: jax.Array) -> jax.Array:
+    """Between two syncs, SAM's live weights are the perturbed point, and its cache holds the true one."""
+    return jnp.where(steps_since_sync == 0, live, cache)

@@ -1,0 +1,254 @@
+"""The state that a plan calls for: the meaning, role, type and place of each of its arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef
+
+from learners.arrays import codec, placing, specs
+from learners.arrays.codec import Codec, Coded, Scaled, is_scaled
+from learners.arrays.numerics import counter, is_narrow, widen
+from learners.config.calls import Stage
+from learners.gradients import state_owners
+from learners.optimizers import storage
+from learners.optimizers.storage import STORAGE
+from learners.optimizers.traits import Role
+from learners.parts import averages
+from learners.parts.base import Part
+from learners.plan import Flat, Key, Plan, PyTree, Shape
+from learners.planning import axes
+from learners.state import CLOCK, COUNTER, Slot, State, SubState, sub_state
+
+
+class Entry(NamedTuple):
+    slot: Slot
+    role: Role | None
+    """None in a registered optimizer's state, unless that says it."""
+    shape: Shape
+    dtype: np.dtype
+    spec: PartitionSpec | None
+    """None without a mesh, and where it follows a leaf whose spec traced code could not see."""
+    offloaded: bool
+    has_scale: bool = False
+    """Whether it holds codes. The next entry then holds their scales."""
+
+    @property
+    def bytes(self) -> int:
+        return int(math.prod(self.shape) * self.dtype.itemsize)
+
+    def sharding(self, replicated: Sharding) -> Sharding:
+        """Its sharding on the devices of a replicated one."""
+        if isinstance(replicated, NamedSharding):
+            replicated = NamedSharding(replicated.mesh, self.spec or PartitionSpec())
+        return replicated.with_memory_kind("pinned_host") if self.offloaded else replicated
+
+    @property
+    def copy_of(self) -> Key | None:
+        """The leaf, if this is a learner's own copy of it, such as its master or its slow weights."""
+        return self.slot.leaf if self.role == "weights" and self.slot.learner else None
+
+
+class Blueprint(NamedTuple):
+    structure: PyTreeDef
+    entries: tuple[Entry, ...]
+    """One for each leaf of the state."""
+
+    def assemble(self, leaves: Iterable[PyTree]) -> State:
+        state: State = jax.tree.unflatten(self.structure, leaves)
+        return state
+
+    def by_slot(self, state: State) -> dict[Slot, jax.Array]:
+        return dict(zip((entry.slot for entry in self.entries), jax.tree.leaves(state), strict=True))
+
+    def map(self, function: Callable[[Entry, jax.Array], jax.Array], state: State) -> State:
+        return self.assemble(map(function, self.entries, jax.tree.leaves(state)))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that finding the shapes and making the arrays share one trace
+def first_state(plan: Plan, leaves: Flat) -> State:
+    learners = {name: first_sub_state(plan, name, leaves) for name in plan.owned}
+    copies = {name: averages.init(plan, name, leaves) for name in plan.averaged}
+    return State(counter(), counter(), counter(), learners, copies)
+
+
+def first_sub_state(plan: Plan, name: str, leaves: Flat) -> SubState:
+    weights, fields = {leaf.key: widen(leaves[leaf.key]) for leaf in plan.owned[name]}, {}
+    for part in state_owners(plan, name):
+        state = part.init(weights)
+        if state is not None:
+            state, wanted = jax.tree.map(_strongly_typed, state), part.options.state_dtype
+            fields[part.name] = _as_stored(part, state, wanted) if wanted else state
+    return sub_state(clock=counter(), updates=counter(), **fields)
+
+
+def _strongly_typed(value: jax.typing.ArrayLike) -> jax.Array:
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _as_stored(part: Part, state: PyTree, state_dtype: str) -> PyTree:
+    meanings, forms = list(part.describe(state)), STORAGE[state_dtype]
+    # An optimizer's own average of the weights may pass for a moment, and readers expect no codes there.
+    formulas = part.evaluation_weights([slot for slot, _ in meanings]) if storage.has_codes(state_dtype) else {}
+    evaluated = {slot for formula in formulas.values() for slot in formula.slots}
+
+    def one(meaning: tuple[Slot, Role | None], array: jax.Array) -> Coded:
+        slot, role = meaning
+        if slot.leaf is None or role not in forms or slot in evaluated or not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        return Codec(part.plan.by_key[slot.leaf]).first(array, forms[role])
+
+    values, structure = jax.tree.flatten(state)
+    return jax.tree.unflatten(structure, map(one, meanings, values))
+
+
+def _describe(plan: Plan, state: State) -> Iterator[tuple[Slot, Role | None]]:
+    for name in ("step", "applied", "consecutive_skips"):
+        yield Slot(COUNTER, name=name), "counter"
+    for learner, own in sorted(state.learners.items()):
+        yield from ((Slot(CLOCK, learner, name), "counter") for name in ("clock", "updates"))
+        parts = {part.name: part for part in state_owners(plan, learner)}
+        for name in own._fields:
+            if name in parts:
+                yield from _describe_part(parts[name], getattr(own, name))
+    for name, average in sorted(state.averages.items()):
+        yield from averages.describe(name, average)
+
+
+def _describe_part(part: Part, state: PyTree) -> Iterator[tuple[Slot, Role | None]]:
+    nodes = jax.tree.leaves(state, is_leaf=is_scaled)
+    for (slot, role), node in zip(part.describe(codec.without_scales(state)), nodes, strict=True):
+        yield slot, role
+        if is_scaled(node):
+            yield slot.scale, "other"
+
+
+def moving_shapes(plan: Plan) -> dict[Key, jax.ShapeDtypeStruct]:
+    """What `first_state` takes."""
+    return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in plan.leaves if not leaf.frozen}
+
+
+def _outline(plan: Plan) -> Blueprint:
+    """A blueprint that does not yet say where the arrays lie."""
+    state = first_state.eval_shape(plan, moving_shapes(plan))
+    shapes, structure = jax.tree.flatten(state)
+    meanings = list(_describe(plan, state))
+    scales = {slot for slot, _ in meanings if slot.is_scale}
+    entries = (
+        Entry(slot, role, x.shape, x.dtype, None, False, has_scale=bool(scales) and slot.scale in scales)
+        for (slot, role), x in zip(meanings, shapes, strict=True)
+    )
+    return Blueprint(structure, tuple(entries))
+
+
+@functools.lru_cache(maxsize=32)
+def _probed_shapes(plan: Plan) -> dict[Slot, Shape]:
+    try:
+        return {entry.slot: entry.shape for entry in _outline(axes.with_distinct_sizes(plan)).entries}
+    except Exception:  # a registered optimizer may insist on the real shapes
+        return {}
+
+
+def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
+    """For each axis of an array of state, the axis of its leaf that it runs along."""
+    if entry.slot.leaf is None or entry.role in ("factor", "split_factor") or not entry.shape:
+        return (None,) * len(entry.shape)
+    leaf = plan.by_key[entry.slot.leaf]
+    if entry.slot.is_scale:
+        return codec.scale_axes(len(leaf.shape), leaf.layer_axis)
+    # With two axes of one size, an array of the leaf's shape may as well be a factor for one of them.
+    in_doubt = entry.role is None and len(set(leaf.layer_shape)) < len(leaf.layer_shape)
+    if entry.shape == leaf.shape and not in_doubt:
+        return tuple(range(len(leaf.shape)))
+    probed = _probed_shapes(plan).get(entry.slot)
+    return axes.trace_in_run(leaf, entry.shape, probed) if leaf.layers else axes.trace(leaf.shape, entry.shape, probed)
+
+
+def _placed(plan: Plan, entry: Entry) -> Entry:
+    slot = entry.slot
+    if slot.leaf is None or not entry.shape:
+        return entry._replace(spec=PartitionSpec() if plan.layout else None)
+    owner = plan.config.averages[slot.owner] if slot.of_average else plan.config.learners[slot.owner]
+    if plan.layout is None:
+        return entry._replace(offloaded=owner.offload)
+    leaf = plan.by_key[slot.leaf]
+    if entry.role == "split_factor":
+        return entry._replace(spec=specs.factor_spec(plan.layout.mesh, leaf, entry.shape), offloaded=owner.offload)
+    spec = PartitionSpec() if entry.role == "factor" else specs.state_spec(plan, leaf.key)
+    if spec is not None:
+        spec = axes.project(spec, len(leaf.shape), leaf_axes(plan, entry))
+        spec = specs.split_further(plan, spec, specs.divisible_shape(leaf, entry.shape))
+    return entry._replace(spec=spec, offloaded=owner.offload)
+
+
+@functools.lru_cache(maxsize=32)
+def of(plan: Plan) -> Blueprint:
+    structure, entries = _outline(plan)
+    return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
+
+
+def couples_leaves(stage: Stage, entries: Iterable[Entry]) -> bool:
+    """Whether a stage with this state holds only for exactly the leaves that it has."""
+    traits = [each.traits.couples_leaves for each in stage.walk()]
+    # One that does not say is taken to couple its leaves if they share more than a count.
+    shares_floats = any(entry.slot.leaf is None and jnp.issubdtype(entry.dtype, jnp.floating) for entry in entries)
+    return True in traits or (None in traits and shares_floats)
+
+
+def offloaded(entry: Entry, array: jax.Array) -> jax.Array:
+    return placing.move(array, jax.memory.Space.Host) if entry.offloaded else array
+
+
+def offload_state(plan: Plan, state: State) -> State:
+    """Offloads what the config offloads, in case the state was loaded onto the device by other code."""
+    return of(plan).map(offloaded, state) if any(entry.offloaded for entry in of(plan).entries) else state
+
+
+def constrain_state(plan: Plan, state: State) -> State:
+    """Holds each array to its sharding."""
+    if plan.layout is None:
+        return state
+    return of(plan).map(lambda entry, array: placing.constrain(array, plan, entry.spec), state)
+
+
+@functools.lru_cache(maxsize=256)
+def _codecs(plan: Plan, learner: str) -> dict[KeyPath, Codec]:
+    """By the path in a learner's state, since under offload a part gets only a share of its state at a time."""
+    entries, rounding, codecs = of(plan).entries, plan.config.learners[learner].rounding, {}
+    numbered = codec.without_scales(of(plan).assemble(range(len(entries))).learners[learner])
+    for path, index in jax.tree.leaves_with_path(numbered):
+        slot = entries[index].slot
+        if slot.leaf:
+            name = f"{slot.kind} {slot.algorithm} {slot.name}"
+            codecs[path] = Codec(plan.by_key[slot.leaf], name, rounding, is_moment=True)
+    return codecs
+
+
+def decode_state(part: Part, stored: PyTree) -> PyTree:
+    """A part's state as it works on it. What a registered optimizer narrows by itself stays as it is."""
+    if not part.options.narrows_state:
+        return placing.fetch(stored)
+    codecs = _codecs(part.plan, part.learner)
+
+    def one(path: KeyPath, array: Coded) -> jax.Array:
+        own = codecs.get((GetAttrKey(part.name), *path))
+        return own.decode(array) if own else codec.decode(array)
+
+    return jax.tree.map_with_path(one, stored, is_leaf=is_scaled)
+
+
+def encode_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> PyTree:
+    """The reverse of `decode_state`."""
+
+    def one(path: KeyPath, values: jax.Array, like: Coded) -> Any:
+        is_coded = isinstance(like, Scaled) or is_narrow(like.dtype)
+        own = _codecs(part.plan, part.learner).get((GetAttrKey(part.name), *path)) if is_coded else None
+        return own.encode(values, like, step) if own else placing.store(values, like)
+
+    return jax.tree.map_with_path(one, new, stored)

@@ -1,0 +1,117 @@
+"""Makes the first values of the state, each array in its shards and nowhere else."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec, Sharding
+
+from learners.arrays import codec, placing
+from learners.parts import averages, parts_of
+from learners.plan import Flat, Key, Plan
+from learners.planning import blueprint
+from learners.planning.blueprint import Entry
+from learners.state import CLOCK, COUNTER, Slot
+
+_SMALL_BYTES = 2**16
+
+
+def first_values(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> list[jax.Array]:
+    """The arrays for the blueprint's entries with these indices.
+
+    `replicated` is a sharding on the variables' devices, or None if they are traced or could be anywhere.
+    """
+    leaves = plan.moving(leaves)
+    is_traced = any(isinstance(value, jax.core.Tracer) for value in leaves.values())
+    made = {} if is_traced or (plan.layout and not replicated) else _one_by_one(plan, leaves, replicated, wanted)
+    rest = tuple(index for index in wanted if index not in made)
+    if rest:
+        made |= zip(rest, _maker(plan, replicated, rest)(leaves), strict=True)
+    return [made[index] for index in wanted]
+
+
+def _origin(plan: Plan, entry: Entry) -> float | Key | None:
+    """The number that fills an array at first, or the leaf that it copies. None if only its owner's `init` can tell."""
+    slot = entry.slot
+    if slot.of_average:
+        return averages.origin(plan, slot)
+    if slot.kind in (COUNTER, CLOCK):
+        return 0
+    if entry.role == "weights" and not slot.algorithm:
+        return slot.leaf
+    is_plain = not slot.algorithm or slot.is_scale or entry.role in ("moment", "second_moment", "counter")
+    is_told = any(part.name == slot.kind and part.starts_at_zero for part in parts_of(plan, slot.owner))
+    return 0 if is_plain and is_told else None
+
+
+def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> dict[int, jax.Array]:
+    """Those that have an origin. Alike arrays share a small program, where one for all would be slow to compile."""
+    entries, made, on_host = blueprint.of(plan).entries, {}, {}
+    any_leaf = next(iter(leaves.values()), None)  # without a sharding, it says which device is meant
+    anywhere = replicated is None and not any(getattr(leaf, "committed", False) for leaf in leaves.values())
+    for index in wanted:
+        entry, origin = entries[index]._replace(slot=Slot("")), _origin(plan, entries[index])
+        if isinstance(origin, tuple) and origin in leaves:
+            made[index] = _small_maker(None, entry, replicated)(leaves[origin])
+        elif not isinstance(origin, int | float):
+            continue
+        elif entry.bytes <= _SMALL_BYTES and (replicated or (anywhere and not entry.offloaded)):
+            on_host[index] = np.full(entry.shape, origin, entry.dtype)  # needs no program at all
+        else:
+            made[index] = _small_maker(origin, entry, replicated)(any_leaf)
+    if replicated is None:
+        return made | dict(zip(on_host, jax.device_put(list(on_host.values())), strict=True))
+    return made | {index: _in_shards(value, entries[index].sharding(replicated)) for index, value in on_host.items()}
+
+
+def _in_shards(value: np.ndarray, sharding: Sharding) -> jax.Array:
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _small_maker(number: float | None, entry: Entry, replicated: Sharding | None) -> Callable[[Any], jax.Array]:
+    """With no number, it copies its argument."""
+
+    def make(array: jax.Array) -> jax.Array:
+        array = jnp.array(array, entry.dtype) if number is None else jnp.full(entry.shape, number, entry.dtype)
+        return blueprint.offloaded(entry, array)
+
+    def on_mesh(array: jax.Array) -> jax.Array:
+        return placing.on_mesh(placing.mesh_of(array), make, array, out_specs=lambda: entry.spec or PartitionSpec())
+
+    return jax.jit(on_mesh, out_shardings=replicated and entry.sharding(replicated), keep_unused=not replicated)
+
+
+@functools.lru_cache(maxsize=32)
+def _maker(plan: Plan, replicated: Sharding | None, wanted: tuple[int, ...]) -> Callable[[Flat], list[jax.Array]]:
+    everything = blueprint.of(plan).entries
+    entries = [everything[index] for index in wanted]
+
+    def make(variables: Flat) -> list[jax.Array]:
+        leaves = codec.take(plan, variables, (leaf.key for leaf in plan.leaves if not leaf.frozen))
+        values = jax.tree.leaves(blueprint.first_state(plan, leaves))
+        floats = {key: x for key, x in leaves.items() if plan.layout and plan.by_key[key].floating}
+        return [_place(plan, everything[index], jnp.copy(values[index]), floats) for index in wanted]
+
+    def on_mesh(leaves: Flat) -> list[jax.Array]:
+        mesh = plan.layout.mesh if plan.layout else placing.mesh_of(leaves)
+        return placing.on_mesh(mesh, make, leaves, out_specs=lambda: [e.spec or PartitionSpec() for e in entries])
+
+    shardings = replicated and [entry.sharding(replicated) for entry in entries]
+    return jax.jit(on_mesh, out_shardings=shardings, keep_unused=True)
+
+
+def _place(plan: Plan, entry: blueprint.Entry, array: jax.Array, floats: Flat) -> jax.Array:
+    # Zeros depend on no input, so an outer `jit` would put them on one device. `x < x` is never true, but ties an
+    # array to the sharding of x, and a counter to its mesh.
+    if entry.spec is None and entry.slot.leaf in floats:
+        x = floats[entry.slot.leaf]
+        if x.shape == array.shape and blueprint.leaf_axes(plan, entry) == tuple(range(x.ndim)):
+            array = jnp.where(x < x, x.astype(array.dtype), array)
+    if not entry.slot.owner and floats:
+        x = min(floats.values(), key=jnp.size)
+        array += jnp.any(x < x)
+    return blueprint.offloaded(entry, placing.constrain(array, plan, entry.spec))

@@ -1,1 +1,0 @@
-"""Compiling for a TPU slice without having one."""

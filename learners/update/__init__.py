@@ -1,0 +1,1 @@
+"""One update, from gradients to new weights, state and metrics."""

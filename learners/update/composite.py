@@ -1,0 +1,227 @@
+"""One update of all learners and averages: measure the gradients, reach one verdict, and apply it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from learners.arrays import codec, placing
+from learners.arrays.numerics import Condition, all_of, either, increment, norm, packed, when, widen
+from learners.config.calls import Clock
+from learners.gradients.loss import is_known_to_count
+from learners.gradients.stage import Call, Gradients
+from learners.parts import averages, master
+from learners.parts.base import Context
+from learners.plan import Flat, Key, Plan, PyTree
+from learners.planning import blueprint
+from learners.state import SkipReason, State
+from learners.update import copies, metrics, overwrites, sublearner, verdict
+from learners.update.metrics import Metrics
+from learners.update.sublearner import Result
+from learners.update.verdict import Step
+
+
+class Request(NamedTuple):
+    """The static side of an update."""
+
+    only: tuple[str, ...]
+    """The learners that it includes."""
+    keywords: tuple[tuple[str, Any], ...] = ()
+    """Those for optax that are no arrays."""
+    wants_changes: bool = False
+    after_update: Callable[[Plan, dict[str, PyTree], Flat], Flat] | None = None
+    """From `aux` and all variables to state updates."""
+
+
+class Outcome(NamedTuple):
+    leaves: Flat
+    """Whole variables."""
+    state: State
+    changes: Flat
+    """The change in each trained leaf, if the request or a metric wants it."""
+
+
+def update(
+    call: Call, request: Request, variables: Flat, found: Gradients, keywords: Mapping[str, PyTree]
+) -> tuple[Outcome, Metrics]:
+    """Of the variables, it returns those that are `plan.moving`, and only `after_update` reads the others."""
+    # What is known while tracing must not become an argument of `jit`, or it would cost a branch.
+    if not is_known_to_count(found.weight):
+        found = found.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(found.weight) != 0)
+    if found.ready is not True:
+        found = found.requiring(SkipReason.NONE, found.ready)
+    result: tuple[Outcome, Metrics] = _jitted(call.plan, request, variables, call.state, found, call.inputs, keywords)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that an eager caller too compiles the branches only once
+def _jitted(plan: Plan, request: Request, variables: Flat, state: State, *rest: PyTree) -> tuple[Outcome, Metrics]:
+    leaves = plan.moving(variables)
+
+    def out_specs() -> PyTree:
+        changes = codec.holding(plan, leaves, plan.trained(request.only)) if request.wants_changes else {}
+        return placing.type_specs(Outcome(leaves, state, changes)), PartitionSpec()
+
+    mesh = placing.mesh_of((leaves, state, rest))
+    function = functools.partial(_update, placing.seen_from(plan, mesh), request)
+    return placing.on_mesh(mesh, function, variables, state, *rest, out_specs=out_specs)
+
+
+def _update(
+    plan: Plan,
+    request: Request,
+    variables: Flat,
+    state: State,
+    found: Gradients,
+    inputs: dict[str, jax.Array],
+    keywords: Mapping[str, PyTree],
+) -> tuple[Outcome, Metrics]:
+    leaves = plan.moving(variables)
+    step = _measure(Call(plan, state, request.only, (), inputs), found, {**keywords, **dict(request.keywords)})
+    if_skipped = _if_skipped(plan, request, leaves, state, found, step)
+    checks = verdict.of_inputs(plan, leaves, state, found, step)
+
+    # Learners that could make a NaN of their own run ahead of the verdict, beside their old state.
+    inputs_pass = verdict.passes(checks)
+    trials = {x: _try(plan, x, step, inputs_pass, if_skipped) for x in request.only if verdict.needs_check(plan, x)}
+    checks += [verdict.of_result(plan, name, step.contexts[name], x.is_finite) for name, x in trials.items()]
+    optimize = functools.partial(_optimize, plan, step, trials, found.state_updates, leaves)
+
+    # The hook has a say too, so it gets a preview. The compiler computes only as much of that as it reads.
+    of_hook = overwrites.NOTHING
+    if request.after_update:
+        hook = functools.partial(request.after_update, plan, found.reported.aux)
+        of_hook = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], verdict.passes(checks))
+        checks += verdict.of_writes(plan, of_hook.values, leaves) if plan.config.skip.nonfinite else ()
+
+    def accept(outcome: Outcome) -> Outcome:
+        return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(outcome)))
+
+    accepted, reason = verdict.passes(checks), verdict.reason(checks)
+    new = when(accepted, accept, if_skipped)
+    counted = new.state._replace(
+        step=increment(state.step),
+        applied=increment(state.applied, accepted),
+        consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips, reason != 0)),
+    )
+    report = metrics.compute(plan, metrics.Observed(step, state, counted, reason, new.changes, new.leaves, found.state))
+    changes = _deltas(plan, leaves, new) if request.wants_changes else {}
+    return Outcome(placing.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
+
+
+def _measure(call: Call, found: Gradients, keywords: Mapping[str, Any]) -> Step:
+    """The one pass over the gradients. The norm of a learner outside its phase is 0, so that it counts nowhere."""
+    plan, state, running, norms = call.plan, call.state, call.running, {}
+    grads = placing.like_state(plan, found.grads)
+    # Without the barriers, a CPU would store every squared gradient for the norm and Adam to share. One barrier for
+    # all would take time to compile that is quadratic in their number.
+    apart = jax.lax.platform_dependent(
+        grads, cpu=functools.partial(jax.tree.map, jax.lax.optimization_barrier), default=lambda same: same
+    )
+    for name in call.only:
+        own = list(codec.take(plan, apart, plan.trained([name])).values())
+        norms[name] = jnp.where(running[name], norm(own if placing.mesh_of(own) else packed(own)), 0)
+    step = Step(call.clock, grads, norm(norms.values()), contexts={})
+    for name in call.only:
+        step.contexts[name] = Context(
+            clock=Clock(state.learners[name].clock, call.inputs),
+            running=running[name],
+            updates=state.learners[name].updates,
+            shared_clock=step.clock,
+            consecutive_skips=state.consecutive_skips,
+            norm=norms[name],
+            total_norm=step.total_norm,
+            statistics={part: seen for (learner, part), seen in found.statistics.items() if learner == name},
+            keywords=keywords,
+        )
+    return step
+
+
+def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found: Gradients, step: Step) -> Outcome:
+    """The outcome of a skipped step, from which an accepted one starts."""
+    learners = dict(state.learners)
+    for name, context in step.contexts.items():
+        learners[name] = sublearner.after_verdict(plan, name, context, learners[name], found.state)
+    state = blueprint.offload_state(plan, state._replace(learners=learners))
+    state = copies.following(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
+    tracked = request.only if request.wants_changes or plan.config.metrics.update_norm else ()
+    return Outcome(leaves, state, _no_changes(codec.take(plan, leaves, plan.trained(tracked))))
+
+
+class _Trial(NamedTuple):
+    result: Result
+    is_finite: jax.Array
+
+
+def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome) -> _Trial:
+    """Its result is held until the verdict, so it leaves out the layers of other learners."""
+    unchanged = _share(plan, name, old, codec.take)._replace(finite=jnp.array(True))
+    result = _run(plan, name, step, all_of(inputs_pass, step.contexts[name].running), unchanged)
+    return _Trial(result._replace(finite=None), jnp.asarray(result.finite))
+
+
+def _optimize(plan: Plan, step: Step, trials: dict[str, _Trial], written: Flat, before: Flat, old: Outcome) -> Outcome:
+    """Each learner, and then the loss's state updates."""
+    leaves, state, changes = old
+    for name, context in step.contexts.items():
+        so_far = Outcome(leaves, state, changes)
+        if name in trials:
+            own = either(trials[name].is_finite, trials[name].result, _share(plan, name, so_far, codec.take))
+        else:
+            own = _run(plan, name, step, context.running, _share(plan, name, so_far, codec.holding))
+        ticked = own.state._replace(clock=increment(own.state.clock))  # it counts the steps outside its phase too
+        leaves, changes = codec.put(plan, leaves, own.leaves), changes | own.changes
+        state = state._replace(learners=state.learners | {name: ticked})
+    return _overwrite(plan, overwrites.of_loss(plan, written, before), Outcome(leaves, state, changes))
+
+
+def _share(plan: Plan, name: str, outcome: Outcome, pick: Callable[[Plan, Flat, list[Key]], Flat]) -> Result:
+    """A learner's state, its leaves or the variables that hold them, and their changes."""
+    own = plan.trained([name])
+    changes = {key: outcome.changes[key] for key in own if key in outcome.changes}
+    return Result(outcome.state.learners[name], pick(plan, outcome.leaves, own), changes)
+
+
+def _run(plan: Plan, name: str, step: Step, condition: Condition, unchanged: Result) -> Result:
+    def run(old: Result) -> Result:
+        weights, grads = (codec.take(plan, values, plan.trained([name])) for values in (old.leaves, step.grads))
+        new = sublearner.update(plan, name, step.contexts[name], old.state, weights, grads, old.finite is not None)
+        changes = {key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()}
+        return new._replace(leaves=codec.put(plan, old.leaves, new.leaves), changes=changes)
+
+    return when(condition, run, unchanged)
+
+
+def _overwrite(plan: Plan, writes: overwrites.Writes, outcome: Outcome) -> Outcome:
+    return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state), outcome.changes)
+
+
+def _average(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome) -> Outcome:
+    state, inputs = outcome.state, step.clock.inputs
+    if not state.averages:
+        return outcome
+    ran = {name: all_of(x.running, name not in trials or trials[name].is_finite) for name, x in step.contexts.items()}
+    iterates = {key: formula for key, formula in copies.formulas(plan).items() if formula.is_iterate}
+    live = outcome.leaves | copies.compute(plan, iterates, outcome.leaves, state)
+    masters = {key: x for key, x in master.of(state.learners.values()).items() if key not in iterates}
+    moved = {name: averages.update(plan, name, x, live, masters, ran, inputs) for name, x in state.averages.items()}
+    return outcome._replace(state=state._replace(averages=moved))
+
+
+def _no_changes(leaves: Flat) -> Flat:
+    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
+    return {key: jnp.full_like(widen(value), -0.0) for key, value in leaves.items()}
+
+
+def _deltas(plan: Plan, leaves: Flat, new: Outcome) -> Flat:
+    """The changes, by variable. Adding one rounds to the nearest, so stochastic rounding has to be part of it."""
+    changes = dict(new.changes)
+    for name, own in plan.owned.items():
+        narrow = [leaf.key for leaf in own if leaf.key in changes and leaf.dtype.itemsize < 4]
+        for key in narrow if plan.config.learners[name].rounds_weights_stochastically else ():
+            before, after = (widen(codec.take(plan, values, [key])[key]) for values in (leaves, new.leaves))
+            changes[key] = jnp.where(after == before, -0.0, after - before)
+    return placing.like_variables(plan, codec.put(plan, _no_changes(codec.holding(plan, leaves, changes)), changes))

@@ -1,0 +1,90 @@
+"""The scalars that every update reports. Their names depend on the plan alone."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays import codec
+from learners.arrays.numerics import norm
+from learners.gradients import stages_of
+from learners.gradients.stage import StageState
+from learners.parts import parts_of
+from learners.plan import Flat, Plan
+from learners.state import STORED_FIELDS, State
+from learners.update.verdict import Step
+
+Metrics = dict[str, Any]
+"""Scalars, and under `aux` the loss function's arrays."""
+
+
+class Observed(NamedTuple):
+    """What metrics are computed from."""
+
+    step: Step
+    before: State
+    after: State
+    skip_reason: jax.Array
+    changes: Flat
+    leaves: Flat
+    of_stages: StageState
+
+
+@functools.lru_cache(maxsize=32)
+def names(plan: Plan) -> list[str]:
+    """Those that a TrainState stores, in their order, which must not change. The others follow from these."""
+    found = ["grad_norm", "skipped", "consecutive_skips", *(f"inputs/{name}" for name in sorted(plan.config.inputs))]
+    for stage in stages_of(plan.config):
+        found += jax.eval_shape(functools.partial(stage.metrics, plan.config, {}))
+    for learner, leaves in plan.owned.items():
+        norms = _norms(plan)
+        parts = sorted(parts_of(plan, learner), key=lambda part: (*STORED_FIELDS, part.name).index(part.name))
+        own = [*norms, *(name for part in parts for name in part.metrics())]
+        if plan.config.metrics.per_leaf:
+            own += [f"{name}/{member.path}" for name in norms for leaf in leaves for member in leaf.members]
+        found += [f"{learner}/{name}" for name in own]
+    return found
+
+
+def _norms(plan: Plan) -> list[str]:
+    """The last two cost another pass over memory."""
+    return ["grad_norm", *(name for name in ("update_norm", "param_norm") if getattr(plan.config.metrics, name))]
+
+
+def compute(plan: Plan, seen: Observed) -> Metrics:
+    found = {
+        "grad_norm": seen.step.total_norm,
+        "skipped": jnp.int32(seen.skip_reason != 0),
+        "skip_reason": seen.skip_reason,
+        "consecutive_skips": seen.after.consecutive_skips,
+        "total_skips": seen.after.step - seen.after.applied,
+        **{f"inputs/{name}": value for name, value in seen.step.clock.inputs.items()},
+    }
+    for stage in stages_of(plan.config):
+        found |= stage.metrics(plan.config, seen.of_stages[stage.name])
+    for learner in plan.owned:
+        found |= {f"{learner}/{name}": value for name, value in _of_learner(plan, learner, seen)}
+    return found
+
+
+def _of_learner(plan: Plan, learner: str, seen: Observed) -> Iterator[tuple[str, jax.Array]]:
+    """A learner that the call left out reports no gradient and no update."""
+    context, sources = seen.step.contexts.get(learner), {"param_norm": seen.leaves}
+    if context:
+        sources |= {"grad_norm": seen.step.grads, "update_norm": seen.changes}
+    for name in _norms(plan):
+        own = codec.take(plan, sources[name], plan.trained([learner])) if name in sources else {}
+        yield name, context.norm if context and name == "grad_norm" else norm(own.values())
+        for leaf in plan.owned[learner] if plan.config.metrics.per_leaf else ():
+            norms = (
+                leaf.of_members(lambda x: norm([x]), own[leaf.key])
+                if own
+                else jnp.zeros(len(leaf.members), jnp.float32)
+            )
+            yield from zip((f"{name}/{member.path}" for member in leaf.members), jnp.unstack(norms), strict=True)
+    clock = seen.step.clock._replace(step=seen.before.learners[learner].clock)
+    for part in parts_of(plan, learner):
+        for name, metric in part.metrics().items():
+            yield name, metric(part.state_in(seen.after.learners[learner]), clock)

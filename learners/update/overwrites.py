@@ -1,0 +1,94 @@
+"""State updates: new values from the loss or from `after_update`, which take the place of the optimizers' results."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays import codec, placing
+from learners.arrays.codec import Codec
+from learners.arrays.numerics import Condition, when
+from learners.parts import master
+from learners.plan import Flat, Key, Plan
+from learners.planning import blueprint
+from learners.state import Slot, State
+
+Hook = Callable[[Flat], Flat]
+
+
+class Writes(NamedTuple):
+    values: Flat
+    unchanged: Flat
+    """For some leaves: whether the value was only handed back."""
+    copies: dict[Slot, jax.Array]
+    """For the copies of the weights that get other values than their leaves."""
+
+
+NOTHING = Writes({}, {}, {})
+
+
+def of_loss(plan: Plan, state_updates: Flat, before: Flat) -> Writes:
+    # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
+    trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
+    handed_back = codec.take(plan, before, trained if state_updates.keys() >= {*trained} else [])
+    return Writes(state_updates, {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()}, {})
+
+
+def of_hook(
+    plan: Plan, hook: Hook, variables: Flat, preview: Callable[[], tuple[Flat, State]], wanted: Condition
+) -> Writes:
+    """Calls the hook on the variables as `preview` updates them, on the steps that are `wanted`."""
+
+    @jax.jit  # so that finding its shapes and running it share one trace
+    def call() -> Writes:
+        leaves, state = preview()
+        masters = master.of(state.learners.values())
+        seen = {key: codec.decode(x) for key, x in (variables | leaves).items()}
+        seen = codec.put(plan, seen, master.with_digits(codec.take(plan, leaves, masters), masters))
+        values = hook(seen)
+        return Writes(values, {}, _hooked_copies(plan, hook, seen, values, state))
+
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())
+    return when(wanted, lambda _: call(), blank)
+
+
+def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:
+    """Slow weights pass through the hook too, in the elements that it has changed.
+
+    Left alone they would undo its work. Given its values, they would stop lagging, which switches lookahead off.
+    """
+    kinds: dict[Slot, dict[Key, Slot]] = defaultdict(dict)
+    for entry in blueprint.of(plan).entries:
+        slot, key = entry.slot, entry.copy_of
+        if slot.kind != master.MasterWeights.name and key in values:
+            kinds[Slot(slot.kind, name=slot.name, algorithm=slot.algorithm)][key] = slot
+    stored, found = blueprint.of(plan).by_slot(state), {}
+    for slots in kinds.values():
+        slow = {key: codec.decode(stored[slot]) for key, slot in slots.items()}
+        hooked, before = hook(codec.put(plan, seen, slow)), codec.take(plan, seen, slow)
+        for key, slot in slots.items():
+            new = jnp.where(jnp.isfinite(hooked[key]), hooked[key], values[key])  # such as zeros, normalised
+            found[slot] = jnp.where(values[key] == before[key], slow[key], new)
+    return found
+
+
+def apply(plan: Plan, writes: Writes, leaves: Flat, state: State) -> tuple[Flat, State]:
+    """Writes into the leaves, and into every copy of the weights that would otherwise undo that."""
+    if not writes.values:
+        return leaves, state
+
+    def write(key: Key, new: jax.Array, old: jax.Array) -> jax.Array:
+        kept = placing.fetch(old)
+        new = Codec.of_weights(plan, key, "state update").encode(new, kept, state.step)
+        if key in writes.unchanged:
+            new = jnp.where(writes.unchanged[key], kept, new)
+        return placing.store(new, old)
+
+    def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
+        key = entry.copy_of
+        return write(key, writes.copies.get(entry.slot, writes.values[key]), old) if key in writes.values else old
+
+    written = {key: write(key, writes.values[key], old) for key, old in codec.take(plan, leaves, writes.values).items()}
+    return codec.put(plan, leaves, written), blueprint.of(plan).map(write_copy, state)
