@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from learners.adapters.statistics import reestimate_batch_stats as reestimate_batch_stats
     from learners.checkpoint.checkpointer import Checkpointer as Checkpointer
     from learners.checkpoint.checkpointer import Restored as Restored
-    from learners.checkpoint.report import MigrationReport as MigrationReport
+    from learners.checkpoint.matching import MigrationReport as MigrationReport
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from learners.gradients.loss import Loss as Loss
     from learners.jobs.fit import FitReport as FitReport
     from learners.jobs.fit import fit as fit
-    from learners.jobs.task import Task as Task
+    from learners.jobs.job import Task as Task
     from learners.learner import CompositeLearner as CompositeLearner
     from learners.parts.averages import delayed_update as delayed_update
     from learners.parts.averages import periodic_incremental_update as periodic_incremental_update
-    from learners.reports.explanation import Explanation as Explanation
+    from learners.reports.explain import Explanation as Explanation
     from learners.state import SkipReason as SkipReason
     from learners.variables.state import LearnerState as LearnerState
     from learners.weights.exporting import export_variables as export_variables
@@ -37,15 +37,15 @@ _MODULES = {
     "CompositeLearner": "learner",
     "Config": "config.schema",
     "ConfigError": "errors",
-    "Explanation": "reports.explanation",
+    "Explanation": "reports.explain",
     "FitReport": "jobs.fit",
     "LearnerState": "variables.state",
     "Loss": "gradients.loss",
-    "MigrationReport": "checkpoint.report",
+    "MigrationReport": "checkpoint.matching",
     "Optimizer": "adapters.nnx",
     "Restored": "checkpoint.checkpointer",
     "SkipReason": "state",
-    "Task": "jobs.task",
+    "Task": "jobs.job",
     "TrainState": "adapters.linen",
     "delayed_update": "parts.averages",
     "export_variables": "weights.exporting",

@@ -16,21 +16,20 @@ from jax.typing import ArrayLike
 from learners.adapters import optax as optax_adapter
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
+from learners.config.selector import Selection
 from learners.errors import ConfigError, listing, suggest
 from learners.gradients import backward, replicas, staged
 from learners.gradients.loss import Loss, as_loss
 from learners.gradients.replicas import AxisName
 from learners.gradients.stage import Call, Gradients
 from learners.plan import RNGS, Flat, PyTree
-from learners.reports.explain import explain
-from learners.reports.explanation import Explanation
+from learners.reports.explain import Explanation, explain
 from learners.update import composite, copies, keywords, sublearner
 from learners.update.metrics import Metrics
 from learners.variables import hooks, replication, resetting
 from learners.variables.binding import bind, replan
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
 from learners.variables.hooks import AfterUpdate
-from learners.variables.resetting import Selection
 from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
 
 Inputs = Mapping[str, ArrayLike] | None

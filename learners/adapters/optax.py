@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from learners.arrays import codec
+from learners.arrays import codec, placing
 from learners.arrays.codec import Scaled, without_scales
 from learners.config.schema import Config
 from learners.errors import ConfigError, bullets, listing
@@ -20,10 +20,9 @@ from learners.parts import PARTS
 from learners.parts.optimizer import Optimizer
 from learners.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.planning import blueprint
-from learners.variables import annotations
 from learners.variables.binding import Binding
 from learners.variables.containers import Value, Variables
-from learners.variables.state import LearnerState, assemble
+from learners.variables.state import LearnerState, assemble, partition_specs
 
 
 def refuse_what_deltas_cannot_express(config: Config) -> None:
@@ -51,7 +50,7 @@ def init(binding: Binding) -> LearnerState:
     def annotate(array: jax.Array, spec: PartitionSpec) -> PyTree:
         return nnx.Variable(array, out_sharding=tuple(spec), eager_sharding=False) if any(spec) else array
 
-    return assemble(plan, map(annotate, jax.tree.leaves(state), annotations.partition_specs(plan)))
+    return assemble(plan, map(annotate, jax.tree.leaves(state), partition_specs(plan)))
 
 
 def complete(params: Flat, deltas: Flat) -> Flat:
@@ -138,7 +137,9 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
         values[index] = jax.device_put(jnp.array(value, jnp.float32 if entry.has_scale else like.dtype), like.sharding)
         if entry.has_scale and entry.slot.leaf:
             axis, shardings = plan.by_key[entry.slot.leaf].layer_axis, (like.sharding, abstract[index + 1].sharding)
-            values[index], values[index + 1] = codec.recode(values[index], axis, entry.dtype, Scaled(*shardings))
+            values[index], values[index + 1] = placing.call_into(
+                Scaled._make(shardings), codec.recode, (axis, entry.dtype, 0), values[index]
+            )
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
     values |= zip(wanted, binding.first_values(wanted), strict=True)
     return assemble(plan, (values[index] for index in range(len(abstract))))

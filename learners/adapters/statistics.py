@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from learners.adapters.nnx import ModelView, Optimizer
+from learners.adapters.nnx import Optimizer
+from learners.adapters.views import ModelView
 from learners.arrays import codec
 from learners.arrays.numerics import norm, widen
 from learners.errors import ConfigError, listing

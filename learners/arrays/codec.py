@@ -184,12 +184,8 @@ def write_layers(stack: jax.Array, run: jax.Array, start: int, axis: int) -> jax
     )
 
 
-def _recode(layer_axis: int | None, dtype: np.dtype | None, batch: int, given: Any) -> Coded:
+def recode(layer_axis: int | None, dtype: np.dtype | None, batch: int, given: Any) -> Any:
+    """Turns values into codes of this type, or with None the reverse. `batch` counts the axes that `vmap` added."""
     if batch:
-        return jax.vmap(functools.partial(_recode, layer_axis, dtype, batch - 1))(given)
+        return jax.vmap(functools.partial(recode, layer_axis, dtype, batch - 1))(given)
     return decode(given, layer_axis) if dtype is None else scaled(placing.fetch(given), dtype, layer_axis)
-
-
-def recode(given: Coded, layer_axis: int | None, dtype: np.dtype | None, shardings: PyTree, batch: int = 0) -> Any:
-    """Outside a step: turns values into codes of this type, or with None the reverse. `batch` counts `vmap`'s axes."""
-    return placing.call_into(shardings, _recode, (layer_axis, dtype, batch), given)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import warnings
 from collections.abc import Mapping
@@ -13,20 +14,18 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from learners.adapters.linen import TrainState
-from learners.adapters.nnx import ModelView, Optimizer
+from learners.adapters.nnx import Optimizer
+from learners.adapters.views import ModelView
 from learners.checkpoint import arguments, snapshot
 from learners.checkpoint import extra as extras
 from learners.checkpoint.checksums import checksums
-from learners.checkpoint.manifest import Manifest
-from learners.checkpoint.matching import FIELDS
-from learners.checkpoint.migration import Migration, migrate_once
-from learners.checkpoint.report import MigrationReport
+from learners.checkpoint.manifest import FIELDS, Manifest
+from learners.checkpoint.matching import MigrationReport
+from learners.checkpoint.restoring import Restoring
 from learners.checkpoint.storage import hosts, retention, writer
 from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.storage.store import Found, Store
 from learners.checkpoint.storage.writer import Writer
-from learners.checkpoint.stored import Renames
-from learners.checkpoint.target import target_for
 from learners.errors import CheckpointError, Damaged, listing
 from learners.learner import CompositeLearner
 from learners.plan import Flat, PyTree
@@ -79,16 +78,6 @@ class _GoingBack(NamedTuple):
 
 _renames: dict[str, list[list[str | None]]] = {}
 """The last `rename` in each directory. A program may restore with one Checkpointer and save with another."""
-
-
-class _Loaded(NamedTuple):
-    manifest: Manifest
-    migration: Migration
-    not_repeated: list[str]
-    variables: PyTree
-    leaves: Flat
-    state: LearnerState
-    extra: Any
 
 
 class Checkpointer:
@@ -298,7 +287,7 @@ class Checkpointer:
         step: int | None = None,
         migrate: bool = False,
         *,
-        rename: Renames | None = None,
+        rename: Mapping[str, str | None] | None = None,
         optimizer: Optimizer | None = None,
     ) -> Restored:
         """Restores a step, by default the newest sound one.
@@ -326,9 +315,22 @@ class Checkpointer:
             like = model.described()
         fields = snapshot.fields_of(train_state)
 
-        found = self._store.find(step, lambda step: self._load(step, like, fields.leaves, migrate, rename or {}))
-        self._note(found, rename or {})
-        manifest, migration, _, variables, leaves, state, extra = found.result
+        def load(step: int) -> tuple[Manifest, Restoring, Flat, LearnerState, Any]:
+            manifest, read = self._store.manifest(step), functools.partial(self._store.read, step)
+            restoring = Restoring(self._learner.config, like, fields.leaves, manifest, rename or {})
+            if restoring.report.changed and not migrate:
+                raise CheckpointError(
+                    f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
+                    f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
+                )
+            leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
+            return manifest, restoring, leaves, restoring.state(read, leaves), extra
+
+        found = self._store.find(step, load)
+        manifest, restoring, leaves, state, extra = found.result
+        self._note(found, restoring)
+        _renames[self._store.files.identity] = list(map(list, (rename or {}).items())) or manifest.renames
+        variables = restoring.variables.rebuild(leaves)
         if model:
             model.write(variables)
             unseeded.mark(variables_like)
@@ -343,44 +345,27 @@ class Checkpointer:
         if train_state:
             count = state.step + np.asarray(manifest.step_offset, np.int32)
             train_state = train_state.with_state(variables, state, step=count, **fields.rebuild(leaves)[FIELDS])
-        return Restored(variables, state, extra, migration.report, train_state, found.step)
+        return Restored(variables, state, extra, restoring.report, train_state, found.step)
 
-    def _load(self, step: int, like: PyTree, fields: Flat, migrate: bool, rename: Renames) -> _Loaded:
-        manifest = self._store.manifest(step)
-        target = target_for(self._learner.config, like, fields, manifest.records)
-        migration, not_repeated = migrate_once(manifest, target.plan, target.types, rename)
-        if migration.report.changed and not migrate:
-            raise CheckpointError(
-                f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
-                f"(`--migrate` in `learners train`) would do this:\n{migration.report}"
-            )
-        requests = target.requests(migration)
-        arrays = self._store.read(step, requests + extras.requests(manifest, target.replicated))
-        leaves, state = target.fill(migration, arrays[: len(requests)])
-        extra = extras.join(manifest, arrays[len(requests) :])
-        return _Loaded(manifest, migration, not_repeated, target.variables.rebuild(leaves), leaves, state, extra)
-
-    def _note(self, found: Found[_Loaded], rename: Renames) -> None:
+    def _note(self, found: Found[Any], restoring: Restoring) -> None:
         """Tells the user and the next save what a restore has found."""
-        manifest, migration, not_repeated, *_ = found.result
         names = self._writer.set_aside_if_alone(found.damaged, "damaged") if found.damaged else []
         moved = dict(zip(sorted(found.damaged), names, strict=False))
         for step, cause in found.damaged.items():
             where = f" It is set aside as {moved[step]}." if step in moved else ""
             warnings.warn(f"{cause}{where} Falling back to step {found.step}.", RuntimeWarning, stacklevel=3)
-        if not_repeated:
+        if restoring.not_repeated:
             warnings.warn(
-                f"rename: {listing(map(repr, not_repeated))} was applied before step {found.step} was saved, "
+                f"rename: {listing(map(repr, restoring.not_repeated))} was applied before step {found.step} was saved, "
                 "so it is not applied again. To repeat it on purpose, spell the regex another way.",
                 RenamedBefore,
                 stacklevel=3,
             )
-        _renames[self._store.files.identity] = [[pattern, new] for pattern, new in rename.items()] or manifest.renames
         is_older = any(step not in moved for step in found.later)
         self._going_back = _GoingBack(found.step, [x for x in found.damaged if x not in moved]) if is_older else None
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):
-                writer.mark_sound(self._store.files, migration.records)
+                writer.mark_sound(self._store.files, restoring.records)
 
 
 def _holds(stored: Manifest, manifest: Manifest, run: snapshot.Snapshot) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import json
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from learners.arrays import specs
 from learners.checkpoint.checksums import Array
-from learners.checkpoint.manifest import EXTRA, Manifest
-from learners.checkpoint.storage.store import Request
+from learners.checkpoint.manifest import EXTRA, Manifest, Read, Record, Request
 from learners.errors import CheckpointError
 from learners.state import Slot
 
@@ -70,35 +69,24 @@ def _spec_of(array: Any) -> list[Any] | None:
     return list(array.sharding.spec) if isinstance(array.sharding, NamedSharding) else []
 
 
-def requests(manifest: Manifest, replicated: Sharding) -> list[Request]:
-    """JAX arrays go to the variables' devices, split as they were if the mesh allows it."""
-    records = [record for record in manifest.arrays if record.slot.kind == EXTRA]
-    found = []
+def join(manifest: Manifest, read: Read, replicated: Sharding) -> Any:
+    """The reverse of `split`. JAX arrays go to the variables' devices, split as they were if the mesh allows it."""
+    records, requests = (record for record in manifest.arrays if record.slot.kind == EXTRA), []
     for record, place in zip(records, manifest.extra_arrays, strict=True):
-        sharding = (
-            None if place["spec"] is None or not record.fits_jax else _sharding(place["spec"], record.shape, replicated)
+        is_numpy = place["spec"] is None or not record.fits_jax
+        requests.append(
+            Request(record, record.type, None if is_numpy else _sharding(place["spec"], record, replicated))
         )
-        found.append(Request(record, record.type, sharding))
-    return found
-
-
-def _sharding(spec: list[Any], shape: Sequence[int], replicated: Sharding) -> Sharding:
-    if not isinstance(replicated, NamedSharding):
-        return replicated
-    try:
-        sharding = NamedSharding(
-            replicated.mesh, PartitionSpec(*(tuple(x) if isinstance(x, list) else x for x in spec))
-        )
-        sharding.shard_shape(tuple(shape))
-    except ValueError:
-        return replicated
-    return sharding
-
-
-def join(manifest: Manifest, arrays: Sequence[Array]) -> Any:
-    """The reverse of `split`."""
     root = [manifest.extra]
-    for place, array in zip(manifest.extra_arrays, arrays, strict=True):
+    for place, array in zip(manifest.extra_arrays, read(requests), strict=True):
         keys = [0, *place["keys"]]
         functools.reduce(operator.getitem, keys[:-1], root)[keys[-1]] = array
     return root[0]
+
+
+def _sharding(entries: list[Any], record: Record, replicated: Sharding) -> Sharding:
+    spec = PartitionSpec(*(tuple(x) if isinstance(x, list) else x for x in entries))
+    fits = isinstance(replicated, NamedSharding) and not specs.problem(
+        spec, record.shape, replicated.mesh.abstract_mesh
+    )
+    return replicated.update(spec=spec) if fits else replicated  # type: ignore[attr-defined]

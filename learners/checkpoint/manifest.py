@@ -5,19 +5,23 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from learners.errors import CheckpointError, Damaged
-from learners.plan import Shape
-from learners.state import Slot
+from learners.plan import Key, Shape
+from learners.state import VARIABLE, Slot
 
 FORMAT_VERSION = 3
 EXTRA = "extra"
 """The kind of slot for an array of the user's `extra`."""
+FIELDS = "train_state"
+"""The collection under which the further fields of a TrainState subclass are stored."""
 SHARED_FOLDER = re.compile(r"frozen-\d+(\.\d+)?")
 """The name of a folder of frozen weights that several steps refer to."""
 
@@ -39,14 +43,16 @@ class Layers(NamedTuple):
 
 
 class Record(NamedTuple):
+    """One stored array. Those of other formats are described in the same way."""
+
     array: str
-    """Its name in the Orbax tree."""
+    """Its name where it is stored."""
     slot: Slot
     shape: Shape
     dtype: str
-    prng: str | None
+    prng: str | None = None
     """The implementation behind typed PRNG keys, which are stored as their uint32 data."""
-    checksum: int
+    checksum: int = 0
     batch: Shape = ()
     """The leading axes that `vmap` added, which `shape` leaves out."""
     folder: str | None = None
@@ -54,6 +60,15 @@ class Record(NamedTuple):
     layers: Layers | None = None
     scale: "Record | None" = None
     """For int8 codes, the record of their scales. A reader pairs the two; a manifest lists each by itself."""
+
+    @classmethod
+    def of_variable(cls, array: str, key: Key, shape: Sequence[int], dtype: np.dtype) -> "Record":
+        return cls(array, Slot(VARIABLE, leaf=key), tuple(shape), str(dtype))
+
+    @property
+    def key(self) -> Key:
+        assert self.slot.leaf is not None
+        return self.slot.leaf
 
     @property
     def size(self) -> int:
@@ -80,6 +95,17 @@ class Record(NamedTuple):
     def content(self) -> "Record":
         """Without the place where it is stored, and without what a config has said of its layers."""
         return self._replace(array="", folder=None, layers=None)
+
+
+class Request(NamedTuple):
+    record: Record
+    dtype: np.dtype
+    sharding: Sharding | None
+    """None for a NumPy array."""
+
+
+Read = Callable[[Sequence[Request]], list[Any]]
+"""Gives an array of its own for each request. With several hosts, all call it together."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from learners.checkpoint.manifest import Record
-from learners.checkpoint.report import MigrationReport
+from learners.checkpoint.manifest import FIELDS, Record
 from learners.checkpoint.stored import Stored, conflict
 from learners.errors import CheckpointError, bullets, listing
 from learners.gradients import state_owners
@@ -21,14 +20,47 @@ from learners.planning.blueprint import Entry
 from learners.reports import render
 from learners.state import CLOCK, COUNTER, VARIABLE, Slot
 
-FIELDS = "train_state"
-"""The collection under which the further fields of a TrainState subclass are stored."""
 _APPLIED = Slot(COUNTER, name="applied")
 
 
 def variable_slot(plan: Plan, key: Key) -> Slot:
     owner = plan.by_key[key].learner if key in plan.by_key else None
     return Slot(VARIABLE, owner or "", leaf=key)
+
+
+@dataclasses.dataclass
+class MigrationReport:
+    """What a restore did with each array, one line for each.
+
+    Example:
+        >>> import jax.numpy as jnp, learners
+        >>> learner = learners.CompositeLearner("default")
+        >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
+        >>> with learners.Checkpointer("migrated", learner) as checkpointer:
+        ...     checkpointer.save(variables, learner.init(variables))
+        >>> changed = learners.CompositeLearner({"extends": "default", "learners": {"rest": {"lookahead": True}}})
+        >>> learners.Checkpointer("migrated", changed).restore(variables, migrate=True).report.fresh
+        ["head/kernel: slow weights of learner 'rest'"]
+    """
+
+    kept: list[str] = dataclasses.field(default_factory=list)
+    """The same values, in the same role."""
+    moved: list[str] = dataclasses.field(default_factory=list)
+    """Carried over to another path, learner or dtype."""
+    fresh: list[str] = dataclasses.field(default_factory=list)
+    """Started afresh."""
+    dropped: list[str] = dataclasses.field(default_factory=list)
+    """Stored, but no longer used."""
+
+    @property
+    def changed(self) -> bool:
+        """Whether anything was moved, started afresh or dropped."""
+        return bool(self.moved or self.fresh or self.dropped)
+
+    def __str__(self) -> str:
+        parts = {"Moved": self.moved, "Started afresh": self.fresh, "Dropped": self.dropped}
+        lists = [f"{title} ({len(lines)}):{bullets(lines)}" for title, lines in parts.items() if lines]
+        return "\n".join([f"Kept {len(self.kept)} arrays.", *lists])
 
 
 class Matching:
@@ -41,7 +73,7 @@ class Matching:
     def __init__(self, stored: Stored, plan: Plan, like: Mapping[Key, tuple[Shape, np.dtype]]) -> None:
         self.plan = plan
         self.sources: dict[Slot, Record] = {}
-        self._stored, self._like = stored, like
+        self.stored, self._like = stored, like
         self._used: set[Record] = set()
         self._seeded: set[Slot] = set()
 
@@ -75,14 +107,14 @@ class Matching:
     def _match_variables(self) -> None:
         problems = []
         for key, (shape, dtype) in self._like.items():
-            record = self._stored.variable(key)
+            record = self.stored.variable(key)
             if record is None:
                 continue
             mismatch = conflict(record, shape, dtype)
             if mismatch:
                 problems.append(f"{label(key)}: {mismatch}")
             self._carry(
-                variable_slot(self.plan, key), record if str(dtype) == record.dtype else self._stored.weights(key)
+                variable_slot(self.plan, key), record if str(dtype) == record.dtype else self.stored.weights(key)
             )
             self._used.add(record)
         if problems:
@@ -93,11 +125,11 @@ class Matching:
 
     def _ancestor(self, name: str) -> str | None:
         """The stored learner whose clock this one continues."""
-        if self._stored.counter(name, "clock"):
+        if self.stored.counter(name, "clock"):
             return name
-        owners = self._stored.owners
+        owners = self.stored.owners
         donors = Counter(owners[leaf.key] for leaf in self.plan.owned[name] if leaf.key in owners)
-        if len({self._stored.by_slot[Slot(CLOCK, donor, "clock")].checksum for donor in donors}) > 1:
+        if len({self.stored.by_slot[Slot(CLOCK, donor, "clock")].checksum for donor in donors}) > 1:
             raise CheckpointError(
                 f"Learner '{name}' merges {listing(donors)}, whose clocks differ, so its schedules have no step to "
                 "go on from. Give it the name of the one whose clock it should keep."
@@ -105,10 +137,10 @@ class Matching:
         return donors.most_common(1)[0][0] if donors else None
 
     def _has_the_leaves_of(self, name: str, old: str | None) -> bool:
-        return {leaf.key for leaf in self.plan.owned[name]} == self._stored.leaves_of(old)
+        return {leaf.key for leaf in self.plan.owned[name]} == self.stored.leaves_of(old)
 
     def _match_clocks(self, name: str) -> None:
-        ancestor, stored = self._ancestors[name], self._stored
+        ancestor, stored = self._ancestors[name], self.stored
         self._carry(Slot(CLOCK, name, "clock"), stored.counter(ancestor, "clock"), stored.by_slot[_APPLIED])
         self._carry(Slot(CLOCK, name, "updates"), stored.counter(ancestor, "updates"))
 
@@ -117,7 +149,7 @@ class Matching:
         chain = self.plan.config.learners[name].optimizer
         for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
             own = [entry for entry in entries if entry.slot.algorithm == algorithm]
-            found = find(self._stored, own, self._ancestors[name])
+            found = _cohorts(self.stored, own, self._ancestors[name])
             donors = {record.slot.owner for cohort in found for record in cohort.sources.values()}
             regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
             if regrouped and blueprint.couples_leaves(stage, own):
@@ -140,31 +172,31 @@ class Matching:
         shared, ancestor = by_leaf.pop(None, []), self._ancestors[name]
         intact = bool(by_leaf) or self._has_the_leaves_of(name, ancestor)
         for own in by_leaf.values():
-            pairs = [(entry, self._stored.of_leaf(entry.slot)) for entry in own]
+            pairs = [(entry, self.stored.of_leaf(entry.slot)) for entry in own]
             fits = all(record and not conflict(record, entry.shape, entry.dtype) for entry, record in pairs)
             intact &= fits
             for entry, record in pairs:
-                weights = self._stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
+                weights = self.stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
                 self._carry(entry.slot, record if fits else None, weights)
         for entry in shared if intact else ():
-            self._carry(entry.slot, self._stored.of_learner(ancestor, entry.slot))
+            self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
 
     def _match_run_state(self, slot: Slot) -> None:
         """The run's counters, and averages, which are known by their names."""
         if slot.leaf:
-            first_value = self._stored.weights(slot.leaf)
+            first_value = self.stored.weights(slot.leaf)
         else:
             first_value = self._clock_for(slot.owner) if slot.name == "clock" else None
-        self._carry(slot, self._stored.by_slot.get(slot), first_value)
+        self._carry(slot, self.stored.by_slot.get(slot), first_value)
 
     def _clock_for(self, average: str) -> Record | None:
         """The clock that a new average would have by now."""
         follows = self.plan.config.averages[average].follows
         if follows:
-            return self._stored.counter(self._ancestors.get(follows), "updates")
+            return self.stored.counter(self._ancestors.get(follows), "updates")
         owners = {self._ancestors[leaf.learner] for leaf in self.plan.averaged[average] if leaf.learner}
-        own = self._stored.counter(owners.pop(), "clock") if len(owners) == 1 else None
-        return own or self._stored.by_slot[_APPLIED]
+        own = self.stored.counter(owners.pop(), "clock") if len(owners) == 1 else None
+        return own or self.stored.by_slot[_APPLIED]
 
     def _keeps_its_type(self, record: Record, dtype: np.dtype) -> bool:
         """The first release let `state_dtype` narrow more than moments. Widening those again is no migration.
@@ -177,7 +209,7 @@ class Matching:
 
     def _change_of_form(self, slot: Slot, record: Record) -> str | None:
         leaf = self.plan.by_key.get(slot.leaf) if slot.leaf and slot.is_variable else None
-        if leaf is None or (leaf.position is not None) == (record in self._stored.origins):
+        if leaf is None or (leaf.position is not None) == (record in self.stored.origins):
             return None
         return "into a stack" if leaf.position else "out of a stack"
 
@@ -185,7 +217,7 @@ class Matching:
         dtypes = {variable_slot(self.plan, key): dtype for key, (_, dtype) in self._like.items()}
         dtypes |= {entry.slot: entry.dtype for entry in _without_scales(self.plan)}
         # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
-        never_stored = {RNGS} - set(map(_collection, self._stored.by_slot))
+        never_stored = {RNGS} - set(map(_collection, self.stored.by_slot))
         not_asked_for = {RNGS, FIELDS} - set(map(_collection, dtypes))
         kept, moved, fresh = _ReportLines(), _ReportLines(), _ReportLines()
         for slot, dtype in dtypes.items():
@@ -201,11 +233,11 @@ class Matching:
                 kept.add(describe(slot), is_layer)
             else:
                 changes = ", ".join(filter(None, (describe(slot), form, _origin(record, slot, dtype))))
-                moved.add(changes, is_layer or record in self._stored.origins)
+                moved.add(changes, is_layer or record in self.stored.origins)
         dropped = _ReportLines()
-        for record in self._stored.records:
+        for record in self.stored.records:
             if record not in self._used and _collection(record.slot) not in not_asked_for:
-                dropped.add(describe(record.slot), record in self._stored.origins)
+                dropped.add(describe(record.slot), record in self.stored.origins)
         return MigrationReport(*(lines.folded() for lines in (kept, moved, fresh, dropped)))
 
 
@@ -250,8 +282,12 @@ class Cohort(NamedTuple):
     """Empty for leaves that start afresh."""
 
 
-def find(stored: Stored, entries: Sequence[Entry], ancestor: str | None) -> list[Cohort]:
-    """`entries` are those of a stage with one cohort, and `ancestor` is the stored learner that its own continues."""
+def _cohorts(stored: Stored, entries: Sequence[Entry], ancestor: str | None) -> list[Cohort]:
+    """The stored state for one stage of an optax chain. `ancestor` is the stored learner that its own continues.
+
+    Moments mean something only together with the count that they were made under, and optax keeps one count for a whole
+    tree. So leaves whose stored counts agree form a cohort with an optax state of its own, and new leaves form another.
+    """
     shared = [entry for entry in entries if entry.slot.leaf is None]
     by_leaf: dict[Key, list[Entry]] = defaultdict(list)
     for entry in entries:

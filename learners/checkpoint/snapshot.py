@@ -12,8 +12,8 @@ import numpy as np
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
 from learners.checkpoint.checksums import Array
-from learners.checkpoint.manifest import Layers, Record
-from learners.checkpoint.matching import FIELDS, variable_slot
+from learners.checkpoint.manifest import FIELDS, Layers, Record
+from learners.checkpoint.matching import variable_slot
 from learners.errors import CheckpointError
 from learners.plan import Flat, Key, Plan, PyTree, Shape
 from learners.planning import blueprint
@@ -81,14 +81,14 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
     rows += [(slot, value, ()) for slot, value in extra.items()]
     records = tuple(
-        _with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), 0, batch=axes))
+        with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), 0, batch=axes))
         for index, (slot, x, axes) in enumerate(rows)
     )
     values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
     return Snapshot(state, records, values, state.step if counter is None else counter)
 
 
-def _with_layers(plan: Plan, record: Record) -> Record:
+def with_layers(plan: Plan, record: Record) -> Record:
     slot = record.slot
     if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
         return record

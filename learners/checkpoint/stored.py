@@ -1,47 +1,57 @@
-"""The records of a manifest, under their new paths, to be looked up by meaning."""
+"""The one matcher of stored names: records under their new paths, a stack's layer by layer, to look up by meaning."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import regex
 
-from learners.checkpoint.manifest import Record
-from learners.checkpoint.unstacking import Span, Unstacker
+from learners.checkpoint.manifest import Layers, Record
 from learners.config import patterns
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.parts.master import MasterWeights
-from learners.plan import Key, Plan, Shape, label, type_name
+from learners.plan import Key, Leaf, Plan, Shape, type_name, without_axis
+from learners.planning import stacks
 from learners.state import CLOCK, VARIABLE, Slot
 
-Renames = Mapping[str, str | None]
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
+
+
+class Span(NamedTuple):
+    """Neighbouring layers in a stored array."""
+
+    record: Record
+    axis: int | None = None
+    """None if the array is one layer's."""
+    start: int = 0
+    length: int = 1
 
 
 class Stored:
-    """Given a plan, it holds stacks layer by layer.
+    """Given a plan, it splits what was stored as a stack, and what the plan's config takes for one.
 
     Attributes:
         records: all of them, also those that a rename discards.
         origins: where the records of single layers lie.
+        owners: the learner that trained each leaf.
     """
 
-    def __init__(self, records: Sequence[Record], plan: Plan | None = None, renames: Renames | None = None) -> None:
-        records = _with_scales(records)
+    def __init__(self, records: Sequence[Record], plan: Plan | None = None, rename: Rename | None = None) -> None:
+        scales = {record.slot: record for record in records if record.slot.is_scale}
+        records = [x._replace(scale=scales.get(x.slot.scale)) for x in records if not x.slot.is_scale]
         self.by_slot = {record.slot: record for record in records}
         self.origins: dict[Record, Span] = {}
         if plan is not None:
             # Before the rename, so that it can reach single layers; and after it, which may have led into a stack.
-            unstacker = Unstacker(plan)
-            self.by_slot = unstacker.split(_renamed(list(unstacker.split(self.by_slot).values()), renames or {}))
-            self.origins = unstacker.origins
+            self.by_slot = self._split(plan, renamed(self._split(plan, self.by_slot).values(), rename))
         split = {span.record for span in self.origins.values()}
         self.records = [record for record in (*records, *self.origins) if record not in split]
         self.owners = {slot.leaf: slot.owner for slot in self.by_slot if slot.is_variable and slot.leaf and slot.owner}
-        """The learner that trained each leaf."""
         self._by_leaf = {_unowned(slot): x for slot, x in self.by_slot.items() if slot.leaf and not slot.of_average}
 
-    def span(self, record: Record) -> Span:
-        return self.origins.get(record) or Span(record)
+    def span(self, record: Record | None) -> Span | None:
+        return record and self.origins.get(record, Span(record))
 
     def of_leaf(self, slot: Slot) -> Record | None:
         """The record of a slot that belongs to a leaf, whichever learner had it."""
@@ -64,60 +74,101 @@ class Stored:
     def leaves_of(self, learner: str | None) -> set[Key]:
         return {key for key, owner in self.owners.items() if owner == learner}
 
+    def _split(self, plan: Plan, records: Mapping[Slot, Record]) -> dict[Slot, Record]:
+        """The slots may have other paths than their records, after a rename."""
+        undeclared = _undeclared_stacks(plan, records)
+        result: dict[Slot, Record] = {}
+        for slot, record in records.items():
+            layers, axes, depth = record.layers, list[int | None](), 0
+            if slot.leaf is None or record in self.origins:
+                pass
+            elif layers and (slot.leaf[0], layers.variable) not in plan.unrolled.by_key:
+                axes, depth = [layers.axis], record.shape[layers.axis]
+            elif slot.leaf in undeclared:
+                layers, shape = undeclared[slot.leaf]
+                axes, depth = list(_layer_axes(record.shape, shape, layers.axis)), shape[layers.axis]
+            result |= self._layers(slot, record, layers, axes[0], depth) if layers and axes else {slot: record}
+        return result
 
-def conflict(record: Record, shape: Shape, dtype: np.dtype) -> str | None:
-    """Why a record cannot become an array of this type, even by a cast between floating-point types."""
-    castable = all(jnp.issubdtype(each, jnp.floating) for each in ((record.scale or record).type, dtype))
-    if record.shape == shape and (record.dtype == str(dtype) or castable):
-        return None
-    return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
-
-
-def matches_any(pattern: str, records: Sequence[Record]) -> bool:
-    return any(patterns.fullmatch(pattern, record.slot.leaf[1]) for record in records if record.slot.leaf)
-
-
-def _with_scales(records: Sequence[Record]) -> list[Record]:
-    """An int8 moment is matched as one array, like any other."""
-    scales = {record.slot: record for record in records if record.slot.is_scale}
-    return [record._replace(scale=scales.get(record.slot.scale)) for record in records if not record.slot.is_scale]
+    def _layers(self, slot: Slot, record: Record, layers: Layers, axis: int | None, depth: int) -> dict[Slot, Record]:
+        shape, result = record.shape if axis is None else without_axis(record.shape, axis), {}
+        for index in range(depth):
+            number = layers.start + index
+            own = slot._replace(leaf=(record.key[0], layers.path_of(number)))
+            own = own._replace(owner=layers.owners[index]) if layers.owners else own
+            stored_as = own if slot == record.slot else record.slot
+            result[own] = record._replace(slot=stored_as, shape=shape, layers=layers._replace(start=number))
+            self.origins[result[own]] = Span(record, axis, index)
+        return result
 
 
 def _unowned(slot: Slot) -> Slot:
     return slot._replace(owner="", cohort=0)
 
 
-def _renamed(records: Sequence[Record], renames: Renames) -> dict[Slot, Record]:
-    paths = new_paths({record.slot.leaf[1] for record in records if record.slot.leaf}, renames)
-    result: dict[Slot, Record] = {}
+def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, tuple[Layers, Shape]]:
+    """The variables that were stored whole, by a run without `stacks` or in another format."""
+    collections, variables = {collection for collection, _ in plan.variables}, []
+    for slot, record in records.items() if plan.config.stacks else ():
+        is_unknown = not record.layers and slot.leaf not in plan.unrolled.by_key
+        if slot.is_variable and slot.leaf and slot.leaf[0] in collections and is_unknown:
+            variables.append(Leaf(slot.leaf[0], (slot.leaf[1],), record.shape, record.type))
+    found = {}
+    for prefix, members in stacks.find(plan.config, variables).items():
+        if stacks.has_one_depth(members) and not stacks.is_unrolled(prefix, members):
+            for variable, _, axis in members:
+                found[variable.key] = Layers(variable.path, prefix, axis % len(variable.shape), 0), variable.shape
+    return found
+
+
+def _layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]:
+    """Where the layers may lie in state that was made for a whole stack, the likeliest first."""
+    if state[-len(variable) :] == variable:  # L-BFGS puts an axis for its history in front
+        yield len(state) - len(variable) + axis
+    if state in ((), (1,)):  # one number for the whole stack, from which each layer starts
+        yield None
+    for lost in reversed(range(len(variable))):  # Adafactor's statistics lack one axis
+        if lost != axis and state == without_axis(variable, lost):
+            yield axis - (lost < axis)
+
+
+def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type] = (jnp.floating,)) -> str | None:
+    """Why a record cannot become an array of this type, even by a cast within one of these kinds."""
+    stored = (record.scale or record).type
+    castable = any(jnp.issubdtype(stored, kind) and jnp.issubdtype(dtype, kind) for kind in kinds)
+    if record.shape == shape and (record.dtype == str(dtype) or castable):
+        return None
+    return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
+
+
+def renamed(records: Collection[Record], rename: Rename | None) -> dict[Slot, Record]:
+    """By their new slots."""
+    paths = new_paths({record.key[1] for record in records if record.slot.leaf}, rename)
+    result = {record.slot: record for record in records if not record.slot.leaf}
     origins: dict[Key, Key] = {}
     for record in records:
-        old = record.slot.leaf
-        if old is None:
-            result[record.slot] = record
-            continue
-        path = paths.get(old[1], old[1])
-        if path is None:
-            continue
-        new = old[0], path
-        if origins.setdefault(new, old) != old:
-            raise CheckpointError(f"rename: both {label(origins[new])} and {label(old)} would become {path}.")
-        result[record.slot._replace(leaf=new)] = record
+        if record.slot.leaf and (path := paths[record.key[1]]) is not None:
+            new = record.key[0], path
+            if origins.setdefault(new, record.key) != record.key:
+                raise CheckpointError(f"rename: both {origins[new][1]} and {record.key[1]} would become {path}.")
+            result[record.slot._replace(leaf=new)] = record
     return result
 
 
-def new_paths(stored: set[str], renames: Renames) -> dict[str, str | None]:
-    """The first pattern that fits a path applies, and None discards."""
+def new_paths(stored: set[str], rename: Rename | None) -> dict[str, str | None]:
+    """For each stored path. The first pattern that fits it applies, and None discards."""
+    if callable(rename):
+        return {path: rename(path) for path in stored}
+    if not isinstance(rename, Mapping | None):
+        raise TypeError(f"`rename` must map regexes to new paths, or be a function; got a {type(rename).__name__}.")
     paths: dict[str, str | None] = {}
-    for pattern, replacement in renames.items():
+    for pattern, new in (rename or {}).items():
         try:
             matches = [patterns.fullmatch(pattern, path) for path in stored - paths.keys()]
-            renamed = {match[0]: replacement and match.expand(replacement) for match in matches if match}
+            found = {match[0]: new and match.expand(new) for match in matches if match}
         except (regex.error, IndexError, ConfigError) as error:
-            raise CheckpointError(
-                f"rename: '{pattern}' -> '{replacement}' is not valid: {str(error).rstrip('.')}."
-            ) from None
-        if not renamed:
+            raise CheckpointError(f"rename: '{pattern}' -> '{new}' is not valid: {str(error).rstrip('.')}.") from None
+        if not found:
             raise CheckpointError(f"rename: '{pattern}' matches no whole path. Stored: {listing(sorted(stored))}.")
-        paths |= renamed
-    return paths
+        paths |= found
+    return {path: path for path in stored} | paths

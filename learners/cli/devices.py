@@ -1,33 +1,27 @@
-"""From command-line options to a mesh, across one host or several."""
+"""From command-line options to a mesh, across one host or several, of which one speaks."""
 
 import math
 import os
-from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+from learners.cli.options import Training
 from learners.errors import ConfigError
 from learners.jobs.meshes import make_mesh, parse_mesh
 
 
-class Cluster(NamedTuple):
-    coordinator: str | None
-    num_processes: int | None
-    process_id: int | None
-    detect: bool
-
-
-def start(mesh: str | None, simulate: bool, cluster: Cluster) -> Mesh | None:
+def start(options: Training) -> Mesh | None:
     """Starts JAX, and returns the mesh. One host with no mesh asked for uses one device."""
-    sizes, hosts = parse_mesh(mesh) if mesh else None, cluster.num_processes or 1
+    mesh, cluster = options.mesh, (options.coordinator, options.num_processes, options.process_id)
+    sizes, hosts = parse_mesh(mesh) if mesh else None, options.num_processes or 1
     count = math.prod(sizes.values()) if sizes else hosts
-    if simulate:
+    if options.simulate:
         if sizes is None or count % hosts:
             raise ConfigError("--simulate needs a --mesh whose devices divide evenly among the processes.")
         _simulate(count // hosts)
-    if cluster.detect or cluster != Cluster(None, None, None, False):
-        _join(cluster)
+    if options.detect_cluster or cluster != (None, None, None):
+        _join(*cluster, options.detect_cluster)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         # A TPU pod finds its chips by itself and would train, but its hosts could not agree on a checkpoint.
         raise ConfigError(
@@ -52,8 +46,7 @@ def _simulate(devices: int) -> None:
     jax.config.update("jax_num_cpu_devices", devices)
 
 
-def _join(cluster: Cluster) -> None:
-    address, count, index, detect = cluster
+def _join(address: str | None, count: int | None, index: int | None, detect: bool) -> None:
     if not detect and (address is None or count is None or index is None):
         raise ConfigError("Give --coordinator, --num-processes and --process-id together, or --detect-cluster.")
     if address is not None and not address.rpartition(":")[2].isdecimal():
@@ -77,3 +70,8 @@ def abstract_mesh(mesh: str | None) -> AbstractMesh | None:
         return None
     sizes = parse_mesh(mesh)
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+
+
+def say(*lines: object) -> None:
+    if jax.process_index() == 0:
+        print(*lines, sep="\n", flush=True)

@@ -14,9 +14,9 @@ from learners.config import values
 from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, suggest
-from learners.jobs.task import Task
+from learners.jobs.job import Task
+from learners.weights.conversion import Transpose
 from learners.weights.sources import shapes
-from learners.weights.tensors import Transpose
 
 _BUILT_IN = {
     "text": "learners.cli.tasks.text:task",
@@ -83,13 +83,6 @@ def updates(config: Config, steps: int | None) -> int:
 
 def default_workdir(config: str, task: str | None) -> str:
     return os.path.join("runs", f"{Path(config).stem}-{(task or 'text').replace(':', '-')}")
-
-
-def renames(texts: Iterable[str]) -> dict[str, str | None]:
-    parts = [text.rpartition("=") for text in texts]
-    if not all(pattern for pattern, _, _ in parts):
-        raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
-    return {pattern: new or None for pattern, _, new in parts}
 
 
 def transform(transpose: list[str] | None) -> Transpose | None:

@@ -1,15 +1,132 @@
-"""Reads `{name: ...}` mappings, checking each argument against the factory's signature."""
+"""Reads `{name: ...}` mappings, checking each argument against the factory's signature.
 
+An argument's annotation decides what kind of value it takes, and its name only where that cannot.
+"""
+
+import enum
 import inspect
-from collections.abc import Callable, Mapping
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from learners.config import kinds, registry, trial, values
+import optax
+
+from learners.config import registry, trial, values
 from learners.config.calls import LEVELS, Chain, Constraint, Input, Pairs, Scalar, Schedule, Stage
-from learners.config.kinds import Kind
 from learners.config.selector import MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
+
+
+class Kind(enum.Enum):
+    NUMBER = enum.auto()
+    """Or a schedule. For a registered factory, any plain data."""
+    NUMBER_OR_DURATION = enum.auto()
+    INTEGER = enum.auto()
+    DURATION = enum.auto()
+    BOOLEAN = enum.auto()
+    TEXT = enum.auto()
+    DTYPE = enum.auto()
+    MASK = enum.auto()
+    OPTIMIZER = enum.auto()
+    FUNCTION = enum.auto()
+    DURATIONS = enum.auto()
+    SCHEDULES = enum.auto()
+    SCALES_BY_STEP = enum.auto()
+    MATRIX_AXES = enum.auto()
+    AXES = enum.auto()
+
+
+# No type says that an integer counts steps, and optax annotates masks as `Any` and many counts as arrays.
+_BY_NAME = {
+    **dict.fromkeys(("k", "key", "seed", "ns_steps", "accumulation_size", "stack_axis"), Kind.INTEGER),
+    **dict.fromkeys(("decay_offset", "step_offset"), Kind.INTEGER),
+    **dict.fromkeys(("transition_begin", "update_proj_gap", "patience", "cooldown"), Kind.DURATION),
+    **dict.fromkeys(("start_step", "period", "sync_period", "precondition_period"), Kind.DURATION),
+    **dict.fromkeys(("boundaries", "milestones"), Kind.DURATIONS),
+    "schedules": Kind.SCHEDULES,
+    "boundaries_and_scales": Kind.SCALES_BY_STEP,
+    "muon_weight_dimension_numbers": Kind.MATRIX_AXES,
+}
+
+
+def _parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
+    """With the annotations that are written as text evaluated, one by one: some may be for type checkers alone."""
+    scope, found = getattr(inspect.unwrap(getattr(factory, "func", factory)), "__globals__", {}), []
+    for parameter in inspect.signature(factory).parameters.values():
+        hint = parameter.annotation
+        try:
+            holder = types.SimpleNamespace(__annotations__={"it": hint})
+            hint = typing.get_type_hints(holder, scope)["it"] if isinstance(hint, str) else hint
+        except (NameError, AttributeError, SyntaxError, TypeError):
+            hint = optax.GradientTransformation if "GradientTransformation" in hint else parameter.empty
+        found.append(parameter.replace(annotation=hint))
+    return found
+
+
+def _kind_by_name(name: str) -> Kind:
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name.endswith("mask"):
+        return Kind.MASK
+    if "dtype" in name:
+        return Kind.DTYPE
+    return Kind.DURATION if name.endswith("_steps") else Kind.NUMBER
+
+
+def _kind_of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
+    members, named = _members(parameter.annotation) - {types.NoneType}, _kind_by_name(name)
+    if any(_is_subclass(member, optax.GradientTransformation) for member in members):
+        return Kind.OPTIMIZER
+    if built_in and len(members) == 1 and _is_function(*members):
+        return Kind.FUNCTION
+    if built_in and members == {int, Sequence}:
+        return Kind.AXES
+    if members == {bool}:
+        return Kind.BOOLEAN
+    if members == {int}:
+        return Kind.DURATION if named is Kind.DURATION else Kind.INTEGER
+    if float in members and int not in members:
+        return Kind.NUMBER_OR_DURATION if named is Kind.DURATION else Kind.NUMBER
+    if members <= {str, typing.Literal}:
+        return Kind.DTYPE if named is Kind.DTYPE else Kind.TEXT
+    if named is not Kind.NUMBER:
+        return named
+    if isinstance(parameter.default, bool):
+        return Kind.BOOLEAN
+    return Kind.TEXT if _takes_text(parameter.annotation) else Kind.NUMBER
+
+
+def _takes_list(parameter: inspect.Parameter) -> bool:
+    return not _members(parameter.annotation).isdisjoint({tuple, Sequence, Iterable})
+
+
+def _takes_none(parameter: inspect.Parameter) -> bool:
+    return parameter.default is None or types.NoneType in _members(parameter.annotation)
+
+
+def _members(annotation: object) -> set[object]:
+    """The types of a union, without their arguments."""
+    origin = typing.get_origin(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return {member for argument in typing.get_args(annotation) for member in _members(argument)}
+    return {origin or annotation}
+
+
+def _takes_text(annotation: object) -> bool:
+    if annotation is str or typing.get_origin(annotation) is typing.Literal:
+        return True
+    return typing.get_origin(annotation) is not dict and any(map(_takes_text, typing.get_args(annotation)))
+
+
+def _is_function(member: object) -> bool:
+    return member is Callable or (inspect.isclass(member) and "__call__" in vars(member))
+
+
+def _is_subclass(member: object, base: type) -> bool:
+    return inspect.isclass(member) and issubclass(member, base)
+
 
 _LEAST = {
     **dict.fromkeys(("transition_steps", "decay_steps", "update_proj_gap", "k", "ns_steps"), 1),
@@ -101,7 +218,7 @@ class _Reader:
     def __init__(self, name: str, factory: registry.Factory, scope: Scope, levels: Bounds | None) -> None:
         self.name, self.scope, self.levels = name, scope, levels
         self.built_in = registry.is_built_in(name, factory)
-        everything = kinds.parameters(factory)
+        everything = _parameters(factory)
         self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
         self.parameters = {
             p.name: p for p in everything if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name[0] != "_"
@@ -119,14 +236,14 @@ class _Reader:
             if self.name in ("muon", "normuon") and str(name).startswith("adam_"):
                 raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
             raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.name}"))
-        kind = kinds.of(name, parameter, self.built_in)
+        kind = _kind_of(name, parameter, self.built_in)
         if kind is Kind.FUNCTION:
             raise ValueError("this takes a Python function. Wrap the factory and add it with `learners.register`.")
         if raw is inspect.Parameter.empty:
             raise ValueError(f"{self.name} needs this argument.")
-        if values.is_none(raw) and (kinds.takes_none(parameter) or kind is Kind.MASK or not self.built_in):
+        if values.is_none(raw) and (_takes_none(parameter) or kind is Kind.MASK or not self.built_in):
             return None
-        single = kind in (Kind.NUMBER, Kind.TEXT, Kind.SCALES_BY_STEP) and not kinds.takes_list(parameter)
+        single = kind in (Kind.NUMBER, Kind.TEXT, Kind.SCALES_BY_STEP) and not _takes_list(parameter)
         if single and self.built_in and isinstance(raw, list):
             raise ValueError(f"expected {'a number' if kind is Kind.NUMBER else 'one value'}, got the list {raw!r}.")
         return self._by_kind(kind, name, raw, parameter.default)
@@ -170,7 +287,7 @@ class _Reader:
 
     def _value(self, name: str, raw: Any, takes_text: bool, default: object) -> Any:
         def entry(key: object, item: Any) -> Any:
-            return self._by_kind(kinds.by_name(str(key)), str(key), item, None)
+            return self._by_kind(_kind_by_name(str(key)), str(key), item, None)
 
         if isinstance(raw, list):
             return _each(raw, lambda item: self._value(name, item, takes_text, default))

@@ -19,17 +19,13 @@ _BINARY: dict[type, Callable[[float, float], float]] = {
 }
 
 
-def has_operator(text: str) -> bool:
-    return _SPACED_OPERATOR.search(text) is not None
-
-
 def count_operators(text: str) -> int:
     return len(_SPACED_OPERATOR.findall(text))
 
 
 def is_formula(text: str) -> bool:
     """Whether it consists of numbers, operators and the units of durations alone."""
-    return has_operator(text) and _CHARACTERS.fullmatch(_UNIT.sub("", text)) is not None
+    return count_operators(text) > 0 and _CHARACTERS.fullmatch(_UNIT.sub("", text)) is not None
 
 
 def has_unit(text: str) -> bool:

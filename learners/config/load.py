@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import files, mappings, values
-from learners.config.interpolation import interpolate
+from learners.config import files, references, values
+from learners.config.references import interpolate
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
 
@@ -47,7 +47,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         if overrides:
             raise ConfigError("A loaded config has its variables and durations resolved. Override its file instead.")
         return source
-    if mappings.is_mapping(source):
+    if references.is_mapping(source):
         sources = _sources("config", source, Path(), ())
     elif isinstance(source, str | os.PathLike):
         sources = _file_sources(files.find(os.fspath(source)), ())
@@ -106,7 +106,7 @@ def _file_sources(path: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
 
 def _sources(name: str, data: object, folder: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
     """The mapping and those that it extends, base first."""
-    mapping = mappings.plain(data, name)
+    mapping = references.plain(data, name)
     mapping.pop("$schema", None)  # editors read it from JSON files
     base = mapping.pop("extends", None)
     if values.is_none(base):
@@ -136,7 +136,7 @@ def _override(raw: dict[Any, Any], text: str) -> NamedMapping:
     try:
         value = files.parse_yaml(f"value: {written}")["value"]
     except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
+        raise ConfigError(f"{name}: {files.with_hint(error)}") from None
     known = raw["vars"] if isinstance(raw.get("vars"), dict) else {}
     if keys[0] == "vars" and len(keys) > 1 and keys[1] not in known:
         raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], map(str, known))}")

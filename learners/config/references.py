@@ -1,19 +1,80 @@
-"""Resolves the references in a `DictConfig` that lead to a program's other settings, as under Hydra.
+"""From a mapping as a program holds it, also in Hydra's or ml_collections' classes, to plain data without `${...}`.
 
-Those within the config stay as text. So overrides reach them, and a file can move into Hydra unchanged.
+Hydra resolves the references that lead to a program's other settings. Those within the config stay as text until
+`interpolate`. So overrides reach them, and a file can move into Hydra unchanged.
 """
 
 import copy
+import enum
+import functools
+import itertools
 import re
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import regex
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
-from learners.config import arithmetic, interpolation
+from learners.config import arithmetic, files
 from learners.config.values import Location, dotted
 from learners.errors import ConfigError
+
+
+def is_mapping(value: object) -> bool:
+    return isinstance(value, Mapping) or _is_from_ml_collections(value, "ConfigDict")
+
+
+def plain(config: Any, name: str) -> dict[Any, Any]:
+    """A deep copy made of dicts, lists and scalars. `name` is the config's, for messages."""
+    nodes = itertools.count()
+
+    def convert(value: Any, place: Location) -> Any:
+        if next(nodes) > files.MAX_NODES:
+            raise ConfigError(f"{name}: {files.TOO_MANY}")
+        if len(place) > files.MAX_DEPTH:
+            raise ConfigError(f"{name}: {files.TOO_DEEP}")
+        if OmegaConf.is_config(value):
+            value = children(value, config, name, place)
+        if _is_from_ml_collections(value, "FieldReference"):
+            return convert(value.get(), place)
+        if is_mapping(value):
+            return {key: convert(item, (*place, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [convert(item, (*place, index)) for index, item in enumerate(value)]
+        return _scalar(value, name, place)
+
+    data: dict[Any, Any] = convert(config, ())
+    return data
+
+
+def _is_from_ml_collections(value: object, class_name: str) -> bool:
+    """It is no dependency of ours. A program that holds one of its objects has imported it."""
+    return isinstance(value, getattr(sys.modules.get("ml_collections"), class_name, ()))
+
+
+def _scalar(value: Any, name: str, place: Location) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise ConfigError(
+            f"{name}: {dotted(place)}: a config cannot hold a traced number. Declare it under `inputs`, write "
+            "{input: NAME} here, and pass `inputs={NAME: value}` to `step` or `update`."
+        )
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
+        return value.item()
+    if isinstance(value, np.dtype | type) and "dtype" in str(place[-1]):
+        return np.dtype(value).name
+    if isinstance(value, enum.Enum) and not isinstance(value, int | float):  # as in Hydra's structured configs
+        return value.value if isinstance(value.value, str) else value.name
+    if value is None or isinstance(value, str | int | float):
+        return value
+    fix = "Name an optimizer or a schedule as {name: ...}; add your own with `learners.register`."
+    if str(place[-1]).endswith("mask"):
+        fix = "A mask is a selector, such as {exclude: '.*/(bias|scale)'}."
+    raise ConfigError(f"{name}: {dotted(place)}: a config holds plain data, not a {type(value).__name__}. {fix}")
+
 
 _OUTERMOST = regex.compile(r"(?<!\\)\$(\{(?:[^{}]++|(?1))*\})")
 _PLAIN = re.compile(r"\$\{\s*(?P<path>(?P<first>[\w-]+)(\.[\w-]+|\[\d+\])*)\s*\}")
@@ -31,7 +92,7 @@ def children(node: Any, config: Any, name: str, place: Location) -> dict[Any, An
             _check_formula(written, value)
             return value
         except OmegaConfBaseException as error:
-            raise ConfigError(f"{name}: {interpolation.describe(error)}") from None
+            raise ConfigError(f"{name}: {describe(error)}") from None
         except ValueError as error:
             raise ConfigError(f"{name}: {dotted((*place, key))}: {error}") from None
 
@@ -90,3 +151,68 @@ def _check_formula(written: str, value: object) -> None:
             f"Hydra has made '{value}' of '{written}', which may lack parentheses. Put what it refers to into this "
             "config's `vars`, and write ${vars.NAME}."
         )
+
+
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^}]*)")
+_ABSOLUTE_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
+
+
+def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
+    try:
+        if _expanded_size(raw, name) > files.MAX_NODES:
+            raise ConfigError(f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values.")
+        resolved = OmegaConf.to_container(
+            OmegaConf.create(_each_text(_bracketed, raw)), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{name}: {describe(error)}") from None
+    except RecursionError:
+        raise ConfigError(f"{name}: its interpolations refer to each other in a circle.") from None
+    assert isinstance(resolved, dict)
+    return resolved
+
+
+def describe(error: OmegaConfBaseException) -> str:
+    message = str(error).splitlines()[0].rstrip(".")
+    return f"{error.full_key}: {message}." if error.full_key else f"{message}."
+
+
+def escaped(plain: Any) -> Any:
+    """Keeps a literal `${` from being read back as an interpolation."""
+    return _each_text(lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), plain)
+
+
+def _each_text(function: Callable[[str], str], node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _each_text(function, item) for key, item in node.items()}
+    if isinstance(node, list):
+        return [_each_text(function, item) for item in node]
+    return function(node) if isinstance(node, str) else node
+
+
+def _bracketed(text: str) -> str:
+    """Puts each reference in a formula into parentheses, since it may stand for a formula or a negative number."""
+    return _OUTERMOST.sub(r"(\g<0>)", text) if arithmetic.is_formula(_OUTERMOST.sub("1", text)) else text
+
+
+def _expanded_size(raw: dict[Any, Any], name: str) -> int:
+    def size(node: Any) -> int:
+        if isinstance(node, dict | list):
+            return 1 + sum(map(size, node.values() if isinstance(node, dict) else node))
+        return 1 + sum(map(referenced, _REFERENCE.findall(node))) if isinstance(node, str) else 1
+
+    @functools.cache
+    def referenced(key: str) -> int:
+        if key.startswith("oc.env:") and "${" not in key:
+            return 1
+        if not _ABSOLUTE_KEY.fullmatch(key.strip()):
+            raise ConfigError(f"{name}: cannot resolve '${{{key}}}'. Write ${{vars.name}} or ${{oc.env:NAME}}.")
+        node: Any = raw
+        for part in re.findall(r"[\w-]+", key):
+            if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
+                node = node[int(part)]
+            elif isinstance(node, dict):
+                node = node.get(part)
+        return size(node)
+
+    return size(raw)

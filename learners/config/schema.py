@@ -12,9 +12,8 @@ from omegaconf import OmegaConf
 from learners.config import signs, trial, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, to_plain
-from learners.config.frozen import FrozenDict, freeze
-from learners.config.interpolation import escaped
-from learners.config.selector import Boolean, Regex, Section, Selector, reader
+from learners.config.references import escaped
+from learners.config.selector import Boolean, FrozenDict, Regex, Section, Selector, freeze, reader
 from learners.config.values import Bounds, Scope
 from learners.errors import suggest
 from learners.optimizers import storage

@@ -1,11 +1,12 @@
 """The base of every config section, and the selector that many of them extend."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NoReturn, Self
 
 import pydantic
 
 from learners.config import patterns, values
+from learners.errors import ConfigError, listing
 
 
 def _integers(value: object) -> tuple[int, ...]:
@@ -80,3 +81,41 @@ class MatrixAxes(Selector):
 
     reduction_axis: Integers
     output_axis: Integers
+
+
+Selection = str | Mapping[str, Any] | None
+"""An argument `select`: a regex, or a selector's keys."""
+
+
+def read_selection(select: Selection) -> Selector:
+    keys = {"match": select} if isinstance(select, str) else select
+    try:
+        return Selector.model_validate({} if keys is None else keys)
+    except ValueError as error:
+        problems = (": ".join(map(str, ("select", *place, text))) for place, text in values.located(error))
+        raise ConfigError(listing(problems, separator="\n")) from None
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise TypeError("A config cannot be changed. Load it again with `overrides`, or from a changed `to_dict()`.")
+
+
+class FrozenDict(dict[Any, Any]):
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[Any, Any]]]:
+        return type(self), (dict(self),)
+
+
+class FrozenList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        return type(self), (list(self),)
+
+
+def freeze(value: Any) -> Any:
+    if isinstance(value, dict):
+        return FrozenDict({key: freeze(item) for key, item in value.items()})
+    return FrozenList(map(freeze, value)) if isinstance(value, list) else value

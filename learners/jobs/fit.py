@@ -16,14 +16,12 @@ from learners.config.schema import Learner
 from learners.errors import ConfigError
 from learners.jobs import compiler
 from learners.jobs.compiler import Collectives
-from learners.jobs.job import Job
+from learners.jobs.job import Job, Task
 from learners.jobs.meshes import make_mesh, parse_mesh, sharded_shapes
-from learners.jobs.task import Task
 from learners.learner import CompositeLearner
 from learners.plan import Plan, PyTree
 from learners.reports import render
-from learners.reports.explain import explain
-from learners.reports.explanation import ReplicatedState
+from learners.reports.explain import ReplicatedState, explain
 from learners.reports.render import Document, Table, size
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables

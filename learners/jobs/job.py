@@ -1,11 +1,12 @@
-"""A task on a mesh."""
+"""A task, which is a model with its loss and its data, and a job, which is a task on a mesh."""
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,12 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 
-from learners.adapters.nnx import ModelView
+from learners.adapters.views import ModelView
 from learners.errors import ConfigError
+from learners.gradients.loss import Loss
 from learners.jobs.meshes import MODEL_AXES, sharded_shapes
-from learners.jobs.task import Task
 from learners.learner import CompositeLearner, Inputs, LossFunction
 from learners.plan import Flat, Key, PyTree
 from learners.update.metrics import Metrics
@@ -26,12 +28,77 @@ from learners.variables.containers import Variables
 from learners.variables.state import LearnerState
 
 
+class Stream(Protocol):
+    """An iterator that can say where it is, and go back there. Grain's can."""
+
+    def __next__(self) -> PyTree: ...
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any, /) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """What there is to train. Its data comes from either `batch` or `stream`.
+
+    Attributes:
+        init: from a PRNG key to Linen variables or an NNX model. It runs under `jit`.
+        loss: `loss(variables, batch, key)` for Linen, `loss(model, batch)` for NNX; a scalar or a `Loss`.
+        batch_size: the rows of one step's batch, over all hosts.
+        batch: `batch(step, rows)` gives that slice of the step's batch as NumPy arrays. It depends on nothing else,
+            which is what makes a resumed run exact, and lets each host load its own rows.
+        stream: a Grain iterator, or any iterator with `get_state` and `set_state`. It gives this host's share of each
+            batch: `batch_size / jax.process_count()` rows. Its state is saved with each checkpoint.
+        evaluate: `evaluate(variables or model, batch)` gives mean metrics. An NNX model comes in evaluation mode.
+        held_out: the batches to evaluate on.
+        on_log: `on_log(step, metrics)` gets each line of the journal, on process 0. It is for a tracker.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, numpy as np
+        >>> from flax import nnx
+        >>> task = learners.Task(
+        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
+        ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
+        ...     batch_size=32,
+        ...     batch=lambda step, rows: np.random.default_rng(step).standard_normal((32, 4), np.float32)[rows],
+        ... )
+        >>> task.batch(0, slice(8)).shape
+        (8, 4)
+    """
+
+    init: Callable[[jax.Array], PyTree]
+    loss: Callable[..., Loss | jax.Array]
+    batch_size: int
+    batch: Callable[[int, slice], PyTree] | None = None
+    stream: Stream | None = None
+    evaluate: Callable[[PyTree, PyTree], Mapping[str, ArrayLike]] | None = None
+    held_out: Sequence[PyTree] = ()
+    on_log: Callable[[int, Mapping[str, float]], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.stream is None and self.batch is None:
+            raise ConfigError("A Task needs data: give `batch` or `stream`.")
+        if self.stream is not None and self.batch is not None:
+            raise ConfigError("A Task takes either `batch` or `stream`, not both.")
+        lacking = [name for name in ("__next__", "get_state", "set_state") if not hasattr(self.stream, name)]
+        if self.stream is not None and lacking:
+            raise ConfigError(
+                f"A Task's `stream` must be an iterator with `get_state` and `set_state`, so that a run can resume; "
+                f"a {type(self.stream).__name__} has no `{lacking[0]}`. For a Grain dataset, pass `iter(dataset)`."
+            )
+
+
 class Job:
     """A task on a mesh, with Linen and NNX reduced to the same pure functions of variables."""
 
-    def __init__(self, task: Task, learner: CompositeLearner, mesh: Mesh | AbstractMesh | None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        learner: CompositeLearner,
+        mesh: Mesh | AbstractMesh | None,
+        inputs: Inputs = None,
+    ) -> None:
         """With no mesh it runs on one device, and the config's sharding is left aside."""
-        self.task, self.learner, self._mesh = task, learner, mesh
+        self.task, self.learner, self._mesh, self.inputs = task, learner, mesh, inputs or {}
         with self.context():
             made = nnx.eval_shape(lambda: task.init(jax.random.key(0)))
         self._view = ModelView(made) if isinstance(made, nnx.Module) else None
@@ -72,14 +139,14 @@ class Job:
         made: Flat = jax.tree.unflatten(jax.tree.structure(shapes), run(list(map(_movable, traced.consts))))
         return made
 
-    def step(self, seed: int, inputs: Inputs = None) -> jax.stages.Wrapped:
+    def step(self, seed: int) -> jax.stages.Wrapped:
         """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
 
         def step(variables: PyTree, state: LearnerState, batch: PyTree) -> tuple[PyTree, LearnerState, Metrics]:
             with self.context():
                 key = jax.random.fold_in(jax.random.key(seed), 1)
                 variables, state, metrics = self.learner.step(
-                    self.loss, variables, state, batch, key=key, inputs=inputs or None
+                    self.loss, variables, state, batch, key=key, inputs=self.inputs
                 )
             metrics.pop("aux", None)
             return variables, state, metrics

@@ -16,7 +16,7 @@ from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, nearest, suggest
 from learners.gradients import replicas
-from learners.parts import chain
+from learners.parts import optimizer
 from learners.plan import Flat, Plan, PyTree
 
 Static = tuple[tuple[str, Any], ...]
@@ -110,12 +110,12 @@ def _traces(
     plan: Plan, learner: str, static: Static, structure: PyTreeDef, types: tuple[jax.ShapeDtypeStruct, ...]
 ) -> bool:
     def update(traced: dict[str, PyTree], weights: Flat) -> PyTree:
-        tx = chain.build(plan, learner, default_clock(plan.config.inputs), traced | dict(static))
+        tx = optimizer.build_chain(plan, learner, default_clock(plan.config.inputs), traced | dict(static))
         tree = trees.masked(plan, weights)
         return tx.update(tree, tx.init(tree), tree)
 
     try:
-        jax.eval_shape(update, jax.tree.unflatten(structure, types), chain.abstract_weights(plan, learner))
+        jax.eval_shape(update, jax.tree.unflatten(structure, types), optimizer.abstract_weights(plan, learner))
     except Exception:
         return False
     return True

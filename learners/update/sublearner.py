@@ -7,15 +7,7 @@ import jax.numpy as jnp
 
 from learners.arrays import placing, trees
 from learners.arrays.codec import Codec
-from learners.arrays.numerics import (
-    all_of,
-    finite_where_changed,
-    increment,
-    is_narrow,
-    stays_finite,
-    when,
-    widen,
-)
+from learners.arrays.numerics import all_of, finite_where_changed, increment, is_narrow, stays_finite, when, widen
 from learners.gradients import keepers, stages_of, state_owners
 from learners.gradients.stage import Call, StageState
 from learners.parts import averages, master, matrices, parts_of

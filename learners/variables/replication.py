@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from learners.arrays import specs
 from learners.errors import listing
@@ -24,23 +24,15 @@ def check_plan(plan: Plan) -> None:
     )
 
 
-def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object] | None = None) -> None:
-    """For state that other code has placed. Without the variables, the plan has to say which of them are split."""
+def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object]) -> None:
+    """For state that other code has placed."""
     large = [(index, entry) for index, entry in _large(plan) if not _is_meant(plan, entry)]
-    arrays = jax.tree.leaves(state) if large else []
-    if len(arrays) != len(blueprint.of(plan).entries):
-        return
-    found = []
+    arrays, found = jax.tree.leaves(state) if large else [], []
     for index, entry in large:
-        sharding, key = _sharding(arrays[index]), entry.slot.leaf
-        if key is None or sharding is None or not sharding.is_fully_replicated or arrays[index].shape != entry.shape:
-            continue
-        if variables is None:
-            split = _spec_is_split(plan, key) or _annotation_is_split(plan, key, sharding.mesh.abstract_mesh)
-        else:
-            own = _sharding(variables.get(plan.by_key[key].variable.key))
-            split = own is not None and not own.is_fully_replicated
-        found += [entry] if split else []
+        assert entry.slot.leaf is not None
+        own, of_leaf = _sharding(arrays[index]), _sharding(variables[plan.by_key[entry.slot.leaf].variable.key])
+        if own and of_leaf and own.is_fully_replicated and not of_leaf.is_fully_replicated:
+            found += [entry] if arrays[index].shape == entry.shape else []
     _warn(found, "Look at the `out_shardings` or the restore that made it. `learner.shardings` gives the right ones.")
 
 
@@ -53,16 +45,8 @@ def _large(plan: Plan) -> list[tuple[int, blueprint.Entry]]:
 
 def _is_meant(plan: Plan, entry: blueprint.Entry) -> bool:
     """Whether the plan itself replicates this state of a split leaf."""
-    return entry.spec is not None and specs.shards(plan, entry.spec) == 1 and _spec_is_split(plan, entry.slot.leaf)
-
-
-def _spec_is_split(plan: Plan, key: Key | None) -> bool:
-    return key is not None and specs.shards(plan, specs.weight_spec(plan, key)) > 1
-
-
-def _annotation_is_split(plan: Plan, key: Key, mesh: AbstractMesh) -> bool:
-    split = specs.axes_of(specs.annotated(plan, plan.by_key[key], mesh), len(plan.by_key[key].shape))
-    return any(specs.ways(mesh, axes) > 1 for axes in split)
+    is_split = entry.slot.leaf is not None and specs.shards(plan, specs.weight_spec(plan, entry.slot.leaf)) > 1
+    return is_split and entry.spec is not None and specs.shards(plan, entry.spec) == 1
 
 
 def _sharding(array: object) -> NamedSharding | None:

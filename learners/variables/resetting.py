@@ -1,28 +1,32 @@
 """`reset`: starts some of the state afresh, and copies an average into the live weights."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 
-from learners.config import values
-from learners.config.selector import Selector
+from learners.arrays import codec, placing
+from learners.config.selector import Selection, Selector, read_selection
 from learners.errors import ConfigError, listing, suggest
-from learners.plan import Plan, misses
-from learners.planning import blueprint
-from learners.update import resets
+from learners.parts import averages
+from learners.parts.optimizer import algorithms
+from learners.plan import Cohorts, Flat, Key, Leaf, Plan, PyTree, misses
+from learners.planning import blueprint, stacks
+from learners.planning.blueprint import Entry
+from learners.state import Slot, State
+from learners.update import copies
 from learners.variables import shardings
 from learners.variables.binding import Binding
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
 
-Selection = str | Mapping[str, Any] | None
-
 
 def reset(
     view: Variables, state: LearnerState, names: Sequence[str], select: Selection, weights_from: str | None
 ) -> tuple[Variables, LearnerState]:
-    plan, config, selector = state.plan, state.plan.config, _read(select)
+    plan, config, selector = state.plan, state.plan.config, read_selection(select)
     for name in names:
         if name not in config.learners and name not in config.averages:
             known = [*config.learners, *config.averages]
@@ -36,30 +40,21 @@ def reset(
     if select is not None:
         _check(plan.unrolled, learners, (*averages, *([weights_from] if weights_from else [])), selector)
 
-    split = resets.with_cohorts(plan, learners, selector)
+    split = _with_cohorts(plan, learners, selector)
     if split != plan:
-        plan, state = split, assemble(split, jax.tree.leaves(resets.regrouped(plan, split, arrays_of(state))))
+        plan, state = split, assemble(split, jax.tree.leaves(_regrouped(plan, split, arrays_of(state))))
     if weights_from is not None:
         _check_trackers(plan, [name for name in plan.owned if name not in learners], weights_from, selector)
-        leaves, arrays = resets.take_average(plan, weights_from, selector, plan.moving(view.leaves), arrays_of(state))
+        leaves, arrays = _take_average(plan, weights_from, selector, plan.moving(view.leaves), arrays_of(state))
         view, state = Variables(view.rebuild(leaves)), with_arrays(state, arrays)
-    wanted = tuple(resets.entries_to_reset(plan, learners, averages, selector))
+    wanted = tuple(_entries_to_reset(plan, learners, averages, selector))
     binding = Binding(view, plan, shardings.find(view)[0] if plan.layout else None).with_copying_averages()
     entries, new = blueprint.of(plan).entries, jax.tree.leaves(state)
     for index, fresh in zip(wanted, binding.first_values(wanted), strict=True):
         key = entries[index].slot.leaf
-        whole = key is None or all(resets.picked(plan.by_key[key], selector))
-        new[index] = fresh if key is None or whole else resets.select(plan.by_key[key], selector, fresh, new[index])
+        whole = key is None or all(_picked(plan.by_key[key], selector))
+        new[index] = fresh if key is None or whole else _in_picked_layers(plan.by_key[key], selector, fresh, new[index])
     return view, with_arrays(state, blueprint.of(plan).assemble(new))
-
-
-def _read(select: Selection) -> Selector:
-    keys = {"match": select} if isinstance(select, str) else select
-    try:
-        return Selector.model_validate({} if keys is None else keys)
-    except ValueError as error:
-        problems = (": ".join(map(str, ("select", *place, text))) for place, text in values.located(error))
-        raise ConfigError(listing(problems, separator="\n")) from None
 
 
 def _check(twin: Plan, learners: Sequence[str], averages: Sequence[str], selector: Selector) -> None:
@@ -80,3 +75,140 @@ def _check_trackers(plan: Plan, learners: Sequence[str], average: str, selector:
                 f"weights_from: {tracker} keeps its own track of the weights, and would undo that. Reset learner "
                 f"'{name}' in the same call."
             )
+
+
+def _picked(leaf: Leaf, selector: Selector) -> list[bool]:
+    """For each of its layers, or for the leaf if it is no run."""
+    return [layer.fits(selector) for layer in leaf.members]
+
+
+def _with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> Plan:
+    """The plan in which the picked leaves have counts of their own, so that their bias correction can start afresh."""
+    twin, cohorts = plan.unrolled, {(each.learner, each.stage): each.groups for each in plan.cohorts}
+    for name in learners:
+        chosen = {leaf.path: leaf.fits(selector) for leaf in twin.owned[name]}
+        if len({*chosen.values()}) == 1:
+            continue
+        if plan.config.learners[name].lookahead:
+            raise ConfigError(
+                f"select: the leaves of learner '{name}' share the period of `lookahead`, so it is reset only as a "
+                "whole. Give these leaves a learner of their own."
+            )
+        chain = plan.config.learners[name].optimizer
+        for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
+            own = [e for e in blueprint.of(plan).entries if (e.slot.learner, e.slot.algorithm) == (name, algorithm)]
+            if own and blueprint.couples_leaves(stage, own):
+                raise ConfigError(
+                    f"select: {stage.name} couples its leaves, so learner '{name}' is reset only as a whole."
+                )
+            if len({entry.slot.leaf is None for entry in own}) == 2:
+                groups = cohorts.get((name, index), [tuple(chosen)])
+                parts = (tuple(x for x in group if chosen[x] == side) for group in groups for side in (False, True))
+                cohorts[name, index] = tuple(filter(None, parts))
+    twin = dataclasses.replace(twin, cohorts=tuple(Cohorts(*key, groups) for key, groups in sorted(cohorts.items())))
+    return dataclasses.replace(plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+
+
+def _regrouped(old: Plan, new: Plan, state: State) -> State:
+    """The same state for a plan from `_with_cohorts`. Counts are repeated, and runs of layers cut."""
+    values = blueprint.of(old).by_slot(state)
+    cohorts = {slot._replace(name="", cohort=0): slot.cohort for slot in values if slot.leaf}
+    holders = {layer.key: leaf for leaf in old.leaves for layer in leaf.members}
+
+    def source(slot: Slot) -> Slot:
+        """Where an array of a leaf was."""
+        assert slot.leaf is not None
+        slot = slot._replace(leaf=holders[new.by_key[slot.leaf].first_layer.key].key, cohort=0)
+        return slot._replace(cohort=cohorts[slot._replace(name="")])
+
+    entries = blueprint.of(new).entries
+    descents = {_group(entry.slot): source(entry.slot).cohort for entry in entries if entry.slot.leaf}
+
+    def one(entry: Entry) -> jax.Array:
+        slot = entry.slot
+        if slot.leaf is None:  # a copy, because one buffer cannot be donated twice
+            return jnp.copy(values[slot._replace(cohort=descents.get(_group(slot), 0))])
+        before = source(slot)
+        if before.leaf == slot.leaf:
+            return values[before]
+        return _cut(new, entry, holders[new.by_key[slot.leaf].first_layer.key], values[before])
+
+    return blueprint.of(new).assemble(map(one, entries))
+
+
+def _group(slot: Slot) -> Slot:
+    """Equal for the arrays of some leaves and for the counts that they share."""
+    return slot._replace(name="", leaf=None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _cut(plan: Plan, entry: Entry, run: Leaf, array: jax.Array) -> jax.Array:
+    """The layers of an entry, out of the state of a longer run."""
+    assert entry.slot.leaf is not None
+    leaf, mesh = plan.by_key[entry.slot.leaf], placing.mesh_of(array)
+    layers = codec.slice_layers(
+        placing.fetch(array), leaf.start - run.start, len(leaf.layers), run.axis_in(array.shape)
+    )
+    return blueprint.offloaded(entry, placing.constrain(layers, placing.seen_from(plan, mesh), entry.spec))
+
+
+def _entries_to_reset(plan: Plan, learners: tuple[str, ...], names: tuple[str, ...], selector: Selector) -> list[int]:
+    """Those of some learners and averages, but never their clocks."""
+
+    def is_whole(leaves: tuple[Leaf, ...]) -> bool:
+        return all(all(_picked(leaf, selector)) for leaf in leaves)
+
+    whole = {(False, name): is_whole(plan.owned[name]) for name in learners}
+    whole |= {(True, name): is_whole(plan.averaged[name]) for name in names}
+    slots = [entry.slot for entry in blueprint.of(plan).entries]
+    of_picked = {slot for slot in slots if slot.leaf and any(_picked(plan.by_key[slot.leaf], selector))}
+    # The counts of their cohort, and those by which K-FAC knows that its factors are due.
+    restarted = {_group(slot) for slot in of_picked if not slot.of_average}
+
+    def is_reset(slot: Slot) -> bool:
+        owner = slot.of_average, slot.owner
+        if owner not in whole or (slot.name == "clock" and not slot.algorithm):
+            return False
+        return slot in of_picked if slot.leaf else whole[owner] or _group(slot) in restarted
+
+    return [index for index, slot in enumerate(slots) if is_reset(slot)]
+
+
+def _select(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> jax.Array:
+    layers = _picked(leaf, selector)
+    if not all(layers):
+        mask = leaf.by_member(layers, old.shape)
+        new = jnp.where(mask, placing.fetch(new), placing.fetch(old))
+    return placing.store(jnp.copy(placing.fetch(new)), old)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _in_picked_layers(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> jax.Array:
+    """An array of a run's state, with new values in the layers that are picked."""
+    function = functools.partial(_select, leaf, selector)
+    return placing.on_mesh(placing.mesh_of(old), function, new, old, out_specs=lambda: placing.type_specs(old))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _take_average(plan: Plan, name: str, selector: Selector, leaves: Flat, state: State) -> tuple[Flat, State]:
+    """Copies an average into the variables, and into every copy of the weights that would otherwise undo that."""
+    mesh = placing.mesh_of((leaves, state))
+    keys = [leaf.key for leaf in plan.averaged[name] if any(_picked(leaf, selector))]
+    plan = placing.seen_from(plan, mesh)
+
+    def copy(leaves: Flat, state: State) -> tuple[Flat, State]:
+        state = copies.following(plan, leaves, state)
+        average = averages.copies(state.averages[name])
+
+        def write(key: Key, old: jax.Array) -> jax.Array:
+            return _select(plan.by_key[key], selector, average[key], old)
+
+        new = {key: write(key, old) for key, old in codec.take(plan, leaves, keys).items()}
+        new = placing.like_variables(plan, codec.put(plan, codec.holding(plan, leaves, keys), new))
+        state = blueprint.of(plan).map(lambda e, old: write(e.copy_of, old) if e.copy_of in keys else old, state)
+        return new, blueprint.constrain_state(plan, state)
+
+    def out_specs() -> PyTree:
+        return placing.type_specs((codec.holding(plan, leaves, keys), state))
+
+    return placing.on_mesh(mesh, copy, leaves, state, out_specs=out_specs)

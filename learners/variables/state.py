@@ -1,6 +1,7 @@
 """`LearnerState`: the core's arrays together with their plan, as JAX and Flax see them."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, serialization
 from flax.core import meta
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import GetAttrKey
 
+from learners.arrays import specs
 from learners.arrays.specs import axes_of
-from learners.plan import Layout, Plan, PyTree
-from learners.planning import blueprint
+from learners.plan import Layout, Plan, PyTree, Shape
+from learners.planning import axes, blueprint
 from learners.state import AverageState, State, SubState
-from learners.variables import annotations, replication
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -63,23 +64,15 @@ class LearnerState(meta.AxisMetadata[Any]):
 
     @classmethod
     def tree_unflatten(cls, metadata: "_Metadata", children: State) -> Self:
-        state = cls(*children, metadata.plan)
-        # Traced code cannot see what `out_shardings` does, so a compiled function's first results are looked at.
-        if metadata.checks_left and _is_on_several_devices(state.step):
-            metadata.checks_left -= 1
-            object.__setattr__(state, "_newly_placed", True)
-            replication.check_arrays(state.plan, children)
-        return state
+        return cls(*children, metadata.plan)
 
     def get_partition_spec(self) -> "LearnerState":
         """For `flax.linen.get_partition_spec`."""
-        return assemble(self.plan, annotations.partition_specs(self.plan))
+        return assemble(self.plan, partition_specs(self.plan))
 
     def get_sharding(self, mesh: Mesh) -> "LearnerState":
         """For `flax.linen.get_sharding`."""
-        specs = zip(
-            blueprint.of(self.plan).entries, annotations.partition_specs(self.plan, mesh.abstract_mesh), strict=True
-        )
+        specs = zip(blueprint.of(self.plan).entries, partition_specs(self.plan, mesh.abstract_mesh), strict=True)
         return assemble(self.plan, (e._replace(spec=spec).sharding(NamedSharding(mesh, jax.P())) for e, spec in specs))
 
     # The rest of Linen's protocol. There is nothing to take off, and no lifted transform changes the state's axes.
@@ -136,21 +129,12 @@ def assemble(plan: Plan, leaves: Iterable[PyTree]) -> LearnerState:
     return LearnerState(*blueprint.of(plan).assemble(leaves), plan)
 
 
-def is_newly_placed(state: object) -> bool:
-    """Whether this state is on several devices, and among the first results of a compiled function."""
-    return getattr(state, "_newly_placed", False)
-
-
 def is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
 def _is_concrete(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer)
-
-
-def _is_on_several_devices(value: object) -> bool:
-    return _is_concrete(value) and isinstance(value, jax.Array) and value.sharding.num_devices > 1
 
 
 class _Metadata:
@@ -161,11 +145,10 @@ class _Metadata:
     not known agrees with anything, so that `shardings` and `eval_shape(init)` fit the state from any `init`.
     """
 
-    __slots__ = ("checks_left", "holds_arrays", "plan")
+    __slots__ = ("holds_arrays", "plan")
 
     def __init__(self, plan: Plan, holds_arrays: bool) -> None:
         self.plan, self.holds_arrays = plan, holds_arrays
-        self.checks_left = 8  # several, because `jit`s of one function with other shardings share this object
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Metadata):
@@ -215,3 +198,49 @@ def _from_state_dict(state: LearnerState, stored: dict[str, Any]) -> LearnerStat
 
 
 serialization.register_serialization_state(LearnerState, _to_state_dict, _from_state_dict)
+
+
+def partition_specs(plan: Plan, mesh: AbstractMesh | None = None) -> list[PartitionSpec]:
+    """One for each entry of the blueprint, in the model's own axis names. `state_axes` needs to know the mesh."""
+    mesh = mesh or (plan.layout.mesh if plan.layout else None)
+    state_axes, found, left_out = plan.config.sharding.state_axes, [], False
+    for entry in blueprint.of(plan).entries:
+        spec = _annotation(plan, entry, mesh)
+        if state_axes and entry.slot.leaf and entry.shape:
+            if mesh and {*state_axes} <= {*mesh.axis_names} and not specs.problem(spec, entry.shape, mesh):
+                shape = specs.divisible_shape(plan.by_key[entry.slot.leaf], entry.shape)
+                spec = specs.split_over(mesh, spec, shape, state_axes)
+            else:
+                left_out = True
+        found.append(spec)
+    if left_out:
+        warnings.warn(
+            "These specs leave out `sharding.state_axes`, which needs the mesh and annotations that name its axes. "
+            "Take the state's shardings from `learner.shardings`, under `jax.set_mesh` and your logical axis rules.",
+            stacklevel=2,
+        )
+    return found
+
+
+def _annotation(plan: Plan, entry: blueprint.Entry, mesh: AbstractMesh | None) -> PartitionSpec:
+    leaf = plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
+    annotation = plan.annotated.get(leaf.variable.key) if leaf else None
+    if leaf is None or not entry.shape:
+        return PartitionSpec()
+    spec = annotation and (annotation.variable if annotation.state is None else annotation.state)
+    spec = specs.for_leaf(mesh, leaf, spec or PartitionSpec())
+    if entry.role != "split_factor":
+        return axes.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry)) if annotation else spec
+    if mesh and not specs.problem(spec, leaf.shape, mesh):
+        return specs.factor_spec(mesh, leaf, entry.shape)
+    return _in_logical_names(spec, leaf.shape, entry.shape)
+
+
+def _in_logical_names(spec: PartitionSpec, leaf: Shape, factor: Shape) -> PartitionSpec:
+    """A name that splits an axis of the leaf can also split a side of the factor that is a multiple of that axis."""
+    split: list[tuple[str, ...]] = [()] * len(factor)
+    for size, names in sorted(zip(leaf, specs.axes_of(spec, len(leaf)), strict=True), reverse=True):
+        free = [axis for axis, side in enumerate(factor) if size and side % size == 0 and not split[axis]]
+        if free:
+            split[free[-1]] = names
+    return specs.to_spec(split)

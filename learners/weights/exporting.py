@@ -1,46 +1,32 @@
 """Variables, or a checkpoint's weights, into safetensors."""
 
-import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pydantic
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from learners.adapters.nnx import ModelView
-from learners.checkpoint import arguments
-from learners.checkpoint.manifest import Layers
+from learners.adapters.views import ModelView
+from learners.checkpoint import arguments, snapshot
+from learners.checkpoint.manifest import Record, Request
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
-from learners.checkpoint.storage.store import Store
-from learners.config.selector import Selector
+from learners.checkpoint.stored import Rename, new_paths
+from learners.config.selector import Selection, read_selection
 from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import PARAMS, RNGS, Key, PyTree, without_axis
+from learners.plan import PARAMS, RNGS, PyTree, Shape, without_axis
 from learners.variables.binding import bind
 from learners.variables.containers import Value
-from learners.weights import ours, safetensors, sources
+from learners.weights import safetensors, sources
+from learners.weights.conversion import Source, Stacks, Transform, Transpose, as_function, cast, frozen_config
 from learners.weights.ours import Choice
-from learners.weights.tensors import (
-    Reader,
-    Rename,
-    Stacks,
-    Tensor,
-    Transform,
-    Transpose,
-    as_function,
-    cast,
-    frozen_config,
-    new_names,
-    reader_of,
-)
 
 
 class Export(NamedTuple):
@@ -49,21 +35,17 @@ class Export(NamedTuple):
     rename: Rename | None
     transform: Transform | Transpose | None
     dtype: DTypeLike | None
-    select: str | Mapping[str, object] | None
+    select: Selection
     max_shard_bytes: int
 
 
 class _Piece(NamedTuple):
     """What becomes one tensor of the file: a variable, or a layer of one."""
 
-    tensor: Tensor
+    record: Record
     path: str
+    shape: Shape
     number: int | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        layers = self.tensor.layers
-        return self.tensor.shape if layers is None else without_axis(self.tensor.shape, layers.axis)
 
 
 def export_variables(
@@ -73,7 +55,7 @@ def export_variables(
     rename: Rename | None = None,
     transform: Transform | None = None,
     dtype: DTypeLike | None = None,
-    select: str | Mapping[str, object] | None = None,
+    select: Selection = None,
     stacks: Stacks | None = None,
     max_shard_bytes: int = 5 * 10**9,
 ) -> None:
@@ -99,47 +81,45 @@ def export_variables(
         frozen_config(stacks), ModelView(variables).variables if isinstance(variables, nnx.Module) else variables
     )
 
-    def tensor(key: Key) -> Tensor:
-        value, position = binding.variables.leaves[key], binding.plan.within[key][0].position
-        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+    leaves, records = binding.variables.leaves, []
+    for key, variable in binding.plan.variables.items():
+        if isinstance(leaves[key], jax.ShapeDtypeStruct | jax.core.Tracer):
             raise CheckpointError(f"{key[1]} has no values to write. Export real variables, outside `jit`.")
-        layers = position and Layers(key[1], position.prefix, position.axis, 0)
-        own_type = np.dtype(getattr(value, "dtype", binding.plan.variables[key].dtype))
-        return Tensor(*key, np.shape(value), own_type, functools.partial(_on_host, value), layers)
+        if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
+            record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
+            records.append(snapshot.with_layers(binding.plan, record))
+    source = Source(records, lambda requests: [_on_host(leaves[x.record.key]) for x in requests])
+    _write(path, source, Export(rename, transform, dtype, select, max_shard_bytes))
 
-    keys = [key for key, leaf in binding.plan.variables.items() if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
-    _write(path, list(map(tensor, keys)), Export(rename, transform, dtype, select, max_shard_bytes))
 
-
-def export_stored(source: str, path: str, step: int | None, choice: Choice, unroll: bool, export: Export) -> int:
+def export_stored(directory: str, path: str, step: int | None, choice: Choice, unroll: bool, export: Export) -> int:
     """`learners export`. It needs no model and no mesh, and returns the number of files."""
 
-    def write_all(tensors: list[Tensor]) -> int:
-        if unroll and not any(tensor.layers for tensor in tensors):
-            raise CheckpointError(f"--unroll: {source} was saved by no config with `stacks`. Leave the option out.")
-        tensors = [x if unroll else x._replace(layers=None) for x in tensors if x.collection != RNGS]
-        return _write(path, tensors, export)
+    def write_all(source: Source) -> int:
+        if unroll and not any(record.layers for record in source.records):
+            raise CheckpointError(f"--unroll: {directory} was saved by no config with `stacks`. Leave the option out.")
+        weights = [record for record in source.records if record.key[0] != RNGS and not record.prng]
+        return _write(
+            path, source._replace(records=[x if unroll else x._replace(layers=None) for x in weights]), export
+        )
 
-    found = sources.find(source, step, choice)
-    if isinstance(found, Store):  # if the newest step proves damaged meanwhile, it starts again with an older one
-        return found.read_only(step, lambda step: write_all(ours.tensors(found, step, choice)))
-    return write_all(found)
+    return sources.using(directory, step, choice, write_all)
 
 
-def _on_host(value: Value) -> Reader:
+def _on_host(value: Value) -> np.ndarray:
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
-        return reader_of(multihost_utils.process_allgather(value, tiled=True))
+        return np.asarray(multihost_utils.process_allgather(value, tiled=True))
     # An array keeps the host copy that is made of it, so this is made of one that is soon dropped.
-    return reader_of(np.asarray(value.copy() if isinstance(value, jax.Array) else value))
+    return np.asarray(value.copy() if isinstance(value, jax.Array) else value)
 
 
-def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
-    """Writes each tensor that has `layers` layer by layer. Returns the number of files."""
+def _write(path: Directory, source: Source, export: Export) -> int:
+    """Writes each record that has `layers` layer by layer. Returns the number of files."""
     path, dtype = resolve(path), _floating(export.dtype)
     if not path.endswith(safetensors.SUFFIX):
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
     limit = arguments.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
-    pieces = _named(_selected([piece for tensor in tensors for piece in _pieces(tensor)], export.select), export.rename)
+    pieces = _named(_selected([piece for x in source.records for piece in _pieces(x)], export.select), export.rename)
     transform = as_function(export.transform, [piece.path for piece in pieces.values()])
 
     def type_for(own: np.dtype) -> np.dtype:
@@ -148,7 +128,7 @@ def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
     groups: list[list[str]] = []
     filled = 0
     for name, piece in pieces.items():
-        size = math.prod(piece.shape) * type_for(piece.tensor.dtype).itemsize
+        size = math.prod(piece.shape) * type_for(piece.record.type).itemsize
         if not groups or filled + size > limit:
             groups.append([])
             filled = 0
@@ -156,10 +136,10 @@ def _write(path: Directory, tensors: list[Tensor], export: Export) -> int:
         filled += size
 
     def arrays() -> Iterator[np.ndarray]:
-        for tensor, own in itertools.groupby(pieces.values(), lambda piece: piece.tensor):
-            whole = tensor.read()
+        for record, own in itertools.groupby(pieces.values(), lambda piece: piece.record):
+            (whole,) = source.read([Request(record, record.type, None)])
             for piece in own:
-                array = whole if tensor.layers is None else whole.take(piece.number, tensor.layers.axis)
+                array = whole if record.layers is None else whole.take(piece.number, record.layers.axis)
                 array = np.asarray(transform(piece.path, array) if transform else array)
                 yield cast(array, type_for(array.dtype), piece.path)
 
@@ -184,20 +164,19 @@ def _floating(dtype: DTypeLike | None) -> np.dtype | None:
     raise CheckpointError(f"`dtype` must be a floating-point type, such as bfloat16 or float32; got {dtype!r}.")
 
 
-def _pieces(tensor: Tensor) -> list[_Piece]:
-    if tensor.layers is None:
-        return [_Piece(tensor, tensor.path)]
-    return [_Piece(tensor, tensor.layers.path_of(n), n) for n in range(tensor.shape[tensor.layers.axis])]
+def _pieces(record: Record) -> list[_Piece]:
+    layers = record.layers
+    if layers is None:
+        return [_Piece(record, record.key[1], record.shape)]
+    shape = without_axis(record.shape, layers.axis)
+    return [_Piece(record, layers.path_of(number), shape, number) for number in range(record.shape[layers.axis])]
 
 
-def _selected(pieces: list[_Piece], select: str | Mapping[str, object] | None) -> list[_Piece]:
+def _selected(pieces: list[_Piece], select: Selection) -> list[_Piece]:
     if select is None:
         return pieces
-    try:
-        selector = Selector.model_validate({"match": select} if isinstance(select, str) else select)
-    except pydantic.ValidationError as error:
-        raise ConfigError(f"select: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
-    chosen = [x for x in pieces if selector.fits(x.tensor.collection or PARAMS, x.path, len(x.shape))]
+    selector = read_selection(select)
+    chosen = [x for x in pieces if selector.fits(x.record.key[0] or PARAMS, x.path, len(x.shape))]
     if not chosen:
         raise ConfigError(f"select: {select!r} fits no leaf. The leaves: {listing(piece.path for piece in pieces)}.")
     return chosen
@@ -205,10 +184,10 @@ def _selected(pieces: list[_Piece], select: str | Mapping[str, object] | None) -
 
 def _named(pieces: list[_Piece], rename: Rename | None) -> dict[str, _Piece]:
     """A name has the collection in front only where two collections have one path."""
-    names, uses = new_names({piece.path for piece in pieces}, rename), Counter(piece.path for piece in pieces)
+    names, uses = new_paths({piece.path for piece in pieces}, rename), Counter(piece.path for piece in pieces)
     named: dict[str, _Piece] = {}
     for piece in pieces:
-        name, collection = names[piece.path], piece.tensor.collection
+        name, collection = names[piece.path], piece.record.key[0]
         if name is None:
             continue
         name = (f"{collection}/{name}" if uses[piece.path] > 1 and collection != PARAMS else name).replace(".", "/")

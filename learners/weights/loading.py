@@ -3,29 +3,45 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, Sharding
+from jax.sharding import AbstractMesh
 
-from learners.adapters.nnx import ModelView
-from learners.checkpoint import arguments
-from learners.checkpoint.storage import hosts
+from learners.adapters.views import ModelView
+from learners.checkpoint import arguments, assembly
+from learners.checkpoint.assembly import Wanted
+from learners.checkpoint.manifest import Record, Request
 from learners.checkpoint.storage.files import Directory
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.stored import Rename, Stored, conflict, renamed
+from learners.config import patterns
 from learners.errors import CheckpointError, bullets, listing
-from learners.plan import RNGS, Flat, Key, Leaf, PyTree, label, without_axis
+from learners.plan import PARAMS, RNGS, Flat, Key, PyTree, label, type_name, without_axis
+from learners.state import VARIABLE, Slot
 from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
-from learners.weights import matching, ours, sources
-from learners.weights.matching import Allowed, Source
+from learners.variables.containers import type_of
+from learners.weights import naming, sources
+from learners.weights.conversion import (
+    Source,
+    Stacks,
+    Transform,
+    Transpose,
+    as_function,
+    cast,
+    frozen_config,
+    placed,
+    regexes,
+)
 from learners.weights.ours import Choice
-from learners.weights.tensors import Rename, Stacks, Tensor, Transform, Transpose, as_function, cast, frozen_config
 
 _log = logging.getLogger("learners")
+Allowed = bool | str | Sequence[str]
+"""All, none, or the paths that these regexes match."""
 
 
 class Conversion(NamedTuple):
@@ -75,39 +91,23 @@ def load_variables(
         [1.0, 1.0]
     """
     step, choice = arguments.count("step", step, least=0), Choice(average, slow)
-    found = sources.find(directory, step, choice)
     model = ModelView(variables_like) if isinstance(variables_like, nnx.Module) else None
     binding = bind(frozen_config(stacks), model.variables if model else variables_like)
     if isinstance(binding.mesh, AbstractMesh):  # as in traced code, which places the results itself
         binding = dataclasses.replace(binding, mesh=None)
-    is_plain = not (rename or transform or stacks or allow_missing) and allow_unused in (None, True)
-    conversion = Conversion(
-        rename, transform, allow_missing, isinstance(found, Store) if allow_unused is None else allow_unused
-    )
+    view, is_ours = binding.variables, sources.checkpoints_in(directory) is not None
+    conversion = Conversion(rename, transform, allow_missing, is_ours if allow_unused is None else allow_unused)
+    is_as_saved = is_ours and conversion == Conversion(allow_unused=True) and not stacks
 
-    def given(keys: Collection[Key]) -> Flat:
-        like, shardings = binding.variables.leaves, binding.variable_shardings()
-        abstract = [label(key) for key in keys if isinstance(like[key], jax.ShapeDtypeStruct)]
-        if abstract:
-            raise CheckpointError(f"The stored weights lack {listing(abstract)}. Give real values in `variables_like`.")
-        return {key: jax.device_put(like[key], shardings[key]) for key in keys}
-
-    def converted(tensors: list[Tensor]) -> Flat:
-        leaves, notes = convert(tensors, binding, conversion, given)
+    def load(source: Source) -> Flat:
+        given = functools.partial(assembly.first_values, view.leaves, binding.variable_shardings())
+        leaves, notes = convert(source, binding, conversion, given)
         if notes:
             _log.info("Loaded %s, but for:%s", directory, bullets(notes))
-        return leaves
-
-    def from_ours(store: Store, step: int) -> Flat:
-        if is_plain and ours.has_all(store, step, binding):
-            return ours.read_as_saved(store, step, binding, binding.variables.leaves, choice)
-        return converted(ours.tensors(store, step, choice))
+        return leaves | (_rng_state(source, binding) if is_as_saved else {})
 
     with jax.ensure_compile_time_eval():  # a task's `init` runs under `jit`
-        leaves = (
-            found.read_only(step, functools.partial(from_ours, found)) if isinstance(found, Store) else converted(found)
-        )
-        view = binding.variables
+        leaves = sources.using(directory, step, choice, load)
         for key, like in view.leaves.items():
             if key not in leaves and isinstance(like, jax.ShapeDtypeStruct):
                 leaves[key] = unseeded.value(like, view.boxes[key])
@@ -117,51 +117,93 @@ def load_variables(
     return result
 
 
+def _rng_state(source: Source, binding: Binding) -> Flat:
+    """A model that a Checkpointer saved comes back with it."""
+    like, shardings = binding.variables.leaves, binding.variable_shardings()
+    stored = [x for x in source.records if x.key[0] == RNGS and x.key in like]
+    fitting = [x for x in stored if not conflict(x, *type_of(like[x.key]))]
+    arrays = source.read([Request(x, x.type, shardings[x.key]) for x in fitting]) if fitting else []
+    return {record.key: array for record, array in zip(fitting, arrays, strict=True)}
+
+
 def convert(
-    tensors: list[Tensor], binding: Binding, conversion: Conversion, first_values: Callable[[Collection[Key]], Flat]
+    source: Source, binding: Binding, conversion: Conversion, first_values: Callable[[Collection[Key]], Flat]
 ) -> tuple[Flat, list[str]]:
     """All variables but RNG state, and notes on what was allowed not to match."""
+    plan, shardings = binding.plan, binding.variable_shardings()
+    records, read = _converted(source, binding, conversion)
+    stored, wanted, missing = Stored(records, plan), {}, []
+    may_miss, may_stay = (_predicate(name, getattr(conversion, name)) for name in ("allow_missing", "allow_unused"))
+    # A source may also hold collections that this model does not have, such as the fields of a TrainState.
+    counted = {PARAMS, *(collection for collection, _ in plan.variables)}
+    unused = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.leaf and slot.leaf[0] in counted}
+    for key, (members, axis) in naming.members(stored, plan).items():
+        variable, spans = plan.variables[key], []
+        shape = variable.shape if axis is None else without_axis(variable.shape, axis)
+        for member in members:
+            record, why = unused.pop(member, None), f"missing, {type_name(shape, variable.dtype)}"
+            problem = conflict(record, shape, variable.dtype, (jnp.floating, jnp.integer)) if record else why
+            spans.append(None if problem else stored.span(record))
+            missing += [(f"{label(member)}: {problem}", may_miss(member[1]) or may_miss(key[1]))] if problem else []
+        wanted[key] = Wanted(jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=shardings[key]), spans, axis)
+    left = [(f"{label(key)}: left over, {type_name(x.shape, x.dtype)}", may_stay(key[1])) for key, x in unused.items()]
+
+    # Some of each kind, since a wrong name shows as one that is missing and one that is left over.
+    problems = [[text for text, is_allowed in kind if not is_allowed] for kind in (missing, left)]
+    if any(problems):
+        raise CheckpointError(
+            f"The stored weights do not fit the variables:{''.join(bullets(kind, 12) for kind in problems if kind)}\n"
+            "Map names with `rename` and layouts with `transform`. `allow_missing` lets a new head or an adapter keep "
+            "its first values, and `allow_unused` passes over stored weights. `learners train` has them as --rename, "
+            "--transpose, --allow-missing and --allow-unused."
+        )
+    if not any(any(each.members) for each in wanted.values()):
+        raise CheckpointError(
+            f"None of the stored weights fits a variable. Stored: {listing(record.key[1] for record in records)}. "
+            f"Wanted: {listing(map(label, plan.variables))}. Map the names with `rename`."
+        )
+    fresh = first_values(assembly.lacking(wanted))
+    return fresh | assembly.assemble(read, wanted, fresh), [text for text, _ in missing + left]
+
+
+def _predicate(name: str, allowed: Allowed) -> Callable[[str], bool]:
+    own = [] if isinstance(allowed, bool) else regexes(name, allowed)
+    return lambda path: allowed is True or any(patterns.fullmatch(regex, path) for regex in own)
+
+
+def _converted(source: Source, binding: Binding, conversion: Conversion) -> Source:
+    """Renamed and transformed, and with a `read` that casts."""
     rngs = {path for collection, path in binding.variables.leaves if collection == RNGS}
-    tensors = [x for x in matching.renamed(tensors, conversion.rename) if x.path not in rngs]
-    transform = as_function(conversion.transform, [tensor.path for tensor in tensors])
-    tensors = [matching.transformed(tensor, transform) for tensor in tensors] if transform else tensors
-    found, notes = matching.match(tensors, binding.plan, conversion.allow_missing, conversion.allow_unused)
-    leaves = first_values([key for key, source in found.items() if not all(source.tensors)])
-    shardings = binding.variable_shardings()
-    for key, source in found.items():
-        if any(source.tensors):
-            leaves[key] = _assembled(binding.plan.variables[key], source, shardings[key], leaves.get(key))
-    return leaves, notes
+    by_slot = renamed([record for record in source.records if record.key[0] != RNGS], conversion.rename)
+    named = {slot.leaf: record for slot, record in by_slot.items() if slot.leaf and slot.leaf[1] not in rngs}
+    transform, records = as_function(conversion.transform, [path for _, path in named]), []
+    origins = {(record.array, record.folder): (key[1], record) for key, record in named.items()}
 
+    def transformed(path: str, array: np.ndarray) -> np.ndarray:
+        result = transform(path, array) if transform else array
+        if not hasattr(result, "shape"):
+            raise CheckpointError(f"`transform` must return an array, but gave {result!r:.50} for {path}.")
+        return np.asarray(result)
 
-def _assembled(variable: Leaf, source: Source, sharding: Sharding, first_value: jax.Array | None) -> jax.Array:
-    """The host holds its own shards of this one variable, and one stored tensor."""
-    shape, axis = variable.shape, source.axis
-    # With explicit bounds, so that the indices of replicas are equal.
-    bounds = {
-        device: tuple(part.indices(size)[:2] for part, size in zip(index or (), shape, strict=True))
-        for device, index in sharding.addressable_devices_indices_map(shape).items()
-    }
-    if first_value is not None:
-        shards = {bounds[shard.device]: np.array(shard.data) for shard in first_value.addressable_shards}
-    else:
-        shards = {own: np.empty([stop - start for start, stop in own], variable.dtype) for own in set(bounds.values())}
+    for key, record in named.items():
+        if transform:  # on an array that takes no memory, so that all wrong shapes are known before anything is read
+            result = transformed(key[1], np.broadcast_to(np.ones((), record.type), record.shape))
+            record = Record.of_variable(record.array, key, result.shape, result.dtype)._replace(folder=record.folder)
+        records.append(record if key == record.key else record._replace(slot=Slot(VARIABLE, leaf=key), layers=None))
 
-    for number, tensor in enumerate(source.tensors):
-        if tensor is None:
-            continue
-        read = tensor.open()
-        with hosts.sharing_errors():
-            for own, shard in shards.items():
-                index = tuple(slice(*pair) for pair in own)
-                if axis is None:
-                    shards[own] = cast(read(index), variable.dtype, tensor.path)
-                elif number in range(*own[axis]):
-                    layer = cast(read(without_axis(index, axis)), variable.dtype, tensor.path)
-                    np.moveaxis(shard, axis, 0)[number - own[axis][0]] = layer
+    def read_one(request: Request) -> jax.Array:
+        path, record = origins[request.record.array, request.record.folder]
+        on_host = transform or not record.fits_jax or record.type.itemsize < 2  # not every device has such types
+        (array,) = source.read([Request(record, record.type, None if on_host else request.sharding)])
+        if on_host:
+            array = placed(cast(transformed(path, array), request.dtype, path), request.sharding)
+        return jax.device_put(cast(array, request.dtype, path), request.sharding)
 
-    def place(device: jax.Device) -> Sharding:
-        return jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
+    def read(requests: Sequence[Request]) -> list[jax.Array]:
+        """One at a time, unless they come as they are."""
+        direct = [x for x in requests if not transform and x.record.type == x.dtype]
+        as_stored = [x._replace(record=origins[x.record.array, x.record.folder][1]) for x in direct]
+        arrays = dict(zip(direct, source.read(as_stored) if direct else [], strict=True))
+        return [arrays[x] if x in arrays else read_one(x) for x in requests]
 
-    on_devices = [jax.device_put(shards[own], place(device)) for device, own in bounds.items()]
-    return jax.make_array_from_single_device_arrays(shape, sharding, on_devices).block_until_ready()
+    return Source(naming.with_collections(records, binding.plan), read)

@@ -1,19 +1,22 @@
 """Finds the variables in a checkpoint that plain Orbax wrote, as Flax's examples and MaxText do."""
 
 import contextlib
-import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-import tensorstore as ts
+import orbax.checkpoint as ocp
+from etils import epath
 
-from learners.checkpoint.storage import arrays
-from learners.checkpoint.storage.files import Files, json_object, open_directory
+from learners.arrays.trees import names
+from learners.checkpoint.manifest import Record, Request
+from learners.checkpoint.storage.arrays import summary
+from learners.checkpoint.storage.files import Files, open_directory
 from learners.errors import CheckpointError, listing
-from learners.plan import PARAMS, RNGS
-from learners.weights.tensors import Index, Reader, Tensor
+from learners.plan import PARAMS, RNGS, Key
+from learners.weights.conversion import NO_COLLECTION, Source
 
 Keys = tuple[str, ...]
 
@@ -23,7 +26,7 @@ _USUAL_ITEMS = ("default", "items", "state", "model", "params")
 _NO_VARIABLES = ("opt_state", "optimizer", "step")
 
 
-def find(source: str, step: int | None) -> list[Tensor] | None:
+def find(source: str, step: int | None) -> Source | None:
     """None if the source is no such checkpoint. It may be a folder of steps, one step, or one item of a step."""
     numbered = _steps(open_directory(source))
     if len({prefix for prefix, _ in numbered}) > 1 and any(map(_item, numbered.values())):
@@ -36,49 +39,36 @@ def find(source: str, step: int | None) -> list[Tensor] | None:
         return None
     if step is not None and step not in steps:
         raise CheckpointError(f"There is no step {step} in {source}. Its steps: {listing(sorted(steps)) or 'none'}.")
-    metadata: Any = json_object(folder.read(_METADATA))
-    try:
-        stored = [
-            tuple(str(key["key"]) for key in leaf["key_metadata"])
-            for leaf in metadata["tree_metadata"].values()
-            if not leaf["value_metadata"]["skip_deserialize"] and leaf["value_metadata"]["value_type"] != "string"
-        ]
-    except (KeyError, TypeError, AttributeError):
-        raise CheckpointError(
-            f"{folder.path(_METADATA)} is damaged: it does not list the checkpoint's arrays."
-        ) from None
-    names = dict(_variables(stored))
-
-    base: dict[str, Any] = arrays.folder_spec(folder.path_for_orbax("").rstrip("/"))
-    if metadata.get("use_ocdbt", "manifest.ocdbt" in folder.entries()):
-        base = {"driver": "ocdbt", "base": base}
-    # Older releases of Orbax leave out chunks that are all zeros.
-    spec = {"fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value")}
-    spec |= {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr"}  # type: ignore[dict-item]
+    handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder.path_for_orbax(""))
     with _reading(folder):
-        database = ts.KvStore.open(base).result()
-        opening = [ts.open(spec, kvstore=database / f"{'.'.join(keys)}/", read=True) for keys in names]
-        stores = [future.result() for future in opening]
-    return [
-        Tensor(*name, tuple(store.shape), store.dtype.numpy_dtype, functools.partial(_open, folder, store))
-        for name, store in zip(names.values(), stores, strict=True)
-    ]
+        tree = handler.metadata(path).tree
+    arrays = {names(keys): x for keys, x in jax.tree.leaves_with_path(tree) if getattr(x, "dtype", None) is not None}
+    stored = {".".join(keys): (keys, key) for keys, key in _variables(list(arrays))}
 
-
-def _open(folder: Files, store: ts.TensorStore) -> Reader:
-    def read(index: Index) -> np.ndarray:
+    def read(requests: Sequence[Request]) -> list[Any]:
+        wanted: dict[Keys, Any] = {}
+        for record, _, sharding in requests:
+            on_devices = sharding and ocp.ArrayRestoreArgs(sharding=sharding, global_shape=record.shape)
+            wanted[stored[record.array][0]] = on_devices or ocp.RestoreArgs(restore_type=np.ndarray)
+        how = jax.tree.map_with_path(lambda keys, _: wanted.get(names(keys), ocp.PLACEHOLDER), tree)
+        item = jax.tree.map(lambda x: x if x is ocp.PLACEHOLDER else 0, how)
         with _reading(folder):
-            return np.asarray(store[index or ...].read().result())
+            restored = handler.restore(path, args=ocp.args.PyTreeRestore(item, restore_args=how))
+        found = {names(keys): array for keys, array in jax.tree.leaves_with_path(restored)}
+        return [found[keys] for keys in wanted]
 
-    return read
+    records = [
+        Record.of_variable(name, key, arrays[keys].shape, arrays[keys].dtype) for name, (keys, key) in stored.items()
+    ]
+    return Source(records, read)
 
 
 @contextlib.contextmanager
 def _reading(folder: Files) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
-        raise CheckpointError(f"{folder.root} cannot be read: {arrays.summary(str(error))}") from None
+    except Exception as error:  # Orbax raises all kinds
+        raise CheckpointError(f"{folder.root} cannot be read: {summary(str(error))}") from None
 
 
 def _steps(folder: Files) -> dict[tuple[str, int], Files]:
@@ -103,7 +93,7 @@ def _inner(folder: Files, name: str) -> Files:
     return open_directory(folder.path(name))
 
 
-def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, tuple[str | None, str]]]:
+def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, Key]]:
     """The arrays that are variables, each with its collection and path."""
     root = _root(stored)
     inside = {keys: keys[len(root) :] for keys in stored if keys[: len(root)] == root and len(keys) > len(root)}
@@ -119,7 +109,7 @@ def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, tuple[str | None, str
             keys = keys[1:] if keys[0] == "collections" else keys  # the field of our TrainState
             yield whole, (keys[0], "/".join(keys[1:]))
         else:
-            yield whole, (RNGS if RNGS in keys else None, "/".join(keys))
+            yield whole, (RNGS if RNGS in keys else NO_COLLECTION, "/".join(keys))
 
 
 def _root(stored: list[Keys]) -> Keys:

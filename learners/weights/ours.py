@@ -1,24 +1,24 @@
 """Reading weights out of one of our checkpoints, without its config and without its optimizer state."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners import parts
+from learners.arrays import codec
 from learners.arrays.numerics import widen
-from learners.checkpoint import splicing
-from learners.checkpoint.manifest import Record
-from learners.checkpoint.matching import FIELDS
-from learners.checkpoint.storage.store import Request, Store
-from learners.checkpoint.stored import Stored, conflict
-from learners.errors import CheckpointError, bullets, suggest
-from learners.plan import RNGS, Flat, Key, label
-from learners.variables.binding import Binding
-from learners.variables.containers import Value, type_of
-from learners.weights.tensors import Reader, Tensor, reader_of
+from learners.checkpoint.assembly import Wanted, requests_for
+from learners.checkpoint.manifest import FIELDS, Record, Request
+from learners.checkpoint.storage.store import Store
+from learners.checkpoint.stored import Span, Stored
+from learners.errors import CheckpointError, suggest
+from learners.parts.master import MasterWeights
+from learners.state import Slot
+from learners.weights.conversion import Source
 
 
 class Choice(NamedTuple):
@@ -28,145 +28,88 @@ class Choice(NamedTuple):
     slow: bool = False
 
 
-class _Source(NamedTuple):
-    """The record of a leaf; or the records that it is computed from, and how."""
+class _Other(NamedTuple):
+    """What takes the place of the live weights of a variable, or of some of its layers."""
 
     records: list[Record]
+    """The first has the shape of the result."""
     compute: Callable[..., jax.Array] | None = None
-    run: Record | None = None
-    """If the leaf is only some layers of its variable: a record of those layers."""
+    """Takes the live weights and the records' arrays."""
 
 
-def has_all(store: Store, step: int, binding: Binding) -> bool:
-    stored = Stored(store.manifest(step).records)
-    return all(key[0] == RNGS or stored.variable(key) for key in binding.variables.leaves)
+def source(store: Store, step: int, choice: Choice) -> Source:
+    """The axes of a batched run count as part of each shape."""
+    stored, others = Stored(store.manifest(step).records), defaultdict(list)
+    for other in _others(stored, *choice):
+        first = other.records[0]
+        others[(first.key[0], first.layers.variable) if first.layers else first.key].append(other)
+    live = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable and x.key[0] != FIELDS}
+
+    def described(record: Record) -> Record:
+        types = [record.type, *(other.records[0].type for other in others[record.key])]  # an average may be wider
+        dtype, layers = max(types, key=lambda dtype: dtype.itemsize), None if record.batch else record.layers
+        return record._replace(shape=record.batch + record.shape, batch=(), dtype=str(dtype), layers=layers)
+
+    def read(requests: Sequence[Request]) -> list[Any]:
+        plain = [x for x in requests if not others[x.record.key]]
+        arrays = dict(zip(plain, store.read(step, plain), strict=True))
+        return [arrays[x] if x in arrays else replaced(x) for x in requests]
+
+    def replaced(request: Request) -> Any:
+        variable, dtype, sharding = live[request.record.key], request.dtype, request.sharding
+        whole = None
+        for records, compute in others[variable.key]:
+            first = records[0]
+            if whole is None and (compute or first.key != variable.key):
+                (whole,) = store.read(step, [Request(variable, dtype, sharding)])
+            master = stored.of_leaf(Slot(MasterWeights.name, leaf=first.key)) if compute else None
+            wanted = [master, *records] if master else records
+            arrays = store.read(step, [Request(x, x.type, _sharding(x, variable, sharding)) for x in wanted])
+            if compute:
+                for _ in first.batch:
+                    compute = jax.vmap(compute)
+                arrays = [compute(*map(widen, arrays if master else [_layers_of(whole, first, variable), *arrays]))]
+            whole = _with_layers(whole, arrays[0].astype(dtype), first, variable)
+        return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
+
+    return Source(list(map(described, live.values())), read)
 
 
-def holds_exactly(store: Store, step: int, binding: Binding) -> bool:
-    """Whether it has these variables and no others, in these shapes and types."""
-    live = _variables(Stored(store.manifest(step).records))
-    return {key: (record.batch + record.shape, record.type) for key, record in live.items()} == binding.plan.types
-
-
-def _variables(stored: Stored) -> dict[Key, Record]:
-    live = {slot.leaf: record for slot, record in stored.by_slot.items() if slot.is_variable and slot.leaf}
-    return {key: record for key, record in live.items() if key[0] not in (RNGS, FIELDS) and not record.prng}
-
-
-def read_as_saved(store: Store, step: int, binding: Binding, keys: Iterable[Key], choice: Choice) -> Flat:
-    """For variables in the form in which they were saved. Each host reads only its shards."""
-    like, shardings = {key: binding.variables.leaves[key] for key in keys}, binding.variable_shardings()
-
-    def request(key: Key, source: _Source, record: Record) -> Request:
-        dtype = record.type if source.compute else type_of(like[key])[1]
-        if record.slot.leaf is None:
-            return Request(record, dtype, binding.replicated)
-        if record.slot.leaf == key or record.layers is None:
-            return Request(record, dtype, shardings[key])
-        return Request(record, dtype, splicing.sharding_of_run(record, shardings[key]))
-
-    stored = Stored(store.manifest(step).records)
-    sources = _sources(stored, _live_records(stored, like), choice)
-    arrays = iter(store.read(step, [request(key, x, record) for key, x in sources for record in x.records]))
-    leaves: Flat = {}
-    for key, source in sources:
-        value = _value(source, [next(arrays) for _ in source.records], type_of(like[key])[1])
-        leaves[key] = splicing.with_run(leaves[key], value, source.run) if source.run else value
-    return leaves
-
-
-def tensors(store: Store, step: int, choice: Choice) -> list[Tensor]:
-    """A checksum covers a whole array, so every host reads each of these whole."""
-    stored = Stored(store.manifest(step).records)
-    live = _variables(stored)
-    by_key: dict[Key, list[_Source]] = {key: [] for key in live}
-    for key, source in _sources(stored, live, choice):
-        by_key[key].append(source)
-
-    def read(sources: list[_Source], dtype: np.dtype) -> Reader:
-        def value(source: _Source) -> np.ndarray:
-            arrays = store.read(step, [Request(record, record.type, None) for record in source.records])
-            return np.asarray(_value(source, arrays, dtype)).astype(dtype, copy=False)
-
-        whole = np.require(value(sources[0]), requirements="W")
-        for source in sources[1:]:
-            assert source.run and source.run.layers
-            axis, layers = len(source.run.batch) + source.run.layers.axis, value(source)
-            whole.swapaxes(0, axis)[source.run.layers.start :][: layers.shape[axis]] = layers.swapaxes(0, axis)
-        return reader_of(whole)
-
-    found = []
-    for key, record in live.items():
-        # An average may have more digits than its variable.
-        dtype = max((record.type, *(x.records[0].type for x in by_key[key])), key=lambda dtype: dtype.itemsize)
-        shape, layers = record.batch + record.shape, None if record.batch else record.layers
-        found.append(Tensor(*key, shape, dtype, functools.partial(read, by_key[key], dtype), layers))
-    return found
-
-
-def _value(source: _Source, arrays: list[jax.Array], dtype: np.dtype) -> jax.Array:
-    compute, live = source.compute, source.records[0]
-    if compute is None:
-        return arrays[0]
-    if source.run and live.slot.is_variable:
-        arrays = [splicing.run_of(arrays[0], source.run), *arrays[1:]]
-    for _ in live.batch:
-        compute = jax.vmap(compute)
-    return compute(*map(widen, arrays)).astype(dtype)
-
-
-def _sources(stored: Stored, live: Mapping[Key, Record], choice: Choice) -> list[tuple[Key, _Source]]:
-    """One for each variable, and then those that replace some of its layers."""
-    sources = {key: _Source([record]) for key, record in live.items()}
-    runs = []
-    for record, source in _other_weights(stored, *choice):
-        key = _variable_of(record)
-        if key in sources and key == record.slot.leaf:
-            sources[key] = source
-        elif key in sources:
-            runs.append((key, source._replace(run=record)))
-    return [*sources.items(), *runs]
-
-
-def _variable_of(record: Record) -> Key:
-    assert record.slot.leaf is not None
-    return (record.slot.leaf[0], record.layers.variable) if record.layers else record.slot.leaf
-
-
-def _other_weights(stored: Stored, average: str | None, slow: bool) -> Iterator[tuple[Record, _Source]]:
-    """What takes the place of live weights, each with a record of the leaf that it is for."""
+def _others(stored: Stored, average: str | None, slow: bool) -> Iterator[_Other]:
     if average is not None:
         names = {slot.owner for slot in stored.by_slot if slot.of_average}
         if average not in names:
             raise CheckpointError(f"The checkpoint has no average '{average}'. {suggest(average, sorted(names))}")
         for slot, record in stored.by_slot.items():
             if slot.of_average and slot.owner == average and slot.leaf:
-                yield record, _Source([record])
-    for key, formula in parts.evaluation_weights(list(stored.by_slot)).items() if slow else ():
-        records = [stored.by_slot[slot] for slot in formula.slots]
-        live = stored.weights(key) or stored.variable(_variable_of(records[0]))
-        if live:
-            yield records[0], _Source([live, *records], formula.compute) if formula.compute else _Source(records)
+                yield _Other([record])
+    for formula in parts.evaluation_weights(list(stored.by_slot)).values() if slow else ():
+        yield _Other([stored.by_slot[slot] for slot in formula.slots], formula.compute)
 
 
-def _live_records(stored: Stored, like: Mapping[Key, Value]) -> dict[Key, Record]:
-    records, problems = {}, []
-    for key, value in like.items():
-        record, (shape, dtype) = stored.variable(key), type_of(value)
-        if record is None:
-            continue  # RNG state, which may be new
-        if (record.batch + record.shape, record.dtype) != (shape, str(dtype)):
-            whole = record._replace(shape=record.batch + record.shape)
-            cast = f"stored as {record.dtype}, not {dtype}. Cast it after loading."
-            problems.append(f"{label(key)}: {conflict(whole, shape, dtype) or cast}")
-        else:
-            records[key] = record
-    if problems:
-        raise CheckpointError(f"These variables do not fit the checkpoint:{bullets(problems)}")
-    return records
+def _sharding(record: Record, variable: Record, whole: Sharding | None) -> Sharding | None:
+    """Like the variable's, as far as the record's axes allow it."""
+    if not isinstance(whole, NamedSharding) or record.slot.leaf == variable.key:
+        return whole
+    if record.layers is None:
+        return whole.update(spec=PartitionSpec())
+    like = jax.ShapeDtypeStruct(variable.batch + variable.shape, variable.type, sharding=whole)
+    return requests_for(Span(record, record.layers.axis), Wanted(like, [], record.layers.axis))[0].sharding
 
 
-def shapes(store: Store, step: int) -> dict[Key, jax.ShapeDtypeStruct]:
-    """Of the variables. Of a batched run, one member's."""
-    leaves = {x.slot.leaf: x for x in store.manifest(step).records if x.slot.is_variable and x.slot.leaf}
-    return {key: jax.ShapeDtypeStruct(x.shape, x.type) for key, x in leaves.items() if key[0] not in (RNGS, FIELDS)}
+def _layers_of(whole: Any, record: Record, variable: Record) -> Any:
+    if record.key == variable.key or record.layers is None:
+        return whole
+    axis = record.layers.axis
+    return codec.slice_layers(whole, record.layers.start, record.shape[axis], len(record.batch) + axis)
+
+
+def _with_layers(whole: Any, layers: Any, record: Record, variable: Record) -> Any:
+    if record.key == variable.key or record.layers is None:
+        return layers
+    axis, start = len(record.batch) + record.layers.axis, record.layers.start
+    if isinstance(whole, jax.Array):
+        return codec.write_layers(whole, layers, start, axis)
+    whole = np.array(whole, layers.dtype)  # on the host, since one device may have no room for a stack
+    whole.swapaxes(0, axis)[start : start + layers.shape[axis]] = layers.swapaxes(0, axis)
+    return whole

@@ -1,6 +1,8 @@
-"""The safetensors format: a file, a folder of them, or shards with an index. A `.` in a name is a `/` in a path."""
+"""The safetensors format: a file, a folder of them, or shards with an index. A `.` in a name is a `/` in a path.
 
-import contextlib
+The library writes them. It cannot read a header without the rest, a file in a bucket, or into NumPy an 8-bit float.
+"""
+
 import functools
 import json
 import math
@@ -8,48 +10,51 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import fsspec
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
+import pydantic
 import safetensors
 from safetensors.numpy import save_file
 
+from learners.checkpoint.manifest import Record
 from learners.checkpoint.storage.files import UNFINISHED, Files, json_object, open_directory
-from learners.errors import CheckpointError, listing
-from learners.plan import Shape
-from learners.weights.tensors import Index, Reader, Tensor, reader_of
+from learners.config import values
+from learners.errors import CheckpointError, failing_as, listing
+from learners.weights.conversion import NO_COLLECTION, Source, placed
 
 SUFFIX, INDEX = ".safetensors", ".index.json"
-_LIBRARY_TYPES = {
+_TYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{"F16": "float16", "F32": "float32", "F64": "float64", "C64": "complex64", "BOOL": "bool"},
-    "BF16": ml_dtypes.bfloat16,
+    **{"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F4": "float4_e2m1fn"},
+    **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz", "F8_E8M0": "float8_e8m0fnu"},
 }
-# The library has no NumPy reader for these.
-_SMALL_TYPES = {
-    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz, "F4": ml_dtypes.float4_e2m1fn},
-    **{"F8_E5M2": ml_dtypes.float8_e5m2, "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
-}
-_TYPES = {code: np.dtype(dtype) for code, dtype in (_LIBRARY_TYPES | _SMALL_TYPES).items()}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_Size = Annotated[int, pydantic.Field(strict=True, ge=0, lt=2**62)]
+
+
+class _Described(pydantic.BaseModel):
+    dtype: Literal[tuple(_TYPES)]  # type: ignore[valid-type]
+    shape: list[_Size]
+    data_offsets: tuple[_Size, _Size]
 
 
 class _Entry(NamedTuple):
     file: str
     name: str
-    code: str
-    shape: Shape
     start: int
-    """Of its bytes in the file."""
+    """Of the file's data, from which the offsets count."""
+    header: _Described
 
 
 def is_file(source: str) -> bool:
     return not os.path.isdir(source) and (source.endswith((SUFFIX, INDEX)) or os.path.isfile(source))
 
 
-def find(source: str) -> list[Tensor] | None:
+def find(source: str) -> Source | None:
     """None if the source is not of this format. It reads only headers, so the start of each file is enough."""
     if is_file(source):
         folder, name = _parted(source)
@@ -73,7 +78,8 @@ def find(source: str) -> list[Tensor] | None:
             raise CheckpointError(f"Both {first.file} and {entry.file} hold {entry.name}. Name one file, or an index.")
     if not seen:
         raise CheckpointError(f"There are no safetensors weights in {source}.")
-    return [Tensor(None, path, x.shape, _TYPES[x.code], functools.partial(_open, x)) for path, x in seen.items()]
+    records = [Record.of_variable(path, (NO_COLLECTION, path), x.header.shape, _type(x)) for path, x in seen.items()]
+    return Source(records, lambda requests: [placed(_values(seen[x.record.array]), x.sharding) for x in requests])
 
 
 def _parted(path: str) -> tuple[Files, str]:
@@ -105,71 +111,42 @@ def _indexed(folder: Files, index: str) -> list[_Entry]:
     return entries
 
 
-def _stream(file: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    opened: IO[bytes] = fsspec.open(file, use_listings_cache=False) if "://" in file else open(file, "rb")  # noqa: SIM115
-    return opened
+def _bytes(file: str, start: int, stop: int) -> np.ndarray:
+    """Fewer, if the file ends first. It is mapped anew each time, or all its pages would stay in this process."""
+    with failing_as(f"{file} cannot be read"):
+        if "://" in file:
+            return np.frombuffer(fsspec.filesystem(file.partition("://")[0]).cat_file(file, start, stop), np.uint8)
+        return np.asarray(np.memmap(file, np.uint8, "r")[start:stop] if os.path.getsize(file) else [], np.uint8)
 
 
 def _header(file: str) -> list[_Entry]:
-    """The library refuses a file that is cut short, and `explain` is meant to work on the first megabytes."""
-    try:
-        with _stream(file) as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json_object(stream.read(length) if length <= _MAX_HEADER_BYTES else None)
-    except OSError as error:
-        raise CheckpointError(f"{file} cannot be read: {error}") from None
+    start = 8 + int.from_bytes(_bytes(file, 0, 8).tobytes(), "little")
+    header = json_object(_bytes(file, 8, start).tobytes() if start <= _MAX_HEADER_BYTES else None)
     if header is None:
         raise CheckpointError(f"{file} does not start with a safetensors header.")
-    entries = []
-    for name, fields in header.items():
-        match fields:
-            case _ if name == "__metadata__":
-                continue
-            case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), _]} if _is_shape(shape):
-                if code not in _TYPES:
-                    raise CheckpointError(
-                        f"{file}: {name} has the type {code}, which is not one of {listing(_TYPES, 30)}."
-                    )
-                entries.append(_Entry(file, name, code, tuple(shape), 8 + length + start))
-            case _:
-                raise CheckpointError(
-                    f"{file} has a damaged safetensors header: {name} needs a type, offsets, and a shape of whole "
-                    f"numbers, but has {json.dumps(fields):.200}."
-                )
-    return entries
+    header.pop("__metadata__", None)
+    try:
+        described = pydantic.TypeAdapter(dict[str, _Described]).validate_python(header)
+    except pydantic.ValidationError as error:
+        place, problem = values.located(error)[0]
+        raise CheckpointError(
+            f"{file} has a damaged safetensors header: {values.dotted(place)}: {problem:.400}"
+        ) from None
+    return [_Entry(file, name, start, each) for name, each in described.items()]
 
 
-def _is_shape(shape: list[object]) -> bool:
-    return all(type(size) is int and 0 <= size < 2**62 for size in shape)
+def _type(entry: _Entry) -> np.dtype:
+    return jnp.dtype(_TYPES[entry.header.dtype])
 
 
-def _open(entry: _Entry) -> Reader:
-    if entry.code in _SMALL_TYPES or "://" in entry.file or not math.prod(entry.shape):
-        return reader_of(_from_bytes(entry))
-
-    def read(index: Index) -> np.ndarray:
-        try:
-            # Opened for each read, or the pages of the whole file would stay in this process's memory.
-            with safetensors.safe_open(entry.file, "numpy") as file:
-                part: np.ndarray = file.get_slice(entry.name)[index] if index else file.get_tensor(entry.name)
-                return part
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"{entry.file} is cut short or damaged: {error}.") from None
-
-    return read
-
-
-def _from_bytes(entry: _Entry) -> np.ndarray:
-    dtype, size = _TYPES[entry.code], math.prod(entry.shape)
-    length = size // 2 if entry.code == "F4" else size * dtype.itemsize
-    with _stream(entry.file) as stream:
-        stream.seek(entry.start)
-        data = np.frombuffer(stream.read(length), np.uint8)
-    if len(data) < length:
-        raise CheckpointError(f"{entry.file} is cut short: it ends within {entry.name}.")
-    if entry.code == "F4":  # two in a byte, the first in its low bits
+def _values(entry: _Entry) -> np.ndarray:
+    start, stop = (entry.start + offset for offset in entry.header.data_offsets)
+    data = _bytes(entry.file, start, stop) if stop > start else np.zeros(0, np.uint8)
+    if entry.header.dtype == "F4":  # two in a byte, the first in its low bits
         data = np.stack([data & 15, data >> 4], axis=-1)
-    return data.view(dtype).reshape(entry.shape)
+    if data.size != math.prod(entry.header.shape) * _type(entry).itemsize:
+        raise CheckpointError(f"{entry.file} is cut short or damaged: it lacks some of {entry.name}.")
+    return data.view(_type(entry)).reshape(entry.header.shape)
 
 
 def write(path: str, shards: Iterable[Mapping[str, np.ndarray]], count: int) -> None:

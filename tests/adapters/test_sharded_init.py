@@ -210,25 +210,16 @@ LARGE = {"params": {"w": jnp.zeros((512, 512))}}
 WARNS = "2 MiB of state is replicated on every device, though its parameters are split: w: adam mu"
 
 
-def test_large_state_that_ends_up_replicated_is_reported():
+def test_large_state_that_ends_up_replicated_is_reported(tmp_path):
     learner, everywhere = single(ADAM), NamedSharding(MESH, P())
     variables = put(LARGE, MESH, P("data"))
-    with pytest.warns(UserWarning, match=WARNS):
-        state = jax.device_put(learner.init(variables), everywhere)
+    state = jax.device_put(learner.init(variables), everywhere)
     with pytest.warns(UserWarning, match=WARNS):
         learner.update(variables, state, variables["params"])
-
-    boxed = {"params": {"w": linen.Partitioned(LARGE["params"]["w"], ("data", None))}}
-    with pytest.warns(UserWarning, match=WARNS):
-        jax.jit(learner.as_optax().init, out_shardings=everywhere)(boxed["params"])
-
-    def create():
-        return learners.TrainState.create(apply_fn=None, variables=LARGE, learner=learner)
-
-    shardings = jax.tree.map(lambda _: everywhere, jax.eval_shape(create))
-    jax.jit(create, out_shardings=shardings)()  # with the parameters replicated too, all is well
-    with pytest.warns(UserWarning, match=WARNS):
-        jax.jit(create, out_shardings=shardings.replace(params={"w": NamedSharding(MESH, P("data"))}))()
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(put(LARGE, MESH, P()), state, step=0)  # with the parameters replicated too, all is well
+        with pytest.warns(UserWarning, match=WARNS):
+            checkpointer.save(variables, state, step=1)
 
     with pytest.warns(UserWarning, match="replicated .* K-FAC inputs.matrix.*state_axes"):
         single(SGD, {"kfac": True}).init({"params": {"kernel": variables["params"]["w"]}})

@@ -191,7 +191,7 @@ def test_load_variables_reads_no_optimizer_state(tmp_path, monkeypatch):
     [
         ("new", jnp.ones(2), "new"),
         ("frozen", jnp.ones(9), r"frozen: stored as float32\[8\]"),
-        ("frozen", jnp.ones(8, jnp.bfloat16), "frozen.* float32"),
+        ("frozen", jnp.ones(8, jnp.int32), "frozen.* float32"),
     ],
 )
 def test_a_leaf_that_does_not_fit_is_named(tmp_path, leaf, value, message):
@@ -200,6 +200,15 @@ def test_a_leaf_that_does_not_fit_is_named(tmp_path, leaf, value, message):
     for load in (lambda: restore(tmp_path, like=like), lambda: learners.load_variables(tmp_path, like)):
         with pytest.raises(learners.CheckpointError, match=message):
             load()
+
+
+def test_another_floating_point_type_is_a_migration_to_restore_and_a_cast_to_load(tmp_path):
+    saved(tmp_path)
+    narrow = VARIABLES["params"]["frozen"].astype(jnp.bfloat16)
+    like = {"params": VARIABLES["params"] | {"frozen": 0 * narrow}}
+    with pytest.raises(learners.CheckpointError, match="frozen, cast from float32 to bfloat16"):
+        restore(tmp_path, like=like)
+    assert_identical(learners.load_variables(tmp_path, like)["params"]["frozen"], narrow)
 
 
 def test_checksums_see_every_flipped_bit_and_swap_whatever_the_sharding():

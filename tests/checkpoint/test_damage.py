@@ -134,10 +134,10 @@ def test_running_out_of_file_handles_is_no_damage(tmp_path, monkeypatch):
 
 def test_one_wrong_read_proves_nothing(tmp_path, monkeypatch):
     save(tmp_path, 1, 2)
-    read, errors = arrays.read, iter([1, 0])
+    read, errors = arrays.read, iter([1])
 
     def flaky(*args):
-        error = next(errors)
+        error = next(errors, 0)
         return {record: array + error for record, array in read(*args).items()}
 
     monkeypatch.setattr(arrays, "read", flaky)

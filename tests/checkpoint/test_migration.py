@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import learners
-from learners.checkpoint.migration import variable_slot
+from learners.checkpoint.matching import variable_slot
 from learners.parts import describe
 from learners.planning import blueprint
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, single, sweep

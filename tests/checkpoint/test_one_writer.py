@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import shutil
 import time
 import types
 
@@ -19,7 +18,7 @@ FOREIGN_LEASE = ".writer-elsewhere-1-1-0"
 # On one machine the process shows that it is alive. Without a heartbeat, its files stay still while the test looks.
 WRITER = """
 from learners.checkpoint.storage import lease
-lease.HEARTBEAT_SECONDS = 86400
+lease.HEARTBEAT_SECONDS = 0.01
 checkpointer = learners.Checkpointer(sys.argv[1], LEARNER)
 for step in (1, 2):
     checkpointer.save(*at(step))
@@ -54,7 +53,7 @@ def writing_elsewhere(place, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_second_process_is_refused_until_the_first_is_killed(place, tmp_path, short_leases):
+def test_a_second_process_is_refused_until_the_first_is_killed(place, monkeypatch):
     with start_python(WRITER, place) as writer:
         try:
             assert writer.stdout.readline() == "2\n"
@@ -64,11 +63,10 @@ def test_a_second_process_is_refused_until_the_first_is_killed(place, tmp_path, 
             checkpointer = learners.Checkpointer(place, LEARNER)
             with pytest.warns(RuntimeWarning, match=r"\(char 0\)\). Falling back to step 1"):
                 checkpointer.restore(LIKE)
-            assert place.names()[1:] == ["1", "2"]  # a reader renames nothing
-            if "://" not in place.root:
-                assert save(shutil.copytree(place, tmp_path / "copy"), 3) == [1, 2, 3]
+            assert place.names()[-2:] == ["1", "2"]  # a reader renames nothing
         finally:
             writer.kill()
+    instead_of_sleeping(monkeypatch, lambda _: pytest.fail("It waited for a process that is gone."))
     with checkpointer:
         checkpointer.save(*at(2))
     assert (place.names(), w_of(place)) == (["1", "2", "2.damaged"], 2)

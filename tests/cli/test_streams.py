@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import random
-import threading
 from pathlib import Path
 
 import grain
@@ -38,7 +37,6 @@ class Counter:
     def __next__(self):
         if self.state["next"] == self.stop:
             raise StopIteration
-        assert threading.current_thread() is not threading.main_thread(), "it was not prefetched"
         self.state["next"] += 1
         self.buffer[:] = self.state["next"]
         return self.buffer

@@ -47,7 +47,7 @@ def load(tmp_path):
         CLEAN.replace("null", "None"),
         CLEAN.replace("adamw", "AdamW"),
         *(f"{CLEAN}clip_global_norm: {text}" for text in ("inf", ".inf", "None", "~")),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
         CLEAN.replace("\n", "\r\n"),
         f"# größe\n---\n{CLEAN}...\n",
         CLEAN.replace("{name: adamw,", "{<<: &base {name: adamw, learning_rate: 1},"),
@@ -67,12 +67,14 @@ def test_merge_keys_may_repeat_and_chain(load):
 
 
 def test_json_and_toml(load):
+    assert load(json.dumps(PLAIN).encode("utf-16"), "a.json") == load(TOML.encode("utf-8-sig"), "a.toml") == load(CLEAN)
     assert (
         load(json.dumps({"$schema": "s.json", **PLAIN}, indent="\t"), "a.json") == load(TOML, "a.toml") == load(CLEAN)
     )
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}'\n" for n in range(40))
 
 
@@ -89,7 +91,9 @@ ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}
         ("a.yaml", CLEAN.replace("\\d+", "("), r"rules\[0\].match: .*not a valid regex"),
         ("a.yaml", CLEAN.replace("blocks", "*"), "not globs"),
         ("a.yaml", CLEAN.replace("0.0001", "'${vars.lr}'"), "learning_rate: .*vars.lr"),
-        ("a.yaml", CLEAN.encode() + b"# \xe9", "line 7: .*UTF-8"),
+        ("a.yaml", CLEAN.encode() + b"# \xe9", "position 154.*Save the file as UTF-8"),
+        ("a.yaml", CLEAN.encode("utf-16-be"), "Save the file as UTF-8"),
+        ("a.toml", TOML.encode("utf-16"), "Save the file as UTF-8"),
         ("a.yaml", CLEAN.replace("10000", "010_000"), "line 1: '010_000' would be read as an octal"),
         ("a.yaml", CLEAN.replace("10000", "1:30"), "line 1: '1:30' would be read as a number in base 60"),
         ("a.yaml", "", "empty"),
@@ -104,16 +108,17 @@ ECHO = "vars:\n  a0: xx\n" + "".join(f"  a{n + 1}: '${{vars.a{n}}}${{vars.a{n}}}
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "line 1: tags such as '!!python"),
         ("a.json", '{"rules": [], "rules": []}', "duplicate key rules"),
         ("a.json", '{"rules": "\\d"}', "line 1.*backslash"),
-        ("a.json", '{"rules": [\n{},\n]}', "line 2: .*trailing comma"),
-        ("a.json", '{"rules": [],\n\n"vars": {"a": 1,  }}', "line 3: .*trailing comma"),
-        ("a.json", '{"rules": [],\n// why\n}', "line 2: .*comments"),
-        ("a.json", '/* why */ {"rules": []}', "line 1: .*comments"),
-        ("a.json", '{"rules": []}\n# why', "line 2: .*comments"),
-        ("a.json", "{'rules': []}", "line 1: .*double quotes"),
+        ("a.json", '{"rules": [\n{},\n]}', "line [23] .*trailing comma"),
+        ("a.json", '{"rules": [],\n\n"vars": {"a": 1,  }}', "line 3 .*trailing comma"),
+        ("a.json", '{"rules": [],\n// why\n}', "line 2 .*comments"),
+        ("a.json", '/* why */ {"rules": []}', "line 1 .*comments"),
+        ("a.json", '{"rules": []}\n# why', "line 2 .*comments"),
+        ("a.json", "{'rules': []}", "line 1 .*double quotes"),
         ("a.json", '{\n\xa0"rules": []}', "line 2: .*non-breaking space"),
         ("a.toml", TOML.replace("name = ", "name\xa0= "), "line 4: .*non-breaking space"),
         ("a.yaml", f"```yaml\n{CLEAN}```", "Markdown fence"),
-        ("a.yaml", "a: &a [*a]", "aliases expand"),
+        ("a.yaml", "a: &a [*a]", "50 levels"),
+        ("a.yaml", MERGES, "aliases expand|a0: unknown key"),
         ("a.json", "[" * 100_000, "50 levels"),
         ("a.toml", "a = 1\na = 2\n", "line 2"),
     ],

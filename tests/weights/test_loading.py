@@ -88,10 +88,11 @@ def test_narrow_types(code, data, expected, tmp_path, command):
     ("fields", "message"),
     [
         *(
-            ({"dtype": "F32", "shape": shape}, "w needs .* a shape of whole numbers")
+            ({"dtype": "F32", "shape": shape}, "damaged safetensors header: w.shape")
             for shape in ([-1, 4], [1.5], "ab")
         ),
-        ({"dtype": "Q3", "shape": [2]}, "has the type Q3"),
+        ({"dtype": "Q3", "shape": [2]}, "w.dtype: expected .* got 'Q3'"),
+        ({"dtype": "F8_E5M2", "shape": [2], "data_offsets": [-2, 0]}, "w.data_offsets"),
         ({"dtype": "F32", "shape": [2]}, "cut short or damaged"),
         ({"dtype": "F8_E5M2", "shape": [2]}, "cut short"),
     ],
@@ -356,3 +357,13 @@ def test_a_model_that_is_loaded_and_seeded_under_jit_trains(tmp_path):
 
     learners.export_variables(tmp_path / "m.safetensors", make())
     assert set(np.unique(jax.jit(init)(jax.random.key(0)).layers[1](jnp.ones(64)))) == {0, 2}
+
+
+@pytest.mark.parametrize("average", [None, "ema"])
+def test_a_stored_stack_fills_unrolled_layers(average, tmp_path):
+    learner = twins.with_stacks(twins.config(averages={"ema": {"decay": 0.5, "match": "layers/[12]/.*"}}))
+    variables, state, _ = twins.train(learner, twins.stack_all(twins.unrolled()), 2, axis=0)
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, state)
+    loaded = learners.load_variables(tmp_path, abstract(twins.unrolled()), average=average)
+    assert_identical(twins.stack_all(loaded), learner.eval_variables(variables, state, average=average))

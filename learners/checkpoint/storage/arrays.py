@@ -6,7 +6,7 @@ Orbax's own reader takes some I/O errors for missing files, and abandons its oth
 import collections
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -27,20 +27,34 @@ _NO_ANSWER = re.compile(r"os_error_code='(?!2')|http_response_code='(?!404|416)|
 def read(path: str, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
     """Reads this host's shards of each array. One without a sharding stays a NumPy array."""
     arrays: dict[Record, Array] = {}
-    under_way: collections.deque[_Read] = collections.deque()
+    under_way: collections.deque[tuple[Record, int, Callable[[], Array]]] = collections.deque()
     in_flight = 0
     with _telling_damage():
         for record, store in zip(wanted, _open(path, list(wanted)), strict=True):
-            under_way.append(_Read(record, store, wanted[record]))
-            in_flight += under_way[-1].bytes
+            under_way.append((record, *_start(store, wanted[record])))
+            in_flight += under_way[-1][1]
             while len(under_way) > 1 and in_flight > _BYTES_IN_FLIGHT:
-                oldest = under_way.popleft()
-                in_flight -= oldest.bytes
-                arrays[oldest.record] = oldest.result()
+                oldest, size, finish = under_way.popleft()
+                arrays[oldest], in_flight = finish(), in_flight - size
         while under_way:
-            oldest = under_way.popleft()
-            arrays[oldest.record] = oldest.result()
+            oldest, _, finish = under_way.popleft()
+            arrays[oldest] = finish()
     return arrays
+
+
+def _start(store: ts.TensorStore, sharding: Sharding | None) -> tuple[int, Callable[[], Array]]:
+    """The bytes that it has begun to read, and a function that waits for the array."""
+    indices = sharding.addressable_devices_indices_map(store.shape).values() if sharding else [()]
+    parts = {str(index): store[index or ...] for index in indices}  # replicas share one read
+    futures = {name: part.read() for name, part in parts.items()}
+
+    def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        return np.asarray(futures[str(index)].result())
+
+    def finish() -> Array:
+        return jax.make_array_from_callback(store.shape, sharding, shard).block_until_ready() if sharding else shard(())
+
+    return sum(part.size for part in parts.values()) * store.dtype.numpy_dtype.itemsize, finish
 
 
 def check(path: str, records: Sequence[Record]) -> None:
@@ -55,38 +69,10 @@ def check(path: str, records: Sequence[Record]) -> None:
         raise Damaged("its arrays do not read back as they were written.")
 
 
-class _Read:
-    def __init__(self, record: Record, store: ts.TensorStore, sharding: Sharding | None) -> None:
-        self.record, self._shape, self._sharding = record, store.shape, sharding
-        self._indices = dict(sharding.addressable_devices_indices_map(store.shape)) if sharding else {}
-        parts = {str(index): store[index or ...] for index in self._indices.values()} if sharding else {"": store}
-        self._shards = {name: part.read() for name, part in parts.items()}  # replicas share one read
-        self.bytes = sum(part.size for part in parts.values()) * store.dtype.numpy_dtype.itemsize
-
-    def result(self) -> Array:
-        shards = {name: np.asarray(future.result()) for name, future in self._shards.items()}
-        if self._sharding is None:
-            return shards[""]
-        kind, on_devices = self._sharding.memory_kind, []
-        for device, index in self._indices.items():
-            place = jax.sharding.make_single_device_sharding(device, memory_kind=kind)
-            on_devices.append(jax.device_put(shards[str(index)], place))
-        array = jax.make_array_from_single_device_arrays(self._shape, self._sharding, on_devices)
-        return array.block_until_ready()
-
-
-def folder_spec(path: str) -> dict[str, str]:
-    """A folder, as TensorStore names it."""
-    scheme, is_url, rest = path.partition("://")
-    if not is_url:
-        return {"driver": "file", "path": f"{path}/"}
-    bucket, _, folder = rest.partition("/")
-    return {"driver": {"gs": "gcs"}.get(scheme, scheme), "bucket": bucket, "path": f"{folder}/"}
-
-
 def _open(path: str, records: Sequence[Record]) -> list[ts.TensorStore]:
     context = ts.Context({"file_io_concurrency": {"limit": 32}, "cache_pool#index": {"total_bytes_limit": 10**8}})
-    index = {"driver": "ocdbt", "base": folder_spec(path), "cache_pool": "cache_pool#index"}
+    base = f"{path}/" if "://" in path else {"driver": "file", "path": f"{path}/"}
+    index = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index"}
     database = ts.KvStore.open(index, context=context).result()
     spec = {"driver": "zarr", "fill_missing_data_reads": False}
     spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}

@@ -3,7 +3,6 @@
 A failure to reach the files is always an OSError. It never passes for a file that is missing, or an empty folder.
 """
 
-import abc
 import contextlib
 import itertools
 import json
@@ -30,7 +29,7 @@ _ITEMS = ("arrays", "manifest")
 _OUR_ENTRIES = (*_ITEMS, *(item + _ORBAX_UNFINISHED for item in _ITEMS), COMMIT_FILE, ORBAX_METADATA)
 
 
-class Files(abc.ABC):
+class _Root:
     """All names are relative to `root`."""
 
     root: str
@@ -43,77 +42,15 @@ class Files(abc.ABC):
         """The same for every path to this directory."""
         return self.root if "://" in self.root else os.path.realpath(self.root)
 
-    def unused_name(self, name: str, suffix: str = "") -> str:
-        """`name`, or else `name.1`, `name.2` and so on."""
-        taken = self.entries()
-        stems = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
-        return next(stem + suffix for stem in stems if stem + suffix not in taken)
 
-    @abc.abstractmethod
-    def path_for_orbax(self, name: str) -> str:
-        """A path without the characters that Orbax and TensorStore take for patterns or separators."""
-
-    @abc.abstractmethod
-    def entries(self, folder: str = "") -> list[str]:
-        """The sorted names in a folder, and none if there is no such folder."""
-
-    @abc.abstractmethod
-    def finished(self) -> list[str]:
-        """The entries of the root, less those that we are writing or removing."""
-
-    @abc.abstractmethod
-    def is_committed(self, folder: str) -> bool:
-        """Whether Orbax has finished writing it."""
-
-    @abc.abstractmethod
-    def is_link(self, name: str) -> bool: ...
-
-    @abc.abstractmethod
-    def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
-
-    @abc.abstractmethod
-    def write(self, name: str, data: bytes) -> None:
-        """A reader sees the old content or the new one, and never a part."""
-
-    @abc.abstractmethod
-    def delete(self, name: str) -> None:
-        """Deletes a file, if it is there."""
-
-    @abc.abstractmethod
-    def replace(self, name: str, target: str) -> None:
-        """Renames a file, over any that has the new name."""
-
-    @abc.abstractmethod
-    def begin(self, folder: str) -> str:
-        """Returns the name to write under, until `commit`."""
-
-    @abc.abstractmethod
-    def commit(self, folder: str) -> None: ...
-
-    @abc.abstractmethod
-    def move(self, folder: str, target: str) -> None: ...
-
-    @abc.abstractmethod
-    def remove(self, folder: str) -> None:
-        """Removes a folder of ours, but for any files that others have put into it."""
-
-    @abc.abstractmethod
-    def sweep(self) -> None:
-        """Removes what a killed or failed writer left unfinished."""
-
-    @abc.abstractmethod
-    def fingerprint(self, folder: str) -> list[tuple[str, object]]:
-        """Changes if any file in the folder does."""
-
-
-class Disk(Files):
+class Disk(_Root):
     """A folder is written under another name, and appears by one rename."""
 
     def __init__(self, root: str) -> None:
         self.root, self._link = root, ""
 
     def path_for_orbax(self, name: str) -> str:
+        """A path without the characters that Orbax and TensorStore take for patterns or separators."""
         if re.fullmatch(r"[\w./ =,+@-]*", self.root):
             return self.path(name)
         if not os.path.islink(self._link):  # on a long run, the temporary folder may have been cleaned
@@ -124,6 +61,7 @@ class Disk(Files):
         return f"{self._link}/{name}"
 
     def entries(self, folder: str = "") -> list[str]:
+        """The sorted names in a folder, and none if there is no such folder."""
         try:
             return sorted(os.listdir(self.path(folder)))
         except FileNotFoundError:
@@ -134,21 +72,25 @@ class Disk(Files):
             return []
 
     def finished(self) -> list[str]:
+        """The entries of the root, less those that we are writing or removing."""
         return [name for name in self.entries() if UNFINISHED not in name]
 
     def is_committed(self, folder: str) -> bool:
+        """Whether Orbax has finished writing it."""
         return True
 
     def is_link(self, name: str) -> bool:
         return os.path.islink(self.path(name))
 
     def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
         try:
             return Path(self.path(name)).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def write(self, name: str, data: bytes) -> None:
+        """A reader sees the old content or the new one, and never a part."""
         path = self.path(name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path + UNFINISHED, "wb") as file:
@@ -161,9 +103,11 @@ class Disk(Files):
         Path(self.path(name)).unlink(missing_ok=True)
 
     def replace(self, name: str, target: str) -> None:
+        """Renames a file, over any that has the new name."""
         self.move(name, target)
 
     def begin(self, folder: str) -> str:
+        """Returns the name to write under, until `commit`."""
         return folder + UNFINISHED
 
     def commit(self, folder: str) -> None:
@@ -173,10 +117,12 @@ class Disk(Files):
         _rename(self.path(folder), self.path(target))
 
     def remove(self, folder: str) -> None:
+        """Removes a folder of ours, but for any files that others have put into it."""
         self.move(folder, folder + UNFINISHED)
         self._clear(folder + UNFINISHED)
 
     def sweep(self) -> None:
+        """Removes what a killed or failed writer left unfinished."""
         for name in self.entries():
             if name.endswith(UNFINISHED + _ORBAX_UNFINISHED):
                 shutil.rmtree(self.path(name))
@@ -196,6 +142,7 @@ class Disk(Files):
             path.rmdir()
 
     def fingerprint(self, folder: str) -> list[tuple[str, object]]:
+        """Changes if any file in the folder does."""
         stats = {str(path): path.stat() for path in sorted(Path(self.path(folder)).rglob("*"))}
         return [(name, (stat.st_size, stat.st_mtime_ns)) for name, stat in stats.items()]
 
@@ -211,8 +158,8 @@ def _rename(source: str, target: str) -> None:
             os.close(descriptor)
 
 
-class Bucket(Files):
-    """A bucket cannot rename a folder. So a folder is written in place, and does not count while a marker names it."""
+class Bucket(_Root):
+    """`Disk`'s methods. A folder cannot be renamed, so it is written in place, and does not count beside a marker."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -302,6 +249,16 @@ class Bucket(Files):
         with _as_os_errors():
             found = self._system.find(self.path(folder), detail=True)
         return [(name.removeprefix(prefix), (x["size"], x.get("generation"))) for name, x in sorted(found.items())]
+
+
+Files = Disk | Bucket
+
+
+def unused_name(files: Files, name: str, suffix: str = "") -> str:
+    """`name`, or else `name.1`, `name.2` and so on."""
+    taken = files.entries()
+    stems = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
+    return next(stem + suffix for stem in stems if stem + suffix not in taken)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import psutil
 
@@ -21,44 +20,18 @@ from learners.errors import CheckpointError
 
 HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 45.0
-"""A writer on another machine whose file stays the same for this long is taken for dead. No clocks are compared."""
+"""A writer whose file stays the same for this long is taken for dead. No clocks are compared."""
 
-_NAME = re.compile(rf"\.writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<started>\d+)-\w+({re.escape(UNFINISHED)})?")
-
-
-class _Process(NamedTuple):
-    machine: str
-    pid: int
-    started: int
-    """Tells it from a later process with the same id."""
-
-    @classmethod
-    def local(cls, pid: int) -> Self | None:
-        """None if there is no such process on this machine."""
-        try:
-            process = psutil.Process(pid)
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return None
-            # Counted from the boot, so that setting the clock does not change it.
-            return cls(_machine(), pid, round(process.create_time() - psutil.boot_time()))
-        except psutil.NoSuchProcess:
-            return None
-
-
-@functools.cache
-def _machine() -> str:
-    """The same for processes that can see each other's ids, which those in two containers cannot."""
-    parts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+_NAME = re.compile(rf"(?P<process>\.writer-(?P<machine>\w+)-(?P<pid>\d+)-\d+)-\w+({re.escape(UNFINISHED)})?")
+_STARTED = round(1000 * time.time())
+"""Tells this process from an earlier one with the same id."""
 
 
 class Lease:
     """The right to change a directory. The leases of one process do not exclude each other."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self._token = files, secrets.token_hex(4)
+        self._files, self._name = files, f".writer-{_machine()}-{os.getpid()}-{_STARTED}-{secrets.token_hex(4)}"
         self._heartbeat: tuple[threading.Thread, threading.Event] | None = None
 
     @property
@@ -70,22 +43,20 @@ class Lease:
 
         A reader that sets a damaged step aside asks `briefly`. It waits for nobody, and a writer waits for it.
         """
-        own = f".writer-{_machine()}-{os.getpid()}-{_own_start(os.getpid())}-{self._token}"
         names = self._files.entries()
-        for name in _of_others(names):
-            self._wait_until_stopped(name, wait=not briefly)
-            self._files.delete(name)
-        if own not in names:
-            self._files.write(own, _content(self._files, briefly))
+        for rival in self._rivals(names):
+            if not _has_exited(rival) and (briefly or self._shows_life(rival[0])):
+                raise self._refusal(rival)
+            self._files.delete(rival[0])
+        if self._name not in names:
+            _sign(self._files, self._name, briefly)
             # Of two processes that start together, the later one to list sees the other.
-            rivals = _of_others(self._files.entries())
-            if rivals:
-                self._files.delete(own)
-                raise self._refusal(rivals[0])
+            for rival in self._rivals(self._files.entries()):
+                self._files.delete(self._name)
+                raise self._refusal(rival)
         if self._heartbeat is None:
             stop = threading.Event()
-            beat = functools.partial(_beat, self._files, own, briefly, stop)
-            thread = threading.Thread(target=beat, name="learners-lease", daemon=True)
+            thread = threading.Thread(target=_beat, args=(self._files, self._name, briefly, stop), daemon=True)
             thread.start()
             self._heartbeat = thread, stop
             weakref.finalize(self, stop.set)
@@ -97,64 +68,50 @@ class Lease:
             thread.join()
             self._heartbeat = None
 
-    def _wait_until_stopped(self, name: str, wait: bool) -> None:
-        """Returns once the process behind a lease file is known to have stopped writing here."""
-        holder, content = _holder(name), self._files.read(name)
-        is_brief = _fields(content).get("briefly")
-        if holder.machine == _machine():
-            running = _Process.local(holder.pid)
-            if running is None or abs(running.started - holder.started) > 1:
-                return
-            # A file that names another directory may have been copied here.
-            if _fields(content).get("directory") == self._files.identity and not is_brief:
-                raise self._refusal(name)
-        # Only the pauses count as silence. While a read is slow, or this process stalls, the holder may be writing.
-        pause, silence = HEARTBEAT_SECONDS / 10, 0.0
+    def _rivals(self, names: list[str]) -> list[re.Match[str]]:
+        own = self._name.rpartition("-")[0]
+        return [lease for lease in map(_NAME.fullmatch, names) if lease and lease["process"] != own]
+
+    def _shows_life(self, name: str) -> bool:
+        """Only the pauses count as silence. While a read is slow, or this process stalls, the holder may be writing."""
+        content, pause, silence = self._files.read(name), HEARTBEAT_SECONDS / 10, 0.0
+        is_brief = (json_object(content) or {}).get("briefly")
         while content is not None and silence < SILENCE_SECONDS:
-            if not wait:
-                raise self._refusal(name)
             time.sleep(pause)
             before, content = content, self._files.read(name)
-            if content in (None, before):
-                silence += pause
-            elif is_brief:
-                silence = 0.0
-            else:
-                raise self._refusal(name)
+            if content not in (None, before) and not is_brief:
+                return True
+            silence = silence + pause if content == before else 0.0
+        return False
 
-    def _refusal(self, name: str) -> CheckpointError:
-        host = _fields(self._files.read(name)).get("host", "another host")
+    def _refusal(self, rival: re.Match[str]) -> CheckpointError:
+        host = (json_object(self._files.read(rival[0])) or {}).get("host", "another host")
         return CheckpointError(
-            f"Another run is writing to {self._files.root}: process {_holder(name).pid} on {host}. "
+            f"Another run is writing to {self._files.root}: process {rival['pid']} on {host}. "
             "Stop it, or choose another directory."
         )
 
 
 @functools.cache
-def _own_start(pid: int) -> int:
-    process = _Process.local(pid)
-    assert process is not None
-    return process.started
+def _machine() -> str:
+    """The same for processes that can see each other's ids, which those in two containers cannot."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _holder(name: str) -> _Process:
-    match = _NAME.fullmatch(name)
-    assert match is not None
-    return _Process(match["machine"], int(match["pid"]), int(match["started"]))
+def _has_exited(rival: re.Match[str]) -> bool:
+    """Only on its own machine can that be seen at once."""
+    pid = int(rival["pid"])
+    try:
+        return rival["machine"] == _machine() and (pid == os.getpid() or psutil.Process(pid).status() == "zombie")
+    except psutil.NoSuchProcess:
+        return True
 
 
-def _of_others(names: list[str]) -> list[str]:
-    own = _Process(_machine(), os.getpid(), _own_start(os.getpid()))
-    return [name for name in names if _NAME.fullmatch(name) and _holder(name) != own]
-
-
-def _content(files: Files, briefly: bool) -> bytes:
-    fields = {"host": socket.gethostname(), "directory": files.identity, "briefly": briefly, "time": time.time()}
-    return json.dumps(fields).encode()
-
-
-def _fields(content: bytes | None) -> dict[str, object]:
-    return json_object(content) or {}
+def _sign(files: Files, name: str, briefly: bool) -> None:
+    files.write(name, json.dumps({"host": socket.gethostname(), "briefly": briefly, "time": time.time()}).encode())
 
 
 def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:
@@ -162,6 +119,6 @@ def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None
     while not stop.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):
             if files.read(name) is not None:  # or else another process has taken over
-                files.write(name, _content(files, briefly))
+                _sign(files, name, briefly)
     with contextlib.suppress(OSError):
         files.delete(name)

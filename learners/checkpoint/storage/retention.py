@@ -2,27 +2,14 @@
 
 import contextlib
 import dataclasses
-import datetime
 import re
 from collections.abc import Iterable
-from typing import Any
-
-from orbax.checkpoint import checkpoint_managers as policies
 
 from learners.checkpoint.manifest import SHARED_FOLDER, Manifest
 from learners.checkpoint.storage.store import SET_ASIDE, Store
 from learners.errors import Damaged, suggest
 
 _LEFT_BY_FORMAT_1 = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp)")
-
-
-@dataclasses.dataclass
-class _Info:
-    """What Orbax's policies ask of a step."""
-
-    step: int
-    metrics: dict[str, Any] | None = None
-    time: datetime.datetime = datetime.datetime.min
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +27,7 @@ class Retention:
         return self.every is not None and step % self.every == 0
 
     def best_of(self, manifests: Iterable[Manifest]) -> int | None:
-        """The earliest of equals. Orbax's `BestN` would rank a NaN, and keep a step without the metric."""
+        """The earliest of equals. A step without the metric does not compete."""
         if self.best is None or self.metric is None:
             return None
         sign, scores = -1 if self.best.startswith("max:") else 1, []
@@ -58,17 +45,9 @@ class Retention:
         return f"No step is removed, since none has `keep_best`'s metric '{self.metric}'. {suggest(self.metric, names)}"
 
     def expired(self, manifests: list[Manifest]) -> list[int]:
-        # A milestone stays one, even if the run is resumed without `every`.
-        marked = [manifest.step for manifest in manifests if manifest.milestone]
-        best = self.best_of(manifests)
-        rules: list[Any] = [
-            policies.LatestN(self.last),
-            policies.CustomSteps(marked + ([] if best is None else [best])),
-        ]
-        rules += [policies.EveryNSteps(self.every)] if self.every else []
-        infos = [_Info(manifest.step) for manifest in manifests]
-        kept = policies.AnyPreservationPolicy(rules).should_preserve(infos, context=policies.PreservationContext())
-        return [info.step for info, stays in zip(infos, kept, strict=True) if not stays]
+        """A milestone stays one, even if the run is resumed without `every`."""
+        best, older = self.best_of(manifests), manifests[: -self.last] if self.last else []
+        return [x.step for x in older if not (x.milestone or self.is_milestone(x.step) or x.step == best)]
 
 
 def readable(store: Store, steps: Iterable[int]) -> list[Manifest]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from learners.checkpoint.checksums import Array, checksums
-from learners.checkpoint.manifest import Manifest, Record
+from learners.checkpoint.manifest import Manifest, Record, Request
 from learners.checkpoint.storage import arrays, hosts
 from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, json_object, open_directory
 from learners.errors import CheckpointError, Damaged, Unreachable, failing_as, listing
@@ -38,13 +38,6 @@ class Found(NamedTuple, Generic[T]):
     """The steps after it."""
     damaged: dict[int, Damaged]
     """Those of them that were tried first."""
-
-
-class Request(NamedTuple):
-    record: Record
-    dtype: np.dtype
-    sharding: Sharding | None
-    """None for a NumPy array."""
 
 
 class Store:

@@ -18,7 +18,7 @@ from learners.checkpoint import checksums
 from learners.checkpoint.checksums import Array
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.storage import arrays, hosts, retention
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.files import Files, unused_name
 from learners.checkpoint.storage.lease import Lease
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import MANIFEST, MARK, Store
@@ -89,7 +89,7 @@ class Writer:
         # The newest goes last, so that after a kill half way a restart still finds the end of the old line.
         for step in sorted(steps):
             with failing_as(f"{self._store.path(step)} cannot be set aside"):
-                names.append(self._files.unused_name(f"{step}.{reason}"))
+                names.append(unused_name(self._files, f"{step}.{reason}"))
                 self._files.move(str(step), names[-1])
         return names
 
@@ -163,11 +163,11 @@ class Writer:
             return {}, False
         sums = checksums.checksums(values.values())
         records = [record._replace(checksum=x) for record, x in zip(values, sums, strict=True)]
-        found = hosts.on_first(lambda: find(self._files, records))
+        found = hosts.on_first(lambda: _find_sound(self._files, records))
         if found:
             folder, names = found
         else:
-            folder = hosts.on_first(lambda: self._files.unused_name(f"frozen-{step}"))
+            folder = hosts.on_first(lambda: unused_name(self._files, f"frozen-{step}"))
             names = [record.array for record in records]
         placed = (record._replace(folder=folder, array=name) for record, name in zip(records, names, strict=True))
         return dict(zip(values, placed, strict=True)), found is None
@@ -295,8 +295,12 @@ def mark_sound(files: Files, records: Iterable[Record]) -> None:
         _by_directory[files.root] = _Sound(folder, names, files.fingerprint(folder))
 
 
-def find(files: Files, records: Sequence[Record]) -> tuple[str, list[str]] | None:
-    """A sound folder that holds all of these arrays, and their names in it."""
+def _find_sound(files: Files, records: Sequence[Record]) -> tuple[str, list[str]] | None:
+    """A folder of frozen weights that holds all of these arrays, and their names in it.
+
+    All steps that refer to it are lost with it. So it is used again only if this process has written or read it,
+    checksums and all, and its files have not changed since.
+    """
     known = _by_directory.get(files.root)
     if known is None or any(record.content not in known.names for record in records):
         return None

@@ -2,9 +2,6 @@
 
 import abc
 import base64
-import collections
-import concurrent.futures
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,13 +9,10 @@ import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
-from learners.cli.train.options import say
+from learners.cli.devices import say
 from learners.errors import CheckpointError, ConfigError
-from learners.jobs.job import Job
-from learners.jobs.task import Stream
+from learners.jobs.job import Job, Stream
 from learners.plan import PyTree
-
-_PREFETCHED = 2
 
 
 class Feed(abc.ABC):
@@ -42,9 +36,6 @@ class Feed(abc.ABC):
 
     def has_ended(self) -> bool:
         return False
-
-    def close(self) -> None:
-        return
 
 
 def feed_for(job: Job, restart_stream: bool) -> Feed:
@@ -78,13 +69,12 @@ class _Fetched(NamedTuple):
 
 
 class _Streamed(Feed):
-    """A thread reads ahead. Each batch carries the stream's state, so what is saved is that of the last one used."""
+    """It reads the next batch while the device works on a step, and saves the state after the last one used."""
 
     def __init__(self, job: Job, stream: Stream, may_restart: bool) -> None:
         self._job, self._stream, self._may_restart = job, stream, may_restart
         self._start = self._state = encode(stream.get_state())
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="learners-stream")
-        self._ahead: collections.deque[concurrent.futures.Future[_Fetched | None]] = collections.deque()
+        self._ahead: list[_Fetched | Exception] = []
 
     def seek(self, step: int, extra: Mapping[str, Any]) -> None:
         states, count = extra.get("stream"), jax.process_count()
@@ -120,52 +110,49 @@ class _Streamed(Feed):
         return self._job.placed(self._take())
 
     def has_ended(self) -> bool:
-        if jax.process_count() > 1 or self._upcoming().exception():
+        if jax.process_count() > 1:
             return False  # hosts could not agree on it without waiting for each other on every step
-        fetched, following = self._ahead[0].result(), self._ahead[1]
-        if fetched is None:
-            return True
-        is_short = any(x.shape[:1] < (self._job.task.batch_size,) for x in jax.tree.leaves(fetched.rows))
-        return is_short and following.exception() is None and following.result() is None  # the remainder is dropped
+        fetched = self._peek(0)
+        if isinstance(fetched, _Fetched):
+            is_short = any(x.shape[:1] < (self._job.task.batch_size,) for x in jax.tree.leaves(fetched.rows))
+            return is_short and isinstance(self._peek(1), StopIteration)  # the remainder is dropped
+        return isinstance(fetched, StopIteration)
 
     def _take(self) -> PyTree:
-        fetched = self._upcoming().result()
-        if fetched is None:
+        fetched = self._peek(0)
+        if isinstance(fetched, StopIteration):
             raise ConfigError(
                 "The task's stream has ended. Make it longer, as with Grain's `repeat()`, or lower --steps."
             )
-        self._ahead.popleft()
+        if isinstance(fetched, Exception):
+            raise fetched
         self._state = fetched.state_after
-        self._upcoming()
+        del self._ahead[0]
         return fetched.rows
 
-    def _upcoming(self) -> concurrent.futures.Future[_Fetched | None]:
-        while len(self._ahead) < _PREFETCHED:
-            self._ahead.append(self._thread.submit(self._fetch))
-        return self._ahead[0]
-
-    def _fetch(self) -> _Fetched | None:
-        try:
-            rows = next(self._stream)
-        except StopIteration:
-            return None
-        # Copied, since a stream may fill the same buffers again.
-        return _Fetched(jax.tree.map(np.array, rows), encode(self._stream.get_state()))
+    def _peek(self, index: int) -> _Fetched | Exception:
+        """An error waits for its turn, so that the step before it is still saved."""
+        while len(self._ahead) <= index:
+            try:
+                rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
+                self._ahead.append(_Fetched(rows, encode(self._stream.get_state())))
+            except Exception as error:
+                self._ahead.append(error)
+        return self._ahead[index]
 
     def position(self) -> dict[str, Any]:
         return {"stream": hosts.from_all(self._state)}
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
-        self.close()
         self._set(self._start)
-        for fetched in itertools.islice(iter(self._fetch, None), count):
-            yield self._job.placed(fetched.rows)
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._ahead.clear()
+        for _ in range(count):
+            if not isinstance(self._peek(0), StopIteration):
+                yield self.next()
 
 
 def encode(state: object) -> Any:
+    """A stream's state as JSON data. Unlike pickle, reading it back runs no code."""
     match state:
         case np.ndarray() | np.generic() if state.dtype.kind in "biuf":
             shape = list(state.shape) if isinstance(state, np.ndarray) else None

@@ -1,4 +1,4 @@
-"""A run's record: metrics.jsonl, TensorBoard events and a picture."""
+"""What a run tells as it goes: metrics.jsonl, TensorBoard events, a picture, the task's callback and each skip."""
 
 import collections
 import contextlib
@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 
-from learners.checkpoint.storage.files import Disk, Files
-from learners.cli.train.options import say
+from learners.checkpoint.storage.files import Disk, Files, unused_name
+from learners.cli.devices import say
 from learners.errors import MissingExtra, missing_extra
-from learners.jobs.task import Task
+from learners.jobs.job import Task
 from learners.state import SkipReason
 from learners.update.metrics import Metrics
 
@@ -38,7 +38,7 @@ def set_aside(workdir: Files, after: int) -> None:
     """Keeps a copy of the record that a rollback is about to cut short."""
     lines = read(workdir)
     if any(line["step"] > after for line in lines):
-        workdir.write(workdir.unused_name("metrics.rolled-back", ".jsonl"), _encoded(lines))
+        workdir.write(unused_name(workdir, "metrics.rolled-back", ".jsonl"), _encoded(lines))
 
 
 def cut(workdir: Files, after: int) -> None:

@@ -21,32 +21,41 @@ from learners.checkpoint.storage.files import open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
+from learners.cli import devices, sources
+from learners.cli.devices import say
+from learners.cli.options import Training
 from learners.cli.train import feeds, resuming
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal, Progress, on_host, reason_of
-from learners.cli.train.options import Options, say
+from learners.config.load import load_config
 from learners.errors import ConfigError, suggest
 from learners.gradients import loss_scale
 from learners.jobs.job import Job
+from learners.learner import CompositeLearner
 from learners.plan import Plan, PyTree
 from learners.reports import render
 from learners.state import SkipReason
 from learners.variables.containers import Variables
 
 
-def train(job: Job, options: Options) -> int:
+def train(options: Training) -> int:
     """Returns the exit status."""
+    mesh = devices.start(options)
+    task = sources.task(options.task, options.data, options.batch_size)  # the config may name what this registers
+    config = load_config(options.config, options.overrides or ())
+    updates, inputs = sources.updates(config, options.steps), sources.inputs(config, options.input or ())
+    job = Job(task, CompositeLearner(config), mesh, inputs)
     say(job.learner.explain(job.shapes), "")
     with contextlib.ExitStack() as stack:
-        return _Run(job, options, stack).to_the_end()
+        return _Run(job, options, updates, stack).to_the_end()
 
 
 class _Run:
-    def __init__(self, job: Job, options: Options, stack: contextlib.ExitStack) -> None:
-        self._job, self._options, self._stack = job, options, stack
-        self._workdir = open_directory(options.workdir)
-        self._signals = stack.enter_context(caught())
-        self._feed = stack.enter_context(contextlib.closing(feeds.feed_for(job, options.restart_stream)))
+    def __init__(self, job: Job, options: Training, updates: int, stack: contextlib.ExitStack) -> None:
+        self._job, self._options, self._updates, self._stack = job, options, updates, stack
+        self._workdir = open_directory(options.workdir or sources.default_workdir(options.config, options.task))
+        self._signals = stack.enter_context(_caught_signals())
+        self._feed = feeds.feed_for(job, options.restart_stream)
         self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
         self._keep_best = options.keep_best and _with_weights(options.keep_best)
         self._best_metric = Retention(best=self._keep_best).metric
@@ -65,7 +74,7 @@ class _Run:
         )
         self._keep = options.keep
         self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
-        start = resuming.start(job, options, self._workdir, self._checkpointer, self._feed)
+        start = resuming.start(job, options, updates, self._workdir, self._checkpointer, self._feed)
         self._variables, self._state, self._extra, self._metrics_before = start
         self._journal: Journal | None = None
 
@@ -73,30 +82,30 @@ class _Run:
         options, first, updates = self._options, int(self._state.step), int(self._state.applied)
         skips = first - updates  # as far as the loop has seen them
         self._evaluator.set_aside_final_models(after=first)
-        if updates >= options.steps or (first and self._feed.has_ended()):
-            if updates <= options.steps:  # it may have been killed before these were written
+        if updates >= self._updates or (first and self._feed.has_ended()):
+            if updates <= self._updates:  # it may have been killed before these were written
                 self._evaluator.save_final_models(self._variables, self._state)
-            advice = "Raise --steps" if updates >= options.steps else "Its stream has ended. Make that longer"
+            advice = "Raise --steps" if updates >= self._updates else "Its stream has ended. Make that longer"
             say(f"{self._workdir.root} is already at step {first}. {advice}, or choose another --workdir.")
             return 0
         if jax.process_index() == 0:
             self._journal = Journal(self._workdir, first, options.tensorboard)
             self._stack.callback(self._journal.close)
 
-        train_step = self._job.step(options.seed, options.inputs)
+        train_step = self._job.step(options.seed)
         report = Progress(self._job.task, self._journal, first)
         with _progress_bar() as bar:
-            line = bar.add_task("", total=options.steps, completed=updates, loss="")
+            line = bar.add_task("", total=self._updates, completed=updates, loss="")
             for step in itertools.count(first + 1):
                 self._variables, self._state, on_device = train_step(self._variables, self._state, self._feed.next())
-                if step - skips >= options.steps:  # only near the end does the loop wait to learn of a skip
+                if step - skips >= self._updates:  # only near the end does the loop wait to learn of a skip
                     skips = int(on_device["total_skips"])
                 bar.update(line, completed=step - skips)
-                last = step - skips >= options.steps or self._feed.has_ended()
+                last = step - skips >= self._updates or self._feed.has_ended()
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
-                stop_signal = 0 if last else agreed(self._signals, sync=logging)
+                stop_signal = 0 if last else _agreed_signal(self._signals, sync=logging)
                 if not logging:
                     report.unlogged(step, on_device)
                 if not (logging or saving or stop_signal or step == first + 1):
@@ -112,9 +121,9 @@ class _Run:
                 if logging:
                     report.log(step, metrics, finished_at)
                 stopping = last or bool(stop_signal)
-                problem = of_skips(self._job.plan, metrics, options.max_skips, stopping)
+                problem = _diverged_by_skips(self._job.plan, metrics, options.max_skips, stopping)
                 if saving or stopping:
-                    problem = problem or of_weights(self._job.plan, self._variables)
+                    problem = problem or _diverged_weights(self._job.plan, self._variables)
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
@@ -127,8 +136,8 @@ class _Run:
                 if last:
                     break
 
-        if int(self._state.applied) < options.steps:
-            say(f"The task's stream has ended, before step {options.steps}.")
+        if int(self._state.applied) < self._updates:
+            say(f"The task's stream has ended, before step {self._updates}.")
         self._evaluator.save_final_models(self._variables, self._state)
         say(f"Step {step}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")
         _show(scores)
@@ -205,7 +214,7 @@ _PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH)
 """These end by themselves, and say nothing against the weights."""
 
 
-def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
+def _diverged_by_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
     """What is wrong, if anything. A run that is about to stop cannot wait for `limit`, and forgives only one skip."""
     count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
     if loss_scale.is_settling(plan.config, metrics):
@@ -218,7 +227,7 @@ def of_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: boo
     )
 
 
-def of_weights(plan: Plan, variables: PyTree) -> str | None:
+def _diverged_weights(plan: Plan, variables: PyTree) -> str | None:
     """Only a config that switches the skip off can store such weights."""
     if plan.config.skip.nonfinite:
         return None
@@ -228,7 +237,7 @@ def of_weights(plan: Plan, variables: PyTree) -> str | None:
 
 
 @contextlib.contextmanager
-def caught() -> Iterator[list[int]]:
+def _caught_signals() -> Iterator[list[int]]:
     """Notes the signals, for the loop to act on. A second Ctrl-C ends the process at once."""
     numbers: list[int] = []
 
@@ -244,7 +253,7 @@ def caught() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def agreed(numbers: list[int], sync: bool) -> int:
+def _agreed_signal(numbers: list[int], sync: bool) -> int:
     """The signal to stop for, or 0. Several hosts compare notes on logged steps, so that all stop at the same one."""
     number = numbers[0] if numbers else 0
     if jax.process_count() == 1:

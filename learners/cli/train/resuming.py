@@ -13,15 +13,17 @@ from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restor
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
+from learners.cli.devices import say
+from learners.cli.options import Training, renames
 from learners.cli.train import journal
 from learners.cli.train.feeds import Feed
-from learners.cli.train.options import Options, say
 from learners.errors import CheckpointError, ConfigError, bullets, listing
 from learners.jobs.job import Job
 from learners.plan import RNGS, Flat, Key, PyTree
 from learners.variables.state import LearnerState
-from learners.weights import ours, sources
-from learners.weights.loading import convert
+from learners.weights import sources
+from learners.weights.conversion import Transpose
+from learners.weights.loading import Conversion, convert
 from learners.weights.ours import Choice
 
 _SAMPLE_BYTES = 2**24
@@ -36,7 +38,7 @@ class Start(NamedTuple):
     """Those of the restored step, if the settings or the config have changed since."""
 
 
-def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer, feed: Feed) -> Start:
+def start(job: Job, options: Training, updates: int, workdir: Files, checkpointer: Checkpointer, feed: Feed) -> Start:
     store, settings = Store(workdir.path("checkpoints")), _settings(job, options)
     if options.from_step is None and not store.steps():
         variables = job.create(options.seed) if options.init_from is None else _loaded(job, options, options.init_from)
@@ -47,10 +49,8 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
     rollback = _rollback(options.from_step, {"settings": settings, "config": config, **passing_over})
     rolling_back = rollback is not None and _is_pending(rollback, store)
     restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
-    if rolling_back and restored.state.applied > options.steps:
-        raise ConfigError(
-            f"--from-step {restored.step} lies beyond the step to stop at, {options.steps}. Raise --steps."
-        )
+    if rolling_back and restored.state.applied > updates:
+        raise ConfigError(f"--from-step {restored.step} lies beyond the step to stop at, {updates}. Raise --steps.")
     stored = store.manifest(restored.step)
     before = stored.extra if isinstance(stored.extra, dict) else {}
     feed.seek(restored.step, before)
@@ -71,24 +71,16 @@ def start(job: Job, options: Options, workdir: Files, checkpointer: Checkpointer
     return Start(restored.variables, restored.state, extra, stored.metrics if changes else None)
 
 
-def _loaded(job: Job, options: Options, source: str) -> PyTree:
+def _loaded(job: Job, options: Training, source: str) -> PyTree:
     """Only what the source lacks is initialised."""
 
     def first_values(keys: Collection[Key]) -> Flat:
         return job.first_values(options.seed, [*keys, *(key for key in job.binding.variables.leaves if key[0] == RNGS)])
 
-    binding, conversion = job.binding, options.conversion
-
-    def from_ours(store: Store, step: int) -> tuple[Flat, list[str]]:
-        if conversion.rename or conversion.transform or not ours.holds_exactly(store, step, binding):
-            return convert(ours.tensors(store, step, Choice()), binding, conversion, first_values)
-        return first_values(()) | ours.read_as_saved(store, step, binding, binding.plan.variables, Choice()), []
-
-    found = sources.find(source, None, Choice())
-    if isinstance(found, Store):
-        leaves, notes = found.read_only(None, functools.partial(from_ours, found))
-    else:
-        leaves, notes = convert(found, binding, conversion, first_values)
+    transform = Transpose(options.transpose) if options.transpose else None
+    conversion = Conversion(renames(options.rename), transform, options.allow_missing or (), options.allow_unused or ())
+    use = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
+    leaves, notes = sources.using(source, None, Choice(), use)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
     return job.binding.variables.rebuild(leaves)
 
@@ -100,11 +92,12 @@ def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -
             say(f"{name}: {'unknown' if old is None else format(old, 'g')} before, {rate:g} now")
 
 
-def _restore(job: Job, options: Options, checkpointer: Checkpointer, step: int | None) -> Restored:
+def _restore(job: Job, options: Training, checkpointer: Checkpointer, step: int | None) -> Restored:
     like = job.create(options.seed) if options.migrate else job.shapes
+    rename = renames(options.rename) if options.init_from is None else None  # or else it is for those weights
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RenamedBefore)
-        restored = checkpointer.restore(like, step, options.migrate, rename=options.rename)
+        restored = checkpointer.restore(like, step, options.migrate, rename=rename)
     for each in caught:
         if each.category is RenamedBefore:  # no cause for alarm: the same command is how one resumes
             say(each.message)
@@ -136,10 +129,15 @@ def _is_pending(rollback: Mapping[str, Any], store: Store) -> bool:
     return True
 
 
-def _settings(job: Job, options: Options) -> dict[str, Any]:
+def _settings(job: Job, options: Training) -> dict[str, Any]:
     """What decides a run's course, besides its config."""
-    settings = {"task": options.task, "seed": options.seed, "batch size": job.task.batch_size, "data": options.data}
-    settings |= {f"input {name}": value for name, value in options.inputs.items()}
+    settings = {
+        "task": options.task or "text",
+        "seed": options.seed,
+        "batch size": job.task.batch_size,
+        "data": options.data,
+    }
+    settings |= {f"input {name}": value for name, value in job.inputs.items()}
     return settings | {"data content": hosts.on_first(lambda: _sampled_digest(options.data))}
 
 

@@ -1,53 +1,33 @@
-"""Stored arrays, whatever holds them."""
+"""Stored weights of any format, and what may be done to them on their way in or out."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from learners.checkpoint.manifest import Layers
-from learners.checkpoint.stored import Renames, new_paths
-from learners.config import patterns, values
+from learners.checkpoint.manifest import Read, Record
+from learners.checkpoint.storage import hosts
+from learners.config import patterns, schema, values
 from learners.config.calls import to_plain
 from learners.config.load import load_config
-from learners.config.schema import Config, Stack
+from learners.config.schema import Config
 from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import Shape
 
-Index = tuple[slice, ...]
-Reader = Callable[[Index], np.ndarray]
-Rename = Renames | Callable[[str], str | None]
 Transform = Callable[[str, np.ndarray], np.ndarray]
-Stacks = Sequence[Stack | Mapping[str, object]]
+Stacks = Sequence[schema.Stack | Mapping[str, object]]
+NO_COLLECTION = ""
+"""For a format that names none."""
 
 
-class Tensor(NamedTuple):
-    collection: str | None
-    """None if the source does not say."""
-    path: str
-    shape: Shape
-    dtype: np.dtype
-    open: Callable[[], Reader]
-    """All hosts call this together. Each then reads the parts that it needs."""
-    layers: Layers | None = None
-    """Set if the source knows it for a stack."""
+class Source(NamedTuple):
+    """Variables, each with a record."""
 
-    def read(self) -> np.ndarray:
-        return self.open()((slice(None),) * len(self.shape))
-
-
-def reader_of(array: np.ndarray) -> Reader:
-    return lambda index: np.asarray(array[index])
-
-
-def new_names(paths: set[str], rename: Rename | None) -> dict[str, str | None]:
-    """For each path. None leaves it out."""
-    if callable(rename):
-        return {path: rename(path) for path in paths}
-    if not isinstance(rename, Mapping | None):
-        raise TypeError(f"`rename` must map regexes to new paths, or be a function; got a {type(rename).__name__}.")
-    return {path: path for path in paths} | new_paths(paths, rename or {})
+    records: list[Record]
+    read: Read
+    """It need not cast."""
 
 
 def regexes(name: str, given: str | Iterable[str]) -> list[str]:
@@ -82,18 +62,30 @@ def as_function(given: Transform | Transpose | None, paths: Collection[str]) -> 
     return transform
 
 
-def cast(array: np.ndarray, dtype: np.dtype, path: str) -> np.ndarray:
+def frozen_config(stacks: Stacks | None) -> Config:
+    """A config that does nothing but name stacks."""
+    return load_config({"stacks": to_plain(stacks or []), "rules": [{"update": "none"}]})
+
+
+def cast(array: Any, dtype: np.dtype, path: str) -> Any:
+    """On the host or on the devices, wherever the array lies."""
     if array.dtype == dtype:
         return array
+    xp = array.__array_namespace__()
     with np.errstate(over="ignore", invalid="ignore"):
         result = array.astype(dtype)
         is_floating = jnp.issubdtype(dtype, jnp.inexact)
-        lost = (np.isfinite(array) & ~np.isfinite(result)) if is_floating else result != array
+        lost = (xp.isfinite(array) & ~xp.isfinite(result)) if is_floating else result != array
     if lost.any():
         raise CheckpointError(f"{path} holds values beyond the range of {dtype}. Choose a wider type.")
     return result
 
 
-def frozen_config(stacks: Stacks | None) -> Config:
-    """A config that does nothing but name stacks."""
-    return load_config({"stacks": to_plain(stacks or []), "rules": [{"update": "none"}]})
+def placed(array: np.ndarray, sharding: Sharding | None) -> Any:
+    """Copies only this host's shards, so a file that is mapped into memory is read only there."""
+    if sharding is None:
+        return array
+    with hosts.sharing_errors():
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda index: np.array(array[index])
+        ).block_until_ready()

@@ -1,0 +1,88 @@
+"""The options that commands share, and those of `learners train`. It imports no JAX, so that `--help` is quick."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+import typer
+
+from learners.errors import ConfigError
+
+
+def option(text: str, metavar: str | None = None, **limits: Any) -> Any:
+    return typer.Option(help=text, metavar=metavar, **limits)
+
+
+Config = Annotated[str, typer.Argument(help="A YAML, JSON or TOML file, or the name of a recipe such as `default`.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as vars.lr=1e-3.")]
+TaskName = Annotated[str | None, option("text (the default), text-scanned, digits, or module:function.", "TASK")]
+Data = Annotated[str | None, option("Passed to the task; for `text`, the file to learn.", "FILE")]
+BatchSize = Annotated[int | None, option("Passed to the task.", "N", min=1)]
+Weights = Annotated[
+    str | None,
+    typer.Option("--weights", "--checkpoint", help="Takes the shapes from any stored weights.", metavar="SOURCE"),
+]
+Mesh = Annotated[str | None, option("Mesh axes, such as data=2,model=4.", "AXES")]
+Transpose = Annotated[list[str] | None, option("Transposes the matrices with these paths in the model.", "REGEX")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact counts.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """Train a task, and resume by itself if the workdir has a checkpoint."""
+
+    config: Config
+    overrides: Overrides = None
+    task: TaskName = None
+    data: Data = None
+    batch_size: BatchSize = None
+    steps: Annotated[int | None, option("The updates to make; total_steps by default.", "N", min=1)] = None
+    workdir: Annotated[str | None, option("Where to write and resume; runs/CONFIG-TASK by default.", "DIR")] = None
+    seed: Annotated[int, option("Seeds the model and the loss's keys.", "N", min=0, max=2**31 - 1)] = 0
+    log_every: Annotated[int, option("Steps between lines of metrics.jsonl.", "N", min=1)] = 10
+    eval_every: Annotated[int | None, option("Steps between evaluations; else only at the end.", "N", min=1)] = None
+    save_every: Annotated[int, option("Steps between checkpoints.", "N", min=1)] = 200
+    keep: Annotated[int | None, option("Keeps only the last N checkpoints.", "N", min=1)] = None
+    keep_every: Annotated[int | None, option("Also saves every Nth step, and keeps it for good.", "N", min=1)] = None
+    keep_best: Annotated[
+        str | None, option("Also keeps the lowest, as in eval/live/loss; or the highest, after max:.", "METRIC")
+    ] = None
+    frozen: Annotated[
+        Literal["each_step", "once"], option("How often frozen weights are stored.", "each_step|once")
+    ] = "each_step"
+    save_timeout: Annotated[int, option("Seconds after which a save has failed.", "N", min=1, max=10**6)] = 1200
+    from_step: Annotated[int | None, option("Rolls back to this step, once.", "N", min=0)] = None
+    skip_batches: Annotated[int, option("With --from-step, passes over this many batches.", "N", min=0)] = 0
+    restart_stream: Annotated[
+        bool, typer.Option("--restart-stream", help="If its position is for other hosts, starts the stream anew.")
+    ] = False
+    init_from: Annotated[str | None, option("A new run starts from these stored weights.", "SOURCE")] = None
+    transpose: Transpose = None
+    allow_missing: Annotated[list[str] | None, option("Leaves that --init-from need not give.", "REGEX")] = None
+    allow_unused: Annotated[list[str] | None, option("Stored weights that may be left over.", "REGEX")] = None
+    max_skips: Annotated[int, option("Stops after this many skipped steps in a row.", "N", min=1)] = 50
+    migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False
+    rename: Annotated[
+        list[str] | None, option("For --init-from, or else --migrate; an empty NEW discards.", "REGEX=NEW")
+    ] = None
+    input: Annotated[list[str] | None, option("A value for one of the config's inputs.", "NAME=NUMBER")] = None
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False
+    mesh: Mesh = None
+    simulate: Annotated[bool, typer.Option("--simulate", help="Simulate the mesh's devices on the CPU.")] = False
+    coordinator: Annotated[str | None, option("The address of process 0, for several hosts.", "HOST:PORT")] = None
+    num_processes: Annotated[int | None, option("With --coordinator.", "N", min=1)] = None
+    process_id: Annotated[int | None, option("With --coordinator.", "N", min=0)] = None
+    detect_cluster: Annotated[bool, typer.Option("--detect-cluster", help="Let JAX find the other hosts.")] = False
+
+    def __post_init__(self) -> None:
+        if self.skip_batches and self.from_step is None:
+            raise ConfigError("--skip-batches needs --from-step, which may name the newest step.")
+        if self.init_from is None and (self.transpose or self.allow_missing or self.allow_unused):
+            raise ConfigError("--transpose, --allow-missing and --allow-unused need --init-from.")
+        renames(self.rename)  # refuses a malformed one before anything starts
+
+
+def renames(texts: list[str] | None) -> dict[str, str | None]:
+    parts = [text.rpartition("=") for text in texts or ()]
+    if not all(pattern for pattern, _, _ in parts):
+        raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
+    return {pattern: new or None for pattern, _, new in parts}
