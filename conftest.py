@@ -9,7 +9,7 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v5litepod-8",
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/devices.py
+os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/sources.py
 # Through the environment, so that the processes that tests start share it.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".pytest_cache", "jax"))
 os.environ.update(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0", JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES="-1")

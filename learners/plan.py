@@ -13,9 +13,8 @@ import numpy as np
 import regex
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from learners.config import patterns
 from learners.config.schema import Config, UpdateType
-from learners.config.selector import Selector
+from learners.config.selector import Selector, fullmatch
 from learners.errors import ConfigError, listing, nearest
 
 PARAMS = "params"
@@ -70,7 +69,7 @@ class Facts(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """What is updated as one array: a variable, or a run of neighbouring layers in a stacked one."""
+    """What is updated as one array: a variable, or a span of neighbouring layers in a stacked one."""
 
     collection: str
     keys: tuple[str, ...]
@@ -83,9 +82,9 @@ class Leaf(NamedTuple):
     scales: tuple[tuple[int, int], ...] = ()
     """For each entry of `lr_scales` that fits: its index, and the leaf's distance from the last layer."""
     position: Position | None = None
-    """Of a layer in a stack, or of the first in a run."""
+    """Of a layer in a stack, or of the first in a span."""
     layers: tuple["Leaf", ...] = ()
-    """Those of a run, as leaves of the unrolled twin."""
+    """Those of a span, as leaves of the unrolled twin."""
     facts: Facts = Facts()
 
     @property
@@ -128,7 +127,7 @@ class Leaf(NamedTuple):
 
     @property
     def first_layer(self) -> "Leaf":
-        """It stands for a run before selectors, since a run ends wherever one tells its layers apart."""
+        """It stands for a span before selectors, since a span ends wherever one tells its layers apart."""
         return self.members[0]
 
     @property
@@ -142,18 +141,18 @@ class Leaf(NamedTuple):
 
     @property
     def is_partial(self) -> bool:
-        """Whether it is a run that leaves out some layers of its stack."""
+        """Whether it is a span that leaves out some layers of its stack."""
         return self.keys != self.variable.keys
 
     @property
     def axis(self) -> int:
-        """That along which a run's layers lie."""
+        """That along which a span's layers lie."""
         assert self.position is not None
         return self.position.axis
 
     @property
     def layer_axis(self) -> int | None:
-        """`axis` if it is a run."""
+        """`axis` if it is a span."""
         return self.axis if self.layers else None
 
     @property
@@ -162,7 +161,7 @@ class Leaf(NamedTuple):
         return self.position.number
 
     def axis_in(self, shape: Shape) -> int:
-        """The axis of the layers in an array of a run's state: the run's own if it has the run's shape, or else 0."""
+        """The axis of the layers in an array of a span's state: the span's own if the shapes agree, or else 0."""
         return self.axis if shape == self.shape else 0
 
     def axis_for(self, layer_shape: Shape) -> int:
@@ -221,13 +220,13 @@ class Annotation(NamedTuple):
 
 
 class Cohorts(NamedTuple):
-    """The groups of paths that have an optax state of their own in one stage of a learner's chain.
+    """The groups of paths that have an optax state of their own in one link of a learner's chain.
 
     The layers of a stack are listed one by one.
     """
 
     learner: str
-    stage: int
+    link: int
     groups: tuple[tuple[str, ...], ...]
 
 
@@ -351,7 +350,7 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
 
     def fits(candidate: str) -> bool:
         try:
-            return any(patterns.fullmatch(candidate, path) for path in paths)
+            return any(fullmatch(candidate, path) for path in paths)
         except (regex.error, ConfigError):  # a guess may be no regex, or a slow one
             return False
 
@@ -367,10 +366,10 @@ def misses(selector: Selector, leaves: Sequence[Leaf], noun: str = "leaf") -> st
     candidate = next(filter(fits, (*wider, ".*" + pattern.replace("/", "/(.*/)?"))), None)
     if rest and collection in {PARAMS, *(leaf.collection for leaf in leaves)}:
         hint = f"Paths do not start with '{collection}/': they leave out the collection. Did you mean '{rest}'?"
-    elif any(leaf.position and patterns.fullmatch(pattern, leaf.position.stack.path) for leaf in leaves):
+    elif any(leaf.position and fullmatch(pattern, leaf.position.stack.path) for leaf in leaves):
         hint = r"Under `stacks`, a path holds its layer's number. Put '/\d+' after the stack's prefix."
     elif candidate:
         hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
-        paths = [path for path in paths if patterns.fullmatch(candidate, path)]
+        paths = [path for path in paths if fullmatch(candidate, path)]
     near = nearest(pattern.replace(".*", ""), paths)
     return f"'{pattern}' matches no {noun}.\n{hint}" + (f" Nearest path: {near}" if near else "")

@@ -46,7 +46,7 @@ def test_the_examples_run_as_pasted(page, tmp_path, monkeypatch, capsys):
     setup = blocks(ROOT / "docs" / "example-model.md") if "example-model.md)" in page.read_text() else []
     scope, printed = {"__name__": "__main__"}, ""
     for language, code in [*setup, *blocks(page)]:
-        if language == "python" and not code.startswith("# learners/"):  # for that file, see test_new_part.py
+        if language == "python" and not code.startswith("# learners/"):  # for that file, see test_extending.py
             exec(compile(code, page.name, "exec"), scope)
             printed = capsys.readouterr().out
         elif language == "yaml":

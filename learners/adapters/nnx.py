@@ -16,8 +16,7 @@ from learners.learner import CompositeLearner, Names
 from learners.plan import FP8, PARAMS, Flat, Key, PyTree, by_collection
 from learners.update import keywords
 from learners.update.metrics import Metrics
-from learners.variables import equinox
-from learners.variables.containers import Variables
+from learners.variables.containers import EQUINOX_FIX, Variables, is_equinox
 from learners.variables.modules import find_ties, joined
 from learners.variables.state import LearnerState
 
@@ -69,8 +68,8 @@ class Optimizer(nnx.Pytree):
     @errors.refusing({"wrt"}, "The config's rules say what trains: freeze the rest with `update: none`.")
     def __init__(self, model: nnx.Module, learner: CompositeLearner, *, shardings: PyTree = None) -> None:
         errors.check_learner(learner)
-        if equinox.is_module(model):
-            raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {equinox.FIX}")
+        if is_equinox(model):
+            raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {EQUINOX_FIX}")
         self.learner = nnx.static(learner)
         self._ties = nnx.static(find_ties(model))
         self._state = _Arrays(learner.init(ModelView(model).described(), shardings=shardings))

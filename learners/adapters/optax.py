@@ -89,7 +89,7 @@ def _arrays(plan: Plan, node: PyTree) -> Iterator[tuple[_Name, int, Value]]:
 
 
 def _by_leaf(plan: Plan, key: Key | None, array: Value) -> Mapping[Any, Value]:
-    """Cuts state that optax keeps for a whole stack into that of its runs."""
+    """Cuts state that optax keeps for a whole stack into that of its spans."""
     if key is None or key in plan.by_key:
         return {key: array}
     keys = [leaf.key for leaf in plan.within[key]]

@@ -155,13 +155,13 @@ def _is_split_by_layer(plan: Plan, leaf: Leaf) -> bool:
     return bool(specs.axes_of(plan.specs[leaf.variable.key], len(leaf.shape))[leaf.axis])
 
 
-def _select_layers(plan: Plan, leaf: Leaf, stack: jax.Array, run: jax.Array) -> jax.Array:
+def _select_layers(plan: Plan, leaf: Leaf, stack: jax.Array, span: jax.Array) -> jax.Array:
     before, after = leaf.start, stack.shape[leaf.axis] - leaf.start - len(leaf.layers)
-    padded = jnp.pad(run.astype(stack.dtype), with_axis(((0, 0),) * (run.ndim - 1), leaf.axis, (before, after)))
+    padded = jnp.pad(span.astype(stack.dtype), with_axis(((0, 0),) * (span.ndim - 1), leaf.axis, (before, after)))
     for key in (leaf.key, leaf.variable.key):
         padded = placing.constrain(padded, plan, specs.weight_spec(plan, key))
     inside = np.pad(np.ones(len(leaf.layers), bool), (before, after))
-    return jnp.where(inside.reshape(with_axis((1,) * (run.ndim - 1), leaf.axis, -1)), padded, stack)
+    return jnp.where(inside.reshape(with_axis((1,) * (span.ndim - 1), leaf.axis, -1)), padded, stack)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -175,12 +175,12 @@ def slice_layers(stack: jax.Array, start: int, count: int, axis: int) -> jax.Arr
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def write_layers(stack: jax.Array, run: jax.Array, start: int, axis: int) -> jax.Array:
-    def write(stack: jax.Array, run: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(stack, run.astype(stack.dtype), start, axis)
+def write_layers(stack: jax.Array, span: jax.Array, start: int, axis: int) -> jax.Array:
+    def write(stack: jax.Array, span: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(stack, span.astype(stack.dtype), start, axis)
 
     return placing.on_mesh(
-        placing.mesh_of((stack, run)), write, stack, run, out_specs=lambda: placing.type_specs(stack)
+        placing.mesh_of((stack, span)), write, stack, span, out_specs=lambda: placing.type_specs(stack)
     )
 
 

@@ -68,7 +68,7 @@ def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: Shape, names: Ite
 
 
 def divisible_shape(leaf: Leaf, shape: Shape) -> Shape:
-    """The shape by which to split a leaf's state. The layers of a partial run need not divide, so they count as one."""
+    """The shape by which to split a leaf's state. A partial span's layers need not divide, so they count as one."""
     if not leaf.is_partial:
         return shape
     axis = leaf.axis_in(shape)
@@ -81,7 +81,7 @@ def factor_spec(mesh: AbstractMesh, leaf: Leaf, shape: Shape) -> PartitionSpec:
 
 
 def for_leaf(mesh: AbstractMesh | None, leaf: Leaf, spec: PartitionSpec) -> PartitionSpec:
-    """A variable's spec for a leaf in it. Mesh axes that split a stack's layers split a partial run's other axes."""
+    """A variable's spec for a leaf in it. Mesh axes that split a stack's layers split a partial span's other axes."""
     split = axes_of(spec, len(leaf.shape)) if leaf.is_partial else ()
     if not split or not split[leaf.axis]:
         return spec

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import DictKey, KeyPath, keystr
 
-from learners.config.calls import Stage
+from learners.config.calls import Link
 from learners.plan import PARAMS, Flat, Key, Leaf, Plan, PyTree
 
 
@@ -79,16 +79,16 @@ def merge(whole: PyTree, shares: Iterable[PyTree]) -> PyTree:
 
 
 def layerwise(
-    plan: Plan, learner: str, stage: Stage, make: Callable[[Plan], optax.GradientTransformation]
+    plan: Plan, learner: str, link: Link, make: Callable[[Plan], optax.GradientTransformation]
 ) -> optax.GradientTransformation:
-    """A stage of a learner's chain, in the cheapest form that is right for it. `make` builds it for a plan's leaves."""
-    if not any(leaf.layers for leaf in plan.owned[learner]) or all(x.traits.serves_stacks for x in stage.walk()):
+    """A link of a learner's chain, in the cheapest form that is right for it. `make` builds it for a plan's leaves."""
+    if not any(leaf.layers for leaf in plan.owned[learner]) or all(x.traits.serves_stacks for x in link.walk()):
         return make(plan)
-    return _vectorized(plan, make(plan)) if stage.leaf_by_leaf else _unrolled(plan, make(plan.unrolled))
+    return _vectorized(plan, make(plan)) if link.leaf_by_leaf else _unrolled(plan, make(plan.unrolled))
 
 
 def _vectorized(plan: Plan, tx: optax.GradientTransformation) -> optax.GradientTransformation:
-    """For one that works leaf by leaf: under `vmap`, once for all runs of one length."""
+    """For one that works leaf by leaf: under `vmap`, once for all spans of one length."""
 
     def axes(tree: PyTree, axis_in: Callable[[Leaf, tuple[int, ...]], int]) -> PyTree:
         def axis(path: KeyPath, array: jax.Array) -> int | None:

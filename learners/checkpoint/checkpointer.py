@@ -17,7 +17,6 @@ from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
 from learners.adapters.views import ModelView
 from learners.checkpoint import arguments, snapshot
-from learners.checkpoint import extra as extras
 from learners.checkpoint.checksums import checksums
 from learners.checkpoint.manifest import FIELDS, Manifest
 from learners.checkpoint.matching import MigrationReport
@@ -194,7 +193,7 @@ class Checkpointer:
             step: the number to save under, by default the TrainState's or the state's `step`.
         """
         step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
-        data, extra_arrays, places = extras.split(extra)
+        data, extra_arrays, places = snapshot.split_extra(extra)
         run = snapshot.take(variables, state, extra_arrays)
         step = run.step if step is None else step
         config, is_milestone = self._learner.config.to_dict(), self._retention.is_milestone(step)
@@ -323,7 +322,7 @@ class Checkpointer:
                     f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
                     f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
                 )
-            leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
+            leaves, extra = restoring.leaves(read), snapshot.join_extra(manifest, read, restoring.replicated)
             return manifest, restoring, leaves, restoring.state(read, leaves), extra
 
         found = self._store.find(step, load)

@@ -145,16 +145,16 @@ class Matching:
         self._carry(Slot(CLOCK, name, "updates"), stored.counter(ancestor, "updates"))
 
     def _match_chain(self, name: str, entries: Sequence[Entry]) -> Iterator[Cohorts]:
-        """Yields the stages that need several cohorts."""
+        """Yields the links that need several cohorts."""
         chain = self.plan.config.learners[name].optimizer
-        for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
+        for index, (link, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
             own = [entry for entry in entries if entry.slot.algorithm == algorithm]
             found = _cohorts(self.stored, own, self._ancestors[name])
             donors = {record.slot.owner for cohort in found for record in cohort.sources.values()}
             regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
-            if regrouped and blueprint.couples_leaves(stage, own):
+            if regrouped and blueprint.couples_leaves(link, own):
                 raise CheckpointError(
-                    f"Learner '{name}': {stage.name} couples its leaves, so its state cannot follow a change in who "
+                    f"Learner '{name}': {link.name} couples its leaves, so its state cannot follow a change in who "
                     "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "
                     "afresh with `load_variables` and `init`."
                 )
@@ -283,7 +283,7 @@ class Cohort(NamedTuple):
 
 
 def _cohorts(stored: Stored, entries: Sequence[Entry], ancestor: str | None) -> list[Cohort]:
-    """The stored state for one stage of an optax chain. `ancestor` is the stored learner that its own continues.
+    """The stored state for one link of an optax chain. `ancestor` is the stored learner that its own continues.
 
     Moments mean something only together with the count that they were made under, and optax keeps one count for a whole
     tree. So leaves whose stored counts agree form a cohort with an optax state of its own, and new leaves form another.

@@ -15,8 +15,8 @@ from learners.checkpoint.assembly import Wanted, assemble, first_values, lacking
 from learners.checkpoint.manifest import Manifest, Read, Record
 from learners.checkpoint.matching import Matching, variable_slot
 from learners.checkpoint.stored import Span, Stored
-from learners.config import patterns
 from learners.config.schema import Config
+from learners.config.selector import fullmatch
 from learners.errors import CheckpointError
 from learners.plan import RNGS, Flat, Key, Matrix, Plan, PyTree, Shape, label
 from learners.planning import blueprint, routing, stacks
@@ -124,7 +124,7 @@ def _match_once(
         with contextlib.suppress(CheckpointError):  # a leaf has changed its shape again, so the rename is meant
             stored = Stored(manifest.records, plan, {key: new for key, new in rename.items() if key not in done})
             paths = {record.key[1] for record in stored.records if record.slot.leaf}
-            effective = [each for each in done if any(patterns.fullmatch(each, path) for path in paths)]
+            effective = [each for each in done if any(fullmatch(each, path) for path in paths)]
             return Matching(stored, plan.unrolled, types), effective
     return Matching(Stored(manifest.records, plan, rename), plan.unrolled, types), []
 

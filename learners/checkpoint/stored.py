@@ -8,7 +8,7 @@ import numpy as np
 import regex
 
 from learners.checkpoint.manifest import Layers, Record
-from learners.config import patterns
+from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.parts.master import MasterWeights
 from learners.plan import Key, Leaf, Plan, Shape, type_name, without_axis
@@ -164,7 +164,7 @@ def new_paths(stored: set[str], rename: Rename | None) -> dict[str, str | None]:
     paths: dict[str, str | None] = {}
     for pattern, new in (rename or {}).items():
         try:
-            matches = [patterns.fullmatch(pattern, path) for path in stored - paths.keys()]
+            matches = [fullmatch(pattern, path) for path in stored - paths.keys()]
             found = {match[0]: new and match.expand(new) for match in matches if match}
         except (regex.error, IndexError, ConfigError) as error:
             raise CheckpointError(f"rename: '{pattern}' -> '{new}' is not valid: {str(error).rstrip('.')}.") from None

@@ -59,11 +59,11 @@ def explain(
 ) -> None:
     """Show who owns each parameter, what happens to it, and what its state costs."""
     from learners import CompositeLearner, Task, load_config
-    from learners.cli import devices, sources
+    from learners.cli import sources
     from learners.jobs.job import Job
     from learners.jobs.meshes import sharded_shapes
 
-    grid, target = devices.abstract_mesh(mesh), sources.target(task, data, None, weights)
+    grid, target = sources.abstract_mesh(mesh), sources.target(task, data, None, weights)
     learner = CompositeLearner(load_config(config, overrides or ()))
     report = learner.explain(
         Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)

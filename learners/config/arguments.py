@@ -13,7 +13,7 @@ from typing import Any
 import optax
 
 from learners.config import registry, trial, values
-from learners.config.calls import LEVELS, Chain, Constraint, Input, Pairs, Scalar, Schedule, Stage
+from learners.config.calls import LEVELS, Chain, Constraint, Input, Link, Pairs, Scalar, Schedule
 from learners.config.selector import MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
@@ -190,16 +190,16 @@ def read_constraint(raw: Any, scope: Scope) -> Constraint:
 
 def read_chain(raw: Any, scope: Scope) -> Chain:
     if not isinstance(raw, list):
-        return Chain((_read_stage(raw, scope),))
+        return Chain((_read_link(raw, scope),))
     if not raw:
         raise ValueError("a chain needs at least one optimizer.")
-    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_stage(item, scope)).values()))
+    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_link(item, scope)).values()))
 
 
-def _read_stage(raw: Any, scope: Scope) -> Stage:
+def _read_link(raw: Any, scope: Scope) -> Link:
     name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
     arguments = _Reader(name, factory, scope, None).read(raw)
-    return trial.try_stage(Stage(name, arguments, factory, registry.traits_of(name)))
+    return trial.try_link(Link(name, arguments, factory, registry.traits_of(name)))
 
 
 def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:

@@ -149,7 +149,7 @@ class Constraint(Invocation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage(Invocation):
+class Link(Invocation):
     """One optimizer or transformation of a chain."""
 
     traits: Traits = dataclasses.field(repr=False)
@@ -158,8 +158,8 @@ class Stage(Invocation):
 
     @property
     def built_in(self) -> bool:
-        """Whether the stages that it holds are too."""
-        return not self.is_registered and all(stage.built_in for stage in self.nested())
+        """Whether the links that it holds are too."""
+        return not self.is_registered and all(link.built_in for link in self.nested())
 
     @property
     def leaf_by_leaf(self) -> bool:
@@ -169,7 +169,7 @@ class Stage(Invocation):
             for x in self.walk()
         )
 
-    def build(self, clock: Clock, bind: Callable[["Stage"], dict[str, Any]]) -> optax.GradientTransformation:
+    def build(self, clock: Clock, bind: Callable[["Link"], dict[str, Any]]) -> optax.GradientTransformation:
         """The transformation with its hyperparameters as of this clock.
 
         Building it anew for each step keeps schedules out of the state. `bind` gives the arguments
@@ -181,16 +181,16 @@ class Stage(Invocation):
 
         return self.factory(**_thaw(self.arguments, resolve) | bind(self))
 
-    def nested(self) -> Iterator["Stage"]:
+    def nested(self) -> Iterator["Link"]:
         for _, value in self.arguments:
             if isinstance(value, Chain):
-                yield from value.stages
+                yield from value.links
 
-    def walk(self) -> Iterator["Stage"]:
-        """This stage, and then those that it holds."""
+    def walk(self) -> Iterator["Link"]:
+        """This link, and then those that it holds."""
         yield self
-        for stage in self.nested():
-            yield from stage.walk()
+        for link in self.nested():
+            yield from link.walk()
 
     def masks(self) -> dict[str, Selector]:
         return {name: value for name, value in self.arguments if isinstance(value, Selector)}
@@ -216,38 +216,38 @@ class Stage(Invocation):
     @property
     def algorithm(self) -> str:
         """What its state means, such as `adam` or `schedule_free(sgd)`."""
-        inner = ",".join(stage.algorithm for stage in self.nested() if stage.has_state)
+        inner = ",".join(link.algorithm for link in self.nested() if link.has_state)
         return (self.traits.family or self.name) + (f"({inner})" if inner else "")
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    stages: tuple[Stage, ...]
+    links: tuple[Link, ...]
 
-    def build(self, clock: Clock, bind: Callable[[Stage], dict[str, Any]]) -> optax.GradientTransformation:
-        return optax.chain(*(stage.build(clock, bind) for stage in self.stages))
+    def build(self, clock: Clock, bind: Callable[[Link], dict[str, Any]]) -> optax.GradientTransformation:
+        return optax.chain(*(link.build(clock, bind) for link in self.links))
 
-    def walk(self) -> Iterator[Stage]:
-        """Every stage, nested ones after the stage that holds them."""
-        for stage in self.stages:
-            yield from stage.walk()
+    def walk(self) -> Iterator[Link]:
+        """Every link, nested ones after the link that holds them."""
+        for link in self.links:
+            yield from link.walk()
 
     def selectors(self) -> list[Selector]:
-        return [selector for stage in self.walk() for selector in stage.selectors()]
+        return [selector for link in self.walk() for selector in link.selectors()]
 
     def first_with(self, trait: str) -> str | None:
-        """The name of the first stage that is known to have a trait."""
-        return next((stage.name for stage in self.walk() if getattr(stage.traits, trait)), None)
+        """The name of the first link that is known to have a trait."""
+        return next((link.name for link in self.walk() if getattr(link.traits, trait)), None)
 
     @property
     def rate(self) -> Scalar | None:
-        rates = (stage.argument("learning_rate") for stage in self.walk())
+        rates = (link.argument("learning_rate") for link in self.walk())
         return next((rate for rate in rates if isinstance(rate, int | Scalar)), None)
 
     @property
     def rate_schedules(self) -> list[Schedule]:
         """Those whose product gives the size of the updates its course over time."""
-        own = [schedule for stage in self.stages if (schedule := _schedule_in(stage.gain))]
+        own = [schedule for link in self.links if (schedule := _schedule_in(link.gain))]
         nested = _schedule_in(self.rate)
         return own or ([nested] if nested else [])
 
@@ -273,8 +273,8 @@ def find_varying(node: object, place: str = "") -> Iterator[tuple[str, Varying]]
     elif isinstance(node, Constraint):
         yield from find_varying(node.arguments, place)
     elif isinstance(node, Chain):
-        for stage in node.stages:
-            yield from find_varying(stage.arguments, f"{place}.{stage.name}")
+        for link in node.links:
+            yield from find_varying(link.arguments, f"{place}.{link.name}")
     elif isinstance(node, Section | Pairs | dict):
         for key, child in dict(node).items():
             yield from find_varying(child, f"{place}.{key}")
@@ -297,7 +297,7 @@ def to_plain(value: Any) -> Any:
             key: to_plain(item) for key, item in value if item != fields[key].get_default(call_default_factory=True)
         }
     if isinstance(value, Chain):
-        return to_plain(value.stages if len(value.stages) > 1 else value.stages[0])
+        return to_plain(value.links if len(value.links) > 1 else value.links[0])
     if isinstance(value, Input):
         return {"input": value.name} | ({} if value.times == 1 else {"times": to_plain(value.times)})
     if isinstance(value, Constraint):

@@ -19,7 +19,7 @@ import regex
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 
-from learners.config import arithmetic, files
+from learners.config import files, values
 from learners.config.values import Location, dotted
 from learners.errors import ConfigError
 
@@ -143,9 +143,9 @@ def _is_root(config: Any) -> bool:
 
 def _check_formula(written: str, value: object) -> None:
     """OmegaConf splices text, so `1 / ${ratio}` may have become `1 / 8 / 2`."""
-    if not isinstance(value, str) or not arithmetic.is_formula(_OUTERMOST.sub("1", value)):
+    if not isinstance(value, str) or not values.is_formula(_OUTERMOST.sub("1", value)):
         return
-    has_more_operators = arithmetic.count_operators(value) > arithmetic.count_operators(written)
+    has_more_operators = values.count_operators(value) > values.count_operators(written)
     if has_more_operators or len(_NEGATIVE_BASE.findall(value)) > len(_NEGATIVE_BASE.findall(written)):
         raise ValueError(
             f"Hydra has made '{value}' of '{written}', which may lack parentheses. Put what it refers to into this "
@@ -192,7 +192,7 @@ def _each_text(function: Callable[[str], str], node: Any) -> Any:
 
 def _bracketed(text: str) -> str:
     """Puts each reference in a formula into parentheses, since it may stand for a formula or a negative number."""
-    return _OUTERMOST.sub(r"(\g<0>)", text) if arithmetic.is_formula(_OUTERMOST.sub("1", text)) else text
+    return _OUTERMOST.sub(r"(\g<0>)", text) if values.is_formula(_OUTERMOST.sub("1", text)) else text
 
 
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import signs, trial, values
+from learners.config import trial, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, to_plain
 from learners.config.references import escaped
@@ -206,10 +206,10 @@ class Learner(Section):
     @property
     def narrows_state(self) -> bool:
         """By its own key, or by an argument such as `mu_dtype`."""
-        return self.state_dtype is not None or any(stage.narrowing_arguments() for stage in self.optimizer.walk())
+        return self.state_dtype is not None or any(link.narrowing_arguments() for link in self.optimizer.walk())
 
     def conflicts(self) -> list[tuple[str, str]]:
-        found = [("optimizer", cause) for cause in signs.why_it_climbs(self.optimizer)]
+        found = [("optimizer", cause) for cause in trial.why_it_climbs(self.optimizer)]
         obstacle = trial.why_not_narrowed(self.optimizer) if storage.has_codes(self.state_dtype) else None
         if obstacle:
             found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))

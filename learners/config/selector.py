@@ -1,12 +1,45 @@
-"""The base of every config section, and the selector that many of them extend."""
+"""The base of every config section, the selector that many of them extend, and its regexes."""
 
+import functools
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NoReturn, Self
 
 import pydantic
+import regex
 
-from learners.config import patterns, values
+from learners.config import files, values
 from learners.errors import ConfigError, listing
+
+_SECONDS = 2
+_compiled = functools.lru_cache(maxsize=1024)(regex.compile)
+
+
+def fullmatch(pattern: str, path: str) -> regex.Match[str] | None:
+    """`re.fullmatch`, which cannot be given a time limit."""
+    try:
+        return _compiled(pattern).fullmatch(path, timeout=_SECONDS)
+    except TimeoutError:
+        raise ConfigError(
+            f"The regex '{pattern}' was given up after {_SECONDS} seconds on the path {path}. It can match the same "
+            r"text in too many ways. Avoid a repeat inside a repeat: write '(\w+/)+' for '(\w+/?)+'."
+        ) from None
+
+
+def read_regex(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected a regex, got {value!r}. Put it in single quotes; join alternatives with '|'.")
+    if any(character < " " for character in value):
+        raise ValueError(f"{value!r} holds a control character. Use single quotes, or double each backslash.")
+    if any(files.ODD_SPACE.match(end) for end in (value[:1], value[-1:])):  # as `exclude`, it would fail silently
+        raise ValueError(f"{value!r} {files.HOLDS_ODD_SPACE}")
+    try:
+        re.compile(value)  # the syntax is Python's own
+        regex.compile(value)
+    except (re.error, regex.error, OverflowError, RecursionError) as error:
+        hint = " Patterns are regexes, not globs: write '.*' for '*'." if value.startswith("*") else ""
+        raise ValueError(f"'{value}' is not a valid regex: {error}.{hint}") from None
+    return value
 
 
 def _integers(value: object) -> tuple[int, ...]:
@@ -19,7 +52,7 @@ def reader(read: Any, json_type: Any) -> pydantic.PlainValidator:
 
 
 Boolean = Annotated[bool, reader(values.boolean, bool | str)]
-Regex = Annotated[str, reader(values.regex, str)]
+Regex = Annotated[str, reader(read_regex, str)]
 Integers = Annotated[tuple[int, ...], reader(_integers, int | list[int])]
 
 
@@ -71,8 +104,8 @@ class Selector(Section):
         return (
             self.collection in (None, collection)
             and (self.ndim is None or ndim in self.ndim)
-            and patterns.fullmatch(self.match, path) is not None
-            and (self.exclude is None or patterns.fullmatch(self.exclude, path) is None)
+            and fullmatch(self.match, path) is not None
+            and (self.exclude is None or fullmatch(self.exclude, path) is None)
         )
 
 

@@ -1,16 +1,17 @@
-"""Single config values, read the way people write them."""
+"""Single config values, read the way people write them. A formula is worked out from its syntax, never executed."""
 
+import ast
 import dataclasses
 import math
 import numbers
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pydantic
-from regex import error as RegexError
 
-from learners.config import arithmetic, files, patterns
+from learners.config import files
 from learners.errors import suggest
 from learners.optimizers.storage import STORAGE
 
@@ -77,12 +78,12 @@ def is_none(value: object) -> bool:
 
 
 def is_duration(value: object) -> bool:
-    return isinstance(value, str) and (_DURATION.fullmatch(value.strip()) is not None or arithmetic.has_unit(value))
+    return isinstance(value, str) and (_DURATION.fullmatch(value.strip()) is not None or has_unit(value))
 
 
 def number(value: object) -> int | float:
-    if isinstance(value, str) and arithmetic.is_formula(value):
-        value = arithmetic.evaluate(value)
+    if isinstance(value, str) and is_formula(value):
+        value = evaluate(value)
     elif isinstance(value, str):
         text = value.strip().lower().replace(".inf", "inf")
         try:
@@ -142,22 +143,6 @@ def _type_name(value: object) -> str:
     return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)
 
 
-def regex(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"expected a regex, got {value!r}. Put it in single quotes; join alternatives with '|'.")
-    if any(character < " " for character in value):
-        raise ValueError(f"{value!r} holds a control character. Use single quotes, or double each backslash.")
-    if any(files.ODD_SPACE.match(end) for end in (value[:1], value[-1:])):  # as `exclude`, it would fail silently
-        raise ValueError(f"{value!r} {files.HOLDS_ODD_SPACE}")
-    try:
-        re.compile(value)  # the syntax is Python's own
-        patterns.compiled(value)
-    except (re.error, RegexError, OverflowError, RecursionError) as error:
-        hint = " Patterns are regexes, not globs: write '.*' for '*'." if value.startswith("*") else ""
-        raise ValueError(f"'{value}' is not a valid regex: {error}.{hint}") from None
-    return value
-
-
 @dataclasses.dataclass(frozen=True)
 class Bounds:
     low: float = -math.inf
@@ -199,8 +184,8 @@ class Scope:
         _refuse_thousands(value)
         text = value.strip() if isinstance(value, str) else ""
         match = _DURATION.fullmatch(text)
-        if arithmetic.is_formula(text):
-            exact = arithmetic.evaluate(text, lambda unit: self._length(unit, text) / (100 if unit == "%" else 1))
+        if is_formula(text):
+            exact = evaluate(text, lambda unit: self._length(unit, text) / (100 if unit == "%" else 1))
         elif match and not match["unit"].lower().startswith("step"):
             exact = number(match["amount"]) * self._length(match["unit"], text) / (100 if match["unit"] == "%" else 1)
         else:
@@ -217,3 +202,58 @@ class Scope:
         if length is None:
             raise ValueError(f"'{text}' needs `{key}` at the top of the config.")
         return length
+
+
+# With spaces, so that a path or a regex such as `blocks/0` or `[0-7]` is never taken for a formula.
+_SPACED_OPERATOR = re.compile(r" (\*\*|[-+*/]) ")
+_CHARACTERS = re.compile(r"[-+*/()\d.eE_ ]+")
+_UNIT = re.compile(r"(?<=[\d)]) ?(%|epochs?|steps?)", re.IGNORECASE)
+_BINARY: dict[type, Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: math.pow,
+}
+
+
+def count_operators(text: str) -> int:
+    return len(_SPACED_OPERATOR.findall(text))
+
+
+def is_formula(text: str) -> bool:
+    """Whether it consists of numbers, operators and the units of durations alone."""
+    return count_operators(text) > 0 and _CHARACTERS.fullmatch(_UNIT.sub("", text)) is not None
+
+
+def has_unit(text: str) -> bool:
+    return _UNIT.search(text) is not None
+
+
+def evaluate(text: str, steps_in: Callable[[str], float] | None = None) -> float:
+    """`steps_in` gives the size of a unit. Without it, there may be none."""
+    # As a subscript, a unit binds to the number or the parentheses just before it.
+    plain = _UNIT.sub(lambda unit: f"[{steps_in(unit[1].lower())}]", text) if steps_in else text
+    try:
+        if has_unit(plain):
+            raise ValueError("this is no duration, so it takes no unit")
+        return _value(ast.parse(plain.strip(), mode="eval").body)
+    except (SyntaxError, KeyError, RecursionError, MemoryError):
+        raise ValueError(f"cannot work out {text!r}. A formula has numbers, + - * / **, and parentheses.") from None
+    except (ArithmeticError, ValueError) as error:
+        raise ValueError(f"cannot work out {text!r}: {error}.") from None
+
+
+def _value(node: ast.expr) -> float:
+    match node:
+        case ast.Constant(value=int(number) | float(number)):
+            return number
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_value(operand)
+        case ast.Subscript(value=amount, slice=size):
+            return _value(amount) * _value(size)
+        case ast.BinOp(op=ast.Div() | ast.Pow(), right=ast.Subscript()):
+            raise ValueError("a unit belongs to the number before it. For a whole formula, write `(100 / 4)%`")
+        case ast.BinOp(left=left, op=op, right=right):
+            return _BINARY[type(op)](_value(left), _value(right))
+    raise SyntaxError

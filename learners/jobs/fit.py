@@ -236,7 +236,7 @@ def _fewer_bytes(learner: Learner) -> Iterator[Mapping[str, object]]:
 
 def _bears_rounded_weights(learner: Learner) -> bool:
     """One that steers by the weights, or measures how far they have come, would take the noise for a signal."""
-    traits = [stage.traits for stage in learner.optimizer.walk() if stage.has_state]
+    traits = [link.traits for link in learner.optimizer.walk() if link.has_state]
     return all(each.tracks_weights is False and each.couples_leaves is False for each in traits)
 
 

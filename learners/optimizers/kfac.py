@@ -17,7 +17,7 @@ from learners.optimizers.spread import REPLICATED, spread_in_one_loop
 
 class Sizes(NamedTuple):
     stack: tuple[int, ...]
-    """The number of layers in a run, or nothing."""
+    """The number of layers in a span, or nothing."""
     inputs: int
     """The rows of A."""
     outputs: int

@@ -1,20 +1,133 @@
 """Muon (Jordan et al. 2024) and NorMuon (Li et al. 2025): momentum, orthogonalised by Newton-Schulz iterations.
 
-The plan turns the arguments `muon_weight_dimension_numbers` and `stack_axis` into `_view`.
+Each iteration moves the singular values towards 1: X becomes (a + b XXᵀ + c (XXᵀ)²) X. The plan turns the arguments
+`muon_weight_dimension_numbers` and `stack_axis` into `_view`.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
 from jax.typing import DTypeLike
 
-from learners.optimizers import newton_schulz
-from learners.optimizers.newton_schulz import Preconditioning
 from learners.optimizers.spread import spread
 from learners.optimizers.views import MatrixView, Viewer, plain_matrix, views_of
+
+Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
+Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
+
+_NAMED: dict[str, Coefficients] = {
+    "standard": (3.4445, -4.775, 2.0315),  # Jordan et al. 2024
+    "dion": (  # as in optax
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+# Amsel, Persson, Musco and Gower 2025 (arXiv 2505.16932), for singular values from 0.001 to 1.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+)
+_CLASSIC = (1.875, -1.25, 0.375)
+_MARGIN = 1.01
+"""The authors' room for rounding: a singular value just past a polynomial's range would grow without bound."""
+
+
+def coefficients(given: Coefficients, steps: int) -> np.ndarray:
+    """One row (a, b, c) for each iteration."""
+    if given == "polar_express":
+        with_margin = np.array(_POLAR_EXPRESS) / _MARGIN ** np.array([1, 3, 5])
+        with_margin[0] /= _MARGIN ** np.array([1, 3, 5])  # and once more for the matrix's norm
+        return np.array([*with_margin, *[_CLASSIC] * steps][:steps])
+    if isinstance(given, str) and given not in _NAMED:
+        raise ValueError(f"`ns_coeffs` is a list or one of {', '.join(_NAMED)} and polar_express, not '{given}'")
+    table = np.array(_NAMED[given] if isinstance(given, str) else given, float)
+    if table.ndim not in (1, 2) or table.shape[-1] != 3:
+        raise ValueError(f"`ns_coeffs` takes three numbers, or three for each iteration, not the shape {table.shape}")
+    if table.ndim == 2 and len(table) > steps:
+        raise ValueError(f"`ns_coeffs` lists {len(table)} iterations. Set `ns_steps` to that")
+    return np.tile(table, (steps, 1)) if table.ndim == 1 else table
+
+
+def orthogonalize(
+    matrix: jax.Array, table: np.ndarray, preconditioning: Preconditioning, eps: float, gram: bool | None
+) -> jax.Array:
+    """With `gram=None`, the Gram form is used where products keep all of float32's digits."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = _scaled(matrix.T if is_tall else matrix, preconditioning, eps)
+    plain, on_gram = (functools.partial(form, table=table.astype(x.dtype)) for form in (_plain_form, _gram_form))
+    # Accelerators round the factors of a product to 8 or 11 bits, unless they are told not to.
+    is_exact = x.dtype == jnp.float64 or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    if gram is False or x.shape[1] <= 1.5 * x.shape[0]:  # up to there, the Gram form takes more operations
+        x = plain(x)
+    elif gram or is_exact:
+        x = on_gram(x)
+    else:
+        x = lax.platform_dependent(x, cpu=on_gram, default=plain)
+    return x.T if is_tall else x
+
+
+def _scaled(x: jax.Array, preconditioning: Preconditioning, eps: float) -> jax.Array:
+    """So that no singular value exceeds 1."""
+    match preconditioning:
+        case "frobenius" | "spectral":
+            return x / (jnp.linalg.norm(x, "fro" if preconditioning == "frobenius" else 2) + eps)
+        case "aol":
+            return x * lax.rsqrt(jnp.maximum(jnp.abs(x @ x.T).sum(axis=1, keepdims=True), 1e-8))
+        case "schatten":
+            return x * lax.rsqrt(jnp.maximum(jnp.linalg.norm(x @ x.T), 1e-8))
+    raise ValueError(f"`preconditioning` is one of {', '.join(get_args(Preconditioning))}, not '{preconditioning}'")
+
+
+def _plain_form(x: jax.Array, table: np.ndarray) -> jax.Array:
+    def iteration(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
+        a, b, c = row
+        square = _product(x, x)
+        return a * x + (b * square + c * _product(square, square)) @ x, None
+
+    return lax.scan(iteration, x, jnp.asarray(table))[0]
+
+
+def _gram_form(x: jax.Array, table: np.ndarray) -> jax.Array:
+    """Iterates on the small matrix XXᵀ, and multiplies X by the result (Zhang, Amsel, Chen and Dao 2026).
+
+    Rounding gives XXᵀ small negative eigenvalues, which each iteration enlarges. So it is computed anew from X after
+    two iterations, and then after every three.
+    """
+
+    def polynomial(row: np.ndarray, square: jax.Array) -> jax.Array:
+        a, b, c = row.tolist()
+        result: jax.Array = a * jnp.eye(len(x), dtype=x.dtype) + b * square + c * _product(square, square)
+        return result
+
+    for rows in np.split(table, range(2, len(table), 3)):
+        square = _product(x, x)
+        total = factor = polynomial(rows[0], square)
+        for row in rows[1:]:
+            square = _product(_product(factor, square), factor)
+            factor = polynomial(row, square)
+            total = _product(factor, total)
+        x = total @ x
+    return x
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a bᵀ, which a CPU computes faster than a product with a transposed copy."""
+    return jnp.einsum("ik,jk->ij", a, b)
 
 
 class MuonState(NamedTuple):
@@ -47,10 +160,10 @@ def muon(
     _view: Viewer = plain_matrix,
 ) -> optax.GradientTransformation:
     """`optax.contrib.muon` on exactly the leaves it is given, with the matrices spread over the devices."""
-    table = newton_schulz.coefficients(ns_coeffs, ns_steps)
+    table = coefficients(ns_coeffs, ns_steps)
 
-    def orthogonalize(matrix: jax.Array) -> jax.Array:
-        result = newton_schulz.orthogonalize(matrix, table, preconditioning, eps, gram)
+    def direction_of(matrix: jax.Array) -> jax.Array:
+        result = orthogonalize(matrix, table, preconditioning, eps, gram)
         if adaptive:
             result *= jnp.sum(matrix * result)
         rows, columns = matrix.shape
@@ -70,7 +183,7 @@ def muon(
             direction = optax.tree.update_moment(optax.tree.bias_correction(grads, beta, count), direction, beta, 1)
 
         (leaves, structure), views = jax.tree.flatten(direction), views_of(direction, _view)
-        stacks = spread(orthogonalize, list(map(MatrixView.fold, views, leaves)), [view.spec for view in views])
+        stacks = spread(direction_of, list(map(MatrixView.fold, views, leaves)), [view.spec for view in views])
         updates = jax.tree.unflatten(structure, map(MatrixView.unfold, views, stacks))
         return updates, MuonState(count, optax.tree.cast(mu, mu_dtype))
 

@@ -131,7 +131,7 @@ class Part(abc.ABC):
         return iter(())
 
     def selectors(self) -> list[Selector]:
-        """Those by which it tells leaves apart. A run of layers ends wherever one of them does."""
+        """Those by which it tells leaves apart. A span of layers ends wherever one of them does."""
         return []
 
     def init(self, weights: Flat) -> PyTree:

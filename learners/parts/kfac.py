@@ -109,7 +109,7 @@ class Kfac(Observer):
             path = kernel.variable.path
             kernels[path] = weights[kernel.variable.key]
             own = _in_its_stack(kernel, taps.Probe(probe[kernel.path], due))
-            # Several runs of one stack fill different layers of its probe.
+            # Several spans of one stack fill different layers of its probe.
             probes[path] = jax.tree.map(jnp.add, probes[path], own) if path in probes else own
         axes = {kernel.variable.path: kernel.layer_axis for kernel in self.layers}
         return taps.tapped(lambda kernels: loss(weights | by_key(kernels)), kernels, axes, probes)
@@ -130,7 +130,7 @@ class Kfac(Observer):
 
     def _joined(self, grads: Flat) -> dict[str, jax.Array]:
         """For each kernel a matrix, or a stack of them, with the bias as the last row."""
-        # A stack's biases may be cut into other runs than its kernels, so they are put together first.
+        # A stack's biases may be cut into other spans than its kernels, so they are put together first.
         biases = codec.put(self.plan, self._zero_biases(), {key: grads[key] for key in self._bias_leaves})
         joined = {}
         for kernel, bias in self.layers.items():
@@ -165,14 +165,16 @@ class Kfac(Observer):
         return self.plan.within[variable.key][0].layer_axis or 0
 
     def _layers_first(self, state: KfacState) -> KfacState:
-        return self._map_runs(lambda run, x: jnp.moveaxis(x, run.axis_in(x.shape), 0), state)
+        return self._map_spans(lambda span, x: jnp.moveaxis(x, span.axis_in(x.shape), 0), state)
 
     def _as_stored(self, state: KfacState) -> KfacState:
-        return self._map_runs(lambda run, x: jnp.moveaxis(x, 0, run.axis_for(x.shape[1:])), state)
+        return self._map_spans(lambda span, x: jnp.moveaxis(x, 0, span.axis_for(x.shape[1:])), state)
 
-    def _map_runs(self, function: Callable[[Leaf, jax.Array], jax.Array], state: KfacState) -> KfacState:
+    def _map_spans(self, function: Callable[[Leaf, jax.Array], jax.Array], state: KfacState) -> KfacState:
         stacked = (kernel for kernel in self.layers if kernel.layers)
-        moved = {run.path: jax.tree.map(functools.partial(function, run), state.layers[run.path]) for run in stacked}
+        moved = {
+            span.path: jax.tree.map(functools.partial(function, span), state.layers[span.path]) for span in stacked
+        }
         return state._replace(layers=state.layers | moved)
 
     def metrics(self) -> dict[str, Metric]:
@@ -215,7 +217,7 @@ def _layers_of(kernel: Leaf) -> slice:
 
 
 def _in_its_stack(kernel: Leaf, probe: taps.Probe) -> taps.Probe:
-    """A run's probe with an entry for each layer of the whole stack. The other layers are never due."""
+    """A span's probe with an entry for each layer of the whole stack. The other layers are never due."""
     if not kernel.layers:
         return probe
     around = kernel.start, kernel.variable.shape[kernel.axis] - kernel.start - len(kernel.layers)

@@ -7,7 +7,7 @@ from collections import Counter
 import jax
 
 from learners.arrays.specs import annotated, axes_of, factor_spec, ways, work_spec
-from learners.config.calls import Stage
+from learners.config.calls import Link
 from learners.errors import ConfigError
 from learners.optimizers.views import MatrixView, Split
 from learners.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, without_axis
@@ -23,9 +23,9 @@ _ATTENTION_FIX = (
 TURN_BYTES = 128 * 2**20
 
 
-def matrix_view(plan: Plan, stage: Stage, leaf: Leaf, ndim: int) -> MatrixView:
+def matrix_view(plan: Plan, link: Link, leaf: Leaf, ndim: int) -> MatrixView:
     """Which axes of a leaf are its rows, columns and stack. Under `vmap` it comes with an axis less, as one layer."""
-    rows, columns = _rows_and_columns(plan, stage, leaf)
+    rows, columns = _rows_and_columns(plan, link, leaf)
     mesh = jax.sharding.get_abstract_mesh()
     split = axes_of(work_spec(plan, leaf.key) if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape))
     if ndim < len(leaf.shape):
@@ -46,10 +46,10 @@ def turns(plan: Plan, learner: str) -> list[list[Key]]:
     A group ends once it is large and has a matrix of its last shape for every device.
     """
     mesh, leaves = jax.sharding.get_abstract_mesh(), plan.owned[learner]
-    stage = next((x for x in plan.config.learners[learner].optimizer.stages if x.traits.gathers_updates), None)
-    if stage is None or mesh.empty or mesh.manual_axes:
+    link = next((x for x in plan.config.learners[learner].optimizer.links if x.traits.gathers_updates), None)
+    if link is None or mesh.empty or mesh.manual_axes:
         return [[leaf.key for leaf in leaves]]
-    views = {leaf.key: matrix_view(plan, stage, leaf, len(leaf.shape)) for leaf in leaves}
+    views = {leaf.key: matrix_view(plan, link, leaf, len(leaf.shape)) for leaf in leaves}
     groups: list[list[Key]] = [[]]
     counts: Counter[Shape] = Counter()
     gathered = 0
@@ -64,14 +64,14 @@ def turns(plan: Plan, learner: str) -> list[list[Key]]:
     return [group for group in groups if group]
 
 
-def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _rows_and_columns(plan: Plan, link: Link, leaf: Leaf) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """As the config numbers the axes: those of one layer."""
     layer, ndim = leaf.first_layer, len(leaf.layer_shape)
 
     def refuse(fix: str) -> ConfigError:
         where = f"{plan.config.source}: learners.{leaf.learner}.optimizer"
         what = f"{layer.path}, of shape {layer.shape}"
-        return ConfigError(f"{where}: {stage.name} cannot read {what}, as matrices. {fix}")
+        return ConfigError(f"{where}: {link.name} cannot read {what}, as matrices. {fix}")
 
     def normal(*axes: int) -> tuple[int, ...]:
         if not all(-ndim <= axis < ndim for axis in axes):
@@ -81,12 +81,12 @@ def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, 
 
     if ndim < 2:
         raise refuse(VECTOR_FIX)
-    entries = stage.argument("muon_weight_dimension_numbers") or ()
+    entries = link.argument("muon_weight_dimension_numbers") or ()
     entry = next((entry for entry in entries if leaf.path in plan.masks[entry]), None)
     if entry:
         rows, columns = normal(*entry.reduction_axis), normal(*entry.output_axis)
     else:
-        given = stage.argument("stack_axis")
+        given = link.argument("stack_axis")
         named_twice = leaf.position is not None and ndim == 2 and given in (leaf.axis, leaf.axis - 3)
         stacked = () if given is None or named_twice else normal(given)
         rest = tuple(axis for axis in range(ndim) if axis not in stacked)
@@ -99,7 +99,7 @@ def _rows_and_columns(plan: Plan, stage: Stage, leaf: Leaf) -> tuple[tuple[int, 
                 "[{match: ..., reduction_axis: ..., output_axis: ...}]`. A stack of vectors needs another learner."
             )
         rows, columns = (tuple(rest[axis] for axis in axes) for axes in known)
-        if stage.name == "soap":  # it treats both sides alike, and stored factors keep their order
+        if link.name == "soap":  # it treats both sides alike, and stored factors keep their order
             rows, columns = sorted((rows, columns))
     if not rows or not columns or len({*rows, *columns}) < len(rows + columns):
         raise refuse("`reduction_axis` and `output_axis` must name different axes, at least one each.")

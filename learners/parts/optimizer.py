@@ -15,7 +15,7 @@ from jax.tree_util import KeyPath, SequenceKey
 from learners.arrays import trees
 from learners.arrays.numerics import wide
 from learners.config import registry
-from learners.config.calls import Chain, Clock, Stage, default_clock, value_at
+from learners.config.calls import Chain, Clock, Link, default_clock, value_at
 from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
 from learners.optimizers import corrected, storage, traits
@@ -26,19 +26,19 @@ from learners.plan import Flat, Key, Leaf, Plan, PyTree, misses
 from learners.state import Slot
 
 ChainState = tuple[optax.OptState, ...]
-"""One state for each stage, with `optax.MaskedNode` at the leaves of other learners."""
+"""One state for each link, with `optax.MaskedNode` at the leaves of other learners."""
 
 
 class Optimizer(Part):
     name = "optimizer"
-    stays_finite = True  # as far as the part goes: the verdict judges each stage by its traits and arguments
+    stays_finite = True  # as far as the part goes: the verdict judges each link by its traits and arguments
 
     def __init__(self, plan: Plan, learner: str) -> None:
         super().__init__(plan, learner)
-        stages = list(self.options.optimizer.walk())
-        self.leaf_by_leaf = all(stage.leaf_by_leaf for stage in stages)
-        self.elementwise = all(x.traits.elementwise for x in stages) and not storage.has_codes(self.options.state_dtype)
-        self.starts_at_zero = not any(stage.is_registered or stage.traits.seeds_moments for stage in stages)
+        links = list(self.options.optimizer.walk())
+        self.leaf_by_leaf = all(link.leaf_by_leaf for link in links)
+        self.elementwise = all(x.traits.elementwise for x in links) and not storage.has_codes(self.options.state_dtype)
+        self.starts_at_zero = not any(link.is_registered or link.traits.seeds_moments for link in links)
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:
@@ -46,17 +46,17 @@ class Optimizer(Part):
 
     def problems(self) -> Iterator[str]:
         where = f"learners.{self.learner}.optimizer"
-        for stage in self.options.optimizer.walk():
-            for selector in stage.selectors():
+        for link in self.options.optimizer.walk():
+            for selector in link.selectors():
                 if not selector.optional and self.plan.masks[selector].isdisjoint(leaf.path for leaf in self.leaves):
                     cause = misses(selector, self.leaves, "leaf of this learner")
-                    yield f"{where}: a selector of {stage.name}: {cause}"
+                    yield f"{where}: a selector of {link.name}: {cause}"
         # A built-in one says so as it reads its leaves. A nested one may get only some of them.
-        for stage in self.options.optimizer.stages:
+        for link in self.options.optimizer.links:
             vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
-            if vector and stage.traits.wants_matrices and not stage.built_in:
-                yield f"{where}: {stage.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
-        undeclared = [stage.name for stage in self.options.optimizer.walk() if stage.traits.tracks_weights is None]
+            if vector and link.traits.wants_matrices and not link.built_in:
+                yield f"{where}: {link.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
+        undeclared = [link.name for link in self.options.optimizer.walk() if link.traits.tracks_weights is None]
         constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
         scaled = any(leaf.scales for leaf in self.leaves)
         moved = self.options.lookahead or self.options.independent_decay or constrained or scaled
@@ -86,17 +86,17 @@ class Optimizer(Part):
 
     def _describe_chain(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
         optimizer = self.options.optimizer
-        for index, (stage, algorithm) in enumerate(zip(optimizer.stages, algorithms(optimizer), strict=True)):
-            if any((each.learner, each.stage) == (self.learner, index) for each in self.plan.cohorts):
+        for index, (link, algorithm) in enumerate(zip(optimizer.links, algorithms(optimizer), strict=True)):
+            if any((each.learner, each.link) == (self.learner, index) for each in self.plan.cohorts):
                 cohorts = sorted(state[index].inner_states.items())  # type: ignore[union-attr]
             else:
                 cohorts = [("0", state[index])]
             for cohort, own in cohorts:
-                for name, leaf, role in self._describe_stage(stage, own):
+                for name, leaf, role in self._describe_link(link, own):
                     yield Slot(self.name, self.learner, name, leaf and leaf.key, algorithm, int(cohort)), role
 
-    def _describe_stage(self, stage: Stage, state: optax.OptState) -> Iterator[tuple[str, Leaf | None, Role | None]]:
-        declared = {field: role for each in stage.walk() for field, role in each.traits.roles}
+    def _describe_link(self, link: Link, state: optax.OptState) -> Iterator[tuple[str, Leaf | None, Role | None]]:
+        declared = {field: role for each in link.walk() for field, role in each.traits.roles}
         places: dict[str, list[KeyPath]] = defaultdict(list)
         for (path, _), role in zip(jax.tree.leaves_with_path(state), traits.of_optax_state(state), strict=True):
             before, leaf, after = trees.locate(self.plan, path)
@@ -111,7 +111,7 @@ class Optimizer(Part):
             yield ".".join((name, *trees.names(after))), leaf, role
 
     def what_is_not_elementwise(self) -> str:
-        names = (stage.name for stage in self.options.optimizer.walk() if not stage.traits.elementwise)
+        names = (link.name for link in self.options.optimizer.walk() if not link.traits.elementwise)
         return next(names, f"`state_dtype: {self.options.state_dtype}`")
 
     def restrict(self, state: ChainState, keys: Collection[Key]) -> PyTree:
@@ -165,12 +165,12 @@ class Optimizer(Part):
 
 
 def algorithms(optimizer: Chain) -> list[str]:
-    """The identity of each stage of a chain in a checkpoint. A repeated one is numbered."""
+    """The identity of each link of a chain in a checkpoint. A repeated one is numbered."""
     seen: Counter[str] = Counter()
     names = []
-    for stage in optimizer.stages:
-        seen[stage.algorithm] += 1
-        names.append(_numbered(stage.algorithm, seen[stage.algorithm]))
+    for link in optimizer.links:
+        seen[link.algorithm] += 1
+        names.append(_numbered(link.algorithm, seen[link.algorithm]))
     return names
 
 
@@ -205,56 +205,56 @@ def _sam_iterate(live: jax.Array, cache: jax.Array, steps_since_sync: jax.Array)
 
 def build_chain(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
     """`keywords` are the caller's further ones, such as `value`."""
-    cohorts = {each.stage: each.groups for each in plan.cohorts if each.learner == learner}
+    cohorts = {each.link: each.groups for each in plan.cohorts if each.learner == learner}
     options = plan.config.learners[learner]
     is_coarse = options.state_dtype == "float16" or storage.has_codes(options.state_dtype)
 
-    def made(stage: Stage, plan: Plan) -> optax.GradientTransformation:
-        def bind(each: Stage) -> dict[str, Any]:
+    def made(link: Link, plan: Plan) -> optax.GradientTransformation:
+        def bind(each: Link) -> dict[str, Any]:
             return _bind(plan, each)
 
-        def bind_wide(each: Stage) -> dict[str, Any]:  # optax would round to the nearest before we see the result
+        def bind_wide(each: Link) -> dict[str, Any]:  # optax would round to the nearest before we see the result
             return bind(each) | dict.fromkeys(each.narrowing_arguments(), jnp.float32)
 
-        update = _with_keywords(stage.build(clock, bind_wide), stage, keywords)
-        if is_coarse and stage.traits.has_adam_moments:
+        update = _with_keywords(link.build(clock, bind_wide), link, keywords)
+        if is_coarse and link.traits.has_adam_moments:
             update = corrected.within_adam_bound(
-                update, *(value_at(stage.argument(name), clock) for name in ("b1", "b2"))
+                update, *(value_at(link.argument(name), clock) for name in ("b1", "b2"))
             )
-        return optax.GradientTransformation(lambda params: stage.build(clock, bind).init(params), update)
+        return optax.GradientTransformation(lambda params: link.build(clock, bind).init(params), update)
 
-    stages = []
-    for index, stage in enumerate(options.optimizer.stages):
-        tx = trees.layerwise(plan, learner, stage, functools.partial(made, stage))
-        stages.append(_by_cohort(plan, tx, cohorts[index]) if index in cohorts else tx)
-    return optax.chain(*stages)
+    links = []
+    for index, link in enumerate(options.optimizer.links):
+        tx = trees.layerwise(plan, learner, link, functools.partial(made, link))
+        links.append(_by_cohort(plan, tx, cohorts[index]) if index in cohorts else tx)
+    return optax.chain(*links)
 
 
-def _bind(plan: Plan, stage: Stage) -> dict[str, Any]:
+def _bind(plan: Plan, link: Link) -> dict[str, Any]:
     """The arguments that depend on the model."""
 
     def mask(picked: frozenset[str]) -> Callable[[PyTree], PyTree]:
         return lambda tree: jax.tree.map_with_path(lambda path, _: trees.leaf_at(plan, path).path in picked, tree)
 
-    bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in stage.masks().items()}
-    if stage.traits.wants_matrices and stage.built_in:
-        bound["_view"] = lambda path, array: matrices.matrix_view(plan, stage, trees.leaf_at(plan, path), array.ndim)
+    bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in link.masks().items()}
+    if link.traits.wants_matrices and link.built_in:
+        bound["_view"] = lambda path, array: matrices.matrix_view(plan, link, trees.leaf_at(plan, path), array.ndim)
     return bound
 
 
 def _with_keywords(
-    tx: optax.GradientTransformation, stage: Stage, keywords: Mapping[str, Any]
+    tx: optax.GradientTransformation, link: Link, keywords: Mapping[str, Any]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
-    if stage.built_in:  # some of optax's reject keywords that they have no use for
-        needs_loss = any(each.traits.needs_loss for each in stage.walk())
+    if link.built_in:  # some of optax's reject keywords that they have no use for
+        needs_loss = any(each.traits.needs_loss for each in link.walk())
         keywords = {name: value for name, value in keywords.items() if name == "value" and needs_loss}
     open_to_keywords = optax.with_extra_args_support(tx)
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         updates, state = open_to_keywords.update(grads, state, params, **keywords)
-        if stage.built_in and isinstance(state, optax.contrib.ScheduleFreeState) and stage.argument("b1") is not None:
+        if link.built_in and isinstance(state, optax.contrib.ScheduleFreeState) and link.argument("b1") is not None:
             # optax stores b1 once, but a resumed run may have another.
-            state = state._replace(b1=jnp.full_like(state.b1, stage.argument("b1")))
+            state = state._replace(b1=jnp.full_like(state.b1, link.argument("b1")))
         return updates, state
 
     return update

@@ -59,9 +59,11 @@ def tapped(
 ) -> T:
     """`function(kernels)`, whose gradient by each kernel's probe is that layer's moments."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(kernels)
-    paths, run = sorted(kernels), _Run(probes, used=set(), tapped=set())
-    outputs, _ = run.jaxpr(traced, [kernels[path] for path in paths], [_Kernel(x, layer_axes[x]) for x in paths])
-    unseen = sorted(run.used - run.tapped)
+    paths, interpreter = sorted(kernels), _Interpreter(probes, used=set(), tapped=set())
+    outputs, _ = interpreter.jaxpr(
+        traced, [kernels[path] for path in paths], [_Kernel(x, layer_axes[x]) for x in paths]
+    )
+    unseen = sorted(interpreter.used - interpreter.tapped)
     if unseen:
         raise ConfigError(
             f"K-FAC cannot serve {unseen[0]}: the loss uses it, but never as the kernel of a plain Dense or Conv "
@@ -71,7 +73,7 @@ def tapped(
     return result
 
 
-class _Run(NamedTuple):
+class _Interpreter(NamedTuple):
     """Evaluates a jaxpr, and keeps track of which values are kernels."""
 
     probes: Mapping[str, Probe]
@@ -155,8 +157,8 @@ class _Run(NamedTuple):
 
         def step(carry: list[jax.Array], scanned: tuple[list[jax.Array], dict[str, Probe]]) -> Any:
             slices, probes = scanned
-            run = self._replace(probes={**self.probes, **probes})
-            outputs, found[:] = run.jaxpr(params["jaxpr"], [*args[:first_carried], *carry, *slices], inner_tags)
+            interpreter = self._replace(probes={**self.probes, **probes})
+            outputs, found[:] = interpreter.jaxpr(params["jaxpr"], [*args[:first_carried], *carry, *slices], inner_tags)
             return outputs[:carried], outputs[carried:]
 
         scanned = args[first_scanned:], {tag.path: self.probes[tag.path] for tag in stacks}

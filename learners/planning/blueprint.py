@@ -1,5 +1,6 @@
 """The state that a plan calls for: the meaning, role, type and place of each of its arrays."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -14,16 +15,17 @@ from jax.tree_util import GetAttrKey, KeyPath, PyTreeDef
 from learners.arrays import codec, placing, specs
 from learners.arrays.codec import Codec, Coded, Scaled, is_scaled
 from learners.arrays.numerics import counter, is_narrow, widen
-from learners.config.calls import Stage
+from learners.config.calls import Link
 from learners.gradients import state_owners
 from learners.optimizers import storage
 from learners.optimizers.storage import STORAGE
 from learners.optimizers.traits import Role
 from learners.parts import averages
 from learners.parts.base import Part
-from learners.plan import Flat, Key, Plan, PyTree, Shape
-from learners.planning import axes
+from learners.plan import Flat, Key, Leaf, Plan, PyTree, Shape, with_axis, without_axis
 from learners.state import CLOCK, COUNTER, Slot, State, SubState, sub_state
+
+LeafAxes = tuple[int | None, ...]
 
 
 class Entry(NamedTuple):
@@ -150,13 +152,16 @@ def _outline(plan: Plan) -> Blueprint:
 @functools.lru_cache(maxsize=32)
 def _probed_shapes(plan: Plan) -> dict[Slot, Shape]:
     try:
-        return {entry.slot: entry.shape for entry in _outline(axes.with_distinct_sizes(plan)).entries}
+        return {entry.slot: entry.shape for entry in _outline(_probing_plan(plan)).entries}
     except Exception:  # a registered optimizer may insist on the real shapes
         return {}
 
 
-def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
-    """For each axis of an array of state, the axis of its leaf that it runs along."""
+def leaf_axes(plan: Plan, entry: Entry) -> LeafAxes:
+    """For each axis of an array of state, that of its leaf behind it, such as the rows behind Adafactor's statistics.
+
+    No optimizer says that. But if its state is made for a leaf whose axes all differ in size, the sizes tell.
+    """
     if entry.slot.leaf is None or entry.role in ("factor", "split_factor") or not entry.shape:
         return (None,) * len(entry.shape)
     leaf = plan.by_key[entry.slot.leaf]
@@ -167,7 +172,7 @@ def leaf_axes(plan: Plan, entry: Entry) -> axes.LeafAxes:
     if entry.shape == leaf.shape and not in_doubt:
         return tuple(range(len(leaf.shape)))
     probed = _probed_shapes(plan).get(entry.slot)
-    return axes.trace_in_run(leaf, entry.shape, probed) if leaf.layers else axes.trace(leaf.shape, entry.shape, probed)
+    return _trace_in_span(leaf, entry.shape, probed) if leaf.layers else _trace(leaf.shape, entry.shape, probed)
 
 
 def _placed(plan: Plan, entry: Entry) -> Entry:
@@ -182,7 +187,7 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
         return entry._replace(spec=specs.factor_spec(plan.layout.mesh, leaf, entry.shape), offloaded=owner.offload)
     spec = PartitionSpec() if entry.role == "factor" else specs.state_spec(plan, leaf.key)
     if spec is not None:
-        spec = axes.project(spec, len(leaf.shape), leaf_axes(plan, entry))
+        spec = project(spec, len(leaf.shape), leaf_axes(plan, entry))
         spec = specs.split_further(plan, spec, specs.divisible_shape(leaf, entry.shape))
     return entry._replace(spec=spec, offloaded=owner.offload)
 
@@ -193,9 +198,9 @@ def of(plan: Plan) -> Blueprint:
     return Blueprint(structure, tuple(_placed(plan, entry) for entry in entries))
 
 
-def couples_leaves(stage: Stage, entries: Iterable[Entry]) -> bool:
-    """Whether a stage with this state holds only for exactly the leaves that it has."""
-    traits = [each.traits.couples_leaves for each in stage.walk()]
+def couples_leaves(link: Link, entries: Iterable[Entry]) -> bool:
+    """Whether a link with this state holds only for exactly the leaves that it has."""
+    traits = [each.traits.couples_leaves for each in link.walk()]
     # One that does not say is taken to couple its leaves if they share more than a count.
     shares_floats = any(entry.slot.leaf is None and jnp.issubdtype(entry.dtype, jnp.floating) for entry in entries)
     return True in traits or (None in traits and shares_floats)
@@ -252,3 +257,52 @@ def encode_state(part: Part, new: PyTree, stored: PyTree, step: jax.Array) -> Py
         return own.encode(values, like, step) if own else placing.store(values, like)
 
     return jax.tree.map_with_path(one, new, stored)
+
+
+def _distinct(shape: Shape) -> Shape:
+    sizes, previous = list(shape), 0
+    for axis in sorted(range(len(shape)), key=shape.__getitem__):  # stable, so that ties keep their order
+        sizes[axis] = previous = max(shape[axis], previous + 1)
+    return tuple(sizes)
+
+
+def _with_distinct_sizes(leaf: Leaf) -> Leaf:
+    """A span keeps its length."""
+    shape = _distinct(leaf.layer_shape)
+    shape = with_axis(shape, leaf.axis, len(leaf.layers)) if leaf.layers else shape
+    return leaf._replace(shape=shape, layers=tuple(map(_with_distinct_sizes, leaf.layers)))
+
+
+def _probing_plan(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, leaves=tuple(map(_with_distinct_sizes, plan.leaves)), layout=None)
+
+
+def _trace_in_span(leaf: Leaf, state: Shape, probed: Shape | None) -> LeafAxes:
+    """`_trace` for one layer, with the axis of the layers put back."""
+    axis = leaf.axis_in(state)
+    if probed is not None:
+        probed = without_axis(probed, _with_distinct_sizes(leaf).axis_in(probed))
+    found = _trace(leaf.layer_shape, without_axis(state, axis), probed)
+    return with_axis(tuple(None if x is None else x + (x >= leaf.axis) for x in found), axis, leaf.axis)
+
+
+def _trace(leaf: Shape, state: Shape, probed: Shape | None) -> LeafAxes:
+    """`probed` is the shape that this array of state takes under `_probing_plan`."""
+    if probed is None or len(probed) != len(state):
+        return tuple(range(len(leaf))) if state == leaf else (None,) * len(state)
+    unused = {size: axis for axis, size in enumerate(_distinct(leaf))}
+    found: list[int | None] = [None] * len(state)
+    for axis in reversed(range(len(state))):  # from the end, because a history of updates has its own axis first
+        source = unused.pop(probed[axis], None)
+        if source is not None and leaf[source] == state[axis]:
+            found[axis] = source
+    return tuple(found)
+
+
+def project(spec: PartitionSpec, ndim: int, axes: LeafAxes) -> PartitionSpec:
+    """The spec for an array of state, from that of its leaf, which has `ndim` axes."""
+    if axes == tuple(range(ndim)):
+        return spec
+    own = specs.axes_of(spec, ndim)
+    split = [() if axis is None else own[axis] for axis in axes]
+    return specs.to_spec(split) if any(split) else PartitionSpec()

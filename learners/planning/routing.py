@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 
-from learners.config import patterns
 from learners.config.schema import Config, LrScale
+from learners.config.selector import fullmatch
 from learners.errors import ConfigError, bullets, listing
 from learners.parts import parts_of
 from learners.plan import PARAMS, Cohorts, Leaf, Plan, label, misses
@@ -65,7 +65,7 @@ def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> li
     layers = {leaf.key: 0 for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)}
     if scale.layer_decay is not None and scale.stack_axis is None:
         for key in layers:
-            text = patterns.fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
+            text = fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
             if not (text and text.isdecimal()):
                 _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
             layers[key] = int(text)

@@ -1,4 +1,4 @@
-"""Reads a scanned model as its unrolled twin, and joins the layers that a config treats alike into runs."""
+"""Reads a scanned model as its unrolled twin, and joins the layers that a config treats alike into spans."""
 
 import dataclasses
 import itertools
@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from learners.config import patterns
 from learners.config.schema import Config, Stack
+from learners.config.selector import fullmatch
 from learners.errors import ConfigError, listing, nearest
 from learners.parts import parts_of
 from learners.plan import Leaf, Plan, Position, label, with_axis, without_axis
@@ -43,9 +43,9 @@ def find(config: Config, variables: Sequence[Leaf]) -> dict[str, list[Member]]:
 def _prefix(stack: Stack, variable: Leaf) -> str | None:
     if stack.collection not in (None, variable.collection):
         return None
-    if stack.exclude is not None and patterns.fullmatch(stack.exclude, variable.path):
+    if stack.exclude is not None and fullmatch(stack.exclude, variable.path):
         return None
-    return next((prefix for prefix in variable.prefixes if patterns.fullmatch(stack.match, prefix)), None)
+    return next((prefix for prefix in variable.prefixes if fullmatch(stack.match, prefix)), None)
 
 
 def is_unrolled(prefix: str, members: Sequence[Member]) -> bool:
@@ -149,7 +149,7 @@ def join(twin: Plan) -> Plan:
         return twin
     averaged = [{leaf.key for leaf in leaves} for leaves in twin.averaged.values()]
     selectors = {name: [x for part in parts_of(twin, name) for x in part.selectors()] for name in twin.owned}
-    cohorts = [set(group) for stage in twin.cohorts for group in stage.groups]
+    cohorts = [set(group) for link in twin.cohorts for group in link.groups]
 
     def treatment(layer: Leaf) -> object:
         selected = [layer.key in keys for keys in averaged]
@@ -160,11 +160,11 @@ def join(twin: Plan) -> Plan:
     leaves = [leaf for leaf in twin.leaves if not leaf.position]
     for layers in stacks.values():
         layers.sort(key=lambda layer: layer.position or ())
-        leaves += (_run(tuple(alike)) for _, alike in itertools.groupby(layers, treatment))
+        leaves += (_span(tuple(alike)) for _, alike in itertools.groupby(layers, treatment))
     return dataclasses.replace(twin, leaves=tuple(sorted(leaves, key=lambda leaf: leaf.key)))
 
 
-def _run(layers: tuple[Leaf, ...]) -> Leaf:
+def _span(layers: tuple[Leaf, ...]) -> Leaf:
     """A whole stack keeps its variable's path, so its state is what it would be without `stacks`."""
     first = layers[0]
     assert first.position is not None

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from learners.config.calls import Scalar, Stage
+from learners.config.calls import Link, Scalar
 from learners.config.selector import Selector
 from learners.errors import listing
 from learners.plan import PARAMS, Leaf, Plan
@@ -18,22 +18,22 @@ _NORM_OR_BIAS = re.compile(r"(?i)(^|/)(bias|scale)$|norm[^/]*/[^/]*$")
 def weight_decay(plan: Plan, leaf: Leaf) -> Scalar | None:
     """The weight decay that reaches a leaf, optax's defaults included."""
 
-    def passes(stage: Stage, argument: str) -> bool:
-        mask = stage.argument(argument)
+    def passes(link: Link, argument: str) -> bool:
+        mask = link.argument(argument)
         return leaf.path in plan.masks[mask] if isinstance(mask, Selector) else mask is not False
 
-    def decays(stages: Sequence[Stage]) -> Iterator[Scalar]:
-        for stage in stages:
-            if passes(stage, "mask"):
-                if stage.weight_decay and passes(stage, "weight_decay_mask"):
-                    yield stage.weight_decay
-                yield from decays(list(stage.nested()))
+    def decays(links: Sequence[Link]) -> Iterator[Scalar]:
+        for link in links:
+            if passes(link, "mask"):
+                if link.weight_decay and passes(link, "weight_decay_mask"):
+                    yield link.weight_decay
+                yield from decays(list(link.nested()))
 
     if leaf.learner is None:
         return None
     options = plan.config.learners[leaf.learner]
     independent = options.independent_decay
-    return next(decays(options.optimizer.stages), independent.rate if independent and leaf.fits(independent) else None)
+    return next(decays(options.optimizer.links), independent.rate if independent and leaf.fits(independent) else None)
 
 
 def likely_mistakes(plan: Plan) -> Iterator[str]:

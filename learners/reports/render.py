@@ -111,7 +111,12 @@ def folded(paths: list[str]) -> str:
 
 
 def _span(numbers: list[int]) -> str:
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])]
-    shortest = 2 if len(runs) == 1 else 3
-    parts = (f"{run[0]}..{run[-1]}" if len(run) >= shortest else ",".join(map(str, run)) for run in runs)
+    stretches = [
+        [number for _, number in stretch] for _, stretch in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
+    ]
+    shortest = 2 if len(stretches) == 1 else 3
+    parts = (
+        f"{stretch[0]}..{stretch[-1]}" if len(stretch) >= shortest else ",".join(map(str, stretch))
+        for stretch in stretches
+    )
     return "{" + ",".join(parts) + "}"

@@ -69,8 +69,8 @@ def check(plan: Plan, only: tuple[str, ...], keywords: Mapping[str, Any], may_be
 
 
 def _likely_fix(plan: Plan, name: str) -> str | None:
-    stages = [stage for learner in plan.owned for stage in plan.config.learners[learner].optimizer.walk()]
-    arguments = {argument for stage in stages for argument in inspect.signature(stage.factory).parameters}
+    links = [link for learner in plan.owned for link in plan.config.learners[learner].optimizer.walk()]
+    arguments = {argument for link in links for argument in inspect.signature(link.factory).parameters}
     if name in plan.config.inputs:
         return f"Pass it as inputs={{'{name}': ...}}."
     if name in {"lr", "learning_rate", *arguments}:
@@ -93,7 +93,7 @@ def is_read(plan: Plan, name: str, keywords: Mapping[str, Any]) -> bool | None:
     is given something else.
     """
     chains = {learner: plan.config.learners[learner].optimizer for learner in plan.owned}
-    registered = [learner for learner, each in chains.items() if not all(stage.built_in for stage in each.stages)]
+    registered = [learner for learner, each in chains.items() if not all(link.built_in for link in each.links)]
     static, traced = split(keywords)
     if not registered or name not in traced or not jax.tree.leaves(traced[name]):
         return bool(registered)

@@ -57,7 +57,7 @@ def _gains_from_two_passes(plan: Plan, name: str, state: SubState) -> bool:
         and jax.sharding.get_abstract_mesh().empty  # across devices, ordering the passes would take a collective
         and not options.offload
         and options.rounding == "stochastic"
-        and all(stage.traits.elementwise for stage in options.optimizer.walk())
+        and all(link.traits.elementwise for link in options.optimizer.walk())
         and any(is_narrow(array.dtype) for array in jax.tree.leaves(state))
     )
 

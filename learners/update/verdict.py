@@ -14,8 +14,7 @@ import jax.numpy as jnp
 
 from learners.arrays import codec
 from learners.arrays.numerics import Condition, all_of, any_of, finite, finite_where_changed, negate
-from learners.config import calls
-from learners.config.calls import Clock, Input, Scalar, Varying, constant, find_varying, value_at
+from learners.config.calls import Clock, Input, Link, Scalar, Varying, constant, find_varying, value_at
 from learners.gradients.stage import Gradients
 from learners.parts import averages, parts_of, scales
 from learners.parts.base import Context
@@ -76,8 +75,8 @@ def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: St
     if skip.max_norm is not None:
         checks.append((SkipReason.NORM, step.total_norm <= value_at(skip.max_norm, step.clock)))
     for name, context in step.contexts.items():
-        stages = plan.config.learners[name].optimizer.walk()
-        if skip.nonfinite and any(stage.traits.needs_loss is not False for stage in stages):
+        links = plan.config.learners[name].optimizer.walk()
+        if skip.nonfinite and any(link.traits.needs_loss is not False for link in links):
             checks.append((SkipReason.LOSS, finite(context.keywords.get("value"))))
         for part in parts_of(plan, name):
             checks += part.checks(part.state_in(state.learners[name]), context)
@@ -134,10 +133,10 @@ def _usable(section: object, clock: Clock) -> Condition:
 
 def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> tuple[Any, Any]:
     """A learner's largest rate, and its weight decay."""
-    stages = list(plan.config.learners[learner].optimizer.walk())
+    links = list(plan.config.learners[learner].optimizer.walk())
     rate = scales.largest(plan.config, plan.owned[learner], read)
-    rate *= math.prod(abs(read(stage.gain)) for stage in stages if stage.gain is not None)
-    return rate, sum(abs(read(stage.weight_decay or 0)) for stage in stages)
+    rate *= math.prod(abs(read(link.gain)) for link in links if link.gain is not None)
+    return rate, sum(abs(read(link.weight_decay or 0)) for link in links)
 
 
 def _is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
@@ -146,8 +145,8 @@ def _is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
     conditions: list[Condition] = []
     if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
         conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
-    for stage in () if needs_check(plan, learner) else plan.config.learners[learner].optimizer.walk():
-        decays = () if stage.is_registered else map(stage.argument, _DECAYS)
+    for link in () if needs_check(plan, learner) else plan.config.learners[learner].optimizer.walk():
+        decays = () if link.is_registered else map(link.argument, _DECAYS)
         conditions += [each.at(clock) <= _LARGEST_DECAY for each in decays if isinstance(each, Varying)]
     return all_of(*conditions)
 
@@ -165,25 +164,25 @@ def needs_check(plan: Plan, learner: str) -> bool:
     )
 
 
-def _is_unsafe(stages: list[calls.Stage]) -> bool:
+def _is_unsafe(links: list[Link]) -> bool:
     gain = 1.0
-    for stage in stages:
-        if not stage.traits.stays_finite or (stage.has_state and gain > 1):  # it may square what has been enlarged
+    for link in links:
+        if not link.traits.stays_finite or (link.has_state and gain > 1):  # it may square what has been enlarged
             return True
-        gain *= 1 if stage.gain is None else abs(constant(stage.gain, otherwise=math.inf))
-        if not stage.is_registered and _has_unsafe_arguments(stage):
+        gain *= 1 if link.gain is None else abs(constant(link.gain, otherwise=math.inf))
+        if not link.is_registered and _has_unsafe_arguments(link):
             return True
     return False
 
 
-def _has_unsafe_arguments(stage: calls.Stage) -> bool:
-    eps, decay = stage.argument("eps"), stage.argument("decay")
+def _has_unsafe_arguments(link: Link) -> bool:
+    eps, decay = link.argument("eps"), link.argument("decay")
     return (
         (eps is not None and constant(eps, otherwise=0) < _LEAST_EPS)
         or isinstance(decay, Varying)  # unlike the other decays, it may reach 1
-        or any(constant(stage.argument(name) or 0, otherwise=0) > _LARGEST_DECAY for name in _DECAYS)
-        or any(stage.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
-        or (stage.name == "add_decayed_weights" and isinstance(stage.weight_decay, Input))  # its sign is not known
+        or any(constant(link.argument(name) or 0, otherwise=0) > _LARGEST_DECAY for name in _DECAYS)
+        or any(link.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
+        or (link.name == "add_decayed_weights" and isinstance(link.weight_decay, Input))  # its sign is not known
     )
 
 

@@ -12,8 +12,8 @@ from learners.config.schema import Config
 from learners.errors import ConfigError, listing
 from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint, creation, routing
-from learners.variables import equinox, modules, replication, shardings
-from learners.variables.containers import Value, Variables
+from learners.variables import modules, replication, shardings
+from learners.variables.containers import EQUINOX_FIX, Value, Variables
 from learners.variables.state import LearnerState, assemble
 
 
@@ -83,9 +83,9 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
 
 def _refuse_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:
     floats = {x.path for x in plan.leaves if x.learner and type(variables.leaves[x.variable.key]) is float}
-    trained = [path for path in equinox.settings(tree) if path in floats] if floats else []
+    trained = [path for path in modules.equinox_settings(tree) if path in floats] if floats else []
     if trained:
-        raise ConfigError(f"These Python floats would be trained: {listing(trained)}. {equinox.FIX}")
+        raise ConfigError(f"These Python floats would be trained: {listing(trained)}. {EQUINOX_FIX}")
 
 
 @functools.lru_cache(maxsize=32)

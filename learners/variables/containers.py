@@ -14,7 +14,6 @@ from learners.arrays import codec
 from learners.arrays.trees import names
 from learners.errors import ConfigError, bullets, listing
 from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
-from learners.variables import equinox
 from learners.variables.state import LearnerState
 
 _PLAIN_ARRAYS = "arrays"
@@ -22,6 +21,17 @@ _PLAIN_ARRAYS = "arrays"
 Box = nnx.Variable | AxisMetadata
 Value = Any
 """A leaf as users pass it: an array of JAX or NumPy, a Python scalar, or a `ShapeDtypeStruct` that stands for one."""
+
+
+EQUINOX_FIX = (
+    "For an Equinox model, take `params, static = eqx.partition(model, eqx.is_array)`, pass {'params': params}, "
+    "and call `eqx.combine(variables['params'], static)` in the loss."
+)
+
+
+def is_equinox(node: object) -> bool:
+    """Whether it is an Equinox module, told without importing Equinox."""
+    return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
 
 
 def _is_box(node: object) -> bool:
@@ -62,7 +72,7 @@ class Variables:
         if not isinstance(tree, Mapping):
             raise ConfigError(
                 f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."
-                + (f" {equinox.FIX}" if equinox.is_module(tree) else "")
+                + (f" {EQUINOX_FIX}" if is_equinox(tree) else "")
             )
         self.structure = jax.tree.structure(tree)
         self.leaves: dict[Key, Value] = {}
@@ -88,7 +98,7 @@ class Variables:
         others = [key for key, x in planned.items() if not hasattr(x, "dtype") and not isinstance(x, Number)]
         if others:
             found = listing(f"{label(key)} is a {type(self.leaves[key]).__name__}" for key in others)
-            raise ConfigError(f"Every variable must be an array, but {found}. Leave these out. {equinox.FIX}")
+            raise ConfigError(f"Every variable must be an array, but {found}. Leave these out. {EQUINOX_FIX}")
         return {key: type_of(value) for key, value in planned.items()}
 
     def shapes(self) -> list[Leaf]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 from flax import nnx
@@ -9,8 +10,7 @@ from jax.tree_util import KeyPath
 
 from learners.arrays.trees import names
 from learners.plan import Facts, Key, Matrix, PyTree
-from learners.variables import equinox
-from learners.variables.containers import Variables
+from learners.variables.containers import Variables, is_equinox
 
 Ties = tuple[tuple[str, str], ...]
 """Pairs of a further path to a shared variable, and the path that it is known by."""
@@ -81,12 +81,29 @@ def _kernel_of(module: nnx.Module) -> Matrix | None:
 
 def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[Key, Matrix]]:
     """Its layers store their outputs first. Only an embedding is laid out as in Flax."""
-    for path, module in jax.tree.leaves_with_path(
-        tree, is_leaf=lambda node: node is not tree and equinox.is_module(node)
-    ):
-        if not equinox.is_module(module):
+    for path, module in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree and is_equinox(node)):
+        if not is_equinox(module):
             continue
         collection, *keys = names((*before, *path))
-        for field, ndim in equinox.matrices(module).items():
+        for field, ndim in _equinox_matrices(module).items():
             yield (collection, joined((*keys, field))), Matrix(tuple(range(1, ndim)), (0,))
         yield from _of_equinox(module, (*before, *path))
+
+
+def _equinox_matrices(module: Any) -> dict[str, int]:
+    """The fields of one of Equinox's own layers that hold (outputs, inputs, ...), each with its number of axes."""
+    kinds = {base.__name__ for base in type(module).__mro__ if base.__module__.startswith("equinox.")}
+    if kinds & {"Conv", "ConvTranspose"}:
+        return {"weight": module.num_spatial_dims + 2}
+    if kinds & {"GRUCell", "LSTMCell"}:
+        return {"weight_ih": 2, "weight_hh": 2}
+    return {"weight": 2} if "Linear" in kinds else {}
+
+
+def equinox_settings(tree: PyTree) -> list[str]:
+    """The paths of Python floats in Equinox modules, such as a dropout rate. They would pass for weights."""
+    found = []
+    for path, module in jax.tree.leaves_with_path(tree, is_leaf=is_equinox):
+        leaves = jax.tree.leaves_with_path(module) if is_equinox(module) else []
+        found += ["/".join(names((*path, *inner))[1:]) for inner, value in leaves if type(value) is float]
+    return found

@@ -78,13 +78,13 @@ def _check_trackers(plan: Plan, learners: Sequence[str], average: str, selector:
 
 
 def _picked(leaf: Leaf, selector: Selector) -> list[bool]:
-    """For each of its layers, or for the leaf if it is no run."""
+    """For each of its layers, or for the leaf if it is no span."""
     return [layer.fits(selector) for layer in leaf.members]
 
 
 def _with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> Plan:
     """The plan in which the picked leaves have counts of their own, so that their bias correction can start afresh."""
-    twin, cohorts = plan.unrolled, {(each.learner, each.stage): each.groups for each in plan.cohorts}
+    twin, cohorts = plan.unrolled, {(each.learner, each.link): each.groups for each in plan.cohorts}
     for name in learners:
         chosen = {leaf.path: leaf.fits(selector) for leaf in twin.owned[name]}
         if len({*chosen.values()}) == 1:
@@ -95,11 +95,11 @@ def _with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> 
                 "whole. Give these leaves a learner of their own."
             )
         chain = plan.config.learners[name].optimizer
-        for index, (stage, algorithm) in enumerate(zip(chain.stages, algorithms(chain), strict=True)):
+        for index, (link, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
             own = [e for e in blueprint.of(plan).entries if (e.slot.learner, e.slot.algorithm) == (name, algorithm)]
-            if own and blueprint.couples_leaves(stage, own):
+            if own and blueprint.couples_leaves(link, own):
                 raise ConfigError(
-                    f"select: {stage.name} couples its leaves, so learner '{name}' is reset only as a whole."
+                    f"select: {link.name} couples its leaves, so learner '{name}' is reset only as a whole."
                 )
             if len({entry.slot.leaf is None for entry in own}) == 2:
                 groups = cohorts.get((name, index), [tuple(chosen)])
@@ -110,7 +110,7 @@ def _with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> 
 
 
 def _regrouped(old: Plan, new: Plan, state: State) -> State:
-    """The same state for a plan from `_with_cohorts`. Counts are repeated, and runs of layers cut."""
+    """The same state for a plan from `_with_cohorts`. Counts are repeated, and spans of layers cut."""
     values = blueprint.of(old).by_slot(state)
     cohorts = {slot._replace(name="", cohort=0): slot.cohort for slot in values if slot.leaf}
     holders = {layer.key: leaf for leaf in old.leaves for layer in leaf.members}
@@ -142,12 +142,12 @@ def _group(slot: Slot) -> Slot:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _cut(plan: Plan, entry: Entry, run: Leaf, array: jax.Array) -> jax.Array:
-    """The layers of an entry, out of the state of a longer run."""
+def _cut(plan: Plan, entry: Entry, span: Leaf, array: jax.Array) -> jax.Array:
+    """The layers of an entry, out of the state of a longer span."""
     assert entry.slot.leaf is not None
     leaf, mesh = plan.by_key[entry.slot.leaf], placing.mesh_of(array)
     layers = codec.slice_layers(
-        placing.fetch(array), leaf.start - run.start, len(leaf.layers), run.axis_in(array.shape)
+        placing.fetch(array), leaf.start - span.start, len(leaf.layers), span.axis_in(array.shape)
     )
     return blueprint.offloaded(entry, placing.constrain(layers, placing.seen_from(plan, mesh), entry.spec))
 
@@ -184,7 +184,7 @@ def _select(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> j
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _in_picked_layers(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> jax.Array:
-    """An array of a run's state, with new values in the layers that are picked."""
+    """An array of a span's state, with new values in the layers that are picked."""
     function = functools.partial(_select, leaf, selector)
     return placing.on_mesh(placing.mesh_of(old), function, new, old, out_specs=lambda: placing.type_specs(old))
 

@@ -16,7 +16,7 @@ from jax.tree_util import GetAttrKey
 from learners.arrays import specs
 from learners.arrays.specs import axes_of
 from learners.plan import Layout, Plan, PyTree, Shape
-from learners.planning import axes, blueprint
+from learners.planning import blueprint
 from learners.state import AverageState, State, SubState
 
 
@@ -230,7 +230,7 @@ def _annotation(plan: Plan, entry: blueprint.Entry, mesh: AbstractMesh | None) -
     spec = annotation and (annotation.variable if annotation.state is None else annotation.state)
     spec = specs.for_leaf(mesh, leaf, spec or PartitionSpec())
     if entry.role != "split_factor":
-        return axes.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry)) if annotation else spec
+        return blueprint.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry)) if annotation else spec
     if mesh and not specs.problem(spec, leaf.shape, mesh):
         return specs.factor_spec(mesh, leaf, entry.shape)
     return _in_logical_names(spec, leaf.shape, entry.shape)

@@ -10,10 +10,11 @@ from jax.sharding import Sharding
 
 from learners.checkpoint.manifest import Read, Record
 from learners.checkpoint.storage import hosts
-from learners.config import patterns, schema, values
+from learners.config import schema
 from learners.config.calls import to_plain
 from learners.config.load import load_config
 from learners.config.schema import Config
+from learners.config.selector import fullmatch, read_regex
 from learners.errors import CheckpointError, ConfigError, listing
 
 Transform = Callable[[str, np.ndarray], np.ndarray]
@@ -32,7 +33,7 @@ class Source(NamedTuple):
 
 def regexes(name: str, given: str | Iterable[str]) -> list[str]:
     try:
-        return list(map(values.regex, [given] if isinstance(given, str) else given))
+        return list(map(read_regex, [given] if isinstance(given, str) else given))
     except ValueError as error:
         raise ConfigError(f"{name}: {error}") from None
 
@@ -49,7 +50,7 @@ def as_function(given: Transform | Transpose | None, paths: Collection[str]) -> 
         return given
     chosen: set[str] = set()
     for regex in regexes("--transpose", given.regexes):
-        matched = {path for path in paths if patterns.fullmatch(regex, path)}
+        matched = {path for path in paths if fullmatch(regex, path)}
         if not matched:
             raise ConfigError(f"--transpose: '{regex}' matches none of the model's paths: {listing(sorted(paths))}.")
         chosen |= matched

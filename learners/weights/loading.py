@@ -1,9 +1,10 @@
-"""Stored weights into a model's variables."""
+"""Stored weights into a model's variables. In other formats, collections and stacks are found from the names."""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,15 +19,16 @@ from learners.checkpoint.assembly import Wanted
 from learners.checkpoint.manifest import Record, Request
 from learners.checkpoint.storage.files import Directory
 from learners.checkpoint.stored import Rename, Stored, conflict, renamed
-from learners.config import patterns
+from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, bullets, listing
-from learners.plan import PARAMS, RNGS, Flat, Key, PyTree, label, type_name, without_axis
+from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name, with_axis, without_axis
 from learners.state import VARIABLE, Slot
 from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import type_of
-from learners.weights import naming, sources
+from learners.weights import sources
 from learners.weights.conversion import (
+    NO_COLLECTION,
     Source,
     Stacks,
     Transform,
@@ -137,7 +139,7 @@ def convert(
     # A source may also hold collections that this model does not have, such as the fields of a TrainState.
     counted = {PARAMS, *(collection for collection, _ in plan.variables)}
     unused = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.leaf and slot.leaf[0] in counted}
-    for key, (members, axis) in naming.members(stored, plan).items():
+    for key, (members, axis) in _members(stored, plan).items():
         variable, spans = plan.variables[key], []
         shape = variable.shape if axis is None else without_axis(variable.shape, axis)
         for member in members:
@@ -168,7 +170,7 @@ def convert(
 
 def _predicate(name: str, allowed: Allowed) -> Callable[[str], bool]:
     own = [] if isinstance(allowed, bool) else regexes(name, allowed)
-    return lambda path: allowed is True or any(patterns.fullmatch(regex, path) for regex in own)
+    return lambda path: allowed is True or any(fullmatch(regex, path) for regex in own)
 
 
 def _converted(source: Source, binding: Binding, conversion: Conversion) -> Source:
@@ -206,4 +208,72 @@ def _converted(source: Source, binding: Binding, conversion: Conversion) -> Sour
         arrays = dict(zip(direct, source.read(as_stored) if direct else [], strict=True))
         return [arrays[x] if x in arrays else read_one(x) for x in requests]
 
-    return Source(naming.with_collections(records, binding.plan), read)
+    return Source(_with_collections(records, binding.plan), read)
+
+
+def _with_collections(records: Iterable[Record], plan: Plan) -> list[Record]:
+    """A name may start with its collection. Otherwise it means the parameter, or else any variable of that path."""
+    known = {path: (collection, "") for collection, path in sorted(plan.variables, key=lambda key: key[0] == PARAMS)}
+    known |= {f"{collection}/{path}": (collection, f"{collection}/") for collection, path in plan.variables}
+    result = []
+    for record in records:
+        collection, path = record.key
+        if collection == NO_COLLECTION:
+            names = [path, *(stack for stack, _, _ in _as_layer(path))]
+            collection, front = next((known[name] for name in names if name in known), (PARAMS, ""))
+            path = path.removeprefix(front)
+        result.append(record._replace(slot=record.slot._replace(leaf=(collection, path))))
+    return result
+
+
+def _as_layer(path: str) -> Iterator[tuple[str, str, int]]:
+    """Each number in a path may be that of a layer: then this is its stack, the prefix before it, and its place."""
+    keys = path.split("/")
+    for place, key in enumerate(keys):
+        if key.isdecimal() and str(int(key)) == key:
+            yield "/".join(keys[:place] + keys[place + 1 :]), "/".join(keys[:place]), place
+
+
+def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | None]]:
+    """For each variable the names under which to look for it or for its layers, and the axis of those."""
+    numbered: dict[Key, dict[str, tuple[int, Shape]]] = defaultdict(dict)
+    for slot, record in stored.by_slot.items():
+        assert slot.leaf is not None
+        for stack, prefix, place in _as_layer(slot.leaf[1]):
+            numbered[slot.leaf[0], stack].setdefault(prefix, (place, record.shape))
+
+    found: dict[Key, tuple[list[Key], int | None]] = {}
+    undeclared: dict[tuple[str, str, int], dict[Key, set[int]]] = defaultdict(dict)
+    for key, variable in plan.variables.items():
+        leaves, options = plan.within[key], numbered[key]
+        found[key] = [member.key for leaf in leaves for member in leaf.members], leaves[0].layer_axis
+        if stored.variable(key) or not options:
+            found[key] = [key], None
+        elif leaves[0].layer_axis is None and variable.shape:
+            if len(options) > 1:
+                raise CheckpointError(
+                    f"The layers of {label(key)} may be numbered after any of {listing(map(repr, options))}. "
+                    "Say which is the stack, with `stacks`."
+                )
+            ((prefix, (place, shape)),) = options.items()
+            axes = {axis for axis in range(len(variable.shape)) if without_axis(variable.shape, axis) == shape}
+            undeclared[key[0], prefix, place][key] = axes
+
+    for (collection, prefix, place), fitting in undeclared.items():
+        for key, axes in fitting.items():
+            axis, keys = _axis(plan.variables[key], prefix, axes, fitting.values()), key[1].split("/")
+            paths = ("/".join(with_axis(tuple(keys), place, str(n))) for n in range(plan.variables[key].shape[axis]))
+            found[key] = [(collection, path) for path in paths], axis
+    return found
+
+
+def _axis(variable: Leaf, prefix: str, axes: set[int], of_others: Iterable[set[int]]) -> int:
+    """The one that suits the shapes of all variables under this prefix."""
+    for others in of_others if len(axes) > 1 else ():
+        axes = (axes & others) or axes
+    if len(axes) > 1:
+        raise CheckpointError(
+            f"The layers of {label(variable.key)}, of shape {list(variable.shape)}, may lie along any of the axes "
+            f"{sorted(axes)}. Say which, with stacks=[{{'match': '{prefix}', 'axis': {min(axes)}}}]."
+        )
+    return min(axes, default=0)

@@ -1,4 +1,4 @@
-"""Every optimizer and every schedule at the edges, and single features that once went wrong there."""
+"""Every schedule at its edges, and single features that once went wrong there."""
 
 import inspect
 
@@ -10,39 +10,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from learners.update import verdict
-from tests.core.test_every_optimizer import NAMES, arguments, descending
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, random_tree, run, single
-
-SHAPES = {"matrix": (4, 3), "no rows": (0, 4), "no columns": (4, 0), "scalar": ()}
-NO_SCALARS = {"muon", "sm3", "scale_by_sm3"}
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", NAMES)
-@jax.numpy_rank_promotion("allow")
-def test_every_optimizer_survives_zeros_and_empty_and_scalar_leaves(name):
-    optimizer = {"name": name, **arguments(name)[0]}
-    if "learning_rate" in optimizer and "learning_rate" not in registry.traits_of(name).fixed_arguments:
-        optimizer["learning_rate"] = {"name": "join_schedules", "schedules": [0, 0.05], "boundaries": [2]}
-    if "mask" in optimizer:
-        optimizer["mask"] = {"match": "matrix"}
-    tree = random_tree(**{key: shape for key, shape in SHAPES.items() if shape or name not in NO_SCALARS})
-    learner, variables = single(descending(optimizer)), {"params": tree}
-
-    def step(carry, size):
-        *carry, metrics = learner.update(*carry, jax.tree.map(lambda x: size * x, tree), value=1.5)
-        return tuple(carry), metrics["skipped"]
-
-    # A gradient of 0 at a rate of 0; a rate of 0 alone; a gradient of 0 alone; then ordinary steps.
-    train = jax.jit(lambda: jax.lax.scan(step, (variables, learner.init(variables)), jnp.array([0, 1, 0, 1, 1.0])))
-    (new, state), skipped = train()
-    assert not any(np.isnan(np.float32(x)).any() for x in plain(state).values())
-    assert all(np.isfinite(x).all() for x in plain(new).values())
-    assert skipped[-2:].tolist() == [0, 0]
-    assert verdict.needs_check(state.plan, "main") or not skipped.any()
-
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, run, single
 
 LEVELS = {"value": 0.3, "init_value": 0.01, "peak_value": 0.1, "end_value": 1e-4, "decay_rate": 0.5, "power": 0.9}
 OTHERS = {

@@ -9,8 +9,6 @@ from flax import linen as nn
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.config import trial
-from tests.core.test_every_optimizer import NAMES, arguments, descending
 from tests.helpers import (
     ADAM,
     SGD,
@@ -273,23 +271,6 @@ def test_centered_rmsprop_is_found_inside_a_registered_optimizer(debiased):
 def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
     with pytest.raises(learners.ConfigError, match=message):
         single(optimizer, NEAREST)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", NAMES)
-@jax.numpy_rank_promotion("allow")
-def test_every_optimizer_is_refused_or_stays_near_float32(name):
-    optimizer, variables = descending({"name": name, **arguments(name)[0]}), {"params": random_tree(a=(8, 32))}
-    exact = single(optimizer)
-    if trial.why_not_narrowed(exact.config.learners["main"].optimizer):
-        with pytest.raises(learners.ConfigError, match="int8 cannot be used"):
-            single(optimizer, INT8)
-        return
-    found, expected = (run(each, variables, 20, value=1.5) for each in (single(optimizer, INT8), exact))
-    assert found[1].applied == expected[1].applied
-    moved = [np.asarray(each[0]["params"]["a"] - variables["params"]["a"]) for each in (found, expected)]
-    assert distance(*moved) < 0.12
 
 
 @pytest.mark.parametrize(

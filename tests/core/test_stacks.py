@@ -10,7 +10,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.core.test_every_optimizer import NAMES, QUICK, arguments, descending
 from tests.helpers import (
     ADAM,
     SGD,
@@ -47,16 +46,6 @@ EVERYTHING = {
     "averages": {"ema": {"decay": 0.5}, "top": {"match": "layers/[23]/.*", "decay": 0.1, "period": 2}},
     "metrics": {"per_leaf": True, "update_norm": True, "param_norm": True},
 }
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@sweep("name", NAMES, quick=QUICK)
-@jax.numpy_rank_promotion("allow")  # one of optax's own relies on it
-def test_every_optimizer_treats_a_stack_as_its_layers(name):
-    own = arguments(name)[0] | ({"mask": {"match": "layers/[12]/.*"}} if name == "masked" else {})
-    like = unrolled(layer={"kernel": (4, 3)} | ({} if name == "muon" else {"scale": (3,)}))
-    recipe = config(descending({"name": name, **own}), rules=[FROZEN])
-    assert_twins(recipe, len(name) % 2, like, tolerance=1e-4, value=jnp.float32(1.5))
 
 
 def test_lamb_on_a_stack_equals_optax_on_the_layers():

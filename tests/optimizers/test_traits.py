@@ -9,8 +9,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.config import registry
-from tests.core.test_every_optimizer import NAMES, arguments
 from tests.helpers import (
     ADAM,
     SGD,
@@ -20,29 +18,9 @@ from tests.helpers import (
     mesh_of,
     params,
     put,
-    random_tree,
     run,
     single,
 )
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in NAMES if not registry.traits_of(name).couples_leaves])
-@jax.numpy_rank_promotion("allow")
-def test_an_optimizer_is_as_independent_as_the_table_says(name):
-    traits, tree = registry.traits_of(name), random_tree(a=(4, 3), b=(3, 3))
-    tx = getattr(optax if hasattr(optax, name) else optax.contrib, name)(**arguments(name)[1])
-
-    def step(state, grads):
-        return tx.update(grads, state, tree, **({"value": 1.0} if traits.needs_loss else {}))[::-1]
-
-    train = jax.jit(lambda gradients: jax.lax.scan(step, tx.init(tree), gradients)[1])
-    gradients = random_tree(1, a=(3, 4, 3), b=(3, 3, 3))
-    before, after = train(gradients), train(gradients | {"a": gradients["a"].at[:, 0, 0].set(100)})
-    assert_identical(after["b"], before["b"])
-    if traits.elementwise:
-        assert_identical(after["a"].reshape(3, -1)[:, 1:], before["a"].reshape(3, -1)[:, 1:])
 
 
 class Preconditioner(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
-from learners.cli.devices import say
+from learners.cli.sources import say
 from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job, Stream
 from learners.plan import PyTree

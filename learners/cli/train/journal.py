@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from learners.checkpoint.storage.files import Disk, Files, unused_name
-from learners.cli.devices import say
+from learners.cli.sources import say
 from learners.errors import MissingExtra, missing_extra
 from learners.jobs.job import Task
 from learners.state import SkipReason

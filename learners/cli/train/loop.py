@@ -21,9 +21,9 @@ from learners.checkpoint.storage.files import open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
-from learners.cli import devices, sources
-from learners.cli.devices import say
+from learners.cli import sources
 from learners.cli.options import Training
+from learners.cli.sources import say
 from learners.cli.train import feeds, resuming
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal, Progress, on_host, reason_of
@@ -40,7 +40,7 @@ from learners.variables.containers import Variables
 
 def train(options: Training) -> int:
     """Returns the exit status."""
-    mesh = devices.start(options)
+    mesh = sources.start_devices(options)
     task = sources.task(options.task, options.data, options.batch_size)  # the config may name what this registers
     config = load_config(options.config, options.overrides or ())
     updates, inputs = sources.updates(config, options.steps), sources.inputs(config, options.input or ())

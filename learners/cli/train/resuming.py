@@ -13,8 +13,8 @@ from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restor
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
-from learners.cli.devices import say
 from learners.cli.options import Training, renames
+from learners.cli.sources import say
 from learners.cli.train import journal
 from learners.cli.train.feeds import Feed
 from learners.errors import CheckpointError, ConfigError, bullets, listing
