@@ -20,6 +20,7 @@ COSINE = {
     "warmup_steps": 5,
     "decay_steps": 9,
 }
+DOUBLING = {"name": "multi_step", "init_value": 0.5, "factor": 2, "milestones": [1]}
 learners.register("nan_from", lambda step: lambda count: jnp.where(count >= step, jnp.nan, 0.5))
 learners.register("own_sgd", lambda: optax.sgd(1.0))
 NAN_FROM_1 = {"name": "nan_from", "step": 1}
@@ -105,6 +106,27 @@ def test_every_scheduled_hyperparameter_is_checked(config):
 def test_a_result_that_is_not_finite_is_not_stored(config, weight, gradient):
     gradients = {"w": jnp.broadcast_to(gradient, (200, *weight.shape))}
     assert train(single(**config), {"params": {"w": weight}}, gradients)[2][-1] == SkipReason.RESULT
+
+
+def leap(before, after):
+    return {"name": "linear_schedule", "init_value": before, "end_value": after, "transition_steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"optimizer": SGD | {"learning_rate": leap(0, 1e6)}}, SkipReason.NONE),
+        ({"optimizer": SGD | {"learning_rate": leap(0, 1e25)}}, SkipReason.HYPERPARAMETER),
+        ({"lr_scales": [{"scale": leap(1, 1e25)}]}, SkipReason.HYPERPARAMETER),
+        ({"optimizer": ADAMW | {"learning_rate": leap(0, 19)}}, SkipReason.NONE),
+        ({"optimizer": ADAMW | {"learning_rate": leap(0, 21)}}, SkipReason.HYPERPARAMETER),
+        ({"optimizer": ADAM | {"b2": DOUBLING}}, SkipReason.HYPERPARAMETER),
+    ],
+)
+def test_a_schedule_is_checked_on_the_step_that_could_overflow(config, reason):
+    learner, variables = single(**config), params(w=1)
+    assert not verdict.needs_check(learner.init(variables).plan, "main")
+    assert train(learner, variables, {"w": jnp.full(3, 1e15)})[2] == [0, reason, reason]
 
 
 def beside_sgd(optimizer, **config):

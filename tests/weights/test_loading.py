@@ -367,3 +367,11 @@ def test_a_stored_stack_fills_unrolled_layers(average, tmp_path):
         checkpointer.save(variables, state)
     loaded = learners.load_variables(tmp_path, abstract(twins.unrolled()), average=average)
     assert_identical(twins.stack_all(loaded), learner.eval_variables(variables, state, average=average))
+
+
+def test_an_optional_stack_names_one_that_another_format_holds(tmp_path):
+    layers = twins.stack(twins.unrolled()["params"], axis=1)["layers"]
+    save_file({f"layers.{name}": np.ascontiguousarray(x) for name, x in layers.items()}, tmp_path / "model.safetensors")
+    wanted = {"params": {"layers": twins.unrolled()["params"]["layers"]}}
+    stacks = [{"match": "layers", "axis": 1, "optional": True}]
+    assert_identical(learners.load_variables(tmp_path, abstract(wanted), stacks=stacks), wanted)
