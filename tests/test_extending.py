@@ -8,8 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import learners
@@ -89,6 +91,15 @@ def use_the_stage():
     assert (is_split_as(kept, P("x")), kept.sharding.memory_kind) == (True, "pinned_host")
     state = through_a_checkpoint(learner, variables, state).state
     assert_close(learner.step(loss, variables, state, jnp.array([4.0, 8.0]))[0], params(w=[-4] * 8))
+
+    learner = single(SGD, pairs=True, sharding={"state_axes": ["data"]})
+    variables = put(params(w=[0] * 8), mesh_of(AxisType.Explicit, data=4, model=2), P("model"))
+    for update in (learner.update, jax.jit(learner.update)):
+        found = variables, learner.init(variables)
+        for gradient in (jnp.nan, 6):
+            *found, _ = update(*found, {"w": variables["params"]["w"] + gradient})
+        assert_close(found[0], params(w=[-3] * 8))
+        assert is_split_as(found[1].learners["main"].pairs["w"], P(("model", "data")))
 
     tx, weights = single(SGD, pairs=True).as_optax(), {"w": jnp.zeros(())}
     _, state = tx.update({"w": 2.0}, tx.init(weights), weights)

@@ -74,6 +74,18 @@ def like_state(plan: Plan, leaves: Flat) -> Flat:
     return {key: constrain(value, plan, work_spec(plan, key)) for key, value in leaves.items()}
 
 
+def typed_like_state(plan: Plan, leaves: Flat) -> Flat:
+    """Outside `on_mesh`, arrays on an Explicit mesh can be combined with their state only if their types agree."""
+    mesh = mesh_of(leaves)
+    return _retyped(seen_from(plan, mesh), mesh, leaves) if mesh is not None and mesh.explicit_axes else leaves
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _retyped(plan: Plan, mesh: AbstractMesh, leaves: Flat) -> Flat:
+    with jax.sharding.use_abstract_mesh(mesh):
+        return like_state(plan, leaves)
+
+
 def move(array: jax.Array, space: object) -> jax.Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 

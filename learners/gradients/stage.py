@@ -95,8 +95,9 @@ class Call(NamedTuple):
         return {(part.learner, part.name): part for part in parts if isinstance(part, Observer)}
 
     def by_leaf(self, values: Flat) -> Flat:
-        """The gradients or the weights of the leaves that train in this call."""
-        return codec.take(self.plan, values, self.trained)
+        """The gradients or the weights of the leaves that train in this call, typed like their state."""
+        leaves = codec.take(self.plan, values, self.trained)
+        return placing.typed_like_state(self.plan, leaves)
 
     def differentiated(self, weights: Flat) -> Flat:
         """The variables to differentiate by. Those that cannot move stay out of the backward pass."""

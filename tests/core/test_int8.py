@@ -9,6 +9,7 @@ from flax import linen as nn
 from jax.sharding import PartitionSpec as P
 
 import learners
+from learners.optimizers import storage
 from tests.helpers import (
     ADAM,
     SGD,
@@ -303,3 +304,8 @@ def test_the_bound_leaves_a_rare_gradient_its_whole_update(b1):
         return jax.lax.scan(step, (variables, learner.init(variables)), sizes)[0][0]["params"]["w"]
 
     np.testing.assert_allclose(moved(INT8), moved({}), rtol=0.01)
+
+
+def test_a_dtype_says_which_code_a_checkpoint_holds():
+    forms = {form for by_role in storage.STORAGE.values() for form in by_role.values()}
+    assert {form for form in forms if isinstance(form, storage.Code)} == set(storage.CODES.values())
