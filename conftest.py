@@ -10,9 +10,8 @@ os.environ.update(
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/sources.py
-# Through the environment, so that the processes that tests start share it.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".pytest_cache", "jax"))
-os.environ.update(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0", JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES="-1")
+# Loaded from the cache, a program for several CPU devices may start its collectives in another order, and deadlock.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would spin on the other worker's core
 os.environ["COLUMNS"] = "200"  # so that tables do not wrap
 

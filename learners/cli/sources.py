@@ -143,6 +143,7 @@ def _simulate(devices: int) -> None:
     # A device that waits in a collective blocks a thread, and it may wait in several at once. With XLA's default of
     # one thread for each device or core, none may be left to run the device that all the others are waiting for.
     os.environ.setdefault("PJRT_NPROC", str(max(32, 4 * devices)))
+    jax.config.update("jax_enable_compilation_cache", False)  # they deadlock too in a program that was loaded from it
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
 
