@@ -16,6 +16,8 @@ from learners.errors import CheckpointError, listing
 from learners.plan import Flat, Key, Shape, label, with_axis, without_axis
 
 K = TypeVar("K")
+Requests = tuple[Request, ...]
+"""For one array, or for codes and their scales."""
 
 
 class Wanted(NamedTuple):
@@ -46,33 +48,38 @@ class Wanted(NamedTuple):
         return pieces
 
     @property
-    def as_stored(self) -> list[Request]:
+    def as_stored(self) -> Requests:
         """What to read, if one record holds it in this very form, though perhaps in another floating-point type."""
         first, *others = self.pieces
         if others or isinstance(first, int) or first.axis != self.axis:
-            return []
+            return ()
         record, likes = first.record, jax.tree.leaves(self.like)
         records = [record, record.scale] if record.scale else [record]
         other_codes = record.scale and (record.dtype, record.layer_axis) != (str(self.main.dtype), self.axis)
         if other_codes or len(records) != len(likes) or record.batch + record.shape != self.main.shape:
-            return []
-        return [Request(each, like.dtype, like.sharding) for each, like in zip(records, likes, strict=True)]
+            return ()
+        return tuple(Request(each, like.dtype, like.sharding) for each, like in zip(records, likes, strict=True))
 
 
 def assemble(read: Read, wanted: Mapping[K, Wanted], fresh: Mapping[K, Coded]) -> dict[K, Any]:
     """`fresh` has first values for those that lack a member."""
     whole = {key: requests for key, each in wanted.items() if (requests := each.as_stored)}
     made = dict(zip(whole, _read(read, whole.values()), strict=True))
-    spans = {key: [x for x in each.pieces if isinstance(x, Span)] for key, each in wanted.items() if key not in whole}
-    last_use = {span.record: key for key, own in spans.items() for span in own}
-    held: dict[Record, Coded] = {}
-    for key, own in spans.items():
-        needed = {x.record: requests_for(x, wanted[key]) for x in own if x.record not in held}
-        held |= zip(needed, _read(read, needed.values()), strict=True)
-        made[key] = _joined(wanted[key], held, fresh.get(key)) if own else fresh[key]
-        for record in {span.record for span in own if last_use[span.record] == key}:
-            del held[record]
+    # A record that serves several arrays is read once for each type and sharding, and held until its last use.
+    needs = {key: _needs(each) for key, each in wanted.items() if key not in whole}
+    last_use = {requests: key for key, own in needs.items() for requests in own.values()}
+    held: dict[Requests, Coded] = {}
+    for key, own in needs.items():
+        new = [requests for requests in own.values() if requests not in held]
+        held |= zip(new, _read(read, new), strict=True)
+        sources = {record: held.pop(x) if last_use[x] == key else held[x] for record, x in own.items()}
+        made[key] = _joined(wanted[key], sources, fresh.get(key)) if own else fresh[key]
+        del sources
     return made
+
+
+def _needs(wanted: Wanted) -> dict[Record, Requests]:
+    return {span.record: requests_for(span, wanted) for span in wanted.pieces if isinstance(span, Span)}
 
 
 def lacking(wanted: Mapping[K, Wanted]) -> list[K]:
@@ -87,13 +94,12 @@ def first_values(given: Flat, shardings: Mapping[Key, Sharding], keys: Collectio
     return {key: jax.device_put(given[key], shardings[key]) for key in keys}
 
 
-def _read(read: Read, groups: Collection[list[Request]]) -> list[Coded]:
-    """Each group is for one array, or for codes and their scales."""
+def _read(read: Read, groups: Collection[Requests]) -> list[Coded]:
     arrays = iter(read([request for group in groups for request in group]) if groups else ())
     return [next(arrays) if len(group) == 1 else Scaled(next(arrays), next(arrays)) for group in groups]
 
 
-def requests_for(span: Span, result: Wanted) -> list[Request]:
+def requests_for(span: Span, result: Wanted) -> Requests:
     """Splits each layer as the result's are. The layers themselves need not divide, so they are not split."""
     record, sharding = span.record, result.main.sharding
     whole = sharding
@@ -108,8 +114,8 @@ def requests_for(span: Span, result: Wanted) -> list[Request]:
         own = layer if span.axis is None else with_axis(layer, span.axis, ())
         sharding, whole = sharding.update(spec=specs.to_spec(members + own)), sharding.update(spec=PartitionSpec())
     if record.scale:
-        return [Request(record, record.type, sharding), Request(record.scale, record.scale.type, whole)]
-    return [Request(record, np.dtype("float32") if is_scaled(result.like) else result.main.dtype, sharding)]
+        return Request(record, record.type, sharding), Request(record.scale, record.scale.type, whole)
+    return (Request(record, np.dtype("float32") if is_scaled(result.like) else result.main.dtype, sharding),)
 
 
 class _Cut(NamedTuple):

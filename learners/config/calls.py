@@ -132,6 +132,11 @@ def constant(value: Scalar, otherwise: float) -> float:
     return otherwise if isinstance(value, Varying) else value
 
 
+def largest_named(value: Scalar) -> float:
+    """The largest size that the config names for it. A schedule may grow past that, and an input has none."""
+    return max(map(abs, value.levels), default=0) if isinstance(value, Schedule) else abs(constant(value, otherwise=0))
+
+
 def value_at(value: Scalar, clock: Clock) -> jax.Array | float:
     """A hyperparameter's value at a step. Every hyperparameter is read through here."""
     return value.at(clock) if isinstance(value, Varying) else value

@@ -13,9 +13,9 @@ from learners.arrays.codec import Codec
 from learners.arrays.numerics import finite_where_changed, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing
-from learners.gradients.loss import over_microbatches
+from learners.gradients.loss import Reported, over_microbatches
 from learners.gradients.stage import Gradients, Objective, Stage, StageState, Statistics
-from learners.plan import FP8, RNGS, Flat, Plan, PyTree
+from learners.plan import FP8, RNGS, Flat, Key, Plan, PyTree
 from learners.state import SkipReason
 
 
@@ -29,6 +29,16 @@ class _Sums(NamedTuple):
     grads: Flat
     statistics: Statistics
     state: StageState
+
+
+class _Each(NamedTuple):
+    """What is small enough to keep for every microbatch."""
+
+    weight: ArrayLike
+    reported: Reported
+    checks: dict[SkipReason, jax.Array]
+    written: dict[Key, None]
+    """The leaves that the loss writes. Their values are in the sums."""
 
 
 class Microbatches(Stage):
@@ -47,16 +57,15 @@ class Microbatches(Stage):
         plan = placing.seen_from(self.call.plan, placing.mesh_of(weights))
         _refuse_unequal_rows(plan, batch)
 
-        def microbatch(sums: _Sums, numbered: tuple[jax.Array, PyTree]) -> tuple[_Sums, Gradients]:
+        def microbatch(sums: _Sums, numbered: tuple[jax.Array, PyTree]) -> tuple[_Sums, _Each]:
             index, rows = numbered
             own_key = None if key is None else jax.random.fold_in(key, index)
             found = self.inner(loss, weights | sums.weights, rows, own_key, sums.state)
             if self.config.skip.nonfinite:  # a later microbatch could cover up a NaN
                 is_finite = finite_where_changed(found.state_updates, codec.take(plan, weights, found.state_updates))
                 found = found.requiring(SkipReason.STATE_UPDATE, is_finite)
-            names = dict.fromkeys(found.state_updates)
-            small = found._replace(grads={}, state={}, ready=None, statistics={}, state_updates=names)  # type: ignore[arg-type]
-            return varying.like(self._add(plan, sums, found, weights, index), sums), small
+            own = _Each(found.weight, found.reported, found.checks, dict.fromkeys(found.state_updates))
+            return varying.like(self._add(plan, sums, found, weights, index), sums), own
 
         start = self._nothing_yet(plan, weights, batch, state)
         numbered = jnp.arange(self.config.microbatches), jax.tree.map_with_path(functools.partial(_split, plan), batch)
@@ -73,7 +82,7 @@ class Microbatches(Stage):
             state=sums.state,
             ready=True,
             statistics={name: x.normalize(sums.statistics[name], shares) for name, x in self.call.observers.items()},
-            state_updates=codec.take(plan, sums.weights | sums.peaks, each.state_updates),
+            state_updates=codec.take(plan, sums.weights | sums.peaks, each.written),
             reported=over_microbatches(each.reported, shares),
             checks={reason: jnp.all(holds | (shares == 0)) for reason, holds in each.checks.items()},
         )

@@ -37,7 +37,7 @@ class Gradients(NamedTuple):
     state: StageState
     """It is stored whether or not the step is skipped."""
     ready: Condition
-    """If False, the call ends without an update, and is not reported as skipped."""
+    """If False, the call ends without an update, and is not reported as skipped. Set it outside the microbatches."""
     statistics: Statistics
     state_updates: Flat
     """By leaf. Advanced RNG state is among them."""

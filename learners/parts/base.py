@@ -126,6 +126,10 @@ class Part(abc.ABC):
         """Its share of an accepted update."""
         return state, update
 
+    def shared_settings(self) -> tuple[object, ...]:
+        """The entries outside the learner's own options whose schedules it reads, for the verdict to check."""
+        return ()
+
     def problems(self) -> Iterator[str]:
         """Why its config does not fit the model."""
         return iter(())

@@ -35,6 +35,9 @@ class Constraints(Part):
     def selectors(self) -> list[Selector]:
         return [constraint.selector for constraint in self.used]
 
+    def shared_settings(self) -> tuple[object, ...]:
+        return tuple(self.used)
+
     def problems(self) -> Iterator[str]:
         tracker = self.options.optimizer.first_with("tracks_weights")
         for constraint in self.used:

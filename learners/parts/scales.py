@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.arrays.numerics import Condition, any_of, negate
-from learners.config.calls import Scalar, constant, value_at
+from learners.config.calls import Scalar, largest_named, value_at
 from learners.config.schema import Config, Learner
 from learners.parts.base import Context, Part, Update
 from learners.plan import Leaf
@@ -57,6 +57,10 @@ class Scales(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return bool(config.lr_scales)
 
+    def shared_settings(self) -> tuple[object, ...]:
+        used = {index for leaf in self.leaves for index, _ in leaf.scales}
+        return tuple(self.plan.config.lr_scales[index] for index in sorted(used))
+
     def problems(self) -> Iterator[str]:
         scaled = next((leaf for leaf in self.leaves if leaf.scales), None)
         tracker = self.options.optimizer.first_with("tracks_weights")
@@ -67,14 +71,14 @@ class Scales(Part):
             )
         bound = self.options.optimizer.first_with("bounds_weights")
         for leaf in self.leaves if bound else ():
-            if largest(self.plan.config, [leaf], lambda value: constant(value, otherwise=0)) > 1:
+            if largest(self.plan.config, [leaf], largest_named) > 1:
                 yield (
                     f"lr_scales[{leaf.scales[0][0]}]: enlarges the update of {leaf.path} after {bound} (learner "
                     f"'{self.learner}') has cut it, and so past the bound. Give it a learner with a higher rate."
                 )
 
     def checks(self, state: None, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
-        if self.options.optimizer.first_with("bounds_weights"):  # `problems` has seen only the constant scales
+        if self.options.optimizer.first_with("bounds_weights"):  # `problems` has seen only the config's numbers
             scale = largest(self.plan.config, self.leaves, lambda value: value_at(value, context.clock))
             yield SkipReason.HYPERPARAMETER, any_of(negate(context.running), scale <= 1)
 

@@ -42,9 +42,9 @@ def _origin(plan: Plan, entry: Entry) -> float | Key | None:
         return 0
     if entry.role == "weights" and not slot.algorithm:
         return slot.leaf
-    is_plain = not slot.algorithm or slot.is_scale or entry.role in ("moment", "second_moment", "counter")
-    is_told = any(part.name == slot.kind and part.starts_at_zero for part in parts_of(plan, slot.owner))
-    return 0 if is_plain and is_told else None
+    if slot.algorithm and not slot.is_scale and entry.role not in ("moment", "second_moment", "counter"):
+        return None  # an optimizer's other state, such as a basis, need not start at 0 even if its moments do
+    return 0 if any(part.name == slot.kind and part.starts_at_zero for part in parts_of(plan, slot.owner)) else None
 
 
 def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> dict[int, jax.Array]:

@@ -20,7 +20,19 @@ from learners.parts import optimizer
 from learners.plan import Flat, Plan, PyTree
 
 Static = tuple[tuple[str, Any], ...]
-_UNUSABLE = object()
+
+
+class _Unusable:
+    """An object that cannot even be compared or tested."""
+
+    def _refuse(self, *_: object) -> bool:
+        raise TypeError
+
+    __eq__ = __bool__ = _refuse
+    __hash__ = object.__hash__
+
+
+_UNUSABLE = _Unusable()
 
 
 def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:

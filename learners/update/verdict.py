@@ -14,7 +14,18 @@ import jax.numpy as jnp
 
 from learners.arrays import codec
 from learners.arrays.numerics import Condition, all_of, any_of, finite, finite_where_changed, negate
-from learners.config.calls import Clock, Input, Link, Scalar, Varying, constant, find_varying, value_at
+from learners.config.calls import (
+    Clock,
+    Input,
+    Link,
+    Scalar,
+    Schedule,
+    Varying,
+    constant,
+    find_varying,
+    largest_named,
+    value_at,
+)
 from learners.gradients.stage import Gradients
 from learners.parts import averages, parts_of, scales
 from learners.parts.base import Context
@@ -106,7 +117,7 @@ def _hyperparameters(plan: Plan, state: State, step: Step) -> Iterator[Condition
     yield _usable({key: value for key, value in config if key not in _READ_AT_OWN_CLOCK}, step.clock)
     yield _usable({"max_norm": config.skip.max_norm}, step.clock)
     for name, context in step.contexts.items():
-        own = config.learners[name], config.lr_scales, config.constraints, config.skip.spike
+        own = config.learners[name], config.skip.spike, *(part.shared_settings() for part in parts_of(plan, name))
         yield _if(context.running, all_of(_usable(own, context.clock), _is_moderate(plan, name, context.clock)))
     for name, average in state.averages.items():
         ticks = averages.ticks(plan, name, {learner: x.running for learner, x in step.contexts.items()})
@@ -140,12 +151,13 @@ def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> tuple[Any
 
 
 def _is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
-    """What `needs_check` asks of constants, for this step's values of schedules and inputs."""
-    rate, decay = _sizes(plan, learner, lambda value: value_at(value, clock))
-    conditions: list[Condition] = []
-    if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
-        conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
-    for link in () if needs_check(plan, learner) else plan.config.learners[learner].optimizer.walk():
+    """What `needs_check` asks of the config's numbers, for this step's values of schedules and inputs."""
+    is_checked, conditions = needs_check(plan, learner), list[Condition]()
+    if clock.inputs or not is_checked:
+        rate, decay = _sizes(plan, learner, lambda value: value_at(value, clock))
+        if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
+            conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
+    for link in () if is_checked else plan.config.learners[learner].optimizer.walk():
         decays = () if link.is_registered else map(link.argument, _DECAYS)
         conditions += [each.at(clock) <= _LARGEST_DECAY for each in decays if isinstance(each, Varying)]
     return all_of(*conditions)
@@ -153,8 +165,8 @@ def _is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
 
 @functools.lru_cache(maxsize=256)
 def needs_check(plan: Plan, learner: str) -> bool:
-    """Whether its results do. That follows from traits and constants; schedules are left to `_is_moderate`."""
-    rate, decay = _sizes(plan, learner, lambda value: constant(value, otherwise=0))
+    """Whether its results do. That follows from traits and the config's numbers; the rest is for `_is_moderate`."""
+    rate, decay = _sizes(plan, learner, largest_named)
     return plan.config.skip.nonfinite and (
         not all(part.stays_finite for part in parts_of(plan, learner))
         or _is_unsafe(list(plan.config.learners[learner].optimizer.walk()))
@@ -182,8 +194,12 @@ def _has_unsafe_arguments(link: Link) -> bool:
         or isinstance(decay, Varying)  # unlike the other decays, it may reach 1
         or any(constant(link.argument(name) or 0, otherwise=0) > _LARGEST_DECAY for name in _DECAYS)
         or any(link.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
-        or (link.name == "add_decayed_weights" and isinstance(link.weight_decay, Input))  # its sign is not known
+        or (link.name == "add_decayed_weights" and _is_open_ended(link.weight_decay))  # no rate may follow to scale it
     )
+
+
+def _is_open_ended(value: Scalar | None) -> bool:
+    return isinstance(value, Input) or (isinstance(value, Schedule) and not value.peak)
 
 
 def _has_short_range(plan: Plan, learner: str) -> bool:

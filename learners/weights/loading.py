@@ -4,41 +4,36 @@ import dataclasses
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh
 
 from learners.adapters.views import ModelView
 from learners.checkpoint import arguments, assembly
 from learners.checkpoint.assembly import Wanted
-from learners.checkpoint.manifest import Record, Request
+from learners.checkpoint.manifest import Request
 from learners.checkpoint.storage.files import Directory
-from learners.checkpoint.stored import Rename, Stored, conflict, renamed
+from learners.checkpoint.stored import Rename, Stored, conflict
 from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, bullets, listing
 from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name, with_axis, without_axis
-from learners.state import VARIABLE, Slot
 from learners.variables import unseeded
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import type_of
 from learners.weights import sources
 from learners.weights.conversion import (
-    NO_COLLECTION,
     Source,
     Stacks,
     Transform,
     Transpose,
-    as_function,
-    cast,
     frozen_config,
-    placed,
     regexes,
 )
+from learners.weights.converted import Converted, as_layer
 from learners.weights.ours import Choice
 
 _log = logging.getLogger("learners")
@@ -99,7 +94,7 @@ def load_variables(
         binding = dataclasses.replace(binding, mesh=None)
     view, is_ours = binding.variables, sources.checkpoints_in(directory) is not None
     conversion = Conversion(rename, transform, allow_missing, is_ours if allow_unused is None else allow_unused)
-    is_as_saved = is_ours and conversion == Conversion(allow_unused=True) and not stacks
+    is_as_saved = is_ours and allow_unused in (None, True) and not (rename or transform or stacks or allow_missing)
 
     def load(source: Source) -> Flat:
         given = functools.partial(assembly.first_values, view.leaves, binding.variable_shardings())
@@ -133,22 +128,28 @@ def convert(
 ) -> tuple[Flat, list[str]]:
     """All variables but RNG state, and notes on what was allowed not to match."""
     plan, shardings = binding.plan, binding.variable_shardings()
-    records, read = _converted(source, binding, conversion)
-    stored, wanted, missing = Stored(records, plan), {}, []
+    converted = Converted(source, binding.variables.leaves, conversion.rename, conversion.transform)
+    records, wanted, missing = converted.records, {}, []
+    # A stack of another depth is a variable of another shape, and not some layers too few or too many.
+    misfits = {x.key: x for x in records if x.key in plan.variables and x.size != plan.variables[x.key].size}
+    stored = Stored([record for record in records if record.key not in misfits], plan)
     may_miss, may_stay = (_predicate(name, getattr(conversion, name)) for name in ("allow_missing", "allow_unused"))
     # A source may also hold collections that this model does not have, such as the fields of a TrainState.
     counted = {PARAMS, *(collection for collection, _ in plan.variables)}
-    unused = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.leaf and slot.leaf[0] in counted}
-    for key, (members, axis) in _members(stored, plan).items():
+    unused = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.leaf and slot.leaf[0] in counted} | misfits
+    for key, (members, axis) in (_members(stored, plan) | {key: ([key], None) for key in misfits}).items():
         variable, spans = plan.variables[key], []
         shape = variable.shape if axis is None else without_axis(variable.shape, axis)
         for member in members:
             record, why = unused.pop(member, None), f"missing, {type_name(shape, variable.dtype)}"
             problem = conflict(record, shape, variable.dtype, (jnp.floating, jnp.integer)) if record else why
             spans.append(None if problem else stored.span(record))
-            missing += [(f"{label(member)}: {problem}", may_miss(member[1]) or may_miss(key[1]))] if problem else []
+            missing += [(f"{label(member)}: {problem}", may_miss(member, key))] if problem else []
         wanted[key] = Wanted(jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=shardings[key]), spans, axis)
-    left = [(f"{label(key)}: left over, {type_name(x.shape, x.dtype)}", may_stay(key[1])) for key, x in unused.items()]
+    left = []
+    for key, record in unused.items():
+        whole = stored.origins[record].record if record in stored.origins else record
+        left.append((f"{label(key)}: left over, {type_name(record.shape, record.dtype)}", may_stay(key, whole.key)))
 
     # Some of each kind, since a wrong name shows as one that is missing and one that is left over.
     problems = [[text for text, is_allowed in kind if not is_allowed] for kind in (missing, left)]
@@ -165,73 +166,13 @@ def convert(
             f"Wanted: {listing(map(label, plan.variables))}. Map the names with `rename`."
         )
     fresh = first_values(assembly.lacking(wanted))
-    return fresh | assembly.assemble(read, wanted, fresh), [text for text, _ in missing + left]
+    return fresh | assembly.assemble(converted.read, wanted, fresh), [text for text, _ in missing + left]
 
 
-def _predicate(name: str, allowed: Allowed) -> Callable[[str], bool]:
+def _predicate(name: str, allowed: Allowed) -> Callable[[Key, Key], bool]:
+    """It takes a leaf and the variable that holds it, since a regex may name a layer or its whole stack."""
     own = [] if isinstance(allowed, bool) else regexes(name, allowed)
-    return lambda path: allowed is True or any(fullmatch(regex, path) for regex in own)
-
-
-def _converted(source: Source, binding: Binding, conversion: Conversion) -> Source:
-    """Renamed and transformed, and with a `read` that casts."""
-    rngs = {path for collection, path in binding.variables.leaves if collection == RNGS}
-    by_slot = renamed([record for record in source.records if record.key[0] != RNGS], conversion.rename)
-    named = {slot.leaf: record for slot, record in by_slot.items() if slot.leaf and slot.leaf[1] not in rngs}
-    transform, records = as_function(conversion.transform, [path for _, path in named]), []
-    origins = {(record.array, record.folder): (key[1], record) for key, record in named.items()}
-
-    def transformed(path: str, array: np.ndarray) -> np.ndarray:
-        result = transform(path, array) if transform else array
-        if not hasattr(result, "shape"):
-            raise CheckpointError(f"`transform` must return an array, but gave {result!r:.50} for {path}.")
-        return np.asarray(result)
-
-    for key, record in named.items():
-        if transform:  # on an array that takes no memory, so that all wrong shapes are known before anything is read
-            result = transformed(key[1], np.broadcast_to(np.ones((), record.type), record.shape))
-            record = Record.of_variable(record.array, key, result.shape, result.dtype)._replace(folder=record.folder)
-        records.append(record if key == record.key else record._replace(slot=Slot(VARIABLE, leaf=key), layers=None))
-
-    def read_one(request: Request) -> jax.Array:
-        path, record = origins[request.record.array, request.record.folder]
-        on_host = transform or not record.fits_jax or record.type.itemsize < 2  # not every device has such types
-        (array,) = source.read([Request(record, record.type, None if on_host else request.sharding)])
-        if on_host:
-            array = placed(cast(transformed(path, array), request.dtype, path), request.sharding)
-        return jax.device_put(cast(array, request.dtype, path), request.sharding)
-
-    def read(requests: Sequence[Request]) -> list[jax.Array]:
-        """One at a time, unless they come as they are."""
-        direct = [x for x in requests if not transform and x.record.type == x.dtype]
-        as_stored = [x._replace(record=origins[x.record.array, x.record.folder][1]) for x in direct]
-        arrays = dict(zip(direct, source.read(as_stored) if direct else [], strict=True))
-        return [arrays[x] if x in arrays else read_one(x) for x in requests]
-
-    return Source(_with_collections(records, binding.plan), read)
-
-
-def _with_collections(records: Iterable[Record], plan: Plan) -> list[Record]:
-    """A name may start with its collection. Otherwise it means the parameter, or else any variable of that path."""
-    known = {path: (collection, "") for collection, path in sorted(plan.variables, key=lambda key: key[0] == PARAMS)}
-    known |= {f"{collection}/{path}": (collection, f"{collection}/") for collection, path in plan.variables}
-    result = []
-    for record in records:
-        collection, path = record.key
-        if collection == NO_COLLECTION:
-            names = [path, *(stack for stack, _, _ in _as_layer(path))]
-            collection, front = next((known[name] for name in names if name in known), (PARAMS, ""))
-            path = path.removeprefix(front)
-        result.append(record._replace(slot=record.slot._replace(leaf=(collection, path))))
-    return result
-
-
-def _as_layer(path: str) -> Iterator[tuple[str, str, int]]:
-    """Each number in a path may be that of a layer: then this is its stack, the prefix before it, and its place."""
-    keys = path.split("/")
-    for place, key in enumerate(keys):
-        if key.isdecimal() and str(int(key)) == key:
-            yield "/".join(keys[:place] + keys[place + 1 :]), "/".join(keys[:place]), place
+    return lambda *keys: allowed is True or any(fullmatch(regex, path) for regex in own for _, path in keys)
 
 
 def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | None]]:
@@ -239,7 +180,7 @@ def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | Non
     numbered: dict[Key, dict[str, tuple[int, Shape]]] = defaultdict(dict)
     for slot, record in stored.by_slot.items():
         assert slot.leaf is not None
-        for stack, prefix, place in _as_layer(slot.leaf[1]):
+        for stack, prefix, place in as_layer(slot.leaf[1]):
             numbered[slot.leaf[0], stack].setdefault(prefix, (place, record.shape))
 
     found: dict[Key, tuple[list[Key], int | None]] = {}

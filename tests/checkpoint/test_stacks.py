@@ -181,3 +181,18 @@ def test_plain_orbax_stores_runs(tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_identical(checkpointer.restore(tmp_path / "state", learner.init(like)), state)
+
+
+def test_arrays_that_come_from_one_stack_each_keep_their_own_precision(tmp_path):
+    learner = with_stacks(config())
+    variables, state, _ = train(learner, stack_all(unrolled()), 1, axis=0)
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, state)
+    rules = [{"match": "layers/0/.*", "learner": "narrow"}, {"learner": "wide"}]
+    both = {"narrow": {"optimizer": ADAM, "state_dtype": "bfloat16"}, "wide": {"optimizer": ADAM}}
+    averages = {"coarse": {"match": "layers/0/.*", "decay": 0.9, "dtype": "bfloat16"}, "ema": {"decay": 0.9}}
+    new = with_stacks({"rules": rules, "learners": both, "averages": averages})
+    restored = learners.Checkpointer(tmp_path, new).restore(variables, migrate=True)
+    assert_identical(new.eval_variables(restored.variables, restored.state, average="ema"), variables)
+    before, after = (optax.tree.get(x.learners[name], "mu") for x, name in [(state, "main"), (restored.state, "wide")])
+    assert_identical(jax.tree.leaves(after["layers"]), [x[1:] for x in jax.tree.leaves(before["layers"])])

@@ -115,3 +115,15 @@ def test_a_regex_that_backtracks_without_end_gets_an_error(pattern):
     variables = {"params": {"encoder_block_0/self_attention_layer/query_projection_matrix/kernel_12": jnp.ones(())}}
     with pytest.raises(learners.ConfigError, match="given up after 2 seconds|matches no leaf"):
         single(rules=[{"match": pattern, "update": "none"}, {"learner": "main"}]).init(variables)
+
+
+def test_a_keyword_that_is_only_compared_is_read():
+    @learners.register("phased")
+    def phased():
+        def update(grads, state, params=None, *, phase, **_):
+            return jax.tree.map(lambda x: jnp.where(phase == 0, 0, -x), grads), state
+
+        return optax.GradientTransformationExtraArgs(lambda _: (), update)
+
+    learner, variables = single({"name": "phased"}), params(w=1)
+    assert learner.update(variables, learner.init(variables), {"w": 3.0}, phase=jnp.int32(1))[0] == params(w=-2)

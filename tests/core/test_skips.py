@@ -20,10 +20,18 @@ COSINE = {
     "warmup_steps": 5,
     "decay_steps": 9,
 }
-DOUBLING = {"name": "multi_step", "init_value": 0.5, "factor": 2, "milestones": [1]}
 learners.register("nan_from", lambda step: lambda count: jnp.where(count >= step, jnp.nan, 0.5))
 learners.register("own_sgd", lambda: optax.sgd(1.0))
 NAN_FROM_1 = {"name": "nan_from", "step": 1}
+
+
+def leap(before, after):
+    """No argument names `after`."""
+    return {"name": "multi_step", "init_value": before, "factor": after / before, "milestones": [1]}
+
+
+def late_decay(decay):
+    return {"name": "add_decayed_weights", "weight_decay": decay}
 
 
 def train(learner, variables, gradients):
@@ -98,6 +106,9 @@ def test_every_scheduled_hyperparameter_is_checked(config):
         ({"averages": {"ema": {"decay": 0, "dtype": "float16"}}}, jnp.float32(65_000), jnp.float32(-100)),
         ({"optimizer": SGD | {"momentum": 0.9}, "own": {"state_dtype": "float16"}}, jnp.float32(0), jnp.float32(1e4)),
         ({"optimizer": ADAMW | {"learning_rate": 10, "weight_decay": 1}}, jnp.float32(1), jnp.float32(1)),
+        ({"optimizer": [SGD | {"learning_rate": 1e-3}, late_decay(WARMUP | {"end_value": -5})]}, *jnp.ones(2)),
+        ({"optimizer": [SGD | {"learning_rate": 1e-3}, late_decay(leap(-0.5, -5))]}, *jnp.ones(2)),
+        ({"optimizer": SGD | {"learning_rate": WARMUP | {"end_value": 1e25}}}, jnp.float32(1), jnp.float32(1e15)),
         ({"optimizer": SGD | {"learning_rate": 1e25}}, jnp.float32(1), jnp.float32(1e15)),
         ({"optimizer": [{"name": "scale", "step_size": 1e5}, ADAM]}, jnp.float32(1), jnp.float32(1e18)),
         ({"optimizer": {"name": "own_sgd"}, "lr_scales": [{"scale": 1e25}]}, jnp.float32(1), jnp.float32(1e15)),
@@ -108,19 +119,15 @@ def test_a_result_that_is_not_finite_is_not_stored(config, weight, gradient):
     assert train(single(**config), {"params": {"w": weight}}, gradients)[2][-1] == SkipReason.RESULT
 
 
-def leap(before, after):
-    return {"name": "linear_schedule", "init_value": before, "end_value": after, "transition_steps": 1}
-
-
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"optimizer": SGD | {"learning_rate": leap(0, 1e6)}}, SkipReason.NONE),
-        ({"optimizer": SGD | {"learning_rate": leap(0, 1e25)}}, SkipReason.HYPERPARAMETER),
+        ({"optimizer": SGD | {"learning_rate": leap(1, 1e6)}}, SkipReason.NONE),
+        ({"optimizer": SGD | {"learning_rate": leap(1, 1e25)}}, SkipReason.HYPERPARAMETER),
         ({"lr_scales": [{"scale": leap(1, 1e25)}]}, SkipReason.HYPERPARAMETER),
-        ({"optimizer": ADAMW | {"learning_rate": leap(0, 19)}}, SkipReason.NONE),
-        ({"optimizer": ADAMW | {"learning_rate": leap(0, 21)}}, SkipReason.HYPERPARAMETER),
-        ({"optimizer": ADAM | {"b2": DOUBLING}}, SkipReason.HYPERPARAMETER),
+        ({"optimizer": ADAMW | {"learning_rate": leap(1, 19)}}, SkipReason.NONE),
+        ({"optimizer": ADAMW | {"learning_rate": leap(1, 21)}}, SkipReason.HYPERPARAMETER),
+        ({"optimizer": ADAM | {"b2": leap(0.5, 1)}}, SkipReason.HYPERPARAMETER),
     ],
 )
 def test_a_schedule_is_checked_on_the_step_that_could_overflow(config, reason):
@@ -134,6 +141,26 @@ def beside_sgd(optimizer, **config):
     return learners.CompositeLearner(
         {"rules": [{"match": "a", "learner": "risky"}, {"learner": "sgd"}], "learners": both, **config}
     )
+
+
+def test_one_leafs_scale_does_not_make_anothers_decay_overshoot():
+    optimizer = ADAMW | {"learning_rate": WARMUP | {"end_value": 0.03}, "weight_decay": 1, "mask": {"match": "a"}}
+    learner = single(optimizer, lr_scales=[{"match": "b", "scale": 100}])
+    assert train(learner, params(a=1, b=1), {"a": jnp.ones(9), "b": jnp.ones(9)})[2] == [0] * 9
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"lr_scales": [{"match": "a", "scale": NAN_FROM_1}]},
+        {"constraints": [{"match": "a", "name": "clip", "max": NAN_FROM_1}]},
+    ],
+)
+def test_the_schedules_of_a_learner_that_has_stopped_count_nowhere(entry):
+    both = {"early": {"optimizer": SGD, "stop_step": 1}, "late": {"optimizer": SGD}}
+    rules = [{"match": "a", "learner": "early"}, {"learner": "late"}]
+    learner = learners.CompositeLearner({"rules": rules, "learners": both, **entry})
+    assert train(learner, params(a=1, b=1), {"a": jnp.ones(3), "b": jnp.ones(3)})[2] == [0] * 3
 
 
 def test_one_learners_result_holds_back_all_others():

@@ -188,14 +188,15 @@ def test_the_host_holds_one_leaf_at_a_time(tmp_path):
     stored = {f"w{index}": np.ones((512, 512), ml_dtypes.bfloat16) for index in range(32)}
     save_file(stored, tmp_path / "w.safetensors")
     like = abstract({"params": stored}, mesh_of(x=8), P("x"))
-    put_on_device, sizes = jax.device_put, []
+    put_on_device, sizes = jax.make_array_from_callback, []
 
-    def copying(array, place):  # as an accelerator does; a CPU device may keep the NumPy array itself
-        sizes.append(tracemalloc.get_traced_memory()[0])
-        return put_on_device(array, place).copy().block_until_ready()
+    def copying(*arguments):  # as an accelerator does; a CPU device may keep the NumPy array itself
+        array = put_on_device(*arguments)
+        sizes.append(tracemalloc.get_traced_memory()[1])
+        return array.copy().block_until_ready()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "device_put", copying)
+        patch.setattr(jax, "make_array_from_callback", copying)
         learners.load_variables(tmp_path, like)
         tracemalloc.start()
         learners.load_variables(tmp_path, like, transform=lambda path, array: array.T)
@@ -375,3 +376,55 @@ def test_an_optional_stack_names_one_that_another_format_holds(tmp_path):
     wanted = {"params": {"layers": twins.unrolled()["params"]["layers"]}}
     stacks = [{"match": "layers", "axis": 1, "optional": True}]
     assert_identical(learners.load_variables(tmp_path, abstract(wanted), stacks=stacks), wanted)
+
+
+@pytest.mark.parametrize("depth", [2, 6])
+def test_a_stack_of_another_depth_has_another_shape(depth, tmp_path):
+    learner, variables = twins.with_stacks(twins.config()), twins.stack_all(twins.unrolled())
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, learner.init(variables))
+    like = jax.tree.map(jnp.zeros_like, twins.stack_all(twins.unrolled(depth)))
+    with pytest.raises(learners.CheckpointError, match=rf"layers/scale: stored as float32\[4, 8\].*\[{depth}, 8\]"):
+        learners.load_variables(tmp_path, like, stacks=learner.config.stacks)
+    loaded = learners.load_variables(tmp_path, like, stacks=learner.config.stacks, allow_missing="layers/.*")
+    assert_identical(loaded["params"], like["params"] | {"head": variables["params"]["head"]})
+
+
+def test_a_stack_that_is_left_over_is_allowed_by_its_own_path(tmp_path):
+    save_file({"layers.w": np.ones((4, 2), "f"), "layers.b": np.ones(4, "f")}, tmp_path / "model.safetensors")
+    like, stacks = {"params": {"layers": {"w": jnp.ones((4, 2))}}}, [{"match": "layers"}]
+    assert_identical(learners.load_variables(tmp_path, abstract(like), stacks=stacks, allow_unused="layers/b"), like)
+
+
+@pytest.mark.parametrize(("stored", "wanted"), [(np.int32(-1), "uint32"), (np.uint32(2**32 - 5), "int32")])
+def test_an_integer_never_wraps_around(stored, wanted, tmp_path):
+    save_file({"n": np.array([stored])}, tmp_path / "model.safetensors")
+    with pytest.raises(learners.CheckpointError, match=f"beyond the range of {wanted}"):
+        learners.load_variables(tmp_path, {"params": {"n": jnp.zeros(1, wanted)}})
+
+
+def test_two_tensors_for_one_leaf_are_refused(tmp_path):
+    save_file({"w": np.zeros(1, "f"), "params.w": np.ones(1, "f")}, tmp_path / "model.safetensors")
+    with pytest.raises(learners.CheckpointError, match="Both params/w and w would fill w"):
+        learners.load_variables(tmp_path, params(w=[0]))
+
+
+def test_small_arrays_are_read_together_though_they_are_cast(tmp_path, monkeypatch):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "plain", TREE)
+    calls, restore = [], ocp.PyTreeCheckpointHandler.restore
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", lambda *a, **k: calls.append(1) or restore(*a, **k))
+    narrow = jax.tree.map(lambda x: x.astype("bfloat16"), TREE)
+    assert_identical(learners.load_variables(tmp_path / "plain", abstract(narrow)), narrow)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("nothing", [{}, {"rename": {}}, {"allow_missing": []}])
+def test_rng_state_is_read_if_nothing_is_converted(nothing, tmp_path):
+    def model(seed):
+        return nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(seed)))
+
+    saved = nnx.state(model(5))
+    with learners.Checkpointer(tmp_path, single()) as checkpointer:
+        checkpointer.save(saved, single().init(saved))
+    assert_identical(nnx.state(learners.load_variables(tmp_path, model(6), **nothing)), saved)
