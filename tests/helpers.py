@@ -14,11 +14,13 @@ SGD = {"name": "sgd", "learning_rate": 1.0}
 ADAM = {"name": "adam", "learning_rate": 0.1}
 
 
-def sweep(name, cases, quick, **kwargs):
-    """Parametrizes a test over `cases`. Those in `quick` run by default, and the others with the slow tests."""
-    assert all(case in cases for case in quick)
-    marked = [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
-    return pytest.mark.parametrize(name, marked, **kwargs)
+def sweep(names, cases, quick=None, **kwargs):
+    """Parametrizes a test. The cases in `quick`, or else the first, run by default, and the others are slow."""
+    cases = list(cases)
+    chosen = [0] if quick is None else list(map(cases.index, quick))
+    rows = [(case,) for case in cases] if isinstance(names, str) else cases
+    marked = [pytest.param(*row, marks=() if n in chosen else pytest.mark.slow) for n, row in enumerate(rows)]
+    return pytest.mark.parametrize(names, marked, **kwargs)
 
 
 both_meshes = sweep("kind", [AxisType.Auto, AxisType.Explicit], quick=[AxisType.Explicit], ids=["auto", "explicit"])

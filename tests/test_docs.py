@@ -87,5 +87,5 @@ def test_the_api_reference_lists_every_export():
 
 def test_the_workflow_calls_the_checks():
     (job,) = yaml.safe_load((ROOT / ".github" / "workflows" / "ci.yml").read_text())["jobs"].values()
-    assert job["steps"][-1] == {"run": ".ci/run"}
+    assert job["steps"][-1]["run"].split()[0] == ".ci/run"
     assert (ROOT / ".ci" / "run").stat().st_mode & 0o100

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: '0 3 * * 1'
 
 permissions:
   contents: read
@@ -26,4 +28,4 @@ jobs:
           python-version: |
             3.13
             3.11
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}

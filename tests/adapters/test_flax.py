@@ -71,6 +71,7 @@ def test_a_frozen_backbone_keeps_its_statistics_but_draws_new_masks(how):
     assert optimizer.eval_model(model, average="ema").dropout.rngs.count[...] == 3
 
 
+@pytest.mark.slow
 def test_microbatches_advance_the_rng_and_thread_the_statistics():
     learner, model = single(MOMENTUM, microbatches=2), NnxNet(dropout=0.5)
     by_hand = nnx.clone(model)
@@ -150,6 +151,7 @@ def test_both_adapters_compile_once_when_sharded_and_donated(kind):
     assert_close([ts.variables, as_linen(model)], [reference.variables] * 2, 1e-4)
 
 
+@pytest.mark.slow
 def test_train_state_is_flaxs_and_can_be_extended():
     class WithKey(learners.TrainState):
         key: jax.Array
@@ -168,6 +170,7 @@ def test_train_state_is_flaxs_and_can_be_extended():
     assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])
 
 
+@pytest.mark.slow
 def test_train_state_round_trips_through_the_users_own_code(tmp_path):
     learner = single(ADAM, **FULL, rules=[{"match": "stem/.*", "update": "none"}, {"learner": "main"}])
     ts = train_state(learner).train_step(linen_loss, X)
@@ -233,6 +236,7 @@ def test_shared_state_that_jax_jit_splits():
         drive(by_gradients, "jax.jit")(model, optimizer, X)
 
 
+@pytest.mark.slow
 def test_a_field_with_the_name_of_a_collection_agrees_with_it(tmp_path):
     class WithStats(learners.TrainState):
         batch_stats: dict
@@ -284,6 +288,7 @@ def test_only_running_averages_are_estimated_anew(momentum):
     assert_close(new["norm"], {"mean": inputs.mean(0), "var": inputs.var(0)}, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_step_counts_as_flaxs_does(tmp_path):
     learner = single(ADAM)
     ts = train_state(learner).replace(step=1000)

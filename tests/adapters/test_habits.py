@@ -95,6 +95,7 @@ def test_more_collections_than_optax_saw():
         learner.eval_variables(variables, learner.as_optax().init(variables["params"]))
 
 
+@pytest.mark.slow
 def test_each_replicas_own_statistics_could_split_the_verdict():
     ts, rows = train_state(single(ADAM)), X.reshape(2, 4, -1)
 

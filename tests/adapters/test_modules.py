@@ -26,6 +26,7 @@ def change_of_matrix(optimizer, gradient):
     return learner.update(variables, learner.init(variables), {"kernel": gradient})[0]["params"]["kernel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "normuon"])
 def test_equinoxs_layers_store_their_outputs_first(name):
     layers = eqx.nn.Linear(4, 16, key=KEY), eqx.nn.Conv2d(2, 24, 2, key=KEY), eqx.nn.Embedding(4, 16, key=KEY)
@@ -37,6 +38,7 @@ def test_equinoxs_layers_store_their_outputs_first(name):
     assert_close(found[2].weight, change_of_matrix(optimizer, grads[2].weight), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stacks"), [("normuon", []), ("normuon", [{"match": "layers"}]), ("soap", [])])
 def test_state_that_was_stored_for_the_other_axes_opens_whole(name, stacks, tmp_path):
     def layer(key):
@@ -74,6 +76,7 @@ def assert_reads_rows(found, grads, rows):
         assert_close(found_leaf.reshape(count, -1), change_of_matrix(MUON, grad.reshape(count, -1)), 1e-4)
 
 
+@pytest.mark.slow
 def test_linens_layers_are_known_by_their_names():
     tree = LinenNet().init(KEY, jnp.ones((1, 5, 2)))["params"]
     assert_reads_rows(change(MUON, tree), random_like(tree, 1), {"Conv_0": 6, "mixer/query": 8, "mixer/out": 8})
@@ -94,6 +97,7 @@ def test_a_shape_that_leaves_the_rows_open_is_refused(shapes):
         change(MUON, tree)
 
 
+@pytest.mark.slow
 def test_nnxs_layers_are_known_by_their_modules(tmp_path):
     learner, model = single(MUON, rules=MATRICES), NnxNet(nnx.Rngs(0))
     before = jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(model)))

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import learners
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, run_optax, single
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, random_tree, run, run_optax, single, sweep
 from tests.models import NnxNet, X, as_linen, nnx_loss
 
 TREE = random_tree(a=(3, 3), b=(3,), c=(2,))
@@ -51,7 +51,7 @@ SPLIT = {
 PARTS = {"p": optax.adam(0.1), "q": optax.sgd(1.0, 0.9), "r": optax.set_to_zero()}
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("tx", "config"),
     [
         (optax.adam(0.1), single(ADAM).config),

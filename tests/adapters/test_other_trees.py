@@ -17,6 +17,7 @@ def mlp():
     return eqx.nn.MLP(3, 2, 4, depth=1, key=jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_an_equinox_model_trains_as_under_optax_and_is_restored(tmp_path):
     params, static = eqx.partition(mlp(), eqx.is_array)
     learner, tx = single(ADAMW), optax.adamw(0.1, weight_decay=0.1)

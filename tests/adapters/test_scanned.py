@@ -9,7 +9,17 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.cli.tasks import text
-from tests.helpers import SGD, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put, random_tree
+from tests.helpers import (
+    SGD,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    is_split_as,
+    mesh_of,
+    put,
+    random_tree,
+    sweep,
+)
 from tests.twins import FROZEN, config, stack
 
 X = random_tree(x=(16, 8))["x"]
@@ -112,6 +122,7 @@ def test_a_whole_step_on_a_stack_that_is_split_along_its_layers(kind):
     assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_replicas_share_a_stack():
     learner = learners.CompositeLearner(RECIPE | {"stacks": STACKS})
     state = learners.TrainState.create(apply_fn=None, variables=linen.unbox(first_variables()), learner=learner)
@@ -158,7 +169,7 @@ class NnxModel(nnx.Module):
         return x
 
 
-@pytest.mark.parametrize(("axis", "own_gradients"), [(0, False), (1, True)])
+@sweep(("axis", "own_gradients"), [(0, False), (1, True)])
 def test_nnx_vmap_and_scan(axis, own_gradients):
     def loss(model, x):
         return jnp.mean((model(x) - 0.5) ** 2)

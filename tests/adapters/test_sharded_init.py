@@ -63,7 +63,7 @@ def linen_step(ts):
 
 
 @sweep("holder", ["TrainState", "as_optax"], quick=["TrainState"])
-@pytest.mark.parametrize("helper", ["get_sharding", "get_partition_spec", "logical", "logical, unboxed, in context"])
+@sweep("helper", ["get_sharding", "get_partition_spec", "logical", "logical, unboxed, in context"])
 def test_linen(holder, helper):
     create = linen_create(holder, logical="logical" in helper)
     with contextlib.ExitStack() as stack:
@@ -85,6 +85,7 @@ def test_linen(holder, helper):
     assert_close(linen.unbox(ts), linen.unbox(jax.jit(lambda: linen_step(create()))()), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_restored_state_fits_the_shardings_from_eval_shape(tmp_path):
     create = linen_create("TrainState")
     shardings = linen.get_sharding(jax.eval_shape(create), MESH)
@@ -132,7 +133,7 @@ def nnx_step(model, optimizer):
 
 
 @sweep("holder", ["Optimizer", "as_optax"], quick=["Optimizer"])
-@pytest.mark.parametrize("helper", ["get_named_sharding", "logical", "get_abstract_model", "with_sharding_constraint"])
+@sweep("helper", ["get_named_sharding", "logical", "get_abstract_model", "with_sharding_constraint"])
 def test_nnx(holder, helper):
     create = nnx_create(holder, out_sharding=("embed", "mlp") if helper == "logical" else ("data", "model"))
     with jax.set_mesh(MESH), nnx.logical_axis_rules(RULES):
@@ -160,8 +161,8 @@ def test_nnx(holder, helper):
     assert_close(model.kernel[...], plain.kernel[...], 1e-4)
 
 
-@pytest.mark.parametrize("holder", ["Optimizer", "as_optax"])
-@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@sweep("holder", ["Optimizer", "as_optax"])
+@sweep("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_optimizer_sharding(holder, transform):
     with jax.set_mesh(MESH):
         model, optimizer = transform(nnx_create(holder, optimizer_sharding=("data",), out_sharding=(None, None)))()
@@ -189,6 +190,7 @@ def test_layers_that_nnx_vmap_stacks_without_metadata():
             nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))(model, optimizer)
 
 
+@pytest.mark.slow
 def test_an_optax_state_stored_without_nnx_variables_has_a_way_in(tmp_path):
     tx = LEARNER.as_optax()
     with jax.set_mesh(MESH):
@@ -210,6 +212,7 @@ LARGE = {"params": {"w": jnp.zeros((512, 512))}}
 WARNS = "2 MiB of state is replicated on every device, though its parameters are split: w: adam mu"
 
 
+@pytest.mark.slow
 def test_large_state_that_ends_up_replicated_is_reported(tmp_path):
     learner, everywhere = single(ADAM), NamedSharding(MESH, P())
     variables = put(LARGE, MESH, P("data"))

@@ -8,7 +8,7 @@ from flax import jax_utils, nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put, single
+from tests.helpers import ADAM, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put, single, sweep
 from tests.models import LinenNet, NnxNet, X, linen_loss, nnx_loss
 from tests.places import LEARNER, LIKE, at
 
@@ -32,7 +32,7 @@ def trained(learner, batch, variables, state, steps=3):
     return variables, state
 
 
-@pytest.mark.parametrize("batch", [(4,), (1,), (2, 3)])
+@sweep("batch", [(4,), (1,), (2, 3)])
 def test_a_batched_state_is_saved_and_restored_whole(tmp_path, batch):
     learner, variables = single(ADAM, **RICH), seeds(*batch)
     saved = trained(learner, batch, variables, over(batch, learner.init)(variables))
@@ -48,6 +48,7 @@ def test_a_batched_state_is_saved_and_restored_whole(tmp_path, batch):
     )
 
 
+@pytest.mark.slow
 def test_a_batched_migration_equals_each_members_own(tmp_path):
     rules = [{"match": "shared", "update": "none"}, {"learner": "main"}]
     old, new, shared = single(ADAM, rules=rules), single(ADAM, **RICH), {"shared": jnp.ones(3)}
@@ -79,6 +80,7 @@ def test_a_shared_variable_can_be_renamed(tmp_path):
     assert_identical(restored.variables, like)
 
 
+@pytest.mark.slow
 @both_meshes
 def test_members_that_lie_on_their_own_devices_go_back_there(tmp_path, kind):
     learner, variables = single(ADAM), put(seeds(4), mesh_of(kind, seed=4), P("seed"))

@@ -97,6 +97,7 @@ def test_awkward_trees_and_a_relative_directory(tmp_path, monkeypatch):
     assert_identical((restored.variables, restored.state), expected)
 
 
+@pytest.mark.slow
 def test_saves_queue_up_and_the_state_may_be_donated(tmp_path):
     learner, variables = single(), {"params": {"w": jnp.zeros(2**22)}}
     state, update = learner.init(variables), jax.jit(learner.update, donate_argnums=(0, 1))
@@ -139,6 +140,7 @@ def test_from_eight_devices_onto_fewer(tmp_path, kind, devices):
     assert run(learner, restored.variables, 1, restored.state)[1].applied == 5
 
 
+@pytest.mark.slow
 def test_linen_and_nnx_restore_each_other(tmp_path):
     class WithKey(learners.TrainState):
         key: jax.Array

@@ -14,7 +14,7 @@ import pytest
 
 import learners
 from learners.checkpoint.storage import arrays
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, sweep
 from tests.places import LEARNER, LIKE, at, faults, in_the_bucket, save, start_python, w_of
 
 
@@ -30,9 +30,7 @@ def spoil(step, how):
     path.delete() if how.endswith("missing") else path.write(bytes(spoilt.get(how, data)))
 
 
-@pytest.mark.parametrize(
-    "how", ["flipped", "truncated", "missing", "manifest", "manifest missing", "manifest nested", "manifest bytes"]
-)
+@sweep("how", ["flipped", "truncated", "missing", "manifest", "manifest missing", "manifest nested", "manifest bytes"])
 def test_a_damaged_step_is_set_aside_and_can_be_passed_again(place, how):
     save(place, 1, 2)
     spoil(place / "2", how)
@@ -79,8 +77,8 @@ def test_a_newer_format_is_refused_by_name_and_not_pruned(place):
         assert save(place, 3, keep=1) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.EMFILE, errno.EACCES])
-@pytest.mark.parametrize("file", ["metadata", "_CHECKPOINT_METADATA"])
+@sweep("code", [errno.EIO, errno.ESTALE, errno.EMFILE, errno.EACCES])
+@sweep("file", ["metadata", "_CHECKPOINT_METADATA"])
 def test_an_error_of_the_system_is_retried_or_raised(tmp_path, monkeypatch, code, file):
     save(tmp_path, 1, 2)
     read, left = pathlib.Path.read_bytes, [0]

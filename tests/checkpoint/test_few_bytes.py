@@ -14,7 +14,18 @@ from jax.sharding import PartitionSpec as P
 import learners
 from tests.checkpoint.test_stacks import LOWER_HALF, form, through
 from tests.core.test_int8 import INT8, moment, value_of
-from tests.helpers import ADAM, assert_identical, both_meshes, is_split_as, mesh_of, put, random_tree, run, single
+from tests.helpers import (
+    ADAM,
+    assert_identical,
+    both_meshes,
+    is_split_as,
+    mesh_of,
+    put,
+    random_tree,
+    run,
+    single,
+    sweep,
+)
 from tests.twins import FROZEN, config, stack_all, train, unrolled
 
 VARIABLES = {"params": random_tree(w=(8, 16), bias=(16,))}
@@ -29,6 +40,7 @@ def values(state, name):
     return value_of(found) if hasattr(found, "codes") else np.float64(found)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_exact_by_any_means_of_storage(tmp_path):
     learner = single(ADAM, INT8, averages={"ema": {"decay": 0.99, "dtype": "bfloat16", "rounding": "stochastic"}})
     like = optax.tree.cast(VARIABLES, jnp.bfloat16)
@@ -43,7 +55,7 @@ def test_a_resumed_run_is_exact_by_any_means_of_storage(tmp_path):
         assert_identical(checkpointer.restore(tmp_path / "plain", learner.init(like)), state)
 
 
-@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(["float32", "bfloat16", "int8"], 2)))
+@sweep(("before", "after"), list(itertools.permutations(["float32", "bfloat16", "int8"], 2)))
 def test_state_moves_between_types(tmp_path, before, after):
     saved = run(stored_as(before), VARIABLES, 3)
     with pytest.raises(learners.CheckpointError, match="w: adam mu.*cast from"):
@@ -56,6 +68,7 @@ def test_state_moves_between_types(tmp_path, before, after):
     assert run(stored_as(after), restored.variables, 1, restored.state)[1].applied == 4
 
 
+@pytest.mark.slow
 @both_meshes
 def test_it_is_converted_in_its_shards_and_in_host_memory(tmp_path, kind):
     like = put(VARIABLES, mesh_of(kind, x=4, y=2), {"params": {"w": P("x", "y"), "bias": P()}})
@@ -69,6 +82,7 @@ def test_it_is_converted_in_its_shards_and_in_host_memory(tmp_path, kind):
     np.testing.assert_allclose(values(back.state, "mu"), values(there.state, "mu"), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [(None, 1), (-1, None), (0, 0)], ids=str)
 def test_codes_follow_their_layers_exactly(tmp_path, axes):
     recipes = [config({"name": "sgd", "learning_rate": 1, "momentum": 0.5}, INT8, [x]) for x in (LOWER_HALF, FROZEN)]
@@ -82,7 +96,7 @@ def test_codes_follow_their_layers_exactly(tmp_path, axes):
     assert_identical(end(tmp_path / "ours", axes), expected if axes[1] is None else stack_all(expected, axes[1]))
 
 
-@pytest.mark.parametrize("axis", [1, -1])
+@sweep("axis", [1, -1])
 def test_adding_stacks_keeps_the_moments(tmp_path, axis):
     old, (new, like) = learners.CompositeLearner(config(own=INT8)), form(config(own=INT8), axis)
     saved = train(old, like, 2, axis=axis, like=unrolled())
@@ -93,6 +107,7 @@ def test_adding_stacks_keeps_the_moments(tmp_path, axis):
     np.testing.assert_allclose(after["kernel"].scale, largest_of_each_row, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [("float32", "int8"), ("int8", "bfloat16"), ("int8", "int8")])
 def test_a_batched_run(tmp_path, before, after):
     old, new, members = stored_as(before), stored_as(after), jax.tree.map(lambda x: jnp.stack([x, 2 * x]), VARIABLES)

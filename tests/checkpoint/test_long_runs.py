@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import learners
-from tests.helpers import assert_identical, params, run, single
+from tests.helpers import assert_identical, params, run, single, sweep
 from tests.places import LEARNER, LIKE, at, save, w_of
 
 
@@ -24,7 +24,7 @@ def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(pl
     assert old == {step: (place / f"{step}.rolled-back").files() for step in old}
 
 
-@pytest.mark.parametrize(("step", "expected"), [(10, [10]), (20, [10, 20]), (25, [10, 25])])
+@sweep(("step", "expected"), [(10, [10]), (20, [10, 20]), (25, [10, 25])])
 def test_a_rollback_whatever_the_next_step_and_then_another(place, step, expected):
     save(place, 10, 20, 30)
     with learners.Checkpointer(place, LEARNER) as checkpointer:
@@ -89,6 +89,7 @@ def test_a_rename_is_applied_once(tmp_path):
     assert_identical(restart(params(body=0, head=[7, 7]))["params"]["head"], jnp.full(2, 7.0))  # a third head
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("best", "expected"), [("loss", 3), ("min:loss", 3), ("max:loss", 5)])
 def test_the_last_the_milestones_and_the_best_stay(place, best, expected):
     losses = {1: float("nan"), 2: None, 3: jnp.float32(1), 4: 2, 5: 9, 6: 1, 7: float("-inf"), 8: 3, 9: 4}

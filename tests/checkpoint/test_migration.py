@@ -65,7 +65,7 @@ DECAYING = ADAM | {
 WHOLE, SPLIT = routed(main=(".*", DECAYING)), routed(x=("a", DECAYING), y=("b", DECAYING))
 
 
-@pytest.mark.parametrize(("old", "new"), [(WHOLE, routed(other=(".*", DECAYING))), (WHOLE, SPLIT), (SPLIT, WHOLE)])
+@sweep(("old", "new"), [(WHOLE, routed(other=(".*", DECAYING))), (WHOLE, SPLIT), (SPLIT, WHOLE)])
 def test_renaming_splitting_and_merging_learners_changes_no_step(tmp_path, old, new):
     restored = carry(tmp_path, run(old, TREE, 3), old, new)
     assert (restored.report.fresh, restored.state.plan.cohorts) == ([], ())

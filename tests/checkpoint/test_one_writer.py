@@ -146,6 +146,7 @@ def test_a_writer_that_was_taken_for_dead_commits_and_prunes_nothing(place, monk
     assert learners.Checkpointer(place, LEARNER).steps == [1]
 
 
+@pytest.mark.slow
 def test_a_lease_beats_and_ends_with_its_checkpointer(place, short_leases):
     checkpointer = learners.Checkpointer(place, LEARNER)
     checkpointer.save(*at(1))

@@ -11,6 +11,7 @@ import pytest
 
 import learners
 from learners.checkpoint.storage.files import Bucket, Disk
+from tests.helpers import sweep
 from tests.places import LEARNER, LIKE, ROOT, Place, at, save, w_of
 
 FOREIGN = [
@@ -60,7 +61,7 @@ def test_a_link_to_another_runs_step_and_a_copy_under_another_number_stay(tmp_pa
     assert w_of(tmp_path / "other") == 1
 
 
-@pytest.mark.parametrize("name", ["run[1]", "lr=[0.1,0.2]", "a\\b", "a*?#%41 é"])
+@sweep("name", ["run[1]", "lr=[0.1,0.2]", "a\\b", "a*?#%41 é"])
 def test_any_directory_name_works(tmp_path, name):
     assert save(tmp_path / name, 1, 2, 3, keep=2, frozen="once") == [2, 3]
     assert (w_of(tmp_path / name), os.listdir(tmp_path)) == (3, [name])
@@ -89,6 +90,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_changes_leaves_a_whole_line(place, monkeypatch):
     """Each round lets one more change through, until a rollback with a new frozen folder and a prune is complete."""
     allowed = [0]

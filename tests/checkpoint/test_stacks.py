@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from tests.core.test_stacks import ADAFACTOR, EVERYTHING
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put, sweep
 from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
 
 EMA = {"ema": {"decay": 0.5}}
@@ -46,6 +46,7 @@ def assert_like_the_twin(tmp_path, first, second, axes, **options):
     return restored
 
 
+@pytest.mark.slow
 def test_runs_resume_exactly(tmp_path):
     learner, like = form(EVERYTHING, 1)
     run = train(learner, like, 3, axis=1)
@@ -57,6 +58,7 @@ def test_runs_resume_exactly(tmp_path):
     assert_identical(learners.load_variables(tmp_path, like, slow=True), learner.eval_variables(*run[:2]))
 
 
+@pytest.mark.slow
 def test_evaluation_weights_of_a_run_are_loaded_into_a_split_stack(tmp_path):
     learner, like = form(config({"name": "schedule_free_adamw", "learning_rate": 0.1}, rules=[FROZEN]), 0)
     run = train(learner, like, 3, axis=0)
@@ -67,7 +69,7 @@ def test_evaluation_weights_of_a_run_are_loaded_into_a_split_stack(tmp_path):
     assert is_split_as(loaded["params"]["layers"]["kernel"], P("x"))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@sweep("axis", [0, 1])
 def test_stacks_can_be_added_to_a_running_config_and_taken_off(tmp_path, axis):
     recipe = config(ADAM, {"lookahead": True}, averages=EMA, skip={"spike": True})
     old, (new, like) = learners.CompositeLearner(recipe), form(recipe, axis)
@@ -91,6 +93,7 @@ def test_adafactor_keeps_its_statistics_when_stacks_are_added(tmp_path, axis):
     assert_identical(after.v_col["layers"]["kernel"], jnp.moveaxis(before.v_col["layers"]["kernel"], axis, 0))
 
 
+@pytest.mark.slow
 def test_a_mask_that_cuts_a_stack_needs_no_migration(tmp_path):
     first = config(ADAM | {"name": "adamw"})
     second = config(ADAM | {"name": "adamw", "weight_decay": 0.5, "mask": {"match": "layers/[12]/.*"}})
@@ -144,6 +147,7 @@ def test_a_stack_can_grow(tmp_path):
     assert_identical(found, deeper["params"]["layers"]["kernel"].at[:4].set(run[0]["params"]["layers"]["kernel"]))
 
 
+@pytest.mark.slow
 @both_meshes
 def test_layers_are_unfrozen_onto_a_mesh_and_into_host_memory(tmp_path, kind):
     def place(tree):
@@ -157,6 +161,7 @@ def test_layers_are_unfrozen_onto_a_mesh_and_into_host_memory(tmp_path, kind):
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state.learners) if x.ndim} == {"pinned_host"}
 
 
+@pytest.mark.slow
 def test_a_batched_run_is_unfrozen(tmp_path):
     (old, like), (new, _) = form(config(rules=[LOWER_HALF], averages=EMA), 1), form(config(averages=EMA), 1)
     members = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), like)
@@ -166,6 +171,7 @@ def test_a_batched_run_is_unfrozen(tmp_path):
     assert_identical(jax.tree.map(lambda x: x[1], (whole.variables, whole.state)), (one.variables, one.state))
 
 
+@pytest.mark.slow
 def test_master_weights_follow_their_layers(tmp_path):
     (old, like), (new, _) = form(config(own={"master_weights": True}, rules=[FROZEN]), 0), form(config(), 0)
     run = train(old, optax.tree.cast(like, jnp.bfloat16), 2, axis=0)

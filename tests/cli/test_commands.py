@@ -77,6 +77,7 @@ def poisoned():
     )
 
 
+@pytest.mark.slow
 def test_a_long_run_of_skips_stops_and_keeps_the_last_good_step(command, tmp_path):
     task = "--task tests.cli.test_commands:poisoned"
     message = command(f"train default {task} --workdir run --save-every 2 --keep 1 --max-skips 7", status=1)
@@ -85,6 +86,7 @@ def test_a_long_run_of_skips_stops_and_keeps_the_last_good_step(command, tmp_pat
     assert records(tmp_path / "run")[-1]["loss"] is None
 
 
+@pytest.mark.slow
 def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
     save_file({"blocks.0.kernel": np.ones((64, 8), np.float16), "norm.gain": np.ones(8, np.float32)}, "w.safetensors")
     (tmp_path / "w.safetensors").write_bytes((tmp_path / "w.safetensors").read_bytes()[:-1000])
@@ -96,6 +98,7 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
     assert "rules" in json.loads(command("schema"))["properties"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

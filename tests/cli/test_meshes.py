@@ -8,6 +8,7 @@ import pytest
 
 import learners
 from learners.jobs.meshes import make_mesh
+from tests.helpers import sweep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def test_one_slice(devices, sizes):
     assert (dict(mesh.shape), set(mesh.devices.flat)) == (sizes, set(devices))
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("devices", "sizes", "crossing"),
     [
         (tpu("TPU v5 lite", (4, 4, 1), 2), {"fsdp": 4, "data": 2, "model": 4}, {"data"}),

@@ -36,6 +36,7 @@ def faulty(data):
     return dataclasses.replace(task, batch=batch)
 
 
+@pytest.mark.slow
 def test_a_rollback_happens_once_for_one_command(command, place):
     train = f"train default {TINY} --workdir {place.root} --save-every 2 --log-every 1 --keep 3"
     command(f"{train} --steps 6")
@@ -200,6 +201,7 @@ def overflowing():
     return dataclasses.replace(task, loss=loss)
 
 
+@pytest.mark.slow
 def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(command, tmp_path):
     (tmp_path / "half.yaml").write_text(
         "{extends: default, loss_scale: {init: 1048576}, inputs: {lr: 1},"
@@ -215,6 +217,7 @@ def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(comma
     assert "must lie in [0, inf)" in command(f"{train} --input lr=-1", status=2)
 
 
+@pytest.mark.slow
 def test_skips_never_cut_a_cooldown_short(command, tmp_path):
     rate = {"name": "linear_schedule", "init_value": 0.1, "end_value": 0, "transition_steps": "100%"}
     single(SGD | {"learning_rate": rate}, total_steps=60).config.save(tmp_path / "cool.yaml")
@@ -227,6 +230,7 @@ def test_skips_never_cut_a_cooldown_short(command, tmp_path):
     assert "beyond `total_steps` (60)" in command(f"{train} --steps 61", status=2)
 
 
+@pytest.mark.slow
 def test_a_constant_rate_may_run_past_total_steps(command, tmp_path):
     single(SGD, total_steps=2).config.save(tmp_path / "flat.yaml")
     assert "Step 3:" in command(f"train flat.yaml {TINY} --steps 3")

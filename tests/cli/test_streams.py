@@ -135,6 +135,7 @@ def test_a_position_keeps_its_types():
     assert_identical(feeds.decode(json.loads(json.dumps(feeds.encode(arrays)))), arrays)
 
 
+@pytest.mark.slow
 def test_the_shape_of_a_batch_costs_no_record():
     job = Job(shuffled(), single(), None)
     assert job.batch_shapes.shape == (2,)
@@ -200,6 +201,7 @@ def tracked():
     return dataclasses.replace(task, on_log=on_log)
 
 
+@pytest.mark.slow
 def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
     with pytest.warns(RuntimeWarning, match="the tracker is down"):
         output = command(f"{TRAIN}tracked --steps 6 --log-every 8")
@@ -229,6 +231,7 @@ def test_a_run_starts_from_stored_weights_once(command):
     assert_identical(learners.load_variables("run", first)["params"], first["params"])
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_another_runs_shards(command, monkeypatch):
     task = kill_and_resume.task()
     stored = jax.jit(task.init)(jax.random.key(5))

@@ -217,6 +217,7 @@ JUNK += [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_mutated_config_gives_a_config_or_a_config_error(seed, load):
     rng, outcomes = random.Random(seed), []

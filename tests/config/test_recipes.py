@@ -9,13 +9,13 @@ import pytest
 
 import learners
 from learners.config import files
-from tests.helpers import assert_close, random_like, random_tree, run, run_optax
+from tests.helpers import assert_close, random_like, random_tree, run, run_optax, sweep
 
 LAYERS = ["stem", "blocks/0", "blocks/1", "head", "actor/0", "critic/0", "generator/0", "discriminator/0"]
 OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:], "wgan": ["generator/0", "critic/0"]}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
+@sweep("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
 def test_every_recipe_lowers_a_loss(name):
     layers = OWN.get(name, LAYERS[:4])
     shapes = {f"{layer}/{leaf}": shape for layer in layers for leaf, shape in (("kernel", (4, 4)), ("bias", (4,)))}
@@ -52,6 +52,7 @@ BY_HAND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_HAND)
 def test_the_diffusion_recipes_equal_their_optax_chains(name):
     learner, tx, tree = learners.CompositeLearner(name), BY_HAND[name], {"w": jnp.zeros(16)}
@@ -95,6 +96,7 @@ def test_edm2_normalises_each_output_channel():
     assert_close(run(learner, {"params": tree}, 4)[0]["params"], expected)
 
 
+@pytest.mark.slow
 def test_mup_divides_the_matrices_rates_by_the_width():
     tree = {"blocks": {"0": random_tree(kernel=(4, 8), bias=(8,))}, "embed": random_tree(embedding=(5, 4))}
     learner = learners.CompositeLearner(learners.load_config("mup", ["vars.width=1024", "total_steps=100"]))
@@ -110,6 +112,7 @@ def test_mup_divides_the_matrices_rates_by_the_width():
     assert_close(run(learner, {"params": tree}, 4, inputs={"lr": 0.1})[0]["params"], expected)
 
 
+@pytest.mark.slow
 def test_muon_with_the_manuals_qk_clip_caps_the_logits():
     scope, page = {"jnp": jnp}, (Path(__file__).parents[2] / "docs/steering.md").read_text()
     exec(re.search(r"def qk_clip.*?(?=```)", page, re.DOTALL)[0], scope)

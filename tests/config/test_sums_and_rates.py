@@ -64,6 +64,7 @@ def test_nothing_is_divided_by_a_unit():
         with_start("100 / 4%")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -109,6 +110,7 @@ def test_rsqrt():
     assert_close(rates({"name": "rsqrt", "peak_value": 2, "timescale_steps": 4}, 8), 2 / np.sqrt(1 + n / 4))
 
 
+@pytest.mark.slow
 def test_a_schedule_may_have_the_name_of_an_optimizer_but_not_of_a_schedule(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(registry, "_registered_traits", {})

@@ -30,6 +30,7 @@ def test_multi_step_at_and_around_its_milestones(milestones):
     assert found.tolist() == [8, 8, 4, 4, 4, 2, 2, 1, 1]
 
 
+@pytest.mark.slow
 def test_nested_and_keyed_schedules_equal_optaxs():
     line, steps = {"init_value": 1.0, "end_value": 0.0, "transition_steps": 5}, np.arange(20)
     cosine = {"init_value": 0.0, "peak_value": 1.0, "warmup_steps": 2, "decay_steps": 8}

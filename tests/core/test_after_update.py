@@ -23,6 +23,7 @@ from tests.helpers import (
     random_like,
     run,
     single,
+    sweep,
 )
 from tests.models import NnxNet, X, nnx_loss
 from tests.twins import FROZEN, config, stack_all, unrolled, with_stacks
@@ -65,6 +66,7 @@ def test_microbatches_give_what_the_whole_batch_gives(microbatches):
     assert_the_whole_batch(*jax.jit(stepper(microbatches))(ROWS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.pmap, jax.vmap])
 def test_each_replica_gets_what_the_whole_batch_gives(transform):
     results = transform(stepper(2, axis_name="x"), axis_name="x")(ROWS.reshape(4, 4))
@@ -87,6 +89,7 @@ def test_on_a_split_batch(kind):
     assert_the_whole_batch(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_what_has_no_weight_is_left_out(replicas):
     def padded(variables, rows, key):
@@ -227,6 +230,7 @@ def test_a_hook_that_reads_no_weights_needs_no_copy_of_them():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**18
 
 
+@pytest.mark.slow
 def test_a_train_state_hands_aux_back_and_keeps_its_structure():
     ts = learners.TrainState.create(apply_fn=None, variables=VARIABLES, learner=single(rules=RULES, microbatches=4))
     new, aux = jax.jit(lambda ts: ts.train_step(loss_fn, ROWS, after_update=balance, return_aux=True))(ts)
@@ -258,7 +262,7 @@ def test_lookahead_goes_on_under_a_hook_that_normalises():
     assert_close(found, params(w=fast))
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@sweep("replicas", [1, 2])
 def test_a_sum_counts_the_rows_that_have_no_weight(replicas):
     def counting(variables, mask, key):
         return learners.Loss(variables["params"]["w"], mask.sum(), metrics={"rows": len(mask)}, reduce={"rows": "sum"})

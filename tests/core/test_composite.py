@@ -17,6 +17,7 @@ from tests.helpers import (
     run,
     run_optax,
     single,
+    sweep,
 )
 
 WARMUP = {"init_value": 0.0, "peak_value": 0.05, "warmup_steps": 5, "decay_steps": 40}
@@ -82,7 +83,7 @@ def test_one_compilation_with_donation_and_an_equal_learner():
     assert (len(seen), state.step, state.applied) == (1, 8, 4)
 
 
-@pytest.mark.parametrize("poison", ["gradient", "infinity", "overflow", "state update"])
+@sweep("poison", ["gradient", "infinity", "overflow", "state update"])
 def test_a_bad_step_changes_nothing_but_the_counters(poison):
     learner = learners.CompositeLearner(EVERYTHING)
     variables, state = run(learner, model(), 2)
@@ -119,6 +120,7 @@ def test_guards_on_the_norm():
     assert skips(spike, [1] * 10 + [9] * 8) == [0] * 10 + [1, 1, 1] + [0] * 5
 
 
+@pytest.mark.slow
 def test_vmap_over_seeds_and_scan_over_steps():
     learner = learners.CompositeLearner(EVERYTHING)
     batches = random_tree(x=(3, 6, 4, 4))["x"].at[1, 2].set(jnp.nan)

@@ -21,6 +21,7 @@ from tests.helpers import (
     run,
     run_optax,
     single,
+    sweep,
 )
 from tests.models import X
 from tests.twins import FROZEN, assert_twins, config
@@ -175,12 +176,8 @@ def test_a_change_in_place_is_refused_outside_jit_too_and_a_rule_may_drop_it():
     assert (layer.kernel[...] == 1).all()
 
 
-@pytest.mark.parametrize(
-    "own", [{}, {"rounding": "nearest"}, {"master_weights": True, "lookahead": {"period": 2}}], ids=str
-)
-@pytest.mark.parametrize(
-    ("dtype", "bound", "stored"), [(jnp.bfloat16, 0.999, 1 - 2**-8), (jnp.float16, 0.9999, 1 - 2**-11)]
-)
+@sweep("own", [{}, {"rounding": "nearest"}, {"master_weights": True, "lookahead": {"period": 2}}], ids=str)
+@sweep(("dtype", "bound", "stored"), [(jnp.bfloat16, 0.999, 1 - 2**-8), (jnp.float16, 0.9999, 1 - 2**-11)])
 def test_a_clip_holds_in_the_stored_type(dtype, bound, stored, own):
     learner = single(SGD, own, constraints=[{"name": "clip", "min": -bound, "max": bound}])
     variables, grads = {"params": {"w": jnp.zeros((2, 64), dtype)}}, {"w": jnp.ones((2, 64)).at[0].set(-1)}

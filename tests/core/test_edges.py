@@ -10,7 +10,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, run, single
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, run, single, sweep
 
 LEVELS = {"value": 0.3, "init_value": 0.01, "peak_value": 0.1, "end_value": 1e-4, "decay_rate": 0.5, "power": 0.9}
 OTHERS = {
@@ -88,7 +88,7 @@ def test_state_dtype_narrows_no_sum():
 learners.register("wrapped_free", lambda: optax.chain(optax.clip(9), optax.contrib.schedule_free_adamw(1e-4)))
 
 
-@pytest.mark.parametrize(
+@sweep(
     "optimizer",
     [
         {"name": "schedule_free_adamw", "learning_rate": 1e-4},

@@ -17,6 +17,7 @@ from tests.helpers import (
     put,
     random_tree,
     single,
+    sweep,
 )
 
 VARIABLES = {"params": random_tree(w=(3,)), "stats": {"calls": jnp.zeros(())}}
@@ -113,6 +114,7 @@ def test_mutable_true_does_not_undo_the_optimizer(layer):
     assert single().step(loss_fn, variables, single().init(variables), X)[0]["params"]["bias"] == -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_fp8_scales_are_overwritten_with_their_gradients(count):
     module = linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp)
@@ -127,8 +129,8 @@ def test_fp8_scales_are_overwritten_with_their_gradients(count):
     assert_close(new["_overwrite_with_gradient"], jax.tree.map(lambda *x: jnp.stack(x).max(0), *each))
 
 
-@pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@sweep("count", [1, 2])
+@sweep("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_an_idle_step_does_no_backward_pass(transform, count):
     passes = []
 

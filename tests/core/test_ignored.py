@@ -110,6 +110,7 @@ def test_a_config_cannot_be_changed():
     assert copy.deepcopy(config) == pickle.loads(pickle.dumps(config)) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [r"(\w+/?)+/bias", r"(\w|\w\w|/)+(?<=x)"])
 def test_a_regex_that_backtracks_without_end_gets_an_error(pattern):
     variables = {"params": {"encoder_block_0/self_attention_layer/query_projection_matrix/kernel_12": jnp.ones(())}}

@@ -32,6 +32,7 @@ def with_rate(optimizer=ADAM, rate=LR, own=None, **config):
     return single(optimizer | {"learning_rate": rate}, own, **{"inputs": {"lr": 0.1}} | config)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_program_and_equals_separate_runs():
     learner, rates = with_rate(rate=LR | {"times": COSINE}), np.geomspace(1e-3, 1, 16, dtype=np.float32)
     grads = [random_like(TREE, step + 1) for step in range(3)]
@@ -133,6 +134,7 @@ def test_a_limit_may_warm_up_from_zero():
     assert run(with_rate(clip_global_norm=LR | {"times": warmup}), params(w=1), 2)[1].applied == 2
 
 
+@pytest.mark.slow
 def test_both_adapters_replicas_and_a_checkpoint(tmp_path):
     learner, fixed = with_rate(SGD, microbatches=2), single(SGD | {"learning_rate": 0.5}, microbatches=2)
     expected = train_state(fixed).train_step(linen_loss, X)

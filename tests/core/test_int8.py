@@ -24,6 +24,7 @@ from tests.helpers import (
     run,
     run_optax,
     single,
+    sweep,
 )
 from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
 
@@ -91,7 +92,7 @@ def test_only_the_moments_of_matrices_are_quantized_and_explain_counts_them():
 
 
 @both_roundings
-@pytest.mark.parametrize(
+@sweep(
     ("optimizer", "tx", "error"),
     [
         ({"name": "adamw"}, optax.adamw(1.0), 0.1),
@@ -124,6 +125,7 @@ def test_a_slow_second_moment_follows_a_gradient_that_shrinks():
     )
 
 
+@pytest.mark.slow
 @both_roundings
 def test_a_moment_that_does_not_change_is_stored_unchanged(own):
     grads = np.concatenate([noise(1, 64, 512) ** 5, np.zeros((100, 64, 512))])
@@ -132,6 +134,7 @@ def test_a_moment_that_does_not_change_is_stored_unchanged(own):
         assert_identical(*(moment(steps_along(learner, each)[1], "sum") for each in (given, given[:1])))
 
 
+@pytest.mark.slow
 @both_roundings
 @pytest.mark.parametrize("before", [0, 3000])
 def test_no_update_after_a_spike_exceeds_ten_times_the_rate(own, before):
@@ -163,7 +166,7 @@ def test_a_skipped_step_and_a_checked_result_leave_the_codes():
 
 
 @both_meshes
-@pytest.mark.parametrize(
+@sweep(
     ("spec", "more", "codes", "scale"),
     [
         (P("x"), {}, P("x"), P("x")),
@@ -206,7 +209,7 @@ def test_replicas_agree_and_shards_are_refused():
         jax.shard_map(on_shards, mesh=mesh, in_specs=P(None, "x"), out_specs=P(None, "x"))(variables)
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@sweep("axis", [0, 1, -1])
 def test_a_stack_has_the_rows_of_its_twin(axis):
     recipe = config(SGD | {"momentum": 0.5}, INT8, [FROZEN])
     twin, learner = learners.CompositeLearner(recipe), with_stacks(recipe, axis)
@@ -274,7 +277,7 @@ def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
         single(optimizer, NEAREST)
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("dtype", "size", "b2", "bound"),
     [("int8", 1, 0.999, 3.17), ("int8", 1, 0.95, 1.17), ("float16", 3e-9, 0.999, 3.17)],
 )
@@ -292,7 +295,7 @@ def test_coarse_moments_make_no_update_beyond_adams_own_bound(dtype, size, b2, b
     assert 0.1 < updates[1000:].std() < (0.5 if dtype == "int8" else 1)  # 0.23 in float32
 
 
-@pytest.mark.parametrize("b1", [0, 0.5, 0.9])
+@sweep("b1", [0, 0.5, 0.9])
 def test_the_bound_leaves_a_rare_gradient_its_whole_update(b1):
     def moved(own):
         learner, variables = single(ADAM | {"b1": b1}, own), {"params": {"w": jnp.zeros((4, 4))}}

@@ -66,8 +66,8 @@ def one_step(learner, module, x, examples, apply=None):
     return variables["params"], joined(variables["params"]) - joined(new["params"]), state
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("shape", [(12, 3), (4, 3, 3)])
+@sweep("bias", [True, False])
+@sweep("shape", [(12, 3), (4, 3, 3)])
 @sweep("count", [1, 2], quick=[2])
 def test_dense_equals_the_kronecker_product(shape, bias, count):
     x = random_tree(x=shape)["x"]
@@ -75,7 +75,7 @@ def test_dense_equals_the_kronecker_product(shape, bias, count):
     assert_close(change, natural(*by_hand(np.reshape(x, (12, 3)), layer, 12)), 1e-4)
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("stride", "padding", "dilation", "bias"),
     [(1, "SAME", 1, True), (2, [(1, 1)] * 2, 2, True), (1, "CIRCULAR", 1, False)],
 )
@@ -173,6 +173,7 @@ def test_off_steps_compute_neither_products_nor_decompositions():
     assert not [line for line in products if line in text[text.index("\nENTRY") :]]
 
 
+@pytest.mark.slow
 def test_linen_equals_nnx_and_a_skip_leaves_the_factors():
     learner, model = beside_sgd({"inverse_period": 2}), NnxNet()
     ts, optimizer = train_state(learner), learners.Optimizer(model, learner)
@@ -252,6 +253,7 @@ def test_gradients_alone_are_refused():
         single({"name": "scale", "step_size": -1}, {"kfac": True})
 
 
+@pytest.mark.slow
 def test_two_learners_with_kfac_equal_one():
     own = {"optimizer": SGD, "kfac": PLAIN}
     rules = [{"match": "norm/.*", "update": "none"}, {"match": "stem/.*", "learner": "a"}, {"learner": "main"}]

@@ -75,6 +75,7 @@ def test_a_reversed_scan_and_a_checkpoint_for_the_twin(tmp_path):
     assert_close(found, train(twin, unrolled_loss("3210"), LIKE)[0], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_layer_that_every_step_of_a_scan_shares():
     def recurrent(variables, x, key):
         def step(x, _):

@@ -33,6 +33,7 @@ def scales(learner, slopes, variables=params(w=0), **keywords):
     return found, variables, state
 
 
+@pytest.mark.slow
 def test_equals_flaxs_dynamic_scale_on_a_float16_model():
     learner, tx = single(ADAM, loss_scale={"init": 2**22, "growth_period": 4}), optax.adam(0.1)
 
@@ -112,6 +113,7 @@ def test_one_replicas_overflow_lowers_every_scale():
     assert [(v["params"]["w"], metrics["loss_scale"]) for v, metrics in results] == [(-2, 8), (0, 4)]
 
 
+@pytest.mark.slow
 def test_kfac_is_unscaled_too():
     def after(**config):
         learner, variables = single(SGD, {"kfac": True}, **config), {"params": random_tree(kernel=(4, 2))}

@@ -71,7 +71,7 @@ ROWS = random_tree(1, x=(16, 4))["x"]
 
 
 @sweep("way", WAYS, quick=["pmap"])
-@pytest.mark.parametrize(
+@sweep(
     ("own", "count", "mask"),
     [
         ({"lookahead": {"period": 2}, "period": 2}, 2, np.arange(16) < 7),
@@ -120,6 +120,7 @@ def test_two_axes_and_a_key_for_each_replica():
     assert (new["params"]["w"], metrics["least gap"] > 0) == (-3.5, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["pmap", "shard_map"])
 def test_the_adapters_agree(way):
     learner, model = single(SGD | {"momentum": 0.9}, clip_global_norm=1), NnxNet()

@@ -56,6 +56,7 @@ def test_an_average_becomes_the_live_the_master_and_the_slow_weights():
     assert own.master["head"].sharding.memory_kind == "pinned_host"
 
 
+@pytest.mark.slow
 @both_meshes
 def test_single_layers_of_a_split_stack(kind):
     learner = with_stacks(config(own={"offload": True}, rules=[FROZEN], averages=TARGET))
@@ -127,6 +128,7 @@ def test_the_selected_leaves_go_on_as_under_a_new_optimizer(optimizer, tmp_path)
     assert_identical(run(learner, restored.variables, 2, restored.state)[0], run(learner, found[0], 2, found[1])[0])
 
 
+@pytest.mark.slow
 @sweep("own", [{}, {"state_dtype": "int8", "rounding": "nearest"}], quick=[{}], ids=str)
 def test_resets_of_layers_equal_those_of_the_unrolled_model(own):
     recipe, ends = config(own=own, rules=[FROZEN], averages=TARGET), []

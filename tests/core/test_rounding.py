@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, SGD, assert_identical, both_meshes, mesh_of, put, random_tree, run, single
+from tests.helpers import ADAM, SGD, assert_identical, both_meshes, mesh_of, put, random_tree, run, single, sweep
 from tests.twins import FROZEN, config, stack_all, train, unrolled, with_stacks
 
 NARROW = {"state_dtype": "bfloat16"}
@@ -31,7 +31,7 @@ def mean(array):
     return np.float64(array).mean()
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@sweep("dtype", [jnp.bfloat16, jnp.float16])
 def test_small_updates_add_up(dtype):
     adam = ADAM | {"learning_rate": 1e-4}
     stalled, moved = (repeat(single(adam, own), full(1, dtype), 1, 1000)[0] for own in ({"rounding": "nearest"}, {}))
@@ -64,6 +64,7 @@ def test_every_value_that_does_not_change_is_stored_unchanged(dtype):
     assert_identical(new, variables)
 
 
+@pytest.mark.slow
 def test_a_second_moment_decays_as_in_float32():
     learner = single(ADAM | {"learning_rate": 1e-3}, NARROW)
     variables, state = repeat(learner, full(0, jnp.float32), 1, 100)
@@ -77,7 +78,7 @@ def test_an_average_keeps_moving():
     assert (copy.dtype, mean(copy)) == (jnp.bfloat16, pytest.approx(0.503, abs=3e-3))
 
 
-@pytest.mark.parametrize("microbatches", [None, 1, 2], ids=["hook", "loss", "microbatches"])
+@sweep("microbatches", [None, 1, 2], ids=["hook", "loss", "microbatches"])
 def test_small_state_updates_add_up(microbatches):
     def nudge(variables, aux=None):
         return {"params": {"w": jnp.float32(variables["params"]["w"]) + 0.001 / (microbatches or 1)}}
@@ -120,7 +121,7 @@ def test_any_mesh_draws_the_same_bits(kind):
     assert_identical(run(learner, split, 3), run(learner, variables, 3))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@sweep("axis", [0, 1])
 def test_a_stack_draws_the_bits_of_its_twin(axis):
     recipe = config(SGD | {"learning_rate": 2**-8, "momentum": 0.5}, NARROW, [FROZEN])
     like = optax.tree.cast(unrolled(), jnp.bfloat16)
@@ -159,7 +160,7 @@ learners.register(
 )
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("optimizer", "field", "expected"),
     [
         (ADAM | {"b1": 0.999, "mu_dtype": "bfloat16"}, "mu", 0.95),

@@ -55,7 +55,7 @@ def test_state_is_born_with_its_parameters_sharding(kind, how):
 
 
 @both_meshes
-@pytest.mark.parametrize(
+@sweep(
     ("specs", "state_axes"),
     [(P(), []), (P("x"), []), (SPECS, []), (P(), ["x", "y"]), (P("y"), ["x"])],
     ids=["data parallel", "fsdp", "2-d", "zero-1", "zero-1 over tensor parallel"],
@@ -96,7 +96,7 @@ def test_eight_devices_equal_one_in_one_compilation(kind, specs, state_axes):
 
 
 @both_meshes
-@pytest.mark.parametrize("shape", [(128, 256), (256, 128), (128, 128)])
+@sweep("shape", [(128, 256), (256, 128), (128, 128)])
 def test_each_factor_keeps_its_own_axis(kind, shape):
     learner = single({"name": "adafactor", "learning_rate": 0.1})
     variables = put({"params": {"w": jnp.ones(shape)}}, mesh_of(kind, x=4, y=2), P("x", "y"))

@@ -9,7 +9,7 @@ import pytest
 import learners
 from learners import SkipReason
 from learners.update import verdict
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, single
+from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, single, sweep
 
 ADAMW = {"name": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1}
 WARMUP = {"name": "linear_schedule", "init_value": 0, "end_value": 1, "transition_steps": 5}
@@ -91,7 +91,7 @@ def test_every_scheduled_hyperparameter_is_checked(config):
     assert train(single(**config), params(w=1), {"w": jnp.ones(2)})[2] == [0, SkipReason.HYPERPARAMETER]
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("config", "weight", "gradient"),
     [
         (
@@ -170,8 +170,8 @@ def test_one_learners_result_holds_back_all_others():
     assert_identical((new, state.averages), (variables, learner.init(variables).averages))
 
 
-@pytest.mark.parametrize("name", ["prodigy", "dadapt_adamw"])
-@pytest.mark.parametrize(("rate", "first_gradient"), [(WARMUP, 1), (1, 0)])
+@sweep("name", ["prodigy", "dadapt_adamw"])
+@sweep(("rate", "first_gradient"), [(WARMUP, 1), (1, 0)])
 def test_training_goes_on_after_a_rate_or_a_gradient_of_zero(name, rate, first_gradient):
     gradients = jnp.ones(30).at[0].set(first_gradient)
     variables, state, _ = train(single({"name": name, "learning_rate": rate}), params(w=0), {"w": gradients})

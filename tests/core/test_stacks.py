@@ -136,6 +136,7 @@ def test_a_registered_optimizer_sees_the_tree_of_the_twin():
     assert_twins(config({"name": "by_layer_name"}, rules=[FROZEN]), 1)
 
 
+@pytest.mark.slow
 def test_muon_numbers_the_axes_of_one_layer():
     like = unrolled(layer={"query": (4, 2, 3), "experts": (2, 4, 3)})
     axes = [{"match": ".*/query", "reduction_axis": 0, "output_axis": [1, 2]}]

@@ -49,7 +49,7 @@ def as_on_a_tpu(function, small):
 
 
 @sweep("small", [None, xla_jacobi], quick=[None], ids=["lapack", "xla"])
-@pytest.mark.parametrize("name", factors())
+@sweep("name", factors())
 def test_block_jacobi(name, small):
     factor = np.float32(factors()[name])
     values, vectors = map(np.float64, as_on_a_tpu(decompositions.eigh, small)(factor))
@@ -70,6 +70,7 @@ def test_blocked_householder(name):
         assert_close(np.abs(np.sum(q * np.linalg.qr(matrix)[0], axis=0)), np.ones(ROWS))
 
 
+@pytest.mark.slow
 def test_a_large_factor_has_a_derivative():
     factor = np.float32(factors()["crowded"])
     assert_close(jax.grad(lambda x: decompositions.eigh(x)[0].sum())(factor), np.eye(ROWS), 1e-3)

@@ -21,12 +21,13 @@ from tests.helpers import (
     run,
     run_optax,
     single,
+    sweep,
 )
 
 MUON = {"name": "muon", "learning_rate": 0.02}
 
 
-@pytest.mark.parametrize(
+@sweep(
     "arguments",
     [
         {},
@@ -113,6 +114,7 @@ def test_stacked_layers_in_bounded_chunks(spec, monkeypatch):
     assert collectives(compiled).count("all-to-all") >= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "expected"), [(P(), ["all-gather"]), (P("x"), ["all-reduce", "all-to-all", "all-to-all"])]
 )
@@ -147,8 +149,8 @@ def singular_values_after(learner, values, columns=64):
     return -np.diag(u.T @ new["params"]["w"] @ v) / np.sqrt(columns / len(values))
 
 
-@pytest.mark.parametrize("gram", [True, False])
-@pytest.mark.parametrize(("steps", "error"), [(5, 0.16), (6, 0.01), (10, 1e-4)])
+@sweep("gram", [True, False])
+@sweep(("steps", "error"), [(5, 0.16), (6, 0.01), (10, 1e-4)])
 def test_polar_express_meets_its_bound_down_to_a_thousandth(steps, error, gram):
     learner = single(
         {"name": "muon", "learning_rate": 1, "ns_coeffs": "polar_express", "ns_steps": steps, "gram": gram}
@@ -162,8 +164,8 @@ def in_float64(x, table):
     return x
 
 
-@pytest.mark.parametrize("name", ["standard", "polar_express", "dion"])
-@pytest.mark.parametrize("rank", [1, 4, 32])
+@sweep("name", ["standard", "polar_express", "dion"])
+@sweep("rank", [1, 4, 32])
 def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank):
     tree, table = random_tree(u=(33, rank), v=(rank, 128)), muon.coefficients(name, 5)
     x = tree["u"] @ tree["v"]
@@ -202,6 +204,7 @@ def test_the_gram_form_is_the_default_only_where_products_are_exact(platform, pr
         assert ("stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rms", [None, 0.2])
 def test_normuon_equals_the_paper(rms):
     tree = random_tree(wide=(4, 10), tall=(10, 4))

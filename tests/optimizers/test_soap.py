@@ -23,6 +23,7 @@ from tests.helpers import (
     run,
     run_optax,
     single,
+    sweep,
 )
 
 SOAP = {"name": "soap", "learning_rate": 0.05, "precondition_period": 2}
@@ -54,7 +55,7 @@ def gradients(tree, steps):
 
 
 # One gradient must settle each basis up to signs, so a rotated side is at most one longer than the other.
-@pytest.mark.parametrize(
+@sweep(
     ("shape", "own", "paper"),
     [
         ((5, 5), {}, {}),
@@ -133,6 +134,7 @@ def test_eight_devices_equal_one_and_each_holds_an_eighth(kind, spec):
         assert array.addressable_shards[0].data.size == array.size // 8
 
 
+@pytest.mark.slow
 def test_no_device_gathers_a_basis(monkeypatch):
     monkeypatch.setattr(spread, "CHUNK_BYTES", 1)
     tree, learner = random_tree(a=(27, 8, 8), b=(3, 8, 16)), single(SOAP | {"stack_axis": 0, "max_factor_size": 8})
@@ -194,7 +196,7 @@ def one_row(step):
     return jnp.zeros((6, 4)).at[step * step % 6].set(random_tree(step, row=(4,))["row"])
 
 
-@pytest.mark.parametrize(
+@sweep(
     "gradient",
     [
         lambda step: jnp.zeros((6, 4)),

@@ -11,11 +11,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import learners
 from learners.checkpoint.manifest import FORMAT_VERSION
-from tests.helpers import ADAM, assert_close, assert_identical, single
+from tests.helpers import ADAM, assert_close, assert_identical, single, sweep
 
 DATA = Path(__file__).parents[1] / "data"
 CONFIG = {
@@ -75,7 +74,7 @@ def format_of(step):
     return json.loads((step / "manifest/metadata").read_text())["format_version"]
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@sweep("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_checkpoint_opens_whole_and_trains_on(version, tmp_path):
     shutil.copytree(DATA / f"format_{version}", tmp_path / "copy")
     learner = learners.CompositeLearner(CONFIG)

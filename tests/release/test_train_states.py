@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-import pytest
 from flax import linen
 
 import learners
@@ -140,7 +139,7 @@ def by_orbax(directory, like):
 
 
 @sweep("restore", [by_checkpointer, by_flax, by_orbax], quick=[by_flax])
-@pytest.mark.parametrize("record", sorted(RECORDS.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+@sweep("record", sorted(RECORDS.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_train_state_opens_whole_and_trains_on(record, restore, tmp_path):
     expected = json.loads((record / "expected.json").read_text())
     ts = restore(shutil.copytree(record, tmp_path / "copy"), create(record.name))

@@ -312,6 +312,7 @@ def test_nothing_is_guessed(tmp_path):
         learners.load_variables(tmp_path, TREE, allow_missing=True, allow_unused=True)
 
 
+@pytest.mark.slow
 def test_an_abstract_model_with_dropout_evaluates_but_needs_a_seed_to_train(tmp_path):
     def make():
         return nnx.Sequential(nnx.Linear(2, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(dropout=1)))
