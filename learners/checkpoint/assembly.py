@@ -41,7 +41,7 @@ class Wanted(NamedTuple):
             last = pieces[-1] if pieces else None
             if span is None and isinstance(last, int):
                 pieces[-1] = last + 1
-            elif span and isinstance(last, Span) and span == last._replace(start=last.start + last.length, length=1):
+            elif span and isinstance(last, Span) and last.is_followed_by(span):
                 pieces[-1] = last._replace(length=last.length + 1)
             else:
                 pieces.append(span or 1)

@@ -23,9 +23,12 @@ class Span(NamedTuple):
 
     record: Record
     axis: int | None = None
-    """None if the array is one layer's."""
+    """None if the array is one layer's, or one number for all of them."""
     start: int = 0
     length: int = 1
+
+    def is_followed_by(self, layer: "Span") -> bool:
+        return self.axis is not None and layer == Span(self.record, self.axis, self.start + self.length)
 
 
 class Stored:

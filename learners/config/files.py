@@ -1,5 +1,6 @@
 """Turns a YAML, JSON or TOML file into plain data, or says where it is broken."""
 
+import io
 import json
 import re
 import tomllib
@@ -97,7 +98,7 @@ def _float(text: str) -> float | str:
 
 
 def _parse_toml(content: bytes) -> Any:
-    return tomllib.loads(content.decode("utf-8-sig"), parse_float=_float)
+    return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read(), parse_float=_float)
 
 
 def _parse_json(content: bytes) -> Any:

@@ -191,8 +191,14 @@ def _each_text(function: Callable[[str], str], node: Any) -> Any:
 
 
 def _bracketed(text: str) -> str:
-    """Puts each reference in a formula into parentheses, since it may stand for a formula or a negative number."""
-    return _OUTERMOST.sub(r"(\g<0>)", text) if values.is_formula(_OUTERMOST.sub("1", text)) else text
+    """Puts each operand of a formula that is a reference into parentheses, since it may stand for another formula."""
+
+    def bracket(reference: regex.Match[str]) -> str:
+        before, after = text[: reference.start()].rstrip(), text[reference.end() :]
+        is_a_piece = re.fullmatch(r"[\w.}]", before[-1:]) or re.match(r"[\w.$]", after)  # a unit, or a mantissa
+        return reference[0] if is_a_piece else f"({reference[0]})"
+
+    return _OUTERMOST.sub(bracket, text) if values.is_formula(_OUTERMOST.sub("1", text)) else text
 
 
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:

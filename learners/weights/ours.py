@@ -46,7 +46,8 @@ def source(store: Store, step: int, choice: Choice) -> Source:
     live = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable and x.key[0] != FIELDS}
 
     def described(record: Record) -> Record:
-        types = [record.type, *(other.records[0].type for other in others[record.key])]  # an average may be wider
+        copies = [other.records[0] for other in others[record.key] if other.compute is None]
+        types = [x.type for x in (record, *copies)]  # an average may be wider
         dtype, layers = max(types, key=lambda dtype: dtype.itemsize), None if record.batch else record.layers
         return record._replace(shape=record.batch + record.shape, batch=(), dtype=str(dtype), layers=layers)
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import shutil
 import time
 import types
 
@@ -18,7 +19,7 @@ FOREIGN_LEASE = ".writer-elsewhere-1-1-0"
 # On one machine the process shows that it is alive. Without a heartbeat, its files stay still while the test looks.
 WRITER = """
 from learners.checkpoint.storage import lease
-lease.HEARTBEAT_SECONDS = 0.01
+lease.HEARTBEAT_SECONDS = 86400
 checkpointer = learners.Checkpointer(sys.argv[1], LEARNER)
 for step in (1, 2):
     checkpointer.save(*at(step))
@@ -53,7 +54,7 @@ def writing_elsewhere(place, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_second_process_is_refused_until_the_first_is_killed(place, monkeypatch):
+def test_a_second_process_is_refused_until_the_first_is_killed(place, tmp_path, short_leases):
     with start_python(WRITER, place) as writer:
         try:
             assert writer.stdout.readline() == "2\n"
@@ -63,10 +64,11 @@ def test_a_second_process_is_refused_until_the_first_is_killed(place, monkeypatc
             checkpointer = learners.Checkpointer(place, LEARNER)
             with pytest.warns(RuntimeWarning, match=r"\(char 0\)\). Falling back to step 1"):
                 checkpointer.restore(LIKE)
-            assert place.names()[-2:] == ["1", "2"]  # a reader renames nothing
+            assert place.names()[1:] == ["1", "2"]  # a reader renames nothing
+            if "://" not in place.root:
+                assert save(shutil.copytree(place, tmp_path / "copy"), 3) == [1, 2, 3]
         finally:
             writer.kill()
-    instead_of_sleeping(monkeypatch, lambda _: pytest.fail("It waited for a process that is gone."))
     with checkpointer:
         checkpointer.save(*at(2))
     assert (place.names(), w_of(place)) == (["1", "2", "2.damaged"], 2)
@@ -144,6 +146,17 @@ def test_a_writer_that_was_taken_for_dead_commits_and_prunes_nothing(place, monk
         with pytest.raises(learners.CheckpointError, match="Another run is writing"):
             save(place, 2, keep=1)
     assert learners.Checkpointer(place, LEARNER).steps == [1]
+
+
+def test_a_writer_that_was_taken_for_dead_spares_the_steps_of_one_that_has_ended(tmp_path):
+    checkpointer = learners.Checkpointer(tmp_path, LEARNER, keep=1)
+    checkpointer.save(*at(1))
+    checkpointer.wait()
+    next(tmp_path.glob(".writer-*")).unlink()  # as the other does when it takes over
+    save(tmp_path, 2)
+    with pytest.raises(learners.CheckpointError, match="Another run took over"), checkpointer:
+        checkpointer.save(*at(3))
+    assert Place(tmp_path).names() == ["1", "2"]
 
 
 @pytest.mark.slow

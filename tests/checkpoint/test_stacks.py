@@ -202,3 +202,12 @@ def test_arrays_that_come_from_one_stack_each_keep_their_own_precision(tmp_path)
     assert_identical(new.eval_variables(restored.variables, restored.state, average="ema"), variables)
     before, after = (optax.tree.get(x.learners[name], "mu") for x, name in [(state, "main"), (restored.state, "wide")])
     assert_identical(jax.tree.leaves(after["layers"]), [x[1:] for x in jax.tree.leaves(before["layers"])])
+
+
+def test_one_number_for_a_whole_stack_goes_to_each_layer(tmp_path):
+    variables, settings = stack_all(unrolled()), config({"name": "novograd", "learning_rate": 0.1})
+    old, new = learners.CompositeLearner(settings), with_stacks(settings)
+    run = train(old, variables, 1, axis=0)
+    restored = through(tmp_path, old, run, new, variables)
+    before, after = (jax.tree.leaves(optax.tree.get(x.learners, "nu")["layers"]) for x in (run[1], restored.state))
+    assert_identical(after, [jnp.full(4, x) for x in before])

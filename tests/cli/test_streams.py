@@ -159,6 +159,9 @@ def test_final_statistics_come_from_the_start_of_the_stream(command):
         command(f"train default --steps 2 --workdir {task} --task {HERE}:{task}")
         found.append(learners.load_variables(f"{task}/final/ema", like))
     assert_identical(*found)
+    for task in ("with_statistics", "with_statistics_by_step"):  # and they leave the saved position alone
+        command(f"train default --steps 3 --workdir {task} --task {HERE}:{task}")
+    assert_identical(*(learners.load_variables(task, like) for task in ("with_statistics", "with_statistics_by_step")))
 
 
 @pytest.mark.slow

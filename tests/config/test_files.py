@@ -68,6 +68,7 @@ def test_merge_keys_may_repeat_and_chain(load):
 
 def test_json_and_toml(load):
     assert load(json.dumps(PLAIN).encode("utf-16"), "a.json") == load(TOML.encode("utf-8-sig"), "a.toml") == load(CLEAN)
+    assert load(TOML.replace("\n", "\r"), "a.toml") == load(CLEAN)
     assert (
         load(json.dumps({"$schema": "s.json", **PLAIN}, indent="\t"), "a.json") == load(TOML, "a.toml") == load(CLEAN)
     )

@@ -168,3 +168,19 @@ def test_independent_decay_follows_a_schedule_anywhere_in_a_chain(stage):
         new, state, _ = learner.update(variables, state, {"w": 0.0})
         shares.append(1 - new["params"]["w"])
     assert_close(shares, [0, 0.05, 0.1, 0.1, 0])
+
+
+@pytest.mark.parametrize(
+    ("formula", "steps"),
+    [
+        ("${vars.n} ${vars.unit} - 10", 190),
+        ("${vars.n}e2 - 10", 190),
+        ("${vars.n}% + 1", 21),
+        ("100 / ${vars.sum}", 25),
+    ],
+)
+def test_a_reference_may_be_an_operand_or_a_piece_of_one(formula, steps):
+    rate = {"name": "cosine_decay_schedule", "init_value": 1, "decay_steps": formula}
+    numbers = {"n": 2, "unit": "epochs", "sum": "2 + 2"}
+    config = single(SGD | {"learning_rate": rate}, vars=numbers, steps_per_epoch=100, total_steps=1000).config
+    assert config.learners["main"].optimizer.rate.argument("decay_steps") == steps

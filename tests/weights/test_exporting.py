@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import learners
 from tests import twins
-from tests.helpers import assert_close, assert_identical, mesh_of, params, put, random_tree
+from tests.helpers import assert_close, assert_identical, mesh_of, params, put, random_tree, run, single
 from tests.models import NnxNet, as_linen
 
 
@@ -93,3 +93,12 @@ def test_the_command_writes_live_slow_and_averaged_layers(axis, command, tmp_pat
     assert_close(learners.load_variables("out.safetensors", unrolled[0]), unrolled[0])
     assert "matches none" in command("export run out.safetensors --transpose .*/weight", status=2)
     assert "Did you mean 'ema'" in command("export run out.safetensors --average emma", status=2)
+
+
+def test_evaluation_weights_that_are_computed_keep_the_models_type(command):
+    learner = single({"name": "schedule_free_adamw", "learning_rate": 0.01})
+    variables, state = run(learner, {"params": {"w": jnp.ones(6, jnp.bfloat16)}}, 3)
+    with learners.Checkpointer("run", learner) as checkpointer:
+        checkpointer.save(variables, state)
+    command("export run m.safetensors --slow")
+    assert_identical(load_file("m.safetensors"), learner.eval_variables(variables, state)["params"])

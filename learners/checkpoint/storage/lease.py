@@ -20,18 +20,18 @@ from learners.errors import CheckpointError
 
 HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 45.0
-"""A writer whose file stays the same for this long is taken for dead. No clocks are compared."""
+"""A writer on another machine whose file stays the same for this long is taken for dead. No clocks are compared."""
 
-_NAME = re.compile(rf"(?P<process>\.writer-(?P<machine>\w+)-(?P<pid>\d+)-\d+)-\w+({re.escape(UNFINISHED)})?")
-_STARTED = round(1000 * time.time())
-"""Tells this process from an earlier one with the same id."""
+_NAME = re.compile(
+    rf"(?P<process>\.writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<started>\d+))-\w+({re.escape(UNFINISHED)})?"
+)
 
 
 class Lease:
     """The right to change a directory. The leases of one process do not exclude each other."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self._name = files, f".writer-{_machine()}-{os.getpid()}-{_STARTED}-{secrets.token_hex(4)}"
+        self._files, self._name = files, f"{_prefix(os.getpid())}-{secrets.token_hex(4)}"
         self._heartbeat: tuple[threading.Thread, threading.Event] | None = None
 
     @property
@@ -45,10 +45,15 @@ class Lease:
         """
         names = self._files.entries()
         for rival in self._rivals(names):
-            if not _has_exited(rival) and (briefly or self._shows_life(rival[0])):
+            if self._is_writing(rival, may_watch=not briefly):
                 raise self._refusal(rival)
             self._files.delete(rival[0])
         if self._name not in names:
+            if self.is_held and names:  # if there are none, the directory was deleted, and nothing can be lost
+                raise CheckpointError(
+                    f"Another run took over {self._files.root} while this one was silent, or this one's lease file was "
+                    "deleted. Start again from the newest step, or choose another directory."
+                )
             _sign(self._files, self._name, briefly)
             # Of two processes that start together, the later one to list sees the other.
             for rival in self._rivals(self._files.entries()):
@@ -71,6 +76,18 @@ class Lease:
     def _rivals(self, names: list[str]) -> list[re.Match[str]]:
         own = self._name.rpartition("-")[0]
         return [lease for lease in map(_NAME.fullmatch, names) if lease and lease["process"] != own]
+
+    def _is_writing(self, rival: re.Match[str], may_watch: bool) -> bool:
+        """Only on its own machine can that be seen at once."""
+        if rival["machine"] == _machine():
+            started = _started(int(rival["pid"]))
+            if started is None or abs(started - int(rival["started"])) > 1:
+                return False
+            fields = json_object(self._files.read(rival[0])) or {}
+            # A file that names another directory may have been copied here.
+            if fields.get("directory") == self._files.identity and not fields.get("briefly"):
+                return True
+        return not may_watch or self._shows_life(rival[0])
 
     def _shows_life(self, name: str) -> bool:
         """Only the pauses count as silence. While a read is slow, or this process stalls, the holder may be writing."""
@@ -101,17 +118,23 @@ def _machine() -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _has_exited(rival: re.Match[str]) -> bool:
-    """Only on its own machine can that be seen at once."""
-    pid = int(rival["pid"])
-    try:
-        return rival["machine"] == _machine() and (pid == os.getpid() or psutil.Process(pid).status() == "zombie")
-    except psutil.NoSuchProcess:
-        return True
+def _started(pid: int) -> int | None:
+    """Tells a running process from a later one with its id. Counted from the boot, so setting the clock is harmless."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time())
+    return None
+
+
+@functools.cache
+def _prefix(pid: int) -> str:
+    return f".writer-{_machine()}-{pid}-{_started(pid)}"
 
 
 def _sign(files: Files, name: str, briefly: bool) -> None:
-    files.write(name, json.dumps({"host": socket.gethostname(), "briefly": briefly, "time": time.time()}).encode())
+    fields = {"host": socket.gethostname(), "directory": files.identity, "briefly": briefly, "time": time.time()}
+    files.write(name, json.dumps(fields).encode())
 
 
 def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:

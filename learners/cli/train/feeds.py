@@ -104,10 +104,11 @@ class _Streamed(Feed):
 
     def pass_over(self, count: int) -> None:
         for _ in range(count):
-            self._take()
+            self._state = self._take().state_after
 
     def next(self) -> PyTree:
-        return self._job.placed(self._take())
+        rows, self._state = self._take()
+        return self._job.placed(rows)
 
     def has_ended(self) -> bool:
         if jax.process_count() > 1:
@@ -118,7 +119,7 @@ class _Streamed(Feed):
             return is_short and isinstance(self._peek(1), StopIteration)  # the remainder is dropped
         return isinstance(fetched, StopIteration)
 
-    def _take(self) -> PyTree:
+    def _take(self) -> _Fetched:
         fetched = self._peek(0)
         if isinstance(fetched, StopIteration):
             raise ConfigError(
@@ -126,9 +127,8 @@ class _Streamed(Feed):
             )
         if isinstance(fetched, Exception):
             raise fetched
-        self._state = fetched.state_after
         del self._ahead[0]
-        return fetched.rows
+        return fetched
 
     def _peek(self, index: int) -> _Fetched | Exception:
         """An error waits for its turn, so that the step before it is still saved."""
@@ -148,7 +148,7 @@ class _Streamed(Feed):
         self._ahead.clear()
         for _ in range(count):
             if not isinstance(self._peek(0), StopIteration):
-                yield self.next()
+                yield self._job.placed(self._take().rows)  # the position to save stays where training left it
 
 
 def encode(state: object) -> Any:
