@@ -61,8 +61,11 @@ def decode(stored: Coded, layer_axis: int | None = None) -> jax.Array:
 def scaled(values: jax.Array, dtype: np.dtype, layer_axis: int | None, chance: jax.Array | float = 0.5) -> Scaled:
     values, kept = lax.stop_gradient(values).astype(jnp.float32), scale_axes(values.ndim, layer_axis)
     (row,) = set(range(values.ndim)) - set(kept)
-    scale = jnp.max(jnp.abs(values), row, keepdims=True)
-    codes = CODES[dtype].encode(values, jnp.where(scale > 0, scale, 1), chance)
+    # Unsigned codes get the very array that gives their scale. With two, a CPU would keep both between the passes.
+    is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
+    sizes = jnp.maximum(values, 0) if is_unsigned else jnp.abs(values)
+    scale = jnp.max(sizes, row, keepdims=True)
+    codes = CODES[dtype].encode(sizes if is_unsigned else values, jnp.where(scale > 0, scale, 1), chance)
     return Scaled(codes.astype(dtype), jnp.squeeze(jnp.transpose(scale, (*kept, row)), -1))
 
 

@@ -51,7 +51,7 @@ def _signed_codes(values: jax.Array, scale: jax.Array, chance: jax.Array | float
 
 
 def _squared_codes(values: jax.Array, scale: jax.Array, chance: jax.Array | float) -> jax.Array:
-    shares = jnp.maximum(values, 0) / scale
+    shares = values / scale
     codes = _rounded(shares, jnp.sqrt(jnp.sqrt(jnp.sqrt(shares))) * 255, 255, _squared_share, chance)
     # Below code 8, the roots of neighbouring second moments would be more than 1.6 times apart, and rounding down would
     # make an update that much larger. Smaller ones, under 1e-12 of their row's largest, are raised to it.

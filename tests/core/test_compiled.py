@@ -90,3 +90,10 @@ def test_stochastic_rounding_works_in_place(moments):
     init, step = workloads.ours(learner)
     program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
     assert program.memory_analysis().temp_size_in_bytes < 256 * 512
+
+
+def test_int8_keeps_five_bytes_a_parameter_between_its_passes():
+    tree = {"w": jax.ShapeDtypeStruct((256, 512), "bfloat16")}
+    init, step = workloads.ours(single(ADAM, {"state_dtype": "int8"}))
+    program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 5.5 * 256 * 512
