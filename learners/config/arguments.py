@@ -133,6 +133,8 @@ _LEAST = {
     **dict.fromkeys(("period", "sync_period", "precondition_period"), 1),
     "max_factor_size": 0,
 }
+_MOST = {"ns_steps": 100, "num_betas": 100, "memory_size": 10_000}
+"""Each costs time or memory as the config is read."""
 _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
     **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum", "factor_decay"), values.BELOW_ONE),
@@ -262,6 +264,8 @@ class _Reader:
                 return read_chain(raw, self.scope)
             case Kind.BOOLEAN:
                 return values.boolean(raw)
+            case Kind.INTEGER if self.built_in and values.integer(raw) > _MOST.get(name, 2**31):
+                raise ValueError(f"must be at most {_MOST[name]:,}, got {raw!r}.")
             case Kind.INTEGER if self.built_in and name in _LEAST:
                 return values.integer(raw, _LEAST[name])
             case Kind.INTEGER:

@@ -16,12 +16,13 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_NODES = 10_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep."
-TOO_MANY = f"it holds, or its aliases expand to, too many values; the limit is {MAX_NODES:,}."
+TOO_MANY = f"it holds, or its aliases expand to, too many values or too much text; the limit is {MAX_NODES:,} values."
 MAY_BE_THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2}\.000(?![\w.])")
 """Such a number stays text until it is known whether it counts something."""
 ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u3000]")
 HOLDS_ODD_SPACE = "holds a non-breaking space or its like, as text from a web page may. Use plain spaces."
 
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 _PACKAGE = Path(__file__).parent.parent
 # The wheel holds the recipes inside the package; a checkout holds them beside it.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -38,6 +39,12 @@ _HINTS = {
     "(char ": "JSON allows no trailing comma and no comments, and needs double quotes.",
 }
 """By a phrase of the parser's message."""
+
+
+def weight(value: object) -> int:
+    """How many values one counts for, without those that it holds."""
+    texts = value if isinstance(value, dict) else [value]
+    return 1 + sum(len(text) // 200 for text in texts if isinstance(text, str))
 
 
 def find(name: str, beside: Path = Path()) -> Path:
@@ -98,7 +105,12 @@ def _float(text: str) -> float | str:
 
 
 def _parse_toml(content: bytes) -> Any:
-    return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read(), parse_float=_float)
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    if _DEEP_KEY.search(text):  # the parser's memory grows with the square of a key's length
+        raise ValueError(TOO_DEEP)
+    if text.count(".") > 5 * MAX_NODES:
+        raise ValueError(TOO_MANY)
+    return tomllib.loads(text, parse_float=_float)
 
 
 def _parse_json(content: bytes) -> Any:

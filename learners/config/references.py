@@ -7,7 +7,7 @@ Hydra resolves the references that lead to a program's other settings. Those wit
 import copy
 import enum
 import functools
-import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -30,10 +30,12 @@ def is_mapping(value: object) -> bool:
 
 def plain(config: Any, name: str) -> dict[Any, Any]:
     """A deep copy made of dicts, lists and scalars. `name` is the config's, for messages."""
-    nodes = itertools.count()
+    size = 0
 
     def convert(value: Any, place: Location) -> Any:
-        if next(nodes) > files.MAX_NODES:
+        nonlocal size
+        size += files.weight(value)
+        if size > files.MAX_NODES + 1:
             raise ConfigError(f"{name}: {files.TOO_MANY}")
         if len(place) > files.MAX_DEPTH:
             raise ConfigError(f"{name}: {files.TOO_DEEP}")
@@ -160,7 +162,9 @@ _ABSOLUTE_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
 def interpolate(raw: dict[Any, Any], name: str) -> dict[Any, Any]:
     try:
         if _expanded_size(raw, name) > files.MAX_NODES:
-            raise ConfigError(f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values.")
+            raise ConfigError(
+                f"{name}: it holds, or its interpolations expand to, over {files.MAX_NODES:,} values, or as much text."
+            )
         resolved = OmegaConf.to_container(
             OmegaConf.create(_each_text(_bracketed, raw)), resolve=True, throw_on_missing=True
         )
@@ -204,13 +208,13 @@ def _bracketed(text: str) -> str:
 def _expanded_size(raw: dict[Any, Any], name: str) -> int:
     def size(node: Any) -> int:
         if isinstance(node, dict | list):
-            return 1 + sum(map(size, node.values() if isinstance(node, dict) else node))
-        return 1 + sum(map(referenced, _REFERENCE.findall(node))) if isinstance(node, str) else 1
+            return files.weight(node) + sum(map(size, node.values() if isinstance(node, dict) else node))
+        return files.weight(node) + sum(map(referenced, _REFERENCE.findall(node))) if isinstance(node, str) else 1
 
     @functools.cache
     def referenced(key: str) -> int:
         if key.startswith("oc.env:") and "${" not in key:
-            return 1
+            return files.weight(os.environ.get(key.removeprefix("oc.env:").partition(",")[0].strip(), key))
         if not _ABSOLUTE_KEY.fullmatch(key.strip()):
             raise ConfigError(f"{name}: cannot resolve '${{{key}}}'. Write ${{vars.name}} or ${{oc.env:NAME}}.")
         node: Any = raw

@@ -12,7 +12,34 @@ from learners.config import files, values
 from learners.errors import ConfigError, listing
 
 _SECONDS = 2
-_compiled = functools.lru_cache(maxsize=1024)(regex.compile)
+_MAX_COPIES = 20_000
+_TOKEN = re.compile(
+    r"""(?P<blank> \s | \(\?\#[^)]*+\) )
+    | \\. | \[\^?\]?(?:\\.|[^\]\\])*+\]
+    | (?: \{ (?P<least>[\d\ ]++) (?:,[\d\ ]*+)? \} | [*+?] ) [?+]?
+    | .""",
+    re.VERBOSE,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    """`regex` writes out what must be repeated, so a few characters can ask for gigabytes."""
+    sizes = [[0]]  # of the items in each open group
+    for token in _TOKEN.finditer(pattern):
+        if token[0] == "(":
+            sizes.append([0])
+        elif token[0] == ")" and len(sizes) > 1:
+            size = sum(sizes.pop())
+            sizes[-1].append(size)
+        elif token[0][0] == "+" or (token["least"] or "").strip():
+            copies = 1 + int((token["least"] or "1").replace(" ", "")[:20])
+            sizes[-1][-1] = min(copies * sizes[-1][-1], 2**62)
+        elif not token["blank"]:
+            sizes[-1].append(1)
+    if sum(map(sum, sizes)) > _MAX_COPIES + 10 * len(pattern):
+        raise regex.error(f"its repeats come to over {_MAX_COPIES:,} characters. Write '+' for a large count")
+    return regex.compile(pattern)
 
 
 def fullmatch(pattern: str, path: str) -> regex.Match[str] | None:
@@ -35,7 +62,7 @@ def read_regex(value: object) -> str:
         raise ValueError(f"{value!r} {files.HOLDS_ODD_SPACE}")
     try:
         re.compile(value)  # the syntax is Python's own
-        regex.compile(value)
+        _compiled(value)
     except (re.error, regex.error, OverflowError, RecursionError) as error:
         hint = " Patterns are regexes, not globs: write '.*' for '*'." if value.startswith("*") else ""
         raise ValueError(f"'{value}' is not a valid regex: {error}.{hint}") from None
