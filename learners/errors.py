@@ -3,11 +3,24 @@
 import contextlib
 import difflib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-class ConfigError(ValueError):
+
+def printable(text: object) -> str:
+    """Spells out the characters that a terminal would obey. A name may come from a file that others wrote."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+class _Printable(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class ConfigError(_Printable, ValueError):
     """A config is invalid, or does not fit the variables it was given.
 
     Example:
@@ -20,7 +33,7 @@ class ConfigError(ValueError):
     """
 
 
-class CheckpointError(Exception):
+class CheckpointError(_Printable):
     """A checkpoint cannot be written, or cannot be restored as asked.
 
     Example:
@@ -50,7 +63,7 @@ def suggest(word: object, candidates: Iterable[str]) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
-    texts = [str(item) for item in items]
+    texts = list(map(printable, items))
     rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + rest)
 

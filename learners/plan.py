@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from learners.config.schema import Config, UpdateType
 from learners.config.selector import Selector, fullmatch
-from learners.errors import ConfigError, listing, nearest
+from learners.errors import ConfigError, listing, nearest, printable
 
 PARAMS = "params"
 RNGS = "rngs"
@@ -196,7 +196,7 @@ def by_collection(leaves: Mapping[Key, T]) -> dict[str, dict[str, T]]:
 
 def label(key: Key) -> str:
     """How a message names a leaf."""
-    return key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}"
+    return printable(key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}")
 
 
 def type_name(shape: Shape, dtype: np.dtype | str) -> str:

@@ -47,7 +47,7 @@ def _named_tuple(fields: tuple[str, ...]) -> Callable[..., SubState]:
 class AverageState(NamedTuple):
     clock: jax.Array
     weight: jax.Array
-    """The share of the copy that counts as data: below 1 only while its first value is being discounted."""
+    """Up to 1, the share of the copy that counts as data. Above, 1 + the snapshots that its decay has counted."""
     copies: dict[str, dict[str, jax.Array]]
     """By collection, then by path."""
 

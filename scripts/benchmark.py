@@ -29,7 +29,8 @@ from learners.cli.tasks import text
 from learners.jobs import compiler as tpu
 from scripts.checkpoints import one_call, side, trained, update
 from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text, tpu_smallest_slice
-from scripts.loading import loading
+from scripts.loading import loading, many_tensors
+from scripts.many_steps import many_steps
 from scripts.memory import peak_rise
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
 from scripts.workloads import (
@@ -495,7 +496,9 @@ ROWS = [
     planning,
     python_time,
     checkpoints,
+    many_steps,
     loading,
+    many_tensors,
 ]
 ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2]
 ON_REQUEST += [tpu_guarded, tpu_checked, tpu_muon, tpu_decompositions, tpu_stacks, tpu_few_bytes, tpu_smallest_slice]

@@ -1,11 +1,13 @@
-"""The benchmark's `loading` row: the host memory that it takes to load safetensors onto one device."""
+"""The benchmark's rows for loading safetensors onto one device: its host memory, and its time for many tensors."""
 
 import functools
 import tempfile
+import time
 
 import jax
 import numpy as np
 import safetensors.flax
+import safetensors.numpy
 
 import learners
 from learners.jobs.job import Job
@@ -44,3 +46,31 @@ def loading():
         for name in SIDES:
             rises = [peak_rise(prepared, name, file) / 2**20 for _ in range(3)]
             print(f"  {name:<24}{np.median(rises):.0f} MiB [{min(rises):.0f}, {max(rises):.0f}]")
+
+
+def many_tensors():
+    print("\nLoading layers of 250 experts, each a tensor of 8 x 4: seconds, the median of 3")
+    for layers in (4, 12, 120):
+        paths = [f"layers/{layer}/experts/{expert}/w" for layer in range(layers) for expert in range(250)]
+        stacked = {"params": shapes({"layers/experts/w": (layers, 250, 8, 4)})}
+        apart = {"params": shapes(dict.fromkeys(paths, (8, 4)))}
+        with tempfile.TemporaryDirectory() as root:
+            file = f"{root}/model.safetensors"
+            safetensors.numpy.save_file({x.replace("/", "."): np.ones((8, 4), np.float32) for x in paths}, file)
+            sides = {
+                "into one stack": functools.partial(
+                    learners.load_variables, file, stacked, stacks=[{"match": "layers"}]
+                ),
+                "into a leaf each": functools.partial(learners.load_variables, file, apart),
+                "safetensors.flax": functools.partial(safetensors.flax.load_file, file),
+            }
+            print(f"  {len(paths):,} tensors:", {name: seconds_of(call) for name, call in sides.items()})
+
+
+def seconds_of(call):
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return round(float(np.median(seconds)), 2)

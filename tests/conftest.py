@@ -26,7 +26,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def command(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["learners", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["learners", *(line.split() if isinstance(line, str) else line)])
         with pytest.raises(SystemExit) as exit:
             main()
         output = capsys.readouterr()

@@ -26,6 +26,10 @@ def share_of_peak(rate, n):
     return value(rate, n, {}) / max(rate["init_value"], rate["end_value"])
 
 
+def counts(average):
+    return isinstance(average["decay"], dict) and average["decay"].get("name") in ("uniform_average", "power_ema")
+
+
 def fits(selector, path):
     return re.fullmatch(selector.get("match", ".*"), path) is not None
 
@@ -63,8 +67,11 @@ class Reference:
             owners = {self.rule(path).get("learner") for path in self.covered(average)} - {None}
             clock = self.learners[owners.pop()]["clock"] if len(owners) == 1 else self.applied
             clock = self.learners[average["follows"]]["updates"] if "follows" in average else clock
-            state = self.averages.setdefault(name, {"t": clock, "weight": 1 - average["debias"], "copies": {}})
-            state["copies"] = {path: state["copies"].get(path, self.weights[path]) for path in self.covered(average)}
+            fresh = {"weight": 1 - average["debias"], "snapshots": 0, "copies": {}}
+            state = self.averages[name] = {"t": clock} | fresh | self.averages.get(name, {})
+            is_zero = average.get("init") == "zeros" and not self.step
+            first = {path: self.weights[path] * (not is_zero) for path in self.covered(average)}
+            state["copies"] = {path: state["copies"].get(path, x) for path, x in first.items()}
 
     def migrate(self, config):
         """To a config with the same learners, whose leaves, lookahead and averages may differ."""
@@ -81,7 +88,14 @@ class Reference:
             if not after:
                 self.slow.pop(path, None)
         self.averages = {name: state for name, state in self.averages.items() if name in config["averages"]}
+        for name in self.restarted_averages(old.config, config):
+            self.averages[name] = {"t": self.averages[name]["t"]}
         self._fill()
+
+    @staticmethod
+    def restarted_averages(old, new):
+        both = [(name, x) for name, x in new["averages"].items() if name in old["averages"]]
+        return [name for name, x in both if x["debias"] and not old["averages"][name]["debias"] and not counts(x)]
 
     def runs(self, name):
         options, n = self.config["learners"][name], self.learners[name]["clock"]
@@ -180,10 +194,15 @@ class Reference:
     def _average(self, average, state):
         state["t"] += 1
         if state["t"] >= average["start_step"] and state["t"] % average["period"] == 0:
-            rate = 1 - value(average["decay"], state["t"] - 1, self.inputs)
-            state["weight"] += rate * (1 - state["weight"])
+            state["snapshots"] += 1
+            if counts(average):
+                share = 1 - (1 - 1 / state["snapshots"]) ** (average["decay"].get("exponent", 0) + 1)
+            else:
+                share = 1 - value(average["decay"], state["t"] - 1, self.inputs)
+                state["weight"] += share * (1 - state["weight"])
+                share /= state["weight"] if average["debias"] else 1
             for path, old in state["copies"].items():
-                state["copies"][path] = old + rate / state["weight"] * (self.weights[path] - old)
+                state["copies"][path] = old + share * (self.weights[path] - old)
 
     def evaluation_weights(self, average=None):
         return self.weights | (self.slow if average is None else self.averages[average]["copies"])

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
 from learners.adapters.views import ModelView
-from learners.checkpoint import arguments, snapshot
+from learners.checkpoint import arguments, extras, snapshot
 from learners.checkpoint.checksums import checksums
 from learners.checkpoint.manifest import FIELDS, Manifest
 from learners.checkpoint.matching import MigrationReport
@@ -130,7 +130,7 @@ class Checkpointer:
         self._learner, self._frozen, self._store = learner, frozen, Store(directory)
         self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
         self._going_back: _GoingBack | None = None
-        self._inherits_metric = keep_best is None and keep is not None  # without `keep`, the best stays anyway
+        self._inherits_metric = keep_best is None
 
     def __enter__(self) -> Self:
         return self
@@ -140,28 +140,27 @@ class Checkpointer:
 
     @property
     def steps(self) -> list[int]:
-        """The complete steps, oldest first. Waits for a save that is under way."""
+        """The complete steps, oldest first. Waits for a save that is under way, but for no other host."""
         self.wait()
-        return hosts.as_first_sees_it(self._store.directory, self._store.list_steps)
+        return self._store.list_steps()
 
     @property
     def latest_step(self) -> int | None:
         """The newest complete step, or None if there is none."""
-        return max(self.steps, default=None)
+        self.wait()
+        return max(self._store.list_steps(limit=1), default=None)
 
     @property
     def best_step(self) -> int | None:
         """The best step by `keep_best`, this run's or an earlier one's. None if no step has that metric."""
-        steps = self.steps
-        policy = self._retention if self._retention.best else retention.Retention(best=self._stored_metric(steps))
-        return policy.best_of(retention.readable(self._store, steps if policy.best else []))
+        summaries = retention.readable(self._store, self.steps)
+        return self._retention.continuing(summaries).best_of(summaries)
 
-    def _stored_metric(self, steps: list[int]) -> str | None:
-        """The `keep_best` of the newest step that has one. On this host."""
-        for step in reversed(steps):
-            with contextlib.suppress(CheckpointError, Damaged):
-                if metric := self._store.manifest_in(str(step)).keep_best:
-                    return metric
+    def _stored_metric(self) -> str | None:
+        """Each save passes it on, so the newest manifest that can be read has it. On this host."""
+        for number in reversed(self._store.numbers()):
+            with contextlib.suppress(CheckpointError):
+                return self._store.manifest_in(str(number)).keep_best
         return None
 
     def wait(self) -> None:
@@ -193,45 +192,45 @@ class Checkpointer:
             step: the number to save under, by default the TrainState's or the state's `step`.
         """
         step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
-        data, extra_arrays, places = snapshot.split_extra(extra)
-        run = snapshot.take(variables, state, extra_arrays)
+        parts = extras.split(extra)
+        run = snapshot.take(variables, state, parts.arrays)
         step = run.step if step is None else step
         config, is_milestone = self._learner.config.to_dict(), self._retention.is_milestone(step)
 
         self._writer.lock()
         self._writer.check_free(step)
-        steps = self._store.steps(as_writer=True)
+        newest = self._store.latest()
         if self._inherits_metric:
-            best = hosts.on_first(lambda: self._stored_metric(steps))
+            best = hosts.on_first(self._stored_metric)
             self._retention, self._inherits_metric = dataclasses.replace(self._retention, best=best), False
-        renames = _renames.get(self._store.files.identity, []) if steps else []
         manifest = Manifest(
             step,
             config,
-            data,
+            parts.data,
             run.records,
-            places,
-            scores,
-            is_milestone,
-            renames,
-            self._retention.best,
-            run.step_offset,
+            extra_arrays=parts.places,
+            extra_tuples=parts.tuples,
+            metrics=scores,
+            milestone=is_milestone,
+            renames=[] if newest is None else _renames.get(self._store.files.identity, []),
+            keep_best=self._retention.best,
+            step_offset=run.step_offset,
         )
 
         back = self._going_back
-        if back and self._goes_back(back, manifest, run, steps, is_scored=metrics is not None):
-            self._writer.set_aside([each for each in back.damaged if each in steps], "damaged")
-            names = listing(self.rollback(back.step))
+        if back and newest is not None and self._goes_back(back, manifest, run, newest, is_scored=metrics is not None):
+            self._writer.set_aside(self._store.steps(back.damaged.__contains__), "damaged")
+            names, newest = listing(self.rollback(back.step)), back.step
             if names:
                 _log.warning("Rolled %s back to step %s. Set aside: %s.", self._store.directory, back.step, names)
-            steps = [each for each in steps if each <= back.step]
-        if step in steps:
-            self._save_again(manifest, run)
-            return
-        if step < max(steps, default=step):
+        if newest is not None and step <= newest:
+            if self._store.has(step):
+                self._save_again(manifest, run)
+                return
+            later = listing(self._store.steps(lambda number: number > step, limit=8))
             raise CheckpointError(
-                f"{self._store.directory} holds later steps ({listing(x for x in steps if x > step)}), so a restart "
-                f"would not resume step {step}. To go back, call `rollback` first. A new run needs its own directory."
+                f"{self._store.directory} holds later steps ({later}), so a restart would not resume step {step}. "
+                "To go back, call `rollback` first. A new run needs its own directory."
             )
         self._going_back = None
         self._writer.save(manifest, run.values, run.frozen if self._frozen == "once" else (), self._retention)
@@ -244,23 +243,20 @@ class Checkpointer:
         if arguments.count("step", step, least=0) is None:
             raise CheckpointError("`step` must be an integer: the step to go back to.")
         self._writer.lock()
-        steps = self._store.steps(as_writer=True)
-        if step not in steps:
-            raise CheckpointError(
-                f"{self._store.directory} has no step {step}, only: {listing(reversed(steps)) or 'none'}."
-            )
+        if not self._store.has(int(step)):
+            raise CheckpointError(f"{self._store.directory} has no step {step}, only: {self._store.newest_few()}.")
         self._store.manifest(int(step))  # a damaged one is no step to resume
         self._going_back = None
-        return self._writer.set_aside([later for later in steps if later > step], "rolled-back")
+        return self._writer.set_aside(self._store.steps(lambda number: number > int(step)), "rolled-back")
 
     def _goes_back(
-        self, back: _GoingBack, manifest: Manifest, run: snapshot.Snapshot, steps: list[int], is_scored: bool
+        self, back: _GoingBack, manifest: Manifest, run: snapshot.Snapshot, newest: int, is_scored: bool
     ) -> bool:
         """Whether a save continues the restored step. Otherwise that was only looked at, or is being scored."""
-        step, newest = manifest.step, max(steps, default=-1)
+        step, is_stored = manifest.step, self._store.has(manifest.step)
         if step == back.step:
-            return step in steps and not is_scored and _holds(self._store.manifest(step), manifest, run)
-        if step in steps and step not in back.damaged and (is_scored or step == newest):
+            return is_stored and not is_scored and _holds(self._store.manifest(step), manifest, run)
+        if is_stored and step not in back.damaged and (is_scored or step == newest):
             with contextlib.suppress(Damaged):
                 if _holds(self._store.manifest(step), manifest, run):
                     return False
@@ -322,7 +318,7 @@ class Checkpointer:
                     f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
                     f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
                 )
-            leaves, extra = restoring.leaves(read), snapshot.join_extra(manifest, read, restoring.replicated)
+            leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
             return manifest, restoring, leaves, restoring.state(read, leaves), extra
 
         found = self._store.find(step, load)
@@ -360,7 +356,7 @@ class Checkpointer:
                 RenamedBefore,
                 stacklevel=3,
             )
-        is_older = any(step not in moved for step in found.later)
+        is_older = self._store.steps(lambda number: number > found.step, limit=1)
         self._going_back = _GoingBack(found.step, [x for x in found.damaged if x not in moved]) if is_older else None
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):

@@ -58,6 +58,8 @@ class Record(NamedTuple):
     folder: str | None = None
     """The shared folder that holds it, if its step does not."""
     layers: Layers | None = None
+    sides: tuple[int, ...] | None = None
+    """Which axes of the variable SOAP took for rows and for columns."""
     scale: "Record | None" = None
     """For int8 codes, the record of their scales. A reader pairs the two; a manifest lists each by itself."""
 
@@ -93,8 +95,8 @@ class Record(NamedTuple):
 
     @property
     def content(self) -> "Record":
-        """Without the place where it is stored, and without what a config has said of its layers."""
-        return self._replace(array="", folder=None, layers=None)
+        """Without the place where it is stored, and without what a config has said of its axes."""
+        return self._replace(array="", folder=None, layers=None, sides=None)
 
 
 class Request(NamedTuple):
@@ -112,7 +114,7 @@ Read = Callable[[Sequence[Request]], list[Any]]
 class Manifest:
     step: int
     config: dict[str, Any]
-    """For people to read. Restoring never builds anything from it."""
+    """Restoring never builds anything from it."""
     extra: Any
     arrays: tuple[Record, ...]
     extra_arrays: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -125,6 +127,8 @@ class Manifest:
     """The metric that the run ranks its steps by, so that the best one outlasts a run that does not name it."""
     step_offset: int | list[Any] = 0
     """How far a TrainState's `step` is ahead of its learner's. Nested lists, if batched members differ."""
+    extra_tuples: list[list[str | int]] = dataclasses.field(default_factory=list)
+    """Where in `extra` a list stands for a tuple, inner ones first."""
 
     @property
     def records(self) -> list[Record]:
@@ -171,7 +175,8 @@ def _record(raw: dict[str, Any]) -> Record:
         raise ValueError(f"{record.folder!r} is no folder of frozen weights")
     slot = Slot(**raw["slot"] | {"leaf": raw["slot"]["leaf"] and tuple(raw["slot"]["leaf"])})
     layers = record.layers and Layers(**raw["layers"] | {"owners": tuple(raw["layers"]["owners"])})
-    return record._replace(slot=slot, shape=tuple(record.shape), batch=tuple(record.batch), layers=layers)
+    record = record._replace(slot=slot, layers=layers, sides=record.sides and tuple(record.sides))
+    return record._replace(shape=tuple(record.shape), batch=tuple(record.batch))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -3,10 +3,11 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from learners.checkpoint import stale
 from learners.checkpoint.manifest import FIELDS, Record
 from learners.checkpoint.stored import Stored, conflict
 from learners.errors import CheckpointError, bullets, listing
@@ -70,12 +71,17 @@ class Matching:
         plan: the plan, with the cohorts that the stored counts call for.
     """
 
-    def __init__(self, stored: Stored, plan: Plan, like: Mapping[Key, tuple[Shape, np.dtype]]) -> None:
+    def __init__(
+        self, stored: Stored, plan: Plan, like: Mapping[Key, tuple[Shape, np.dtype]], old_config: Mapping[str, Any]
+    ) -> None:
         self.plan = plan
         self.sources: dict[Slot, Record] = {}
         self.stored, self._like = stored, like
         self._used: set[Record] = set()
         self._seeded: set[Slot] = set()
+        self._stale = dict(stale.find(stored, plan, old_config))
+        for slot in self._stale:
+            stored.forget(slot)
 
         self._match_variables()
         self._ancestors = {name: self._ancestor(name) for name in plan.owned}
@@ -225,7 +231,7 @@ class Matching:
             is_layer = slot.leaf in self.plan.by_key and self.plan.by_key[slot.leaf].position is not None
             if record is None or slot in self._seeded:
                 if _collection(slot) not in never_stored:
-                    fresh.add(describe(slot), is_layer)
+                    fresh.add(", since ".join(filter(None, (describe(slot), self._stale.get(slot)))), is_layer)
                 continue
             form = self._change_of_form(slot, record)
             same = record.slot._replace(cohort=0) == slot._replace(cohort=0) and self._keeps_its_type(record, dtype)

@@ -125,8 +125,8 @@ def _match_once(
             stored = Stored(manifest.records, plan, {key: new for key, new in rename.items() if key not in done})
             paths = {record.key[1] for record in stored.records if record.slot.leaf}
             effective = [each for each in done if any(fullmatch(each, path) for path in paths)]
-            return Matching(stored, plan.unrolled, types), effective
-    return Matching(Stored(manifest.records, plan, rename), plan.unrolled, types), []
+            return Matching(stored, plan.unrolled, types, manifest.config), effective
+    return Matching(Stored(manifest.records, plan, rename), plan.unrolled, types, manifest.config), []
 
 
 def _members(view: Variables, records: Sequence[Record], batch: Shape) -> dict[Key, jax.ShapeDtypeStruct]:

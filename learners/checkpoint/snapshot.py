@@ -1,24 +1,21 @@
-"""What a save stores: each array of a run with its record, and the user's `extra`, in which arrays may stand."""
+"""What a save stores: each array of a run, with its record."""
 
 import dataclasses
 import functools
-import json
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
-from learners.arrays import specs
 from learners.checkpoint.checksums import Array
-from learners.checkpoint.manifest import EXTRA, FIELDS, Layers, Manifest, Read, Record, Request
+from learners.checkpoint.manifest import FIELDS, Layers, Record
 from learners.checkpoint.matching import variable_slot
 from learners.errors import CheckpointError
+from learners.parts import matrices
 from learners.plan import Flat, Key, Plan, PyTree, Shape
 from learners.planning import blueprint
 from learners.state import Slot
@@ -88,6 +85,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), 0, batch=axes))
         for index, (slot, x, axes) in enumerate(rows)
     )
+    records = tuple(record._replace(sides=matrices.sides(plan, record.slot)) for record in records)
     values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
     return Snapshot(state, records, values, state.step if counter is None else counter)
 
@@ -130,79 +128,3 @@ def _type_names(dtype: np.dtype) -> tuple[str, str | None]:
     """Its name, and the implementation behind it if it is the type of a PRNG key."""
     is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
     return str(dtype), str(jax.random.key_impl(jnp.zeros((), dtype))) if is_key else None
-
-
-Keys = list[str | int]
-
-
-class Separated(NamedTuple):
-    data: Any
-    """With None in the place of each array."""
-    arrays: dict[Slot, Array]
-    places: list[dict[str, Any]]
-    """For each array its `keys` in `data`, and its `spec`, which is None for a NumPy array."""
-
-
-def split_extra(extra: Any) -> Separated:
-    arrays: dict[Slot, Array] = {}
-    places: list[dict[str, Any]] = []
-
-    def visit(node: Any, keys: Keys) -> Any:
-        where = "extra" + "".join(f"[{key!r}]" for key in keys)
-        if isinstance(node, dict):
-            for key in node:
-                if not isinstance(key, str):
-                    raise CheckpointError(f"`{where}` must be JSON data, but its key {key!r} would come back as text.")
-            return {key: visit(child, [*keys, key]) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            return [visit(child, [*keys, index]) for index, child in enumerate(node)]
-        if isinstance(node, np.generic | np.ndarray | jax.Array):
-            if node.ndim == 0 and not jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
-                return visit(node.item(), keys)
-            arrays[Slot(EXTRA, name=where)] = node if isinstance(node, jax.Array) else _copied(node, where)
-            places.append({"keys": keys, "spec": _spec_of(node)})
-            return None
-        if node is None or isinstance(node, str | int | float):
-            return node
-        raise CheckpointError(
-            f"`extra` must be JSON data and arrays, but `{where}` is a {type(node).__name__}. "
-            "`flax.serialization.to_state_dict` turns a pytree into dicts."
-        )
-
-    return Separated(json.loads(json.dumps(visit(extra, []))), arrays, json.loads(json.dumps(places)))
-
-
-def _copied(array: Any, where: str) -> np.ndarray:
-    """A copy, because the caller may change a replay buffer while it is being written."""
-    if not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)) or array.dtype.kind in "mM":
-        raise CheckpointError(f"`{where}` is an array of {array.dtype}. Only numbers and booleans can be saved.")
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
-def _spec_of(array: Any) -> list[Any] | None:
-    if not isinstance(array, jax.Array):
-        return None
-    return list(array.sharding.spec) if isinstance(array.sharding, NamedSharding) else []
-
-
-def join_extra(manifest: Manifest, read: Read, replicated: Sharding) -> Any:
-    """The reverse of `split_extra`. JAX arrays go to the variables' devices, split as before if the mesh allows."""
-    records, requests = (record for record in manifest.arrays if record.slot.kind == EXTRA), []
-    for record, place in zip(records, manifest.extra_arrays, strict=True):
-        is_numpy = place["spec"] is None or not record.fits_jax
-        requests.append(
-            Request(record, record.type, None if is_numpy else _sharding(place["spec"], record, replicated))
-        )
-    root = [manifest.extra]
-    for place, array in zip(manifest.extra_arrays, read(requests), strict=True):
-        keys = [0, *place["keys"]]
-        functools.reduce(operator.getitem, keys[:-1], root)[keys[-1]] = array
-    return root[0]
-
-
-def _sharding(entries: list[Any], record: Record, replicated: Sharding) -> Sharding:
-    spec = PartitionSpec(*(tuple(x) if isinstance(x, list) else x for x in entries))
-    fits = isinstance(replicated, NamedSharding) and not specs.problem(
-        spec, record.shape, replicated.mesh.abstract_mesh
-    )
-    return replicated.update(spec=spec) if fits else replicated  # type: ignore[attr-defined]

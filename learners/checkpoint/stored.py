@@ -1,21 +1,18 @@
 """The one matcher of stored names: records under their new paths, a stack's layer by layer, to look up by meaning."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import regex
 
 from learners.checkpoint.manifest import Layers, Record
-from learners.config.selector import fullmatch
-from learners.errors import CheckpointError, ConfigError, listing
+from learners.checkpoint.renaming import Rename, routes
+from learners.errors import CheckpointError
 from learners.parts.master import MasterWeights
 from learners.plan import Key, Leaf, Plan, Shape, type_name, without_axis
 from learners.planning import stacks
 from learners.state import CLOCK, VARIABLE, Slot
-
-Rename = Mapping[str, str | None] | Callable[[str], str | None]
 
 
 class Span(NamedTuple):
@@ -47,7 +44,7 @@ class Stored:
         self.origins: dict[Record, Span] = {}
         if plan is not None:
             # Before the rename, so that it can reach single layers; and after it, which may have led into a stack.
-            self.by_slot = self._split(plan, renamed(self._split(plan, self.by_slot).values(), rename))
+            self.by_slot = self._split(plan, _renamed(self._split(plan, self.by_slot).values(), rename))
         split = {span.record for span in self.origins.values()}
         self.records = [record for record in (*records, *self.origins) if record not in split]
         self.owners = {slot.leaf: slot.owner for slot in self.by_slot if slot.is_variable and slot.leaf and slot.owner}
@@ -59,6 +56,10 @@ class Stored:
     def of_leaf(self, slot: Slot) -> Record | None:
         """The record of a slot that belongs to a leaf, whichever learner had it."""
         return self._by_leaf.get(_unowned(slot))
+
+    def forget(self, slot: Slot) -> None:
+        self.by_slot.pop(slot, None)
+        self._by_leaf.pop(_unowned(slot), None)
 
     def of_learner(self, learner: str | None, slot: Slot) -> Record | None:
         """The record of a slot that leaves share, as this learner had it."""
@@ -79,12 +80,17 @@ class Stored:
 
     def _split(self, plan: Plan, records: Mapping[Slot, Record]) -> dict[Slot, Record]:
         """The slots may have other paths than their records, after a rename."""
-        undeclared = _undeclared_stacks(plan, records)
+        undeclared, turned = _undeclared_stacks(plan, records), _turned_stacks(plan, records)
         result: dict[Slot, Record] = {}
         for slot, record in records.items():
             layers, axes, depth = record.layers, list[int | None](), 0
             if slot.leaf is None or record in self.origins:
                 pass
+            elif layers and (slot.leaf[0], layers.variable) in turned:
+                layers, shape = turned[slot.leaf[0], layers.variable]
+                if record.shape != shape or slot.leaf[1] != layers.variable:
+                    continue  # it was made for the layers along the old axis
+                axes, depth = [layers.axis], shape[layers.axis]
             elif layers and (slot.leaf[0], layers.variable) not in plan.unrolled.by_key:
                 axes, depth = [layers.axis], record.shape[layers.axis]
             elif slot.leaf in undeclared:
@@ -124,6 +130,18 @@ def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, 
     return found
 
 
+def _turned_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, tuple[Layers, Shape]]:
+    """The variables whose layers the config now seeks along another axis, though their stack has kept its shapes."""
+    stored = [(x, x.layers) for slot, x in records.items() if slot.is_variable and x.layers and x.key in plan.within]
+    reshaped = {layers.prefix for x, layers in stored if x.shape != plan.variables[x.key].shape}
+    found = {}
+    for record, layers in stored:
+        now = plan.within[record.key][0].position
+        if now and now.axis != layers.axis and layers.prefix not in reshaped:
+            found[record.key] = Layers(layers.variable, now.prefix, now.axis, 0), record.shape
+    return found
+
+
 def _layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]:
     """Where the layers may lie in state that was made for a whole stack, the likeliest first."""
     if state[-len(variable) :] == variable:  # L-BFGS puts an axis for its history in front
@@ -144,34 +162,21 @@ def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type
     return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
 
 
-def renamed(records: Collection[Record], rename: Rename | None) -> dict[Slot, Record]:
+def _renamed(records: Collection[Record], rename: Rename | None) -> dict[Slot, Record]:
     """By their new slots."""
-    paths = new_paths({record.key[1] for record in records if record.slot.leaf}, rename)
+    paths: dict[str, str] = {}
+    for route in routes({record.key[1] for record in records if record.slot.leaf}, rename):
+        if len(route.sources) > 1 or len(route.targets) > 1:
+            raise CheckpointError(
+                f"rename: {route} would split or join weights, which their state cannot follow. Use `load_variables`."
+            )
+        paths |= dict(zip(route.sources, route.targets, strict=False))
     result = {record.slot: record for record in records if not record.slot.leaf}
     origins: dict[Key, Key] = {}
     for record in records:
-        if record.slot.leaf and (path := paths[record.key[1]]) is not None:
+        if record.slot.leaf and (path := paths.get(record.key[1])) is not None:
             new = record.key[0], path
             if origins.setdefault(new, record.key) != record.key:
                 raise CheckpointError(f"rename: both {origins[new][1]} and {record.key[1]} would become {path}.")
             result[record.slot._replace(leaf=new)] = record
     return result
-
-
-def new_paths(stored: set[str], rename: Rename | None) -> dict[str, str | None]:
-    """For each stored path. The first pattern that fits it applies, and None discards."""
-    if callable(rename):
-        return {path: rename(path) for path in stored}
-    if not isinstance(rename, Mapping | None):
-        raise TypeError(f"`rename` must map regexes to new paths, or be a function; got a {type(rename).__name__}.")
-    paths: dict[str, str | None] = {}
-    for pattern, new in (rename or {}).items():
-        try:
-            matches = [fullmatch(pattern, path) for path in stored - paths.keys()]
-            found = {match[0]: new and match.expand(new) for match in matches if match}
-        except (regex.error, IndexError, ConfigError) as error:
-            raise CheckpointError(f"rename: '{pattern}' -> '{new}' is not valid: {str(error).rstrip('.')}.") from None
-        if not found:
-            raise CheckpointError(f"rename: '{pattern}' matches no whole path. Stored: {listing(sorted(stored))}.")
-        paths |= found
-    return {path: path for path in stored} | paths

@@ -7,17 +7,23 @@ from typing import Any
 import yaml
 
 from learners.checkpoint.manifest import Record
+from learners.checkpoint.storage.files import resolve
 from learners.checkpoint.storage.store import SET_ASIDE, Store
-from learners.errors import CheckpointError
+from learners.errors import CheckpointError, listing
 from learners.reports import render
 from learners.reports.render import Document, Table, size
+from learners.weights.sources import checkpoint_directory, step_at
+
+_OPENED = 5
+"""How many of the newest steps are opened. There may be thousands, each a round trip away."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredStep:
     step: int
-    bytes: int
-    problem: str | None
+    bytes: int | None = None
+    """None if it was not opened."""
+    problem: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +46,10 @@ class Inspection(render.Report):
     config: dict[str, Any]
 
     def _document(self) -> Document:
-        steps = [[each.step, size(each.bytes), each.problem or ""] for each in self.steps]
+        older = [each.step for each in self.steps if each.bytes is None]
+        span = listing(older) if len(older) <= 8 else f"{older[0]}, {older[1]}, ..., {older[-1]}"
+        steps: list[list[object]] = [[span, "", f"{len(older):,} older, not opened"]] if older else []
+        steps += [[each.step, size(each.bytes), each.problem or ""] for each in self.steps if each.bytes is not None]
         owners = [
             [name, " > ".join(owner.algorithms) or kind, owner.leaves, size(owner.bytes)]
             for kind, group in (("stateless", self.learners), ("average", self.averages))
@@ -56,11 +65,18 @@ class Inspection(render.Report):
 
 
 def inspect(directory: str) -> Inspection:
-    store = Store(directory)
-    newest = store.read_only(None, store.manifest)
+    """A step's own folder is described alone."""
+    store, folder = step_at(resolve(directory)) or (Store(checkpoint_directory(directory)), None)
+    if folder:
+        newest = store.manifest(folder)
+        steps = [StoredStep(newest.step, sum(record.bytes for record in newest.arrays))]
+    else:
+        newest, opened = store.read_only(None, store.manifest), store.steps(limit=_OPENED)
+        older = [number for number in store.numbers() if number < opened[0]] if len(opened) == _OPENED else []
+        steps = [*map(StoredStep, older), *(_step(store, step) for step in opened)]
     return Inspection(
         directory=store.directory,
-        steps=[_step(store, step) for step in store.steps()],
+        steps=steps,
         set_aside=list(filter(SET_ASIDE.fullmatch, store.files.finished())),
         step=newest.step,
         learners=_owners([record for record in newest.records if not record.slot.of_average]),
@@ -72,7 +88,7 @@ def inspect(directory: str) -> Inspection:
 
 def _step(store: Store, step: int) -> StoredStep:
     try:
-        return StoredStep(step, sum(record.bytes for record in store.manifest(step).arrays), None)
+        return StoredStep(step, sum(record.bytes for record in store.manifest(step).arrays))
     except CheckpointError as error:
         return StoredStep(step, 0, str(error))
 

@@ -22,7 +22,7 @@ from learners.cli.options import (
     option,
     renames,
 )
-from learners.errors import CheckpointError, ConfigError, MissingExtra
+from learners.errors import CheckpointError, ConfigError, MissingExtra, printable
 
 if TYPE_CHECKING:
     from learners.reports.render import Report
@@ -102,9 +102,8 @@ def inspect(
 ) -> None:
     """Show the steps, sizes, learners and config of a checkpoint directory."""
     from learners.cli import inspection
-    from learners.weights.sources import checkpoint_directory
 
-    _show(inspection.inspect(checkpoint_directory(directory)), as_json)
+    _show(inspection.inspect(directory), as_json)
 
 
 @app.command()
@@ -117,8 +116,10 @@ def export(
     dtype: Annotated[str | None, option("For all floating-point arrays, such as bfloat16.", "TYPE")] = None,
     select: Annotated[str | None, option("Writes only the leaves with these paths.", "REGEX")] = None,
     unroll: Annotated[bool, typer.Option("--unroll", help="Writes stacks layer by layer.")] = False,
-    rename: Annotated[list[str] | None, option("An empty NEW leaves a leaf out.", "REGEX=NEW")] = None,
+    experts: Annotated[str | None, option("With --unroll, also unrolls under this prefix of a layer.", "REGEX")] = None,
+    rename: Annotated[list[str] | None, option("An empty NEW leaves a leaf out; 'A + B' joins.", "REGEX=NEW")] = None,
     transpose: Transpose = None,
+    fused_axis: Annotated[int | None, option("The axis along which --rename joins leaves.", "N")] = None,
     max_shard_bytes: Annotated[int, option("The size of one file.", "N", min=1)] = 5 * 10**9,
 ) -> None:
     """Write a checkpoint's weights as safetensors."""
@@ -126,8 +127,9 @@ def export(
     from learners.weights.exporting import Export, export_stored
     from learners.weights.ours import Choice
 
-    how = Export(renames(rename), sources.transform(transpose), dtype, select, max_shard_bytes)
-    files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, how)
+    how = Export(renames(rename), sources.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
+    inner = [{"match": experts}] if experts else []
+    files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, inner, how)
     print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
 
 
@@ -155,5 +157,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     sys.exit(2)

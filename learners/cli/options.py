@@ -53,7 +53,7 @@ class Training:
     from_step: Annotated[int | None, option("Rolls back to this step, once.", "N", min=0)] = None
     skip_batches: Annotated[int, option("With --from-step, passes over this many batches.", "N", min=0)] = 0
     restart_stream: Annotated[
-        bool, typer.Option("--restart-stream", help="If its position is for other hosts, starts the stream anew.")
+        bool, typer.Option("--restart-stream", help="Starts the stream anew, if its position does not fit.")
     ] = False
     init_from: Annotated[str | None, option("A new run starts from these stored weights.", "SOURCE")] = None
     transpose: Transpose = None
@@ -81,8 +81,13 @@ class Training:
         renames(self.rename)  # refuses a malformed one before anything starts
 
 
-def renames(texts: list[str] | None) -> dict[str, str | None]:
+def renames(texts: list[str] | None) -> dict[Any, Any]:
+    """Either side may join several with ` + `, which has spaces since a regex may hold a `+`."""
+
+    def several(text: str) -> str | tuple[str, ...]:
+        return tuple(text.split(" + ")) if " + " in text else text
+
     parts = [text.rpartition("=") for text in texts or ()]
     if not all(pattern for pattern, _, _ in parts):
         raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
-    return {pattern: new or None for pattern, _, new in parts}
+    return {several(pattern): several(new) or None for pattern, _, new in parts}

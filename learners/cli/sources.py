@@ -16,7 +16,7 @@ from learners.cli.options import Training
 from learners.config import values
 from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
-from learners.errors import ConfigError, MissingExtra, suggest
+from learners.errors import ConfigError, MissingExtra, printable, suggest
 from learners.jobs.job import Task
 from learners.jobs.meshes import make_mesh, parse_mesh
 from learners.weights.conversion import Transpose
@@ -176,4 +176,4 @@ def abstract_mesh(mesh: str | None) -> AbstractMesh | None:
 
 def say(*lines: object) -> None:
     if jax.process_index() == 0:
-        print(*lines, sep="\n", flush=True)
+        print(*map(printable, lines), sep="\n", flush=True)

@@ -128,6 +128,14 @@ def counts_snapshots(decay: Scalar) -> bool:
     return schedule is not None and schedule.name in ("uniform_average", "power_ema")
 
 
+def by_snapshot(decay: Scalar) -> Scalar:
+    """For a decay that `counts_snapshots`: the same, to be read at their number and not at the step."""
+    if isinstance(decay, Input):
+        return dataclasses.replace(decay, times=by_snapshot(decay.times))
+    assert isinstance(decay, Schedule)
+    return dataclasses.replace(decay, arguments=Pairs(x for x in decay.arguments if x[0] in ("width", "exponent")))
+
+
 def constant(value: Scalar, otherwise: float) -> float:
     return otherwise if isinstance(value, Varying) else value
 

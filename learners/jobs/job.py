@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
@@ -23,8 +22,8 @@ from learners.jobs.meshes import MODEL_AXES, sharded_shapes
 from learners.learner import CompositeLearner, Inputs, LossFunction
 from learners.plan import Flat, Key, PyTree
 from learners.update.metrics import Metrics
+from learners.variables import deferred
 from learners.variables.binding import bind
-from learners.variables.containers import Variables
 from learners.variables.state import LearnerState
 
 
@@ -123,21 +122,13 @@ class Job:
         return self.binding.variables.rebuild(self.first_values(seed, self.binding.variables.leaves))
 
     def first_values(self, seed: int, keys: Collection[Key]) -> Flat:
-        """Those of some variables. The compiler leaves the others out."""
+        """Those of some variables."""
 
-        def make() -> Flat:
+        def build() -> PyTree:
             with self.context():
-                made = self.task.init(jax.random.key(seed))
-            leaves = Variables(ModelView(made).variables if self._view else made).leaves
-            return {key: leaves[key] for key in keys}
+                return self.task.init(jax.random.key(seed))
 
-        # Weights that `init` has loaded or closed over are passed in. As constants, the compiler would copy them.
-        traced, shapes = jax.make_jaxpr(make, return_shape=True)()
-        places = self.binding.variable_shardings()
-        shardings = jax.tree.leaves({key: places[key] for key in shapes})
-        run = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr), out_shardings=shardings)
-        made: Flat = jax.tree.unflatten(jax.tree.structure(shapes), run(list(map(_movable, traced.consts))))
-        return made
+        return deferred.values(build, keys, self.binding.variable_shardings())
 
     def step(self, seed: int) -> jax.stages.Wrapped:
         """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
@@ -167,7 +158,7 @@ class Job:
     def batch_shapes(self) -> PyTree:
         sharding, stream = self._batch_sharding, self.task.stream
         if stream is None:
-            rows = self._rows(0, 0, 1)
+            rows = self.rows(0, 0, 1)
         else:
             state, rows = copy.deepcopy(stream.get_state()), next(stream)
             stream.set_state(state)
@@ -182,14 +173,14 @@ class Job:
 
         return jax.tree.map(shape, rows)
 
-    def _rows(self, step: int, start: int, stop: int) -> PyTree:
+    def rows(self, step: int, start: int, stop: int) -> PyTree:
         assert self.task.batch is not None
         return self.task.batch(step, slice(start, stop))
 
     def batch(self, step: int) -> PyTree:
         """One step's batch, of which this host loads only the rows that its devices need."""
         shapes, structure = jax.tree.flatten(self.batch_shapes)
-        rows = functools.cache(lambda start, stop: jax.tree.leaves(self._rows(step, start, stop)))
+        rows = functools.cache(lambda start, stop: jax.tree.leaves(self.rows(step, start, stop)))
 
         def assemble(index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.make_array_from_callback(
@@ -240,9 +231,3 @@ class Job:
                 return self.task.evaluate(variables, batch)
 
         return jax.jit(evaluate)
-
-
-def _movable(constant: Any) -> Any:
-    """An array that is tied to one device could not enter a program for the whole mesh."""
-    is_tied = isinstance(constant, jax.Array) and constant.committed and constant.sharding.num_devices == 1
-    return np.asarray(constant) if is_tied and not jnp.issubdtype(constant.dtype, jax.dtypes.prng_key) else constant

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from learners.arrays import codec, placing
 from learners.arrays.codec import Codec
 from learners.arrays.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
-from learners.config.calls import Clock, counts_snapshots, value_at
+from learners.config.calls import Clock, by_snapshot, counts_snapshots, value_at
 from learners.config.schema import Average
 from learners.optimizers.traits import Role
 from learners.parts import master
@@ -45,7 +45,6 @@ def origin(plan: Plan, slot: Slot) -> float | Key:
 
 
 def _discounts_first_value(average: Average) -> bool:
-    """A decay that counts snapshots would take it for the mean of all those missed, if the average joins a run late."""
     return average.debias or counts_snapshots(average.decay)
 
 
@@ -84,13 +83,12 @@ def update(
     average, tick = plan.config.averages[name], ticks(plan, name, ran)
     t = increment(state.clock)
     due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
-    rate = 1 - value_at(average.decay, Clock(state.clock, inputs))
-    if average.before_start == "copy":
-        due, rate = due | (t < average.start_step), jnp.where(t < average.start_step, 1.0, rate)
+    is_copying = average.before_start == "copy" and t < average.start_step
+    due = due | is_copying
 
     def move(state: AverageState) -> AverageState:
-        weight = state.weight + rate * (1 - state.weight)
-        share = rate / jnp.where(weight > 0, weight, 1) if _discounts_first_value(average) else rate
+        weigh = _by_count if counts_snapshots(average.decay) else _by_clock
+        share, weight = weigh(average, state, is_copying, inputs)
         stored = copies(state)
 
         def operands(keys: list[Key]) -> tuple[Flat, Flat, Flat]:
@@ -110,6 +108,27 @@ def update(
         return state._replace(weight=weight, copies=by_collection(moved))
 
     return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
+
+
+def _by_clock(
+    average: Average, state: AverageState, is_copying: Condition, inputs: Mapping[str, jax.Array]
+) -> tuple[jax.Array | float, jax.Array]:
+    """The share of the live weights in the next copy, and the `weight` after that."""
+    rate = 1 - value_at(average.decay, Clock(state.clock, inputs))
+    rate = rate if is_copying is False else jnp.where(is_copying, 1.0, rate)
+    before = jnp.minimum(state.weight, 1)
+    weight = before + rate * (1 - before)
+    return rate / jnp.where(weight > 0, weight, 1) if average.debias else rate, weight
+
+
+def _by_count(
+    average: Average, state: AverageState, is_copying: Condition, inputs: Mapping[str, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """The same for a decay that counts snapshots. The clock cannot tell their number, since `period` may change."""
+    due_so_far = jnp.maximum(state.clock // average.period - max(average.start_step - 1, 0) // average.period, 0)
+    taken = jnp.where(state.weight > 1, state.weight - 1, jnp.round(state.weight * due_so_far))
+    rate = 1 - value_at(by_snapshot(average.decay), Clock(taken.astype(jnp.int32), inputs))
+    return jnp.where(is_copying, 1.0, rate), jnp.where(is_copying, 0.0, taken + 2)
 
 
 def copies(state: AverageState) -> Flat:

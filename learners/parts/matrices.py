@@ -10,7 +10,8 @@ from learners.arrays.specs import annotated, axes_of, factor_spec, ways, work_sp
 from learners.config.calls import Link
 from learners.errors import ConfigError
 from learners.optimizers.views import MatrixView, Split
-from learners.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, without_axis
+from learners.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, with_axis, without_axis
+from learners.state import Slot
 
 VECTOR_FIX = "Route vectors and scalars to another learner, for example with `ndim: [0, 1]` in an earlier rule."
 _ATTENTION = re.compile(r"(?P<module>(.*/)?)(?P<projection>query|key|value|out)/kernel")
@@ -38,6 +39,23 @@ def matrix_view(plan: Plan, link: Link, leaf: Leaf, ndim: int) -> MatrixView:
         return axes_of(factor_spec(mesh, leaf, shape), len(shape))
 
     return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor)
+
+
+def sides(plan: Plan, slot: Slot) -> tuple[int, ...] | None:
+    """For SOAP's state, the axes of its variable: 1, 2, ... for rows, -1, -2, ... for columns, and else 0.
+
+    Its shapes may fit other axes just as well.
+    """
+    if slot.leaf is None or slot.learner is None or "soap" not in slot.algorithm:
+        return None
+    link = next((x for x in plan.config.learners[slot.learner].optimizer.walk() if x.name == "soap"), None)
+    if link is None:
+        return None
+    leaf = plan.by_key[slot.leaf]
+    rows, columns = _rows_and_columns(plan, link, leaf)
+    numbers = {axis: n for n, axis in enumerate(rows, 1)} | {axis: -n for n, axis in enumerate(columns, 1)}
+    of_layer = tuple(numbers.get(axis, 0) for axis in range(len(leaf.layer_shape)))
+    return with_axis(of_layer, leaf.axis, 0) if leaf.position else of_layer
 
 
 def turns(plan: Plan, learner: str) -> list[list[Key]]:

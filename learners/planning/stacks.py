@@ -33,14 +33,14 @@ def find(config: Config, variables: Sequence[Leaf]) -> dict[str, list[Member]]:
     found: dict[str, list[Member]] = defaultdict(list)
     for variable in variables:
         for index, stack in enumerate(config.stacks):
-            prefix = _prefix(stack, variable)
+            prefix = prefix_of(stack, variable)
             if prefix is not None:
                 found[prefix].append(Member(variable, index, stack.axis))
                 break
     return found
 
 
-def _prefix(stack: Stack, variable: Leaf) -> str | None:
+def prefix_of(stack: Stack, variable: Leaf) -> str | None:
     if stack.collection not in (None, variable.collection):
         return None
     if stack.exclude is not None and fullmatch(stack.exclude, variable.path):
@@ -111,11 +111,11 @@ def _unused_entries(config: Config, variables: Sequence[Leaf], found: dict[str, 
     for index, stack in enumerate(config.stacks):
         if index in used or stack.optional:
             continue
-        taken = [label(variable.key) for variable in variables if _prefix(stack, variable) is not None]
+        taken = [label(variable.key) for variable in variables if prefix_of(stack, variable) is not None]
         if taken:
             yield (
                 f"stacks[{index}]: '{stack.match}' fits only leaves that earlier entries took: {listing(taken)}. "
-                "A leaf is in one stack at most."
+                r"A leaf is in one stack at most. To export experts, match within a layer: 'layers/\d+/experts'."
             )
             continue
         near = nearest(stack.match.replace(".*", ""), {x for leaf in variables for x in leaf.prefixes[:-1]})

@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from learners.errors import printable
+
 
 class Table(NamedTuple):
     title: str
@@ -65,27 +67,30 @@ def as_text(document: Document) -> str:
     )
     for part in document:
         if isinstance(part, str):
-            console.print(Text(part), soft_wrap=True)
+            console.print(Text(printable(part)), soft_wrap=True)
             continue
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for name in part.header:
-            table.add_column(Text(name), overflow="fold")
+            table.add_column(Text(printable(name)), overflow="fold")
         for row in part.rows:
-            table.add_row(*(Text(str(cell)) for cell in row))
-        console.print(Text(f"\n{part.title}"), soft_wrap=True)
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(Text(printable(f"\n{part.title}")), soft_wrap=True)
         console.print(table)
     return "\n".join(line.rstrip() for line in out.getvalue().strip("\n").splitlines())
 
 
 def as_html(document: Document) -> str:
+    def escaped(text: object) -> str:
+        return html.escape(printable(text))
+
     def cells(tag: str, row: Sequence[object]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(str(x))}</{tag}>' for x in row) + "</tr>"
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escaped(x)}</{tag}>' for x in row) + "</tr>"
 
     def part_of(part: Table | str) -> str:
         if isinstance(part, str):
-            return f"<p>{html.escape(part)}</p>"
+            return f"<p>{escaped(part)}</p>"
         body = "".join(cells("td", row) for row in part.rows)
-        return f"<p><b>{html.escape(part.title)}</b></p><table>{cells('th', part.header)}{body}</table>"
+        return f"<p><b>{escaped(part.title)}</b></p><table>{cells('th', part.header)}{body}</table>"
 
     # The classes keep MathJax away from a regex's dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(part_of, document))}</div>'

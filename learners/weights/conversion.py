@@ -1,6 +1,6 @@
 """Stored weights of any format, and what may be done to them on their way in or out."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +10,14 @@ from jax.sharding import Sharding
 
 from learners.checkpoint.manifest import Read, Record
 from learners.checkpoint.storage import hosts
-from learners.config import schema
-from learners.config.calls import to_plain
-from learners.config.load import load_config
-from learners.config.schema import Config
 from learners.config.selector import fullmatch, read_regex
 from learners.errors import CheckpointError, ConfigError, listing
 
 Transform = Callable[[str, np.ndarray], np.ndarray]
-Stacks = Sequence[schema.Stack | Mapping[str, object]]
 NO_COLLECTION = ""
 """For a format that names none."""
+_SCALES = "{}_scale", "{}_scale_inv", "{}_scales", "scale_{}", "scale", "scales", "SCB"
+"""What published files call the scales of a tensor beside them."""
 
 
 class Source(NamedTuple):
@@ -29,6 +26,7 @@ class Source(NamedTuple):
     records: list[Record]
     read: Read
     """It need not cast."""
+    is_ours: bool = False
 
 
 def regexes(name: str, given: str | Iterable[str]) -> list[str]:
@@ -63,9 +61,21 @@ def as_function(given: Transform | Transpose | None, paths: Collection[str]) -> 
     return transform
 
 
-def frozen_config(stacks: Stacks | None) -> Config:
-    """A config that does nothing but name stacks."""
-    return load_config({"stacks": to_plain(stacks or []), "rules": [{"update": "none"}]})
+def may_be_codes(record: Record) -> bool:
+    return record.prng is None and record.type.itemsize == 1 and record.dtype != "bool"
+
+
+def refuse_unscaled(codes: Sequence[Record], left_out: Iterable[Record]) -> None:
+    """Quantized weights mean nothing without their scales."""
+    others = {record.key[1] for record in left_out} if codes else ()
+    for record in codes:
+        module, slash, name = record.key[1].rpartition("/")
+        for scale in (module + slash + form.format(name) for form in _SCALES):
+            if scale in others:
+                raise CheckpointError(
+                    f"{record.key[1]} holds {record.dtype} codes, which are no weights without their scales in "
+                    f"{scale}. Keep those too, multiply by them in `transform`, or use a file that is not quantized."
+                )
 
 
 def cast(array: Any, dtype: np.dtype, path: str) -> Any:

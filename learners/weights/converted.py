@@ -1,83 +1,174 @@
-"""Stored weights as a model would name and shape them: renamed, transformed, cast and given their collections."""
+"""Stored weights as a model would name and shape them: renamed, transformed, split or joined, and cast."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from learners.checkpoint.manifest import Record, Request
-from learners.checkpoint.stored import Rename, renamed
-from learners.errors import CheckpointError
-from learners.plan import PARAMS, RNGS, Key, label
+from learners.checkpoint.renaming import Rename, Route, routes
+from learners.errors import CheckpointError, listing
+from learners.plan import RNGS, Key, Plan, Shape, label, without_axis
 from learners.state import VARIABLE, Slot
-from learners.weights.conversion import NO_COLLECTION, Source, Transform, Transpose, as_function, cast, placed
+from learners.weights import conversion
+from learners.weights.conversion import Source, Transform, Transpose, as_function, cast, placed
+from learners.weights.names import Meaning, Names, in_collection
 
 _BYTES_AT_ONCE = 2**26
-"""Of arrays that wait for their cast. Each call of Orbax takes time for every array in the checkpoint."""
+"""Of arrays that wait for their cast or their transform. Each call of Orbax takes time for every stored array."""
+
+
+class _Recipe(NamedTuple):
+    """How one of the model's arrays is made."""
+
+    path: str
+    """The one that `transform` gets."""
+    parts: tuple[Record, ...]
+    axis: int = 0
+    """That along which several parts are joined, or one is cut."""
+    cut: tuple[int, int] | None = None
 
 
 class Converted:
-    """Like a `Source`, without RNG state. `keys` are those of the model's variables."""
+    """Like a `Source`, without RNG state."""
 
     def __init__(
-        self, source: Source, keys: Collection[Key], rename: Rename | None, transform: Transform | Transpose | None
+        self,
+        source: Source,
+        plan: Plan,
+        rngs: Collection[str],
+        rename: Rename | None,
+        transform: Transform | Transpose | None,
     ) -> None:
-        rngs = {path for collection, path in keys if collection == RNGS}
-        by_slot = renamed([record for record in source.records if record.key[0] != RNGS], rename)
-        named = {slot.leaf: record for slot, record in by_slot.items() if slot.leaf and slot.leaf[1] not in rngs}
-        self._source, self._transform = source, as_function(transform, [path for _, path in named])
-        self._origins: dict[Key, tuple[str, Record]] = {}
+        self._source, names = source, Names(plan)
+        stored: dict[str, dict[str, Record]] = {}
+        for record in (record for record in source.records if record.key[0] != RNGS):
+            stored.setdefault(record.key[1], {})[record.key[0]] = record
+        found = [route for route in routes(stored, rename) if not any(path in rngs for path in route.targets)]
+        self._transform = as_function(transform, [path for route in found for path in route.targets])
+        self._recipes: dict[Key, list[_Recipe]] = {}
+        """Several, if a tied weight is stored under several of its paths."""
+        self.meanings: dict[Key, Meaning] = {}
         self.records: list[Record] = []
-        for key, (name, record) in zip(_with_collections(named, keys), named.items(), strict=True):
-            if key in self._origins:
-                both = f"{self._origins[key][1].key[1]} and {record.key[1]}"
-                raise CheckpointError(f"Both {both} would fill {label(key)}. Discard one, with `rename`.")
-            self._origins[key] = name[1], record
-            if self._transform:  # on an array that takes no memory, so that all wrong shapes are known before a read
-                result = self._transformed(name[1], np.broadcast_to(np.ones((), record.type), record.shape))
-                record = Record.of_variable(record.array, key, result.shape, result.dtype)
-            is_as_stored = key == record.key
-            self.records.append(record if is_as_stored else record._replace(slot=Slot(VARIABLE, leaf=key), layers=None))
+        for route in found:
+            for collection in stored[route.sources[0]]:
+                parts = tuple(in_collection(stored[path], collection) for path in route.sources)
+                meanings = [names.meaning(collection, path) for path in route.targets]
+                for meaning, recipe in zip(meanings, self._recipes_for(route, parts, meanings), strict=True):
+                    self._add(meaning, recipe)
 
-    def read(self, requests: Sequence[Request]) -> list[jax.Array]:
-        arrays = {}
-        for group in self._groups(requests):
-            stored = self._source.read(list(map(self._as_stored, group)))
-            for request in group:
-                arrays[request] = self._finished(request, stored.pop(0))
-        return [arrays[request] for request in requests]
+    def _recipes_for(self, route: Route, parts: tuple[Record, ...], meanings: Sequence[Meaning]) -> list[_Recipe]:
+        """The model's shapes tell along which axis, and where, a fused tensor comes apart or together."""
+        recipes = [_Recipe(path, parts) for path in route.targets]
+        if len(parts) > 1:
+            shapes = [self._tried(recipes[0].path, part).shape for part in parts]
+            axis = next(filter(None, (_seam(whole, shapes) for whole in meanings[0].shapes)), None)
+            if axis is None:
+                wanted = list(meanings[0].leaf.shape) if meanings[0].leaf else "none of that name"
+                raise CheckpointError(
+                    f"rename: {route}: the shapes {listing(map(list, shapes))} do not add up along one axis to the "
+                    f"model's, which has {wanted}. Give them its layout with `transform`."
+                )
+            return [recipes[0]._replace(axis=axis[0])]
+        wholes = {self._tried(recipe.path, parts[0]).shape for recipe in recipes} if len(recipes) > 1 else ()
+        for whole, *shapes in itertools.product(wholes, *(x.shapes for x in meanings)) if len(wholes) == 1 else ():
+            if axis := _seam(whole, shapes):
+                cuts = itertools.pairwise(itertools.accumulate((shape[axis[0]] for shape in shapes), initial=0))
+                return [recipe._replace(axis=axis[0], cut=cut) for recipe, cut in zip(recipes, cuts, strict=True)]
+        return recipes
 
-    def _groups(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Those to read together. The host holds one whole tensor at a time."""
+    def _add(self, meaning: Meaning, recipe: _Recipe) -> None:
+        key, (record, *_) = meaning.key, recipe.parts
+        others = self._recipes.setdefault(key, [])
+        if others and (not (meaning.leaf and meaning.leaf.facts.aliases) or recipe.path == others[0].path):
+            raise CheckpointError(
+                f"Both {others[0].parts[0].key[1]} and {record.key[1]} would fill {label(key)}. Discard one with "
+                "`rename`; or to join them, give it their regexes as a tuple."
+            )
+        others.append(recipe)
+        if len(others) > 1:
+            return
+        if self._changes(recipe):  # all wrong shapes are to be known before a read
+            tried = [self._tried(recipe.path, part) for part in recipe.parts]
+            shape = list(tried[0].shape)
+            if len(tried) > 1 or recipe.cut:
+                shape[recipe.axis] = len(range(*recipe.cut)) if recipe.cut else sum(x.shape[recipe.axis] for x in tried)
+            record = Record.of_variable(record.array, key, shape, np.result_type(*tried))
+        self.meanings[key] = meaning
+        renamed = record._replace(slot=Slot(VARIABLE, leaf=key), layers=None)
+        self.records.append(record if key == record.key else renamed)
+
+    def _changes(self, recipe: _Recipe) -> bool:
+        return self._transform is not None or len(recipe.parts) > 1 or recipe.cut is not None
+
+    def _tried(self, path: str, record: Record) -> np.ndarray:
+        """The transform of ones, which take no memory."""
+        return self._transformed(path, np.broadcast_to(np.ones((), record.type), record.shape))
+
+    def check_scales(self, used: Collection[Key], as_numbers: Iterable[Key]) -> None:
+        """Refuses codes that would be taken for numbers, unless their scales are used or `transform` scales them."""
+        parts = ((x.path, part) for key in as_numbers for x in self._recipes[key] for part in x.parts)
+        codes = [part for path, part in parts if conversion.may_be_codes(part) and not self._scales(path, part)]
+        taken = {part for key in used for recipe in self._recipes[key] for part in recipe.parts} if codes else set()
+        conversion.refuse_unscaled(codes, [record for record in self._source.records if record not in taken])
+
+    def _scales(self, path: str, record: Record) -> bool:
+        return self._transform is not None and bool(np.any(self._tried(path, record) != 1))
+
+    def read(self, requests: Sequence[Request]) -> list[Any]:
+        return list(self.one_by_one(requests))
+
+    def one_by_one(self, requests: Iterable[Request]) -> Iterator[Any]:
         group, size = [], 0
         for request in requests:
-            if self._is_on_host(request):
-                yield [request]
-                continue
             group.append(request)
-            size += 0 if request.record.type == request.dtype else request.record.bytes
+            is_waiting = self._is_on_host(request) or request.record.type != request.dtype
+            size += sum(part.bytes for part in self._parts(request)) if is_waiting else 0
             if size >= _BYTES_AT_ONCE:
-                yield group
+                yield from self._read_together(group)
                 group, size = [], 0
-        yield from [group] if group else []
+        yield from self._read_together(group)
+
+    def _parts(self, request: Request) -> list[Record]:
+        return [part for recipe in self._recipes[request.record.key] for part in recipe.parts]
 
     def _is_on_host(self, request: Request) -> bool:
         """Not every device has every type, and JAX compares integers of two types in too few bits to see a loss."""
-        record = self._origins[request.record.key][1]
+        recipe, *twins = self._recipes[request.record.key]
+        record = recipe.parts[0]
         is_awkward = not record.fits_jax or record.type.itemsize < 2 or jnp.issubdtype(record.type, jnp.integer)
-        return bool(self._transform) or (is_awkward and record.type != request.dtype)
+        is_computed = self._changes(recipe) or bool(twins) or (is_awkward and record.type != request.dtype)
+        return is_computed or request.sharding is None
 
-    def _as_stored(self, request: Request) -> Request:
-        record = self._origins[request.record.key][1]
-        return Request(record, record.type, None if self._is_on_host(request) else request.sharding)
+    def _read_together(self, requests: Sequence[Request]) -> Iterator[Any]:
+        wanted = [
+            Request(part, part.type, None if self._is_on_host(request) else request.sharding)
+            for request in requests
+            for part in self._parts(request)
+        ]
+        arrays = self._source.read(wanted)[::-1] if wanted else []
+        for request in requests:
+            recipe, *twins = self._recipes[request.record.key]
+            if not self._is_on_host(request):
+                yield jax.device_put(cast(arrays.pop(), request.dtype, recipe.path), request.sharding)
+                continue
+            array = self._made(recipe, [arrays.pop() for _ in recipe.parts])
+            for twin in twins:
+                if not np.array_equal(array, self._made(twin, [arrays.pop() for _ in twin.parts]), equal_nan=True):
+                    raise CheckpointError(
+                        f"{recipe.path} and {twin.path} are one tied weight, but their stored values differ. "
+                        "Untie them in the model, or discard one with `rename`."
+                    )
+            yield placed(cast(array, request.dtype, recipe.path), request.sharding)
 
-    def _finished(self, request: Request, array: Any) -> jax.Array:
-        path = self._origins[request.record.key][0]
-        if self._is_on_host(request):
-            return placed(cast(self._transformed(path, array), request.dtype, path), request.sharding)
-        return jax.device_put(cast(array, request.dtype, path), request.sharding)
+    def _made(self, recipe: _Recipe, stored: Sequence[np.ndarray]) -> np.ndarray:
+        parts = [self._transformed(recipe.path, array) for array in stored]
+        if recipe.cut:
+            return np.split(parts[0], recipe.cut, recipe.axis)[1]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, recipe.axis)
 
     def _transformed(self, path: str, array: np.ndarray) -> np.ndarray:
         result = self._transform(path, array) if self._transform else array
@@ -86,21 +177,11 @@ class Converted:
         return np.asarray(result)
 
 
-def _with_collections(names: Collection[Key], keys: Collection[Key]) -> Iterator[Key]:
-    """A name may start with its collection. Otherwise it means the parameter, or else any variable of that path."""
-    known = {path: (collection, "") for collection, path in sorted(keys, key=lambda key: key[0] == PARAMS)}
-    known |= {f"{collection}/{path}": (collection, f"{collection}/") for collection, path in keys}
-    for collection, path in names:
-        front = ""
-        if collection == NO_COLLECTION:
-            paths = [path, *(stack for stack, _, _ in as_layer(path))]
-            collection, front = next((known[each] for each in paths if each in known), (PARAMS, ""))
-        yield collection, path.removeprefix(front)
-
-
-def as_layer(path: str) -> Iterator[tuple[str, str, int]]:
-    """Each number in a path may be that of a layer: then this is its stack, the prefix before it, and its place."""
-    keys = path.split("/")
-    for place, key in enumerate(keys):
-        if key.isdecimal() and str(int(key)) == key:
-            yield "/".join(keys[:place] + keys[place + 1 :]), "/".join(keys[:place]), place
+def _seam(whole: Shape, parts: Sequence[Shape]) -> list[int]:
+    """The axis along which the parts add up to the whole, if there is one."""
+    return [
+        axis
+        for axis in range(len(whole))
+        if all(len(part) == len(whole) and without_axis(part, axis) == without_axis(whole, axis) for part in parts)
+        and sum(part[axis] for part in parts) == whole[axis]
+    ]

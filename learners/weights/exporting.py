@@ -1,9 +1,8 @@
 """Variables, or a checkpoint's weights, into safetensors."""
 
-import itertools
+import functools
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,19 +13,21 @@ from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from learners.adapters.views import ModelView
+from learners.arrays import codec
 from learners.checkpoint import arguments, snapshot
 from learners.checkpoint.manifest import Record, Request
+from learners.checkpoint.renaming import Rename
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
-from learners.checkpoint.stored import Rename, new_paths
-from learners.config.selector import Selection, read_selection
-from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import PARAMS, RNGS, PyTree, Shape, without_axis
-from learners.variables.binding import bind
+from learners.config.selector import Selection
+from learners.errors import CheckpointError, listing
+from learners.plan import RNGS, Key, PyTree
 from learners.variables.containers import Value
-from learners.weights import safetensors, sources
-from learners.weights.conversion import Source, Stacks, Transform, Transpose, as_function, cast, frozen_config
+from learners.weights import conversion, experts, safetensors, sources, tensors
+from learners.weights.conversion import Source, Transform, Transpose, as_function, cast
+from learners.weights.experts import Stacks
 from learners.weights.ours import Choice
+from learners.weights.tensors import Piece, Tensor
 
 
 class Export(NamedTuple):
@@ -34,18 +35,14 @@ class Export(NamedTuple):
 
     rename: Rename | None
     transform: Transform | Transpose | None
+    fused_axis: int | None
     dtype: DTypeLike | None
     select: Selection
     max_shard_bytes: int
 
 
-class _Piece(NamedTuple):
-    """What becomes one tensor of the file: a variable, or a layer of one."""
-
-    record: Record
-    path: str
-    shape: Shape
-    number: int | None = None
+ReadLayer = Callable[[Record, int | None], np.ndarray]
+"""Gives a layer of a variable by its number, or with None the whole."""
 
 
 def export_variables(
@@ -54,6 +51,7 @@ def export_variables(
     *,
     rename: Rename | None = None,
     transform: Transform | None = None,
+    fused_axis: int | None = None,
     dtype: DTypeLike | None = None,
     select: Selection = None,
     stacks: Stacks | None = None,
@@ -66,10 +64,14 @@ def export_variables(
     Args:
         path: ends in `.safetensors`. A model above `max_shard_bytes` becomes shards and an index beside it.
         rename: maps regexes for the model's paths to new paths, or to None to leave them out. Or a function of a path.
+            A list of paths writes a leaf under each, and a tuple of regexes joins several leaves.
         transform: `transform(path, array)` may transpose or reshape each NumPy array. It gets the model's path.
+            For a leaf that is written under several paths it gets each of those, and may return a part.
+        fused_axis: that along which leaves are joined, after `transform`. Without that, the last by default.
         dtype: for all floating-point arrays.
         select: a regex or a selector, such as `{"match": ".*/lora_[ab]"}`, for the leaves to write.
-        stacks: as in a config. These stacks are written layer by layer.
+        stacks: as in a config. These stacks are written layer by layer. A further entry may name the experts
+            within each layer.
 
     Example:
         >>> import jax.numpy as jnp, learners, safetensors.numpy
@@ -77,31 +79,52 @@ def export_variables(
         >>> list(safetensors.numpy.load_file("model.safetensors"))
         ['head.kernel']
     """
-    binding = bind(
-        frozen_config(stacks), ModelView(variables).variables if isinstance(variables, nnx.Module) else variables
-    )
-
-    leaves, records = binding.variables.leaves, []
-    for key, variable in binding.plan.variables.items():
+    tree = ModelView(variables).described() if isinstance(variables, nnx.Module) else variables
+    binding, inner = experts.bind_stacks(stacks, tree)
+    plan, leaves, pieces = binding.plan, binding.variables.leaves, list[Piece]()
+    for key, variable in plan.variables.items():
         if isinstance(leaves[key], jax.ShapeDtypeStruct | jax.core.Tracer):
             raise CheckpointError(f"{key[1]} has no values to write. Export real variables, outside `jit`.")
         if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
             record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
-            records.append(snapshot.with_layers(binding.plan, record))
-    source = Source(records, lambda requests: [_on_host(leaves[x.record.key]) for x in requests])
-    _write(path, source, Export(rename, transform, dtype, select, max_shard_bytes))
+            pieces += tensors.pieces(snapshot.with_layers(plan, record), inner.get(key))
+    ties = {leaf.key: leaf.facts.aliases for leaf in plan.unrolled.leaves}
+
+    def read(record: Record, number: int | None) -> np.ndarray:
+        value, axis = leaves[record.key], record.layer_axis
+        if number is None or axis is None:
+            return _on_host(value)
+        if isinstance(value, jax.Array):  # no chip may have room for the whole stack
+            return _on_host(codec.slice_layers(value, number, 1, axis)).squeeze(axis)
+        return np.take(value, number, axis)
+
+    _write(path, pieces, ties, read, Export(rename, transform, fused_axis, dtype, select, max_shard_bytes))
 
 
-def export_stored(directory: str, path: str, step: int | None, choice: Choice, unroll: bool, export: Export) -> int:
+def export_stored(
+    directory: str, path: str, step: int | None, choice: Choice, unroll: bool, inner: Stacks, export: Export
+) -> int:
     """`learners export`. It needs no model and no mesh, and returns the number of files."""
+    entries = experts.frozen_config(inner).stacks
 
     def write_all(source: Source) -> int:
         if unroll and not any(record.layers for record in source.records):
             raise CheckpointError(f"--unroll: {directory} was saved by no config with `stacks`. Leave the option out.")
-        weights = [record for record in source.records if record.key[0] != RNGS and not record.prng]
-        return _write(
-            path, source._replace(records=[x if unroll else x._replace(layers=None) for x in weights]), export
-        )
+        weights = [x if unroll else x._replace(layers=None) for x in source.records if x.key[0] != RNGS and not x.prng]
+        found = [x.layers and experts.inner_stack(entries, x.key[0], x.layers, len(x.shape) - 1) for x in weights]
+        if entries and not any(found):
+            layers = listing(x.layers.path_of(0) for x in weights if x.layers) or "none without --unroll"
+            raise CheckpointError(f"--experts: '{entries[0].match}' is a prefix within no layer. The layers: {layers}.")
+
+        @functools.lru_cache(maxsize=tensors.most_parts(export.rename))
+        def whole(record: Record) -> np.ndarray:
+            return np.asarray(source.read([Request(record, record.type, None)])[0])
+
+        def read(record: Record, number: int | None) -> np.ndarray:
+            return whole(record) if number is None else np.take(whole(record), number, record.layer_axis)
+
+        pieces = [piece for x, own in zip(weights, found, strict=True) for piece in tensors.pieces(x, own)]
+        return _write(path, pieces, {}, read, export)
 
     return sources.using(directory, step, choice, write_all)
 
@@ -113,37 +136,42 @@ def _on_host(value: Value) -> np.ndarray:
     return np.asarray(value.copy() if isinstance(value, jax.Array) else value)
 
 
-def _write(path: Directory, source: Source, export: Export) -> int:
-    """Writes each record that has `layers` layer by layer. Returns the number of files."""
+def _write(
+    path: Directory, pieces: list[Piece], ties: Mapping[Key, tuple[str, ...]], read: ReadLayer, export: Export
+) -> int:
+    """Returns the number of files."""
     path, dtype = resolve(path), _floating(export.dtype)
     if not path.endswith(safetensors.SUFFIX):
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
     limit = arguments.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
-    pieces = _named(_selected([piece for x in source.records for piece in _pieces(x)], export.select), export.rename)
-    transform = as_function(export.transform, [piece.path for piece in pieces.values()])
+    named = tensors.named(pieces, ties, export.select, export.rename)
+    transform = as_function(export.transform, [path for tensor in named.values() for path, _ in tensor])
+    read = functools.lru_cache(maxsize=tensors.most_parts(export.rename))(read)
+    if dtype and not transform:
+        written = dict.fromkeys(piece.record for tensor in named.values() for _, piece in tensor)
+        codes = list(filter(conversion.may_be_codes, (x for x in written if jnp.issubdtype(x.type, jnp.floating))))
+        conversion.refuse_unscaled(codes, (piece.record for piece in pieces if piece.record not in written))
 
     def type_for(own: np.dtype) -> np.dtype:
         return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own
 
+    def made(name: str, tensor: Tensor) -> np.ndarray:
+        parts = [(path, piece.within(read(piece.record, piece.layer))) for path, piece in tensor]
+        arrays = [np.asarray(transform(path, array) if transform else array) for path, array in parts]
+        array = arrays[0] if len(arrays) == 1 else _fused(name, arrays, export)
+        return cast(array, type_for(array.dtype), tensor[0][0])
+
     groups: list[list[str]] = []
     filled = 0
-    for name, piece in pieces.items():
-        size = math.prod(piece.shape) * type_for(piece.record.type).itemsize
+    for name, tensor in named.items():
+        size = sum(math.prod(piece.shape) * type_for(piece.record.type).itemsize for _, piece in tensor)
         if not groups or filled + size > limit:
             groups.append([])
             filled = 0
         groups[-1].append(name)
         filled += size
 
-    def arrays() -> Iterator[np.ndarray]:
-        for record, own in itertools.groupby(pieces.values(), lambda piece: piece.record):
-            (whole,) = source.read([Request(record, record.type, None)])
-            for piece in own:
-                array = whole if record.layers is None else whole.take(piece.number, record.layers.axis)
-                array = np.asarray(transform(piece.path, array) if transform else array)
-                yield cast(array, type_for(array.dtype), piece.path)
-
-    values = arrays()
+    values = (made(*item) for item in named.items())
     shards = ({name: next(values) for name in group} for group in groups)
     with hosts.sharing_errors():
         try:
@@ -155,6 +183,20 @@ def _write(path: Directory, source: Source, export: Export) -> int:
     return len(groups)
 
 
+def _fused(name: str, parts: list[np.ndarray], export: Export) -> np.ndarray:
+    if export.fused_axis is None and export.transform and parts[0].ndim > 1:
+        raise CheckpointError(
+            f"Say along which axis the transformed parts of {name} are joined, with `fused_axis` (--fused-axis): "
+            "0 for PyTorch's Linear, which is (out, in), and -1 for (in, out)."
+        )
+    axis = -1 if export.fused_axis is None else export.fused_axis
+    try:
+        return np.concatenate(parts, axis if parts[0].ndim > 1 else 0)
+    except ValueError:
+        shapes = listing(list(part.shape) for part in parts)
+        raise CheckpointError(f"The parts of {name} cannot be joined along axis {axis}: {shapes}.") from None
+
+
 def _floating(dtype: DTypeLike | None) -> np.dtype | None:
     try:
         if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
@@ -162,37 +204,3 @@ def _floating(dtype: DTypeLike | None) -> np.dtype | None:
     except TypeError:
         pass
     raise CheckpointError(f"`dtype` must be a floating-point type, such as bfloat16 or float32; got {dtype!r}.")
-
-
-def _pieces(record: Record) -> list[_Piece]:
-    layers = record.layers
-    if layers is None:
-        return [_Piece(record, record.key[1], record.shape)]
-    shape = without_axis(record.shape, layers.axis)
-    return [_Piece(record, layers.path_of(number), shape, number) for number in range(record.shape[layers.axis])]
-
-
-def _selected(pieces: list[_Piece], select: Selection) -> list[_Piece]:
-    if select is None:
-        return pieces
-    selector = read_selection(select)
-    chosen = [x for x in pieces if selector.fits(x.record.key[0] or PARAMS, x.path, len(x.shape))]
-    if not chosen:
-        raise ConfigError(f"select: {select!r} fits no leaf. The leaves: {listing(piece.path for piece in pieces)}.")
-    return chosen
-
-
-def _named(pieces: list[_Piece], rename: Rename | None) -> dict[str, _Piece]:
-    """A name has the collection in front only where two collections have one path."""
-    names, uses = new_paths({piece.path for piece in pieces}, rename), Counter(piece.path for piece in pieces)
-    named: dict[str, _Piece] = {}
-    for piece in pieces:
-        name, collection = names[piece.path], piece.record.key[0]
-        if name is None:
-            continue
-        name = (f"{collection}/{name}" if uses[piece.path] > 1 and collection != PARAMS else name).replace(".", "/")
-        if named.setdefault(name, piece) is not piece:
-            raise CheckpointError(f"Both {named[name].path} and {piece.path} would be written as {name}.")
-    if not named:
-        raise CheckpointError("`rename` leaves nothing to write.")
-    return named

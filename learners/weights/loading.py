@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,24 +17,20 @@ from learners.adapters.views import ModelView
 from learners.checkpoint import arguments, assembly
 from learners.checkpoint.assembly import Wanted
 from learners.checkpoint.manifest import Request
+from learners.checkpoint.renaming import Rename
 from learners.checkpoint.storage.files import Directory
-from learners.checkpoint.stored import Rename, Stored, conflict
+from learners.checkpoint.stored import Stored, conflict
 from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, bullets, listing
 from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name, with_axis, without_axis
-from learners.variables import unseeded
-from learners.variables.binding import Binding, bind
-from learners.variables.containers import type_of
+from learners.variables import deferred, unseeded
+from learners.variables.binding import Binding
+from learners.variables.containers import Variables, type_of
 from learners.weights import sources
-from learners.weights.conversion import (
-    Source,
-    Stacks,
-    Transform,
-    Transpose,
-    frozen_config,
-    regexes,
-)
-from learners.weights.converted import Converted, as_layer
+from learners.weights.conversion import Source, Transform, Transpose, regexes
+from learners.weights.converted import Converted
+from learners.weights.experts import Gathered, Inner, Stacks, bind_stacks
+from learners.weights.names import without_numbers
 from learners.weights.ours import Choice
 
 _log = logging.getLogger("learners")
@@ -48,11 +45,13 @@ class Conversion(NamedTuple):
     transform: Transform | Transpose | None = None
     allow_missing: Allowed = False
     allow_unused: Allowed = False
+    inner: Mapping[Key, Inner] = {}
+    """What `stacks` says beyond the layers."""
 
 
 def load_variables(
     directory: Directory,
-    variables_like: PyTree,
+    variables_like: PyTree | Callable[[], PyTree],
     *,
     average: str | None = None,
     slow: bool = False,
@@ -68,10 +67,12 @@ def load_variables(
     Args:
         directory: a Checkpointer's directory, a plain Orbax checkpoint, or safetensors (a file, a folder or an index).
         variables_like: gives the structure, dtypes and shardings, and may be abstract. An NNX model gives a new model.
+            Or a function that builds them. Then only what is not stored is ever computed.
         average: reads this average instead, and the live weights of leaves that it does not cover.
         slow: reads lookahead's slow weights and schedule-free's evaluation weights instead.
         step: by default the newest sound one.
         rename: maps regexes for stored paths to the model's paths, or to None to discard them. Or a function of a path.
+            A list of paths splits or copies a tensor, and a tuple of regexes joins several.
         transform: `transform(path, array)` may transpose or reshape each stored NumPy array. It gets the new path.
         stacks: as in a config. Numbered layers fill a stack without it, if their shapes show along which axis.
         allow_missing: True, or regexes for the leaves that may be missing or have another shape. They stay as given.
@@ -88,26 +89,37 @@ def load_variables(
         [1.0, 1.0]
     """
     step, choice = arguments.count("step", step, least=0), Choice(average, slow)
-    model = ModelView(variables_like) if isinstance(variables_like, nnx.Module) else None
-    binding = bind(frozen_config(stacks), model.variables if model else variables_like)
+    is_function = inspect.isroutine(variables_like) or isinstance(variables_like, functools.partial)
+    like = nnx.eval_shape(variables_like) if is_function else variables_like
+    model = ModelView(like) if isinstance(like, nnx.Module) else None
+    binding, inner = bind_stacks(stacks, model.described() if model else like)
     if isinstance(binding.mesh, AbstractMesh):  # as in traced code, which places the results itself
         binding = dataclasses.replace(binding, mesh=None)
-    view, is_ours = binding.variables, sources.checkpoints_in(directory) is not None
-    conversion = Conversion(rename, transform, allow_missing, is_ours if allow_unused is None else allow_unused)
-    is_as_saved = is_ours and allow_unused in (None, True) and not (rename or transform or stacks or allow_missing)
+    view, shardings = Variables(model.variables if model else like), binding.variable_shardings()
+
+    def first_values(keys: Collection[Key]) -> Flat:
+        if is_function:
+            return deferred.values(variables_like, keys, shardings if binding.mesh else {})
+        traced = {key: view.leaves[key] for key in keys if isinstance(view.leaves[key], jax.core.Tracer)}
+        return traced | assembly.first_values(view.leaves, shardings, [key for key in keys if key not in traced])
 
     def load(source: Source) -> Flat:
-        given = functools.partial(assembly.first_values, view.leaves, binding.variable_shardings())
-        leaves, notes = convert(source, binding, conversion, given)
+        unused = source.is_ours if allow_unused is None else allow_unused
+        conversion = Conversion(rename, transform, allow_missing, unused, inner)
+        leaves, notes = convert(source, binding, conversion, first_values)
         if notes:
             _log.info("Loaded %s, but for:%s", directory, bullets(notes))
+        is_as_saved = source.is_ours and unused is True and not (rename or transform or stacks or allow_missing)
         return leaves | (_rng_state(source, binding) if is_as_saved else {})
 
     with jax.ensure_compile_time_eval():  # a task's `init` runs under `jit`
         leaves = sources.using(directory, step, choice, load)
-        for key, like in view.leaves.items():
-            if key not in leaves and isinstance(like, jax.ShapeDtypeStruct):
-                leaves[key] = unseeded.value(like, view.boxes[key])
+        abstract = {key: x for key, x in view.leaves.items() if isinstance(x, jax.ShapeDtypeStruct) and not is_function}
+        for key, value in abstract.items():
+            if key[0] == RNGS and key not in leaves:
+                leaves[key] = unseeded.value(value, view.boxes[key])
+    lacking = [key for key in view.leaves if key not in leaves and key not in abstract]
+    leaves |= first_values([key for key in lacking if is_function or key[0] != RNGS])
     result = model.merge(view.rebuild(leaves)) if model else view.rebuild(leaves)
     with jax.ensure_compile_time_eval():
         unseeded.mark(result)
@@ -126,10 +138,15 @@ def _rng_state(source: Source, binding: Binding) -> Flat:
 def convert(
     source: Source, binding: Binding, conversion: Conversion, first_values: Callable[[Collection[Key]], Flat]
 ) -> tuple[Flat, list[str]]:
-    """All variables but RNG state, and notes on what was allowed not to match."""
+    """The variables that are stored, and notes on what was allowed not to match.
+
+    `first_values` fills the gaps in a stack of which only some layers are.
+    """
     plan, shardings = binding.plan, binding.variable_shardings()
-    converted = Converted(source, binding.variables.leaves, conversion.rename, conversion.transform)
-    records, wanted, missing = converted.records, {}, []
+    rngs = {path for collection, path in binding.variables.leaves if collection == RNGS}
+    converted = Converted(source, plan, rngs, conversion.rename, conversion.transform)
+    gathered = Gathered(converted, conversion.inner)
+    records, wanted, missing = gathered.records, {}, []
     # A stack of another depth is a variable of another shape, and not some layers too few or too many.
     misfits = {x.key: x for x in records if x.key in plan.variables and x.size != plan.variables[x.key].size}
     stored = Stored([record for record in records if record.key not in misfits], plan)
@@ -144,12 +161,22 @@ def convert(
             record, why = unused.pop(member, None), f"missing, {type_name(shape, variable.dtype)}"
             problem = conflict(record, shape, variable.dtype, (jnp.floating, jnp.integer)) if record else why
             spans.append(None if problem else stored.span(record))
-            missing += [(f"{label(member)}: {problem}", may_miss(member, key))] if problem else []
+            missing += (
+                [(f"{label(member)}: {problem}", may_miss(member[1], key[1], *variable.facts.aliases))]
+                if problem
+                else []
+            )
         wanted[key] = Wanted(jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=shardings[key]), spans, axis)
     left = []
     for key, record in unused.items():
         whole = stored.origins[record].record if record in stored.origins else record
-        left.append((f"{label(key)}: left over, {type_name(record.shape, record.dtype)}", may_stay(key, whole.key)))
+        is_allowed = may_stay(key[1], whole.key[1]) or all(may_stay(path) for _, path in gathered.members(key))
+        left.append((f"{label(key)}: left over, {type_name(record.shape, record.dtype)}", is_allowed))
+
+    used = {key: {span.record.key for span in each.members if span} for key, each in wanted.items()}
+    taken = {key: [x for whole in keys for x in gathered.members(whole)] for key, keys in used.items()}
+    as_numbers = (x for key, keys in taken.items() if plan.variables[key].floating for x in keys)
+    converted.check_scales([x for keys in taken.values() for x in keys], as_numbers)
 
     # Some of each kind, since a wrong name shows as one that is missing and one that is left over.
     problems = [[text for text, is_allowed in kind if not is_allowed] for kind in (missing, left)]
@@ -160,19 +187,20 @@ def convert(
             "its first values, and `allow_unused` passes over stored weights. `learners train` has them as --rename, "
             "--transpose, --allow-missing and --allow-unused."
         )
-    if not any(any(each.members) for each in wanted.values()):
+    if not any(used.values()):
         raise CheckpointError(
             f"None of the stored weights fits a variable. Stored: {listing(record.key[1] for record in records)}. "
             f"Wanted: {listing(map(label, plan.variables))}. Map the names with `rename`."
         )
-    fresh = first_values(assembly.lacking(wanted))
-    return fresh | assembly.assemble(converted.read, wanted, fresh), [text for text, _ in missing + left]
+    wanted = {key: each for key, each in wanted.items() if used[key]}
+    leaves = assembly.assemble(gathered.read, wanted, first_values(assembly.lacking(wanted)))
+    return leaves, [text for text, _ in missing + left]
 
 
-def _predicate(name: str, allowed: Allowed) -> Callable[[Key, Key], bool]:
-    """It takes a leaf and the variable that holds it, since a regex may name a layer or its whole stack."""
+def _predicate(name: str, allowed: Allowed) -> Callable[..., bool]:
+    """It takes all paths of a leaf, since a regex may name a layer, its whole stack, or either end of a tie."""
     own = [] if isinstance(allowed, bool) else regexes(name, allowed)
-    return lambda *keys: allowed is True or any(fullmatch(regex, path) for regex in own for _, path in keys)
+    return lambda *paths: allowed is True or any(fullmatch(regex, path) for regex in own for path in paths)
 
 
 def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | None]]:
@@ -180,8 +208,10 @@ def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | Non
     numbered: dict[Key, dict[str, tuple[int, Shape]]] = defaultdict(dict)
     for slot, record in stored.by_slot.items():
         assert slot.leaf is not None
-        for stack, prefix, place in as_layer(slot.leaf[1]):
-            numbered[slot.leaf[0], stack].setdefault(prefix, (place, record.shape))
+        for stack, places in without_numbers(slot.leaf[1], most=1):
+            for place in places:
+                prefix = "/".join(stack.split("/")[:place])
+                numbered[slot.leaf[0], stack].setdefault(prefix, (place, record.shape))
 
     found: dict[Key, tuple[list[Key], int | None]] = {}
     undeclared: dict[tuple[str, str, int], dict[Key, set[int]]] = defaultdict(dict)

@@ -13,7 +13,14 @@ from etils import epath
 from learners.arrays.trees import names
 from learners.checkpoint.manifest import Record, Request
 from learners.checkpoint.storage.arrays import summary
-from learners.checkpoint.storage.files import Files, open_directory
+from learners.checkpoint.storage.files import (
+    COMMIT_FILE,
+    ORBAX_METADATA,
+    ORBAX_UNFINISHED,
+    Files,
+    json_object,
+    open_directory,
+)
 from learners.errors import CheckpointError, listing
 from learners.plan import PARAMS, RNGS, Key
 from learners.weights.conversion import NO_COLLECTION, Source
@@ -21,24 +28,28 @@ from learners.weights.conversion import NO_COLLECTION, Source
 Keys = tuple[str, ...]
 
 _METADATA = "_METADATA"
-_STEP = re.compile(r"(\w+_)?(\d+)")
+_STEP = re.compile(r"(.+_)?([0-9]+)")
 _USUAL_ITEMS = ("default", "items", "state", "model", "params")
 _NO_VARIABLES = ("opt_state", "optimizer", "step")
 
 
 def find(source: str, step: int | None) -> Source | None:
     """None if the source is no such checkpoint. It may be a folder of steps, one step, or one item of a step."""
-    numbered = _steps(open_directory(source))
+    root = open_directory(source)
+    numbered = _steps(root)
     if len({prefix for prefix, _ in numbered}) > 1 and any(map(_item, numbered.values())):
         found = listing(each.root.rpartition("/")[2] for each in numbered.values())
         raise CheckpointError(f"{source} holds the steps of several models: {found}. Add the right one to the path.")
     steps = {number: each for (_, number), each in numbered.items()}
-    chosen = step if step in steps else max(steps, default=None)
-    folder = _item(open_directory(source) if chosen is None else steps[chosen])
+    committed = (number for number in sorted(steps, reverse=True) if _is_committed(steps[number]))
+    chosen = step if step in steps else next(committed, max(steps, default=None))
+    folder = _item(root if chosen is None else steps[chosen])
     if folder is None:
         return None
     if step is not None and step not in steps:
         raise CheckpointError(f"There is no step {step} in {source}. Its steps: {listing(sorted(steps)) or 'none'}.")
+    if not _is_committed(root if chosen is None else steps[chosen], is_step=chosen is not None):
+        raise CheckpointError(f"Orbax has not finished writing {folder.root}. Wait for that, or choose another step.")
     handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder.path_for_orbax(""))
     with _reading(folder):
         tree = handler.metadata(path).tree
@@ -55,7 +66,7 @@ def find(source: str, step: int | None) -> Source | None:
         with _reading(folder):
             restored = handler.restore(path, args=ocp.args.PyTreeRestore(item, restore_args=how))
         found = {names(keys): array for keys, array in jax.tree.leaves_with_path(restored)}
-        return [found[keys] for keys in wanted]
+        return [found[stored[request.record.array][0]] for request in requests]
 
     records = [
         Record.of_variable(name, key, arrays[keys].shape, arrays[keys].dtype) for name, (keys, key) in stored.items()
@@ -74,8 +85,18 @@ def _reading(folder: Files) -> Iterator[None]:
 def _steps(folder: Files) -> dict[tuple[str, int], Files]:
     """By their prefix and number."""
     names = [] if _METADATA in folder.entries() else folder.entries()
-    matches = [match for match in map(_STEP.fullmatch, names) if match and folder.is_committed(match[0])]
-    return {(match[1] or "", int(match[2])): _inner(folder, match[0]) for match in matches}
+    return {(x[1] or "", int(x[2])): _inner(folder, x[0]) for x in map(_STEP.fullmatch, names) if x}
+
+
+def _is_committed(folder: Files, is_step: bool = True) -> bool:
+    """Where Orbax cannot rename, it writes a step in place. That may lie on a disk, by a mount or as a copy."""
+    names = folder.entries()
+    if COMMIT_FILE in names:
+        return True
+    metadata = json_object(folder.read(ORBAX_METADATA)) or {}
+    if metadata.get("commit_timestamp_nsecs", 0) is None or any(ORBAX_UNFINISHED in name for name in names):
+        return False
+    return not is_step or (bool(names) and "://" not in folder.root)
 
 
 def _item(folder: Files) -> Files | None:

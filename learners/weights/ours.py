@@ -13,7 +13,7 @@ from learners.arrays import codec
 from learners.arrays.numerics import widen
 from learners.checkpoint.assembly import Wanted, requests_for
 from learners.checkpoint.manifest import FIELDS, Record, Request
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.store import Folder, Store
 from learners.checkpoint.stored import Span, Stored
 from learners.errors import CheckpointError, suggest
 from learners.parts.master import MasterWeights
@@ -37,7 +37,7 @@ class _Other(NamedTuple):
     """Takes the live weights and the records' arrays."""
 
 
-def source(store: Store, step: int, choice: Choice) -> Source:
+def source(store: Store, step: Folder, choice: Choice) -> Source:
     """The axes of a batched run count as part of each shape."""
     stored, others = Stored(store.manifest(step).records), defaultdict(list)
     for other in _others(stored, *choice):
@@ -73,7 +73,7 @@ def source(store: Store, step: int, choice: Choice) -> Source:
             whole = _with_layers(whole, arrays[0].astype(dtype), first, variable)
         return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
 
-    return Source(list(map(described, live.values())), read)
+    return Source(list(map(described, live.values())), read, is_ours=True)
 
 
 def _others(stored: Stored, average: str | None, slow: bool) -> Iterator[_Other]:

@@ -7,10 +7,11 @@ import functools
 import json
 import math
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import fsspec
 import jax.numpy as jnp
@@ -19,13 +20,14 @@ import pydantic
 import safetensors
 from safetensors.numpy import save_file
 
-from learners.checkpoint.manifest import Record
+from learners.checkpoint.manifest import Record, Request
 from learners.checkpoint.storage.files import UNFINISHED, Files, json_object, open_directory
 from learners.config import values
 from learners.errors import CheckpointError, failing_as, listing
 from learners.weights.conversion import NO_COLLECTION, Source, placed
 
 SUFFIX, INDEX = ".safetensors", ".index.json"
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _TYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
@@ -64,12 +66,13 @@ def find(source: str) -> Source | None:
         entries = _indexed(folder, name) if name.endswith(".json") else _header(source)
     else:
         folder = open_directory(source)
-        indices, files = ([x for x in folder.entries() if x.endswith(end)] for end in (SUFFIX + INDEX, SUFFIX))
-        if len(indices) > 1:
-            raise CheckpointError(f"{source} holds several indices: {listing(indices)}. Name one of them.")
-        if not indices and not files:
+        chosen = _model_in(folder)
+        if not chosen:
             return None
-        entries = _indexed(folder, indices[0]) if indices else [x for file in files for x in _header(folder.path(file))]
+        is_index = chosen[0].endswith(INDEX)
+        entries = (
+            _indexed(folder, chosen[0]) if is_index else [x for file in chosen for x in _header(folder.path(file))]
+        )
 
     seen: dict[str, _Entry] = {}
     for entry in entries:
@@ -79,7 +82,25 @@ def find(source: str) -> Source | None:
     if not seen:
         raise CheckpointError(f"There are no safetensors weights in {source}.")
     records = [Record.of_variable(path, (NO_COLLECTION, path), x.header.shape, _type(x)) for path, x in seen.items()]
-    return Source(records, lambda requests: [placed(_values(seen[x.record.array]), x.sharding) for x in requests])
+
+    def read(requests: Sequence[Request]) -> list[Any]:
+        mapped = functools.cache(_mapped)  # arrays for the host keep their map, and each is an open file
+        return [placed(_values(seen[x.record.array], _mapped if x.sharding else mapped), x.sharding) for x in requests]
+
+    return Source(records, read)
+
+
+def _model_in(folder: Files) -> list[str]:
+    """One index, or the files of one model. Of several, the one that is called `model`."""
+    indices, files = ([x for x in folder.entries() if x.endswith(end)] for end in (SUFFIX + INDEX, SUFFIX))
+    shards = {shard for index in indices for shard in (_weight_map(folder, index) or {}).values()}
+    models = indices + [file for file in files if file not in shards and not _SHARD.fullmatch(file)]
+    usual = [name for name in models if name.removesuffix(INDEX) == f"model{SUFFIX}"]
+    if not indices:
+        return usual if usual and any(map(_SHARD.fullmatch, files)) else files
+    if len(usual or models) > 1:
+        raise CheckpointError(f"{folder.root} holds several models: {listing(usual or models)}. Name one of them.")
+    return usual or models
 
 
 def _parted(path: str) -> tuple[Files, str]:
@@ -111,12 +132,17 @@ def _indexed(folder: Files, index: str) -> list[_Entry]:
     return entries
 
 
-def _bytes(file: str, start: int, stop: int) -> np.ndarray:
-    """Fewer, if the file ends first. It is mapped anew each time, or all its pages would stay in this process."""
+def _mapped(file: str) -> np.ndarray:
+    """A map is not kept, or all the file's pages would stay in this process."""
+    return np.asarray(np.memmap(file, np.uint8, "r") if os.path.getsize(file) else [], np.uint8)
+
+
+def _bytes(file: str, start: int, stop: int, mapped: Callable[[str], np.ndarray] = _mapped) -> np.ndarray:
+    """Fewer, if the file ends first."""
     with failing_as(f"{file} cannot be read"):
         if "://" in file:
             return np.frombuffer(fsspec.filesystem(file.partition("://")[0]).cat_file(file, start, stop), np.uint8)
-        return np.asarray(np.memmap(file, np.uint8, "r")[start:stop] if os.path.getsize(file) else [], np.uint8)
+        return mapped(file)[start:stop]
 
 
 def _header(file: str) -> list[_Entry]:
@@ -139,9 +165,9 @@ def _type(entry: _Entry) -> np.dtype:
     return jnp.dtype(_TYPES[entry.header.dtype])
 
 
-def _values(entry: _Entry) -> np.ndarray:
+def _values(entry: _Entry, mapped: Callable[[str], np.ndarray]) -> np.ndarray:
     start, stop = (entry.start + offset for offset in entry.header.data_offsets)
-    data = _bytes(entry.file, start, stop) if stop > start else np.zeros(0, np.uint8)
+    data = _bytes(entry.file, start, stop, mapped) if stop > start else np.zeros(0, np.uint8)
     if entry.header.dtype == "F4":  # two in a byte, the first in its low bits
         data = np.stack([data & 15, data >> 4], axis=-1)
     if data.size != math.prod(entry.header.shape) * _type(entry).itemsize:

@@ -1,5 +1,7 @@
 """Tells the formats apart."""
 
+import functools
+import os
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,9 +9,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from learners.checkpoint.manifest import FIELDS, Record
+from learners.checkpoint.manifest import FIELDS, SHARED_FOLDER, Record
+from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, open_directory, resolve
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.store import Folder, Store, twice
 from learners.errors import CheckpointError
 from learners.plan import PARAMS, RNGS, by_collection
 from learners.weights import orbax, ours, safetensors
@@ -30,9 +33,9 @@ def using(source: Directory, step: int | None, choice: Choice, use: Callable[[So
     """`use` of the stored weights. If a Checkpointer's newest step proves damaged, it starts again on an older."""
     if choice.average is not None and choice.slow:
         raise CheckpointError("Ask for either an average or the slow weights.")
-    path, store = resolve(source), checkpoints_in(source)
-    if store:
-        return store.read_only(step, lambda step: use(ours.source(store, step, choice)))
+    path = resolve(source)
+    if (own := _own(path, step, lambda store, step: [use(ours.source(store, step, choice))])) is not None:
+        return own[0]
     found = safetensors.find(path)
     if found is not None and step is not None:
         raise CheckpointError(f"{path} holds safetensors, which have no steps. Leave the step out.")
@@ -44,17 +47,33 @@ def using(source: Directory, step: int | None, choice: Choice, use: Callable[[So
     return use(found)
 
 
-def checkpoints_in(source: Directory) -> Store | None:
-    store = None if safetensors.is_file(resolve(source)) else Store(checkpoint_directory(source))
-    return store if store and store.steps() else None
+def step_at(path: str) -> tuple[Store, str] | None:
+    """The directory and the name, if this is a folder that a Checkpointer wrote, or its arrays."""
+    path = path if "://" in path else os.path.realpath(path)  # the frozen weights lie beside the step, not its link
+    parent, _, name = path.removesuffix("/arrays").rpartition("/")
+    store = None if parent == "gs:/" else Store(parent or "/")
+    return (store, name) if store and hosts.on_first(lambda: store.is_ours(name)) else None
+
+
+def _own(path: str, step: int | None, load: Callable[[Store, Folder], list[T]]) -> list[T] | None:
+    """`load` of a Checkpointer's step. None if the source is of another format."""
+    if safetensors.is_file(path):
+        return None
+    if found := step_at(path):
+        store, name = found
+        if SHARED_FOLDER.fullmatch(name):
+            raise CheckpointError(f"{path} holds only frozen weights. Name a step, or {store.directory}.")
+        if step not in (None, store.manifest(name).step):
+            raise CheckpointError(f"{path} is step {store.manifest(name).step}, not {step}. Leave the step out.")
+        return twice(lambda: load(store, name))
+    store = Store(checkpoint_directory(path))
+    return None if store.latest() is None else store.read_only(step, functools.partial(load, store))
 
 
 def shapes(source: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """Abstract variables, for `explain` and `fit`. Of a batched run, one member's."""
-    store = checkpoints_in(source)
-    records = (
-        store.read_only(None, store.manifest).records if store else using(source, None, Choice(), lambda x: x.records)
-    )
+    records = _own(resolve(source), None, lambda store, step: store.manifest(step).records)
+    records = records or using(source, None, Choice(), lambda x: x.records)
     variables = {(x.key[0] or _likely_collection(x), x.key[1]): x for x in records if x.slot.is_variable}
     leaves = {
         key: jax.ShapeDtypeStruct(x.shape, x.type) for key, x in variables.items() if key[0] not in (RNGS, FIELDS)

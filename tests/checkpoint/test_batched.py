@@ -153,7 +153,7 @@ def test_extra_keeps_arrays_and_keys_exactly(place):
         found = checkpointer.restore(put(LIKE, mesh, P())).extra["arrays"]
         checkpointer.save(*at(2), extra=jax.random.key(4))
         assert checkpointer.restore(LIKE).extra == jax.random.key(4)
-    assert (extra, type(extra["episode"])) == ({"episode": 5, "x": [None]}, int)
+    assert (extra, type(extra["episode"])) == ({"episode": 5, "x": (None,)}, int)
     assert_identical(found, arrays)
     assert jax.tree.map(lambda x: (type(x), x.dtype), found) == jax.tree.map(lambda x: (type(x), x.dtype), arrays)
     assert (is_split_as(found["split"], P("x")), found["buffer"].flags.writeable) == (True, True)

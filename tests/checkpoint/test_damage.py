@@ -172,11 +172,15 @@ def test_one_http_error_is_retried(status, path):
 
 
 @pytest.mark.cloud
-@pytest.mark.parametrize("path", ["/2/manifest/", "/2/commit", "/2/arrays/manifest", "/2/arrays/.*/d/", "/?(&|$)"])
-def test_a_lasting_http_error_is_raised(path):
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [(x, 403) for x in ("/2/manifest/", "/2/commit", "/2/arrays/manifest", "/2/arrays/.*/d/", "/?(&|$)")]
+    + [("/2/arrays/manifest", 400)],
+)
+def test_a_lasting_http_error_is_raised(path, status):
     place = in_the_bucket()
     save(place, 1, 2)
-    faults(method="GET", path=place.path.partition("/")[2] + path, status=403, times=1000)
+    faults(method="GET", path=place.path.partition("/")[2] + path, status=status, times=1000)
     with pytest.raises(learners.CheckpointError, match="cannot be read now"):
         restore(place)
 

@@ -120,7 +120,7 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
         ("explain default --weights file --task text", "only one"),
         ("fit default --tpu big", "v5e:16x16"),
         ("inspect nowhere", "no checkpoint"),
-        ("inspect nosuch://x", "neither a local path nor a bucket"),
+        ("inspect nosuch://x", "neither a local path nor one in Cloud"),
         ("explain default --plot x.foo", "'.foo' is no format"),
         ("train default --batch-size 1000000000000", "Out of memory. Lower --batch-size"),
         ("train default --task tests.cli.test_resuming:with_a_step_metric", "metric named 'step'"),

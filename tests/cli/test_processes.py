@@ -67,9 +67,11 @@ def failing(host, owner, name):
 
 like = put(LIKE, mesh_of(x=2), P("x"))
 with learners.Checkpointer(sys.argv[1], LEARNER, keep=1, keep_best="loss", frozen="once") as checkpointer:
+    if jax.process_index() == 1:
+        assert checkpointer.steps == [10, 20, 30]
     for host in (0, 1):
         with failing(host, files.Disk, "entries"):
-            attempt(lambda: checkpointer.steps)
+            attempt(lambda: checkpointer.restore(like, 10).step)
     with failing(1, arrays, "read"):
         attempt(lambda: checkpointer.restore(like))
     with warnings.catch_warnings(record=True) as caught:
@@ -111,7 +113,7 @@ def test_two_hosts_agree_on_faults_that_one_of_them_meets(tmp_path):
     save(tmp_path, 10, 20, 30)
     Place(tmp_path / "30").largest_file().delete()
     outputs = on_two_hosts(TWO_HOSTS, tmp_path)
-    expected = ["entries failed on 0", "[10, 20, 30]", "read failed on 1", "20", "True", "check failed on 0"]
+    expected = ["entries failed on 0", "entries failed on 1", "read failed on 1", "20", "True", "check failed on 0"]
     for output, errors in outputs:
         assert re.findall("RESULT (.*)", output) == [*expected, "([15, 16], 15, [0.0, 1.0, 2.0])"], errors
     assert [name for name in Place(tmp_path).names() if "tmp" not in name] == [

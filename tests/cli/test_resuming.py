@@ -129,6 +129,7 @@ def test_final_models_come_after_the_checkpoint(command, tmp_path):
     train, run = f"train default {TINY} --workdir run --steps 2", tmp_path / "run"
     command(train)
     shutil.rmtree(run / "checkpoints")
+    (run / "metrics.jsonl").unlink()
     command(f"{train} --seed 1")
     assert Place(run / "final/ema").names() == ["2", "2.rolled-back"]
     expected = (run / "final/ema/2/manifest/metadata").read_text()
@@ -241,3 +242,41 @@ def test_an_average_cannot_take_the_name_of_other_weights(command):
     assert "`live` is the name" in command(f"train default averages.live.decay=0.9 {TINY}", status=2)
     overrides = "averages.slow.decay=0.9 learners.rest.lookahead=true"
     assert "averages.slow" in command(f"train default {overrides} {TINY}", status=2)
+
+
+@pytest.mark.slow
+def test_checkpoints_that_have_gone_cost_no_record(command, tmp_path):
+    train, run = f"train default {FAULTY} --workdir run --steps 4", tmp_path / "run"
+    assert "No checkpoint was written" in command(f"{train} --data 1,2 --max-skips 2 --log-every 1", status=1)
+    command(f"{train} --data none")
+    (run / "checkpoints").rename(tmp_path / "elsewhere")
+    before = Place(run).files()
+    assert "records a run up to step 4" in command(f"{train} --data none", status=2)
+    assert not (run / "checkpoints").exists()
+    (run / "checkpoints").symlink_to(tmp_path / "unmounted")
+    assert "which is not there" in command(f"{train} --data none", status=2)
+    (run / "checkpoints").unlink()
+    assert Place(run).files() == before
+
+
+def best_at_15():
+    """Under SGD at a rate of 1, the weight is the number of the step."""
+    return learners.Task(
+        init=lambda key: {"params": {"w": np.float32(0)}},
+        loss=lambda variables, batch, key: -variables["params"]["w"],
+        batch_size=1,
+        batch=lambda step, rows: np.zeros(1, np.float32)[rows],
+        evaluate=lambda variables, batch: {"loss": abs(variables["params"]["w"] - 15)},
+        held_out=[np.zeros(1, np.float32)],
+    )
+
+
+@pytest.mark.slow
+def test_the_best_evaluation_is_saved_between_the_periodic_saves(command, tmp_path):
+    (tmp_path / "sgd.json").write_text(json.dumps(single(SGD).config.to_dict()))
+    train = "train sgd.json --task tests.cli.test_resuming:best_at_15 --workdir run --eval-every 5 --save-every 10"
+    for steps, kept in ((20, ["10", "15", "20", "5"]), (30, ["10", "15", "20", "30", "5"])):
+        command(f"{train} --keep-best eval/loss --steps {steps}")
+        assert Place(tmp_path / "run/checkpoints").names() == kept
+    command(f"{train} --keep 1 --steps 40")
+    assert Place(tmp_path / "run/checkpoints").names() == ["15", "40"]

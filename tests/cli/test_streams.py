@@ -1,8 +1,14 @@
 """`learners train` on a stream and from stored weights, and what it tells as it goes."""
 
 import dataclasses
+import functools
 import json
+import os
 import random
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import grain
@@ -265,3 +271,119 @@ def test_weights_that_init_loads_are_no_constants_of_a_program(tmp_path, monkeyp
     monkeypatch.setattr(jax, "jit", spying)
     assert_identical(job.create(0), weights)
     assert 0 < len(programs[0]) < 4096
+
+
+def numbered(data="0", batch_size=8, kind="iter"):
+    """`seen` is the number of a batch's first record."""
+    records = np.arange(int(data), int(data) + 1000, dtype=np.float32)
+    source = grain.MapDataset.source(records)
+    task = {
+        "map": lambda: on(iter(source.batch(batch_size).to_iter_dataset()), batch_size=batch_size),
+        "iter": lambda: on(iter(source.to_iter_dataset().batch(batch_size)), batch_size=batch_size),
+        "in_order": lambda: on(batch=lambda step, rows: records[step * batch_size :][rows], batch_size=batch_size),
+        "by_step": lambda: on(batch=lambda step, rows: records[100 * step :][rows], batch_size=batch_size),
+    }[kind]()
+
+    def loss(variables, x, key):
+        return dataclasses.replace(task.loss(variables, x, key), metrics={"seen": x[0]})
+
+    return dataclasses.replace(task, loss=loss)
+
+
+of_map, in_order, seeded = (functools.partial(numbered, kind=kind) for kind in ("map", "in_order", "by_step"))
+
+
+@sweep(
+    ("task", "size", "first"),
+    [("numbered", 4, 32), ("of_map", 4, None), ("in_order", 4, 32), ("in_order", 16, 32), ("seeded", 16, 400)],
+    quick=[],
+)
+def test_another_batch_size_neither_replays_nor_drops(task, size, first, command):
+    command(f"{TRAIN}{task} --steps 4")
+    resume = f"{TRAIN}{task} --steps 5 --batch-size {size}"
+    if first is None:
+        assert "had a batch size of 8" in command(resume, status=2)
+        resume += " --restart-stream"
+    command(resume)
+    assert journal("seen")[4] == (first or 0)
+
+
+@pytest.mark.slow
+def test_other_data_starts_at_its_beginning_once(command):
+    command(f"{TRAIN}numbered --data 0 --steps 4")
+    assert "had other data" in command(f"{TRAIN}numbered --data 5000 --steps 5", status=2)
+    for steps in (5, 6):
+        command(f"{TRAIN}numbered --data 5000 --steps {steps} --restart-stream")
+    assert journal("seen") == [0, 8, 16, 24, 5000, 5008]
+
+
+def with_workers():
+    hosts = jax.process_count()
+    records = grain.MapDataset.source(np.arange(10**5, dtype=np.float32))[jax.process_index() :: hosts]
+    options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
+    return on(iter(records.to_iter_dataset().batch(2 // hosts).mp_prefetch(options)))
+
+
+class Stuck(Counter):
+    """Its workers have died of the signal, and it waits for them."""
+
+    def __next__(self):
+        if self.state["next"] == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+        return super().__next__()
+
+
+def stuck():
+    return on(Stuck())
+
+
+@pytest.mark.slow
+def test_a_read_that_hangs_after_a_signal_is_given_up(command, monkeypatch):
+    monkeypatch.setattr(feeds, "_LAST_READ_SECONDS", 1)
+    assert "SIGTERM: saved step 3" in command(f"{TRAIN}stuck --steps 9", status=128 + signal.SIGTERM)
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_process_groups_of_two_hosts_and_their_workers(tmp_path):
+    line = f"{TRAIN}with_workers --steps 40000 --log-every 500 --workdir {tmp_path} --mesh data=2 --simulate"
+    cluster = ["--coordinator", free_address(), "--num-processes", "2", "--process-id"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    command = [sys.executable, "-m", "learners", *line.split(), *cluster]
+    hosts = [subprocess.Popen([*command, index], cwd=kill_and_resume.ROOT, **pipes) for index in "01"]
+    try:
+        record = tmp_path / "metrics.jsonl"
+        while hosts[0].poll() is None and not (record.exists() and record.read_text()):
+            time.sleep(0.01)
+        for host in hosts:
+            os.killpg(host.pid, signal.SIGTERM)
+        outputs = [host.communicate(timeout=120)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [128 + signal.SIGTERM] * 2, outputs
+    step = Store(tmp_path / "checkpoints").latest()
+    assert (journal("step", tmp_path)[-1], journal("seen", tmp_path)[-1]) == (step, 2 * step - 1.5)
+
+
+def loading(data):
+    def init(key):
+        like = {"params": {"w": jnp.zeros(1), "new/kernel": jax.random.normal(key, (2, 2))}}
+        return learners.load_variables(data, like, allow_missing="new/kernel")
+
+    return dataclasses.replace(by_step(), init=init)
+
+
+@pytest.mark.slow
+def test_a_task_loads_its_own_weights_on_two_hosts(tmp_path):
+    save_file({"w": np.float32([4])}, tmp_path / "w.safetensors")
+    options = ["--task", f"{HERE}:loading", "--data", str(tmp_path / "w.safetensors"), "--mesh", "data=2", "--simulate"]
+    options += ["--coordinator", free_address(), "--num-processes", "2", "--process-id"]
+    hosts = [kill_and_resume.start(tmp_path / "run", 1, *options, index) for index in "01"]
+    try:
+        for host in hosts:
+            kill_and_resume.finish(host)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert journal("loss", tmp_path / "run") == [9]

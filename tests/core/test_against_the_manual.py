@@ -13,7 +13,7 @@ import learners
 from tests.helpers import assert_close, sweep
 from tests.reference import Reference
 
-SHAPES = {"a": (2, 3), "b": (3,), "c": (), "d": (2,), "e": (2,)}
+SHAPES = {"a": (3, 3), "b": (3,), "c": (), "d": (2,), "e": (2,)}
 
 
 def setting(rng, low, high):
@@ -57,7 +57,8 @@ def draw_constraint(rng):
 def draw_average(rng):
     timing = {"period": rng.choice([1, 1, 3]), "start_step": rng.choice([0, 4]), "debias": rng.random() < 0.5}
     follows = {"follows": rng.choice("xy")} if rng.random() < 0.3 else {}
-    return {**selector(rng), "decay": setting(rng, 0, 0.9), **timing, **follows}
+    decay = rng.choice([setting(rng, 0, 0.9)] * 2 + [{"name": "uniform_average"}, {"name": "power_ema", "exponent": 2}])
+    return {**selector(rng), "decay": decay, "init": rng.choice(["copy", "zeros"]), **timing, **follows}
 
 
 def draw_rules(rng):
@@ -96,7 +97,7 @@ def draw_change(rng, config):
     return config | {"rules": draw_rules(rng), "learners": learners, "averages": averages | {"r": draw_average(rng)}}
 
 
-def train(rng, learner, variables, state, reference):
+def train(rng, learner, variables, state, reference, steps=16):
     numbers, level = np.random.default_rng(rng.randrange(2**32)), 1
     calls, written = (
         rng.choice([[("x", "y")], [("x",), ("y",)], [("x",), ("x", "y")]]),
@@ -104,7 +105,7 @@ def train(rng, learner, variables, state, reference):
     )
     given = rng.choice(["", "u"])
     update = jax.jit(learner.update, static_argnames="only")
-    for _ in range(16):
+    for _ in range(steps):
         only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])
         size = rng.choice([1] * 8 + [1e3, np.nan])
         grads = {path: np.float32(level * size * numbers.normal(size=shape)) for path, shape in SHAPES.items()}

@@ -116,14 +116,14 @@ def test_all_that_does_not_fit_is_listed_unless_allowed(tmp_path):
     for options in ({"allow_unused": ["pool.*"]}, {"rename": {"pooler": None}}):
         loaded = learners.load_variables(tmp_path, like, allow_missing="head|lora", **options)
         assert_identical(loaded, params(body=[1, 1], head=[5, 5], lora=[7]))
-    with pytest.raises(learners.CheckpointError, match="Give real values"):
-        learners.load_variables(tmp_path, abstract(like), allow_missing=True, allow_unused=True)
+    loaded = learners.load_variables(tmp_path, abstract(like), allow_missing=True, allow_unused=True)["params"]
+    assert (loaded["body"].tolist(), loaded["lora"]) == ([1, 1], jax.ShapeDtypeStruct((1,), jnp.float32))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rename": {"dense/.*": "same"}}, "both .* would become same"),
+        ({"rename": {"dense/.*": "same"}}, "Both .* would fill same"),
         ({"rename": {"nothing": "x"}}, "matches no whole path"),
         ({"transform": lambda path, array: None}, "must return an array"),
         ({"average": "ema"}, "has no averages"),

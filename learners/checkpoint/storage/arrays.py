@@ -92,8 +92,10 @@ def _telling_damage() -> Iterator[None]:
         yield
     except ValueError as error:
         text = str(error)
-        if not re.match(r"[A-Z_]+: ", text):  # not TensorStore's
-            raise
+        if not re.match(r"[A-Z_]+: ", text):
+            if "OCDBT" not in text:  # not TensorStore's
+                raise
+            text = f"INVALID_ARGUMENT: {text}"  # the one status that it does not name
         cause = summary(text)
         if text.startswith(_STATUSES_OF_DAMAGE) and not _NO_ANSWER.search(text):
             raise Damaged(f"a file is missing, cut short or corrupt ({cause}).") from None

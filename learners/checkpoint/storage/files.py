@@ -24,9 +24,9 @@ UNFINISHED = ".learners-tmp"
 """Ends the name of what we have begun to write or to remove, and so proves that it is ours."""
 COMMIT_FILE = "commit_success.txt"
 ORBAX_METADATA = "_CHECKPOINT_METADATA"
-_ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"
+ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"
 _ITEMS = ("arrays", "manifest")
-_OUR_ENTRIES = (*_ITEMS, *(item + _ORBAX_UNFINISHED for item in _ITEMS), COMMIT_FILE, ORBAX_METADATA)
+_OUR_ENTRIES = (*_ITEMS, *(item + ORBAX_UNFINISHED for item in _ITEMS), COMMIT_FILE, ORBAX_METADATA)
 
 
 class _Root:
@@ -65,6 +65,7 @@ class Disk(_Root):
         try:
             return sorted(os.listdir(self.path(folder)))
         except FileNotFoundError:
+            self.check_link(folder)
             return []
         except NotADirectoryError:
             if not folder:
@@ -81,6 +82,18 @@ class Disk(_Root):
 
     def is_link(self, name: str) -> bool:
         return os.path.islink(self.path(name))
+
+    def check_link(self, name: str) -> None:
+        """Raises for a link that leads nowhere. What it stood for may be on a disk that is not mounted."""
+        path = self.path(name).rstrip("/")
+        if os.path.islink(path) and not os.path.exists(path):
+            raise CheckpointError(
+                f"{path} is a link to {os.readlink(path)}, which is not there. Bring that back, or delete the link."
+            )
+
+    def is_vacant(self, name: str) -> bool:
+        """Whether a folder can be written under this name without touching anything."""
+        return not self.entries(name) and self.read(name) is None
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
@@ -124,7 +137,7 @@ class Disk(_Root):
     def sweep(self) -> None:
         """Removes what a killed or failed writer left unfinished."""
         for name in self.entries():
-            if name.endswith(UNFINISHED + _ORBAX_UNFINISHED):
+            if name.endswith(UNFINISHED + ORBAX_UNFINISHED):
                 shutil.rmtree(self.path(name))
             elif name.endswith(UNFINISHED) and os.path.isdir(self.path(name)):
                 self._clear(name)
@@ -188,6 +201,13 @@ class Bucket(_Root):
     def is_link(self, name: str) -> bool:
         return False
 
+    def check_link(self, name: str) -> None:
+        pass
+
+    def is_vacant(self, name: str) -> bool:
+        """With a hierarchical namespace, folders outlast their files."""
+        return not self.fingerprint(name)
+
     def read(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
             return bytes(self._system.cat_file(self.path(name)))
@@ -225,7 +245,7 @@ class Bucket(_Root):
         self.begin(folder)
         with _as_os_errors():
             self._system.rm(sources)
-        self.delete(folder + UNFINISHED)
+        self._end_removal(folder)
 
     def remove(self, folder: str) -> None:
         self.begin(folder)
@@ -242,13 +262,20 @@ class Bucket(_Root):
         if paths:
             with _as_os_errors():
                 self._system.rm(paths)
+        self._end_removal(folder)
+
+    def _end_removal(self, folder: str) -> None:
+        if self.entries(folder) and self.is_vacant(folder):
+            with contextlib.suppress(OSError), _as_os_errors():  # empty folders only lengthen the listings
+                self._system.rm(self.path(folder), recursive=True)
         self.delete(folder + UNFINISHED)
 
     def fingerprint(self, folder: str) -> list[tuple[str, object]]:
         prefix = self.root.partition("://")[2] + "/"
         with _as_os_errors():
             found = self._system.find(self.path(folder), detail=True)
-        return [(name.removeprefix(prefix), (x["size"], x.get("generation"))) for name, x in sorted(found.items())]
+        files = sorted((name, x) for name, x in found.items() if not name.endswith("/"))  # those stand for folders
+        return [(name.removeprefix(prefix), (x["size"], x.get("generation"))) for name, x in files]
 
 
 Files = Disk | Bucket
@@ -289,8 +316,11 @@ def resolve(directory: Directory) -> str:
     scheme, is_url, rest = text.partition("://")
     if not is_url:
         return os.path.abspath(os.path.expanduser(text))
-    if scheme not in ("gs", "s3") or not rest.strip("/"):
-        raise CheckpointError(f"{text} is neither a local path nor a bucket's, such as gs://bucket/run.")
+    if scheme != "gs" or not rest.strip("/"):
+        raise CheckpointError(
+            f"{text} is neither a local path nor one in Cloud Storage, such as gs://bucket/run. "
+            "Mount other storage, or copy to and from it."
+        )
     if re.search(r"[*?#\\\[\]]", rest):
         raise CheckpointError(f"Orbax cannot use {text}: a path in a bucket must have none of * ? # [ ] \\.")
     return f"{scheme}://{'/'.join(filter(None, rest.split('/')))}"

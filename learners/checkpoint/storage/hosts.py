@@ -4,8 +4,8 @@
 through JAX's coordinator instead, so any thread can use it, and process 0 waits for nobody.
 """
 
-import collections
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -21,55 +21,37 @@ T = TypeVar("T")
 
 _RANKED: tuple[type[Exception], ...] = (Damaged, Unreachable, CheckpointError)
 """All hosts raise the last of these that fits any host's error, so that all go on in the same way."""
-_PATIENCE_SECONDS = 20
 
-_collectives = 0
-_notices: collections.Counter[str] = collections.Counter()
-"""By topic, since the last collective."""
+_notices = itertools.count()
 
 
 class Notice:
-    """A result of process 0 for the others. The nth on a topic since the last collective is the same on all hosts."""
+    """The outcome of process 0's work, for the others. All hosts make it together."""
 
-    def __init__(self, topic: str) -> None:
-        _notices[topic] += 1
-        self._key = f"learners/{_collectives}/{_notices[topic]}/{topic}"
+    def __init__(self) -> None:
+        self._key = f"learners/{on_first(lambda: next(_notices))}"
 
     def post(self, function: Callable[[], T]) -> T:
-        """On process 0: runs a function, and posts its error, or its result, which must be JSON data."""
+        """On process 0: runs a function, and posts whether it failed."""
         try:
             result = function()
         except Exception as error:
-            self._set({"error": str(error)})
+            self._set(str(error))
             raise
-        self._set({"result": result})
+        self._set(None)
         return result
 
-    def _set(self, outcome: dict[str, Any]) -> None:
+    def _set(self, error: str | None) -> None:
         if jax.process_count() > 1:
-            ocp.multihost.get_jax_distributed_client().key_value_set(self._key, json.dumps(outcome))
+            ocp.multihost.get_jax_distributed_client().key_value_set(self._key, json.dumps(error))
 
-    def read(self, seconds: float) -> Any:
+    def wait(self, seconds: float) -> None:
         try:
             text = ocp.multihost.get_jax_distributed_client().blocking_key_value_get(self._key, int(1000 * seconds))
         except jax.errors.JaxRuntimeError as error:
             raise TimeoutError from error
-        outcome = json.loads(text)
-        if "error" in outcome:
-            raise CheckpointError(outcome["error"])
-        return outcome["result"]
-
-
-def as_first_sees_it(topic: str, function: Callable[[], T]) -> T:
-    """Process 0's result, if it asks too. One host may also ask alone, as for a line of its log."""
-    notice = Notice(topic)
-    if jax.process_index() == 0:
-        return notice.post(function)
-    try:
-        result: T = notice.read(_PATIENCE_SECONDS)
-    except TimeoutError:
-        return function()
-    return result
+        if json.loads(text) is not None:
+            raise CheckpointError(json.loads(text))
 
 
 def on_first(function: Callable[[], T]) -> T:
@@ -88,15 +70,12 @@ def sharing_errors() -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
-    global _collectives
-    _collectives += 1
-    _notices.clear()
     failure: Exception | None = None
     try:
         yield
     except Exception as error:
         failure = error
-    ranks = multihost_utils.process_allgather(np.int32(_rank(failure)))
+    ranks = _gathered(np.int32(_rank(failure)))
     if ranks.max() >= 0:
         source = int(ranks.argmax())
         message = _broadcast(str(failure), source)
@@ -110,8 +89,13 @@ def from_all(value: Any) -> list[Any]:
     data = json.dumps(value).encode()
     if jax.process_count() == 1:
         return [json.loads(data)]
-    length = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(_padded(data, length))]
+    length = int(_gathered(np.int32(len(data))).max())
+    return [json.loads(row.tobytes()) for row in _gathered(_padded(data, length))]
+
+
+def _gathered(value: np.ndarray | np.generic) -> np.ndarray:
+    with jax.core.eval_context():  # weights may be loaded while a task's `init` is traced
+        return np.asarray(multihost_utils.process_allgather(value))
 
 
 def _padded(data: bytes, length: int) -> np.ndarray:
@@ -127,6 +111,7 @@ def _rank(failure: Exception | None) -> int:
 def _broadcast(value: Any, source: int) -> Any:
     is_source = jax.process_index() == source
     data = json.dumps(value).encode() if is_source else b""
-    length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data)), is_source))
-    shared = multihost_utils.broadcast_one_to_all(_padded(data, length), is_source)
+    with jax.core.eval_context():
+        length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data)), is_source))
+        shared = multihost_utils.broadcast_one_to_all(_padded(data, length), is_source)
     return json.loads(np.asarray(shared, np.uint8).tobytes())

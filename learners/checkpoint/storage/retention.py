@@ -2,14 +2,25 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from learners.checkpoint.manifest import SHARED_FOLDER, Manifest
+from learners.checkpoint.manifest import SHARED_FOLDER
 from learners.checkpoint.storage.store import SET_ASIDE, Store
 from learners.errors import Damaged, suggest
 
 _LEFT_BY_FORMAT_1 = re.compile(r"\d+\.(expired|orbax-checkpoint-tmp)")
+
+
+class Summary(NamedTuple):
+    """What a step's manifest has to say on whether it stays."""
+
+    step: int
+    metrics: dict[str, float | None]
+    milestone: bool
+    keep_best: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,62 +37,87 @@ class Retention:
     def is_milestone(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
 
-    def best_of(self, manifests: Iterable[Manifest]) -> int | None:
+    def continuing(self, summaries: Sequence[Summary]) -> "Retention":
+        """Unless it names a metric, with that of the newest step that does."""
+        stored = next((x.keep_best for x in reversed(summaries) if x.keep_best), None)
+        return dataclasses.replace(self, best=self.best or stored)
+
+    def best_of(self, summaries: Iterable[Summary]) -> int | None:
         """The earliest of equals. A step without the metric does not compete."""
-        if self.best is None or self.metric is None:
-            return None
-        sign, scores = -1 if self.best.startswith("max:") else 1, []
-        for manifest in manifests:
-            value = manifest.metrics.get(self.metric)
-            if value is not None:
-                scores.append((sign * value, manifest.step))
+        scores = [(score, x.step) for x in summaries if (score := self.score(x.metrics)) is not None]
         return min(scores)[1] if scores else None
 
-    def misnamed(self, manifests: list[Manifest]) -> str | None:
+    def score(self, metrics: Mapping[str, float | None]) -> float | None:
+        """Lower is better."""
+        value = metrics.get(self.metric) if self.metric else None
+        return -value if value is not None and str(self.best).startswith("max:") else value
+
+    def misnamed(self, summaries: Iterable[Summary]) -> str | None:
         """A warning, if the steps have metrics but never the one that ranks them."""
-        names = sorted({name for manifest in manifests for name in manifest.metrics})
+        names = sorted({name for summary in summaries for name in summary.metrics})
         if self.metric is None or not names or self.metric in names:
             return None
         return f"No step is removed, since none has `keep_best`'s metric '{self.metric}'. {suggest(self.metric, names)}"
 
-    def expired(self, manifests: list[Manifest]) -> list[int]:
+    def expired(self, summaries: Sequence[Summary]) -> list[int]:
         """A milestone stays one, even if the run is resumed without `every`."""
-        best, older = self.best_of(manifests), manifests[: -self.last] if self.last else []
+        best, older = self.best_of(summaries), summaries[: -self.last] if self.last else []
         return [x.step for x in older if not (x.milestone or self.is_milestone(x.step) or x.step == best)]
 
 
-def readable(store: Store, steps: Iterable[int]) -> list[Manifest]:
-    """The manifests of those steps that are in their own place and not damaged. On this host."""
-    manifests = []
+def readable(store: Store, steps: Iterable[int]) -> list[Summary]:
+    """Of those steps that are in their own place, and whose manifests are not damaged. On this host."""
+    summaries = []
     for step in steps:
         with contextlib.suppress(Damaged):
-            manifest = store.manifest_in(str(step))
-            manifests += [manifest] if manifest.step == step else []
-    return manifests
+            x = store.manifest_in(str(step))
+            summaries += [Summary(step, x.metrics, x.milestone, x.keep_best)] if x.step == step else []
+    return summaries
 
 
-def prune(store: Store, retention: Retention, newest: int) -> str | None:
-    """Call it once the step `newest` is known to open. On this host. It may return a warning."""
-    files, steps, warning = store.files, store.list_steps(), None
-    if retention.last is not None:
-        manifests = readable(store, [step for step in steps if step <= newest and not files.is_link(str(step))])
-        expired = retention.expired(manifests)
-        warning = retention.misnamed(manifests) if expired else None
-        for step in () if warning else expired:
-            files.remove(str(step))
-            steps.remove(step)
-    names = files.finished()
-    for name in set(names).difference(map(str, steps)):
-        unfinished = _LEFT_BY_FORMAT_1.fullmatch(name) or (name.isdecimal() and not files.is_committed(name))
-        if unfinished and store.is_ours(name):
-            files.remove(name)
-    shared = {name for name in names if SHARED_FOLDER.fullmatch(name)}
-    if shared:
-        users = [*map(str, steps), *filter(SET_ASIDE.fullmatch, names)]
-        for name in shared.difference(*(_needed(store, user, shared) for user in users)):
-            if store.is_ours(name) and not files.is_link(name):
-                files.remove(name)
+def prune(store: Store, retention: Retention, newest: int, known: dict[int, Summary]) -> str | None:
+    """Call it once the step `newest` is known to open. On this host. It may return a warning.
+
+    `known` has the steps that the writer has read before, and gains the others.
+    """
+    numbers, warning = [number for number in store.numbers() if number <= newest], None
+    if retention.last is not None and len(numbers) > retention.last:
+        for gone in known.keys() - numbers:
+            del known[gone]
+        unread = (x for x in numbers if x not in known and not store.files.is_link(str(x)) and store.is_step(x))
+        known |= {summary.step: summary for summary in readable(store, unread)}
+        summaries = [known[number] for number in numbers if number in known]
+        retention = retention.continuing(summaries)
+        expired = retention.expired(summaries)
+        warning = retention.misnamed(summaries) if expired else None
+        for summary in readable(store, [] if warning else expired):
+            if known.pop(summary.step) == summary:
+                store.files.remove(str(summary.step))
+    names = store.files.finished()
+    _remove_unfinished(store, names, newest)
+    _remove_unshared(store, names)
     return warning
+
+
+def _remove_unfinished(store: Store, names: list[str], newest: int) -> None:
+    """What the first release left when it was killed. An upload lies after the last step that it completed."""
+    numbers = (number for number in reversed(store.numbers()) if number != newest)
+    uploads = itertools.takewhile(lambda number: not store.is_step(number), numbers)
+    for name in (*filter(_LEFT_BY_FORMAT_1.fullmatch, names), *map(str, uploads)):
+        if store.is_ours(name):
+            store.files.remove(name)
+
+
+def _remove_unshared(store: Store, names: list[str]) -> None:
+    shared = {x for x in names if SHARED_FOLDER.fullmatch(x) and store.is_ours(x) and not store.files.is_link(x)}
+    # A folder is named after the first step that needs it, so the search mostly ends at once.
+    firsts = set(map(_step_of, shared))
+    users = [name for name in names if name.isdecimal() or SET_ASIDE.fullmatch(name)] if shared else []
+    for user in sorted(users, key=lambda name: (_step_of(name) not in firsts, -_step_of(name))):
+        if shared and (not user.isdecimal() or store.files.is_link(user) or store.is_ours(user)):
+            shared -= _needed(store, user, shared)
+    for name in shared:
+        store.files.remove(name)
 
 
 def _needed(store: Store, folder: str, shared: set[str]) -> set[str]:

@@ -1,11 +1,10 @@
 """A directory of steps, as its readers see it. Nothing here changes a file."""
 
 import contextlib
-import functools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -21,6 +20,8 @@ from learners.errors import CheckpointError, Damaged, Unreachable, failing_as, l
 from learners.parts import describe
 
 T = TypeVar("T")
+Folder = int | str
+"""A step's number, or the name of a folder that holds one."""
 
 MANIFEST = "manifest/metadata"
 MARK = {"written_by": "composite-learners"}
@@ -34,10 +35,8 @@ _ATTEMPTS = 20
 class Found(NamedTuple, Generic[T]):
     step: int
     result: T
-    later: list[int]
-    """The steps after it."""
     damaged: dict[int, Damaged]
-    """Those of them that were tried first."""
+    """The later steps that were tried first."""
 
 
 class Store:
@@ -46,38 +45,63 @@ class Store:
     def __init__(self, directory: Directory) -> None:
         self.files = open_directory(directory)
         self.directory = self.files.root
-        self._seen: set[str] = set()
 
-    def path(self, step: int) -> str:
+    def path(self, step: Folder) -> str:
         return self.files.path(str(step))
 
-    def steps(self, as_writer: bool = False) -> list[int]:
+    def steps(self, where: Callable[[int], bool] = lambda _: True, limit: int | None = None) -> list[int]:
         """The complete steps that a Checkpointer wrote, oldest first.
 
-        The writer need not look again into those that it has seen. In a bucket, the loop would wait for each.
+        To know a folder for one takes a read, and there may be thousands. So ask only for those `where` something
+        holds, or for the newest `limit` of them.
         """
-        return hosts.on_first(lambda: self.list_steps(self._seen if as_writer else ()))
+        return hosts.on_first(lambda: self.list_steps(where, limit))
 
-    def list_steps(self, known: Collection[str] = ()) -> list[int]:
+    def list_steps(self, where: Callable[[int], bool] = lambda _: True, limit: int | None = None) -> list[int]:
         """`steps`, on this host."""
-        names = self._numbered()
+        numbers = self.numbers()
         for _ in range(_ATTEMPTS):
-            ours = [name for name in names if name in known or twice(functools.partial(self._is_step, name))]
+            steps, lacks_some = list[int](), False
+            for number in filter(where, reversed(numbers)):
+                if len(steps) == limit:
+                    break
+                if self.is_step(number):
+                    steps.append(number)
+                    continue
+                lacks_some = True
+                if not steps:  # an older step that has been archived does no harm
+                    self.files.check_link(str(number))
             # A step that was pruned since the listing has a successor, which is not in it.
-            again = names if ours == names else self._numbered()
-            if again == names:
+            again = self.numbers() if lacks_some else numbers
+            if again == numbers:
                 break
-            names = again
-        self._seen = set(ours)
-        return sorted(map(int, ours))
+            numbers = again
+        return steps[::-1]
 
-    def _numbered(self) -> list[str]:
+    def latest(self) -> int | None:
+        return max(self.steps(limit=1), default=None)
+
+    def has(self, step: int) -> bool:
+        return bool(self.steps(lambda number: number == step))
+
+    def newest_few(self) -> str:
+        """For a message."""
+        steps = self.steps(limit=9)[::-1]
+        return (listing(steps[:8]) or "none") + (" and older ones" if steps[8:] else "")
+
+    def numbers(self) -> list[int]:
+        """Those of the folders that may be steps, in order. On this host."""
         with _reaching(self.directory):
-            return [name for name in self.files.finished() if _STEP.fullmatch(name)]
+            return sorted(int(name) for name in self.files.finished() if _STEP.fullmatch(name))
 
-    def _is_step(self, name: str) -> bool:
-        with _reaching(self.files.path(name)):
-            return self.is_ours(name) and self.files.is_committed(name)
+    def is_step(self, number: int) -> bool:
+        """On this host."""
+
+        def look() -> bool:
+            with _reaching(self.path(number)):
+                return self.is_ours(str(number)) and self.files.is_committed(str(number))
+
+        return twice(look)
 
     def is_ours(self, folder: str) -> bool:
         """Whether a Checkpointer wrote this folder, however damaged it is now. On this host."""
@@ -94,7 +118,7 @@ class Store:
             return isinstance(items, dict) and items.keys() == {"arrays", "manifest"}
         return data is not None and "manifest.ocdbt" in self.files.entries(f"{folder}/arrays")
 
-    def manifest(self, step: int) -> Manifest:
+    def manifest(self, step: Folder) -> Manifest:
         return Manifest.from_json(hosts.on_first(lambda: self._manifest_text(str(step))), self.path(step))
 
     def manifest_in(self, folder: str) -> Manifest:
@@ -108,7 +132,7 @@ class Store:
             raise Damaged(f"{self.files.path(folder)} is damaged: it has no manifest.")
         return data.decode(errors="replace")
 
-    def read(self, step: int, requests: Sequence[Request]) -> list[Any]:
+    def read(self, step: Folder, requests: Sequence[Request]) -> list[Any]:
         """An array of its own for each request. A record may serve several."""
         first = {request.record: request.sharding for request in reversed(requests)}
         # Without x64, JAX would narrow a 64-bit array before its checksum is verified.
@@ -125,7 +149,7 @@ class Store:
             results.append(array)
         return results
 
-    def _read_verified(self, step: int, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
+    def _read_verified(self, step: Folder, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
         by_folder: dict[str, dict[Record, Sharding | None]] = defaultdict(dict)
         for record, sharding in wanted.items():
             if record.size:
@@ -156,22 +180,20 @@ class Store:
     def find(self, step: int | None, load: Callable[[int], T]) -> Found[T]:
         """`load(step)`; or, with no step named, `load` of the newest step that proves sound."""
         damaged: dict[int, Damaged] = {}
-        steps, vanished = self.steps(), 0
+        vanished = 0
         while vanished < _ATTEMPTS:
-            candidate = self._candidate(step, steps, damaged)
+            candidate = self._candidate(step, damaged)
             try:
                 result = twice(lambda: load(candidate))  # noqa: B023
             except (Damaged, Unreachable) as error:
-                steps = self.steps()
-                if candidate not in steps:
+                if not self.has(candidate):
                     vanished += 1
                 elif isinstance(error, Damaged) and step is None:
                     damaged[candidate] = error
                 else:
                     raise
             else:
-                later = [other for other in steps if other > candidate]
-                return Found(candidate, result, later, {other: damaged[other] for other in later if other in damaged})
+                return Found(candidate, result, {x: damaged[x] for x in sorted(damaged) if x > candidate})
         raise CheckpointError(
             f"The steps in {self.directory} are removed faster than they can be read. Let the run keep more of them."
         )
@@ -183,16 +205,16 @@ class Store:
             warnings.warn(f"{cause} Falling back to step {found.step}.", RuntimeWarning, stacklevel=3)
         return found.result
 
-    def _candidate(self, step: int | None, steps: list[int], damaged: Mapping[int, Damaged]) -> int:
-        if not steps:
-            raise CheckpointError(f"There is no checkpoint in {self.directory}.")
-        if step is not None and step not in steps:
-            raise CheckpointError(f"There is no step {step} in {self.directory}, only {listing(reversed(steps))}.")
-        untried = [other for other in steps if other not in damaged]
-        if not untried:
+    def _candidate(self, step: int | None, damaged: Mapping[int, Damaged]) -> int:
+        untried = self.steps(lambda number: number not in damaged and step in (None, number), limit=1)
+        if untried:
+            return untried[0]
+        if damaged:
             causes = listing(damaged.values(), separator="\n")
             raise CheckpointError(f"No step in {self.directory} is sound:\n{causes}")
-        return untried[-1] if step is None else step
+        if step is not None and self.latest() is not None:
+            raise CheckpointError(f"There is no step {step} in {self.directory}, only {self.newest_few()}.")
+        raise CheckpointError(f"There is no checkpoint in {self.directory}.")
 
 
 def twice(read: Callable[[], T]) -> T:

@@ -46,6 +46,8 @@ class Writer:
         self._orbax: Any = None
         self._background = futures.ThreadPoolExecutor(max_workers=1)
         self._pending: tuple[int, futures.Future[str | None]] | None = None
+        self._known: dict[int, retention.Summary] = {}
+        """The steps that a prune has read, for as long as no other writer can have changed them."""
         _writers.add(self)
 
     def lock(self) -> None:
@@ -53,6 +55,8 @@ class Writer:
         self.wait()
         for other in self._in_this_directory():  # the writers of one process take turns
             other._join()
+            if other is not self:
+                other._known.clear()
 
         def acquire() -> None:
             with failing_as(f"{self._files.root} cannot be written to"):
@@ -90,6 +94,7 @@ class Writer:
         for step in sorted(steps):
             with failing_as(f"{self._store.path(step)} cannot be set aside"):
                 names.append(unused_name(self._files, f"{step}.{reason}"))
+                self._known.pop(step, None)
                 self._files.move(str(step), names[-1])
         return names
 
@@ -105,7 +110,7 @@ class Writer:
                     if not self._files.is_committed(name):  # an upload that the first release left unfinished
                         self._files.remove(name)
                     return
-                if not self._files.entries(name) and self._files.read(name) is None:
+                if self._files.is_vacant(name):
                     return
             raise CheckpointError(
                 f"{self._store.path(step)} is in the way of step {step}, and no Checkpointer wrote it, so it is left "
@@ -119,6 +124,7 @@ class Writer:
             with failing_as(f"{self._store.path(manifest.step)} cannot be written to"):
                 self._files.write(f"{manifest.step}/{MANIFEST}", manifest.to_json().encode())
 
+        self._known.pop(manifest.step, None)
         hosts.on_first(replace)
 
     def save(self, manifest: Manifest, values: Sequence[Array], shared: Collection[Record], policy: Retention) -> None:
@@ -129,7 +135,8 @@ class Writer:
             values: one for each of the manifest's arrays.
             shared: the records to store apart from the step, unless they are stored already.
         """
-        step, by_record = manifest.step, dict(zip(manifest.arrays, values, strict=True))
+        step, by_record = manifest.step, dict(zip(manifest.arrays, map(_detached, values), strict=True))
+        outcome = hosts.Notice()
         own = {record: value for record, value in by_record.items() if record not in shared}
         sums = checksums.start(own.values())
         with self._saving(step):
@@ -151,10 +158,9 @@ class Writer:
             if jax.process_index() == 0:
                 return outcome.post(commit)
             self._orbax.wait_until_finished()
-            outcome.read(self._timeout)
+            outcome.wait(self._timeout)
             return None
 
-        outcome = hosts.Notice("save")
         self._pending = step, self._background.submit(finish)
 
     def _place_shared(self, step: int, values: Mapping[Record, Array]) -> tuple[dict[Record, Record], bool]:
@@ -195,7 +201,7 @@ class Writer:
     def _prune(self, step: int, policy: Retention) -> str | None:
         """It may return a warning."""
         try:
-            warning = retention.prune(self._store, policy, step)
+            warning = retention.prune(self._store, policy, step, self._known)
             self._files.sweep()
         except (OSError, CheckpointError) as error:
             return f"Step {step} is saved, but removing older ones failed, and is left to the next save: {error}"
@@ -240,6 +246,7 @@ class Writer:
                 self._orbax.close()
         finally:
             self._orbax = None
+            self._known.clear()
             self._lease.release()
 
 
@@ -248,6 +255,13 @@ def _handler() -> Any:
     registry = ocp.DefaultCheckpointHandlerRegistry()
     registry.add("arrays", ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
     return ocp.CompositeCheckpointHandler(handler_registry=registry)
+
+
+def _detached(array: Array) -> Array:
+    """Orbax copies an array to the host. One that is there already it would go on using, which bars its donation."""
+    if isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host":
+        return jax.block_until_ready(jax.device_put(array, array.sharding, may_alias=False))
+    return array
 
 
 def _for_orbax(array: Array) -> Array:

@@ -65,7 +65,7 @@ class Evaluator:
         for name in hosts.on_first(lambda: self._workdir.entries("final")):
             if name in self._averages:
                 store = Store(self._workdir.path(f"final/{name}"))
-                later = [step for step in store.steps() if step > after]
+                later = store.steps(lambda step: step > after)
                 if later:
                     with contextlib.closing(Writer(store)) as writer:
                         writer.lock()

@@ -2,8 +2,11 @@
 
 import abc
 import base64
+import contextlib
+import hashlib
+import signal
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -14,10 +17,21 @@ from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job, Stream
 from learners.plan import PyTree
 
+_NEXT, _LAST = "next record", "last batch"
+"""A digest of one row is saved, to show whether a position still holds when batches are made in another way."""
+_LAST_READ_SECONDS = 5
+
+
+class Changes(NamedTuple):
+    """Since a position was saved."""
+
+    has_other_data: bool
+    old_batch_size: int
+
 
 class Feed(abc.ABC):
     @abc.abstractmethod
-    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
+    def seek(self, step: int, extra: Mapping[str, Any], changes: Changes) -> None:
         """Goes to where `position` was when this step was saved."""
 
     @abc.abstractmethod
@@ -37,6 +51,15 @@ class Feed(abc.ABC):
     def has_ended(self) -> bool:
         return False
 
+    def on_signal(self) -> None:  # noqa: B027
+        """Runs in the handler of a signal that the run is going to stop for."""
+
+
+def _digest(rows: PyTree) -> str:
+    """Of the first row."""
+    firsts = (np.asarray(x[:1], jax.dtypes.canonicalize_dtype(x.dtype)) for x in jax.tree.leaves(rows))
+    return hashlib.sha256(b"".join(x.tobytes() for x in firsts)).hexdigest()
+
 
 def feed_for(job: Job, restart_stream: bool) -> Feed:
     return _Steps(job) if job.task.stream is None else _Streamed(job, job.task.stream, restart_stream)
@@ -45,22 +68,46 @@ def feed_for(job: Job, restart_stream: bool) -> Feed:
 class _Steps(Feed):
     def __init__(self, job: Job) -> None:
         self._job, self._step, self._passed_over = job, 0, 0
+        self._last: PyTree = None
 
-    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
+    def seek(self, step: int, extra: Mapping[str, Any], changes: Changes) -> None:
         self._step, self._passed_over = step, extra.get("batches passed over", 0)
+        count, old, size = step + self._passed_over, changes.old_batch_size, self._job.task.batch_size
+        if old == size or _LAST not in extra:
+            return
+        first, digest = extra[_LAST]
+
+        def holds(index: int, row: int) -> bool:
+            with contextlib.suppress(LookupError):  # its data may end before that
+                return row < size and _digest(self._job.rows(index, row, row + 1)) == digest
+            return False
+
+        # A task that reads its records in order has the same ones in other batches now.
+        if hosts.on_first(lambda: holds(*divmod((count - 1) * old + first, size)) and not holds(count - 1, first)):
+            index, again = divmod(count * old, size)
+            self._passed_over = index - step
+            say(f"The task's records go on in its batch {index}." + (f" {again} of them come again." if again else ""))
 
     def pass_over(self, count: int) -> None:
         self._passed_over += count
 
     def next(self) -> PyTree:
         self._step += 1
-        return self._job.batch(self._step - 1 + self._passed_over)
+        self._last = self._job.batch(self._step - 1 + self._passed_over)
+        return self._last
 
     def position(self) -> dict[str, Any]:
-        return {"batches passed over": self._passed_over} if self._passed_over else {}
+        shards = [x.addressable_shards[0] for x in jax.tree.leaves(self._last)]
+        first = (shards[0].index[0].start or 0) if shards else 0
+        last = hosts.on_first(lambda: [first, _digest([np.asarray(shard.data) for shard in shards])])
+        return {_LAST: last} | ({"batches passed over": self._passed_over} if self._passed_over else {})
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
         return map(self._job.batch, range(count))
+
+
+def _time_out(*_: object) -> NoReturn:
+    raise TimeoutError(f"The task's stream has given no batch in {_LAST_READ_SECONDS} seconds.")
 
 
 class _Fetched(NamedTuple):
@@ -75,32 +122,57 @@ class _Streamed(Feed):
         self._job, self._stream, self._may_restart = job, stream, may_restart
         self._start = self._state = encode(stream.get_state())
         self._ahead: list[_Fetched | Exception] = []
+        self._end: dict[str, Any] | None = None
+        """The position to save, once `first_batches` has gone back."""
+        self._is_reading = self._is_stopping = False
 
-    def seek(self, step: int, extra: Mapping[str, Any]) -> None:
-        states, count = extra.get("stream"), jax.process_count()
-        if states is not None and len(states) == count:
-            self._state = states[jax.process_index()]
-            with hosts.sharing_errors():
-                self._set(self._state)
-        elif self._may_restart:
-            say("The stream starts again from its beginning.")
-        else:
-            had = (
-                "no stream" if states is None else f"a stream on each of {len(states)} hosts, and this one has {count}"
-            )
+    def seek(self, step: int, extra: Mapping[str, Any], changes: Changes) -> None:
+        restarts = changes.has_other_data and self._may_restart
+        problem = "other data" if restarts else self._try_position(extra, changes)
+        if problem and not self._may_restart:
             raise CheckpointError(
-                f"The run that saved step {step} had {had}. A position holds only for the stream that it was taken "
-                "from, so going on would repeat or lose records. Resume on as many hosts with the same task, or add "
+                f"The run that saved step {step} had {problem}. A position holds only for the stream that it was taken "
+                "from, so going on would repeat or lose records. Resume as that run was started, or add "
                 "--restart-stream to keep the weights and the state, and read the data from its beginning."
             )
+        if problem:
+            self._go_to(self._start)
+            say("The stream starts again from its beginning.")
 
-    def _set(self, state: Any) -> None:
-        try:
-            self._stream.set_state(decode(state))
-        except (ValueError, KeyError, TypeError) as error:
-            raise CheckpointError(
-                f"The task's stream refuses its saved position: {error}. Build it as the run that saved it did."
-            ) from error
+    def _try_position(self, extra: Mapping[str, Any], changes: Changes) -> str | None:
+        """What the run that saved it had otherwise, if it does not hold."""
+        states, count, index = extra.get("stream"), jax.process_count(), jax.process_index()
+        if states is None:
+            return "no stream"
+        if len(states) != count:
+            return f"a stream on each of {len(states)} hosts, and this one has {count}"
+        problem = None
+        with hosts.sharing_errors():
+            try:
+                self._go_to(states[index])
+            except (ValueError, KeyError, TypeError) as error:
+                problem = f"another stream, for this one refuses its saved position ({error})"
+        if not problem and (changes.has_other_data or changes.old_batch_size != self._job.task.batch_size):
+            saved = extra.get(_NEXT, [None] * count)[index]
+            if saved is None or saved != self._next_record():
+                problem = "other data" if changes.has_other_data else f"a batch size of {changes.old_batch_size}"
+        return next(filter(None, hosts.from_all(problem)), None)
+
+    def _go_to(self, state: Any) -> None:
+        self._stream.set_state(decode(state))
+        self._state = state
+        self._ahead.clear()
+
+    def _next_record(self) -> str | None:
+        fetched = self._peek(0)
+        return _digest(fetched.rows) if isinstance(fetched, _Fetched) else None
+
+    def on_signal(self) -> None:
+        """The signal may have killed the stream's workers too, and a read might wait for them for ever."""
+        self._is_stopping = True
+        if self._is_reading:
+            signal.signal(signal.SIGALRM, _time_out)
+            signal.alarm(_LAST_READ_SECONDS)
 
     def pass_over(self, count: int) -> None:
         for _ in range(count):
@@ -121,6 +193,11 @@ class _Streamed(Feed):
 
     def _take(self) -> _Fetched:
         fetched = self._peek(0)
+        if self._is_stopping and not isinstance(fetched, _Fetched | StopIteration):
+            # Hosts stop at a step that they agree on, which may take more batches. Grain starts new workers for this.
+            self._go_to(self._state)
+            self._is_stopping = False
+            fetched = self._peek(0)
         if isinstance(fetched, StopIteration):
             raise ConfigError(
                 "The task's stream has ended. Make it longer, as with Grain's `repeat()`, or lower --steps."
@@ -134,21 +211,32 @@ class _Streamed(Feed):
         """An error waits for its turn, so that the step before it is still saved."""
         while len(self._ahead) <= index:
             try:
-                rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
-                self._ahead.append(_Fetched(rows, encode(self._stream.get_state())))
+                self._ahead.append(self._fetch())
             except Exception as error:
                 self._ahead.append(error)
         return self._ahead[index]
 
+    def _fetch(self) -> _Fetched:
+        self._is_reading = True
+        try:
+            if self._is_stopping:
+                self.on_signal()
+            rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
+            return _Fetched(rows, encode(self._stream.get_state()))
+        finally:
+            self._is_reading = False
+            if self._is_stopping:
+                signal.alarm(0)
+
     def position(self) -> dict[str, Any]:
-        return {"stream": hosts.from_all(self._state)}
+        return self._end or {"stream": hosts.from_all(self._state), _NEXT: hosts.from_all(self._next_record())}
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
-        self._set(self._start)
-        self._ahead.clear()
+        self._end = self.position()
+        self._go_to(self._start)
         for _ in range(count):
             if not isinstance(self._peek(0), StopIteration):
-                yield self._job.placed(self._take().rows)  # the position to save stays where training left it
+                yield self.next()
 
 
 def encode(state: object) -> Any:

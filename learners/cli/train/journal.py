@@ -14,7 +14,7 @@ import jax
 
 from learners.checkpoint.storage.files import Disk, Files, unused_name
 from learners.cli.sources import say
-from learners.errors import MissingExtra, missing_extra
+from learners.errors import CheckpointError, MissingExtra, missing_extra
 from learners.jobs.job import Task
 from learners.state import SkipReason
 from learners.update.metrics import Metrics
@@ -22,6 +22,8 @@ from learners.update.metrics import Metrics
 Entry = dict[str, Any]
 
 _NAME = "metrics.jsonl"
+_UNSAVED = "no-checkpoint-yet"
+"""Tells a run that was killed before its first save from one whose checkpoints have gone."""
 _UPLOAD_SECONDS = 10
 
 
@@ -32,6 +34,15 @@ def read(workdir: Files) -> list[Entry]:
             line = json.loads(text)
             lines += [line] if isinstance(line["step"], int) else []
     return lines
+
+
+def check_not_orphaned(workdir: Files) -> None:
+    """For a workdir without checkpoints, before a new run empties its record."""
+    if workdir.read(_UNSAVED) is None and (lines := read(workdir)):
+        raise CheckpointError(
+            f"{workdir.path(_NAME)} records a run up to step {lines[-1]['step']}, but {workdir.path('checkpoints')} "
+            f"holds no step. Put the checkpoints back. To start anew, delete {_NAME} or choose another --workdir."
+        )
 
 
 def set_aside(workdir: Files, after: int) -> None:
@@ -54,7 +65,14 @@ class Journal:
         self.lines = [line for line in read(workdir) if line["step"] <= resumed_at]
         self._content = bytearray(_encoded(self.lines))
         self._unsent, self._next_upload = False, 0.0
+        if resumed_at:
+            self.note_saved()
+        else:
+            workdir.write(_UNSAVED, b"Until this run has saved, it may be started again from its beginning.\n")
         workdir.write(_NAME, bytes(self._content))
+
+    def note_saved(self) -> None:
+        self._workdir.delete(_UNSAVED)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: x if math.isfinite(x) else None for name, x in metrics.items()}  # JSON has no NaN

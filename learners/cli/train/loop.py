@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import itertools
+import math
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from rich.console import Console
 
 from learners.arrays import codec
 from learners.checkpoint.checkpointer import Checkpointer
+from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
@@ -24,7 +26,7 @@ from learners.checkpoint.storage.writer import Writer
 from learners.cli import sources
 from learners.cli.options import Training
 from learners.cli.sources import say
-from learners.cli.train import feeds, resuming
+from learners.cli.train import feeds, journal, resuming
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal, Progress, on_host, reason_of
 from learners.config.load import load_config
@@ -54,14 +56,18 @@ class _Run:
     def __init__(self, job: Job, options: Training, updates: int, stack: contextlib.ExitStack) -> None:
         self._job, self._options, self._updates, self._stack = job, options, updates, stack
         self._workdir = open_directory(options.workdir or sources.default_workdir(options.config, options.task))
-        self._signals = stack.enter_context(_caught_signals())
         self._feed = feeds.feed_for(job, options.restart_stream)
+        self._signals = stack.enter_context(_caught_signals(self._feed.on_signal))
         self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
         self._keep_best = options.keep_best and _with_weights(options.keep_best)
         self._best_metric = Retention(best=self._keep_best).metric
 
         directory = self._workdir.path("checkpoints")
-        writer = stack.enter_context(contextlib.closing(Writer(Store(directory))))
+        store = Store(directory)
+        self._has_saved = store.latest() is not None
+        if not self._has_saved:
+            hosts.on_first(lambda: journal.check_not_orphaned(self._workdir))
+        writer = stack.enter_context(contextlib.closing(Writer(store)))
         writer.lock()  # before anything in the workdir is touched
         self._new_checkpointer = functools.partial(
             Checkpointer,
@@ -120,7 +126,7 @@ class _Run:
                 metrics |= {f"eval/{name}/{key}": x for name, each in scores.items() for key, x in each.items()}
                 if logging:
                     report.log(step, metrics, finished_at)
-                stopping = last or bool(stop_signal)
+                stopping, saving = last or bool(stop_signal), saving or (evaluating and self._is_best(metrics))
                 problem = _diverged_by_skips(self._job.plan, metrics, options.max_skips, stopping)
                 if saving or stopping:
                     problem = problem or _diverged_weights(self._job.plan, self._variables)
@@ -147,6 +153,12 @@ class _Run:
     def _ranks_by_evaluation(self) -> bool:
         return self._best_metric is not None and self._best_metric.startswith("eval/")
 
+    def _is_best(self, metrics: Mapping[str, float]) -> bool:
+        """Whether a held-out score beats those of all saved steps."""
+        ranking = Retention(best=self._keep_best if self._ranks_by_evaluation else None)
+        score, best = ranking.score(metrics), ranking.score(self._extra.get("best", {}))
+        return score is not None and math.isfinite(score) and (best is None or score < best)
+
     def _after_first_step(self, metrics: Mapping[str, float]) -> None:
         if "step" in metrics:
             raise ConfigError("The task has a metric named 'step', which metrics.jsonl needs for the step. Rename it.")
@@ -168,11 +180,16 @@ class _Run:
         if keep != self._keep:
             self._checkpointer.close()
             self._keep, self._checkpointer = keep, self._stack.enter_context(self._new_checkpointer(keep=keep))
+        if self._best_metric and self._is_best(metrics):
+            self._extra["best"] = {self._best_metric: metrics[self._best_metric]}
         self._checkpointer.save(
             self._variables, self._state, extra=self._extra | self._feed.position(), metrics=metrics
         )
-        if stopping:
+        if stopping or not self._has_saved:
             self._checkpointer.wait()
+        if self._journal and not self._has_saved:
+            self._journal.note_saved()
+        self._has_saved = True
 
     def _give_up(self, step: int, problem: str) -> int:
         saved = self._checkpointer.latest_step
@@ -237,13 +254,14 @@ def _diverged_weights(plan: Plan, variables: PyTree) -> str | None:
 
 
 @contextlib.contextmanager
-def _caught_signals() -> Iterator[list[int]]:
+def _caught_signals(then: Callable[[], None]) -> Iterator[list[int]]:
     """Notes the signals, for the loop to act on. A second Ctrl-C ends the process at once."""
     numbers: list[int] = []
 
     def note(number: int, frame: object) -> None:
         numbers.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        then()
 
     previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
     try:

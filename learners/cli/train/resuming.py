@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restored
@@ -16,10 +16,10 @@ from learners.checkpoint.storage.store import Store
 from learners.cli.options import Training, renames
 from learners.cli.sources import say
 from learners.cli.train import journal
-from learners.cli.train.feeds import Feed
+from learners.cli.train.feeds import Changes, Feed
 from learners.errors import CheckpointError, ConfigError, bullets, listing
 from learners.jobs.job import Job
-from learners.plan import RNGS, Flat, Key, PyTree
+from learners.plan import PyTree
 from learners.variables.state import LearnerState
 from learners.weights import sources
 from learners.weights.conversion import Transpose
@@ -33,14 +33,14 @@ class Start(NamedTuple):
     variables: PyTree
     state: LearnerState
     extra: dict[str, Any]
-    """To save with each step: the run's `settings`, and its last `rollback`."""
+    """To save with each step: the run's `settings`, its last `rollback`, and its `best` score."""
     metrics_before: Mapping[str, float | None] | None = None
     """Those of the restored step, if the settings or the config have changed since."""
 
 
 def start(job: Job, options: Training, updates: int, workdir: Files, checkpointer: Checkpointer, feed: Feed) -> Start:
     store, settings = Store(workdir.path("checkpoints")), _settings(job, options)
-    if options.from_step is None and not store.steps():
+    if options.from_step is None and store.latest() is None:
         variables = job.create(options.seed) if options.init_from is None else _loaded(job, options, options.init_from)
         return Start(variables, job.learner.init(variables), {"settings": settings})
 
@@ -53,36 +53,32 @@ def start(job: Job, options: Training, updates: int, workdir: Files, checkpointe
         raise ConfigError(f"--from-step {restored.step} lies beyond the step to stop at, {updates}. Raise --steps.")
     stored = store.manifest(restored.step)
     before = stored.extra if isinstance(stored.extra, dict) else {}
-    feed.seek(restored.step, before)
+    feed.seek(restored.step, before, _changes_of_data(before.get("settings", settings), settings))
     if rolling_back and options.skip_batches:
         feed.pass_over(options.skip_batches)
         say(f"Passed over {options.skip_batches} batches.")
 
-    later = [step for step in store.steps() if step > restored.step] if rolling_back else []
-    if later:
+    if rolling_back and store.steps(lambda step: step > restored.step, limit=1):
         hosts.on_first(lambda: journal.set_aside(workdir, after=restored.step))
         say(f"Rolled back. Set aside: {listing(checkpointer.rollback(restored.step))}.")
         hosts.on_first(lambda: journal.cut(workdir, after=restored.step))
     changes = [*_differences(before.get("settings", settings), settings), *_differences(stored.config, config)]
     if changes:
         say("This differs from the run that saved it:", *(f"  {change}" for change in changes))
-    extra = {"settings": settings, "rollback": rollback or before.get("rollback")}
+    extra = {"settings": settings, "rollback": rollback or before.get("rollback"), "best": before.get("best")}
     extra = {key: value for key, value in extra.items() if value is not None}
     return Start(restored.variables, restored.state, extra, stored.metrics if changes else None)
 
 
 def _loaded(job: Job, options: Training, source: str) -> PyTree:
     """Only what the source lacks is initialised."""
-
-    def first_values(keys: Collection[Key]) -> Flat:
-        return job.first_values(options.seed, [*keys, *(key for key in job.binding.variables.leaves if key[0] == RNGS)])
-
+    first_values = functools.partial(job.first_values, options.seed)
     transform = Transpose(options.transpose) if options.transpose else None
     conversion = Conversion(renames(options.rename), transform, options.allow_missing or (), options.allow_unused or ())
     use = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
     leaves, notes = sources.using(source, None, Choice(), use)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
-    return job.binding.variables.rebuild(leaves)
+    return job.binding.variables.rebuild(leaves | first_values(job.binding.variables.leaves.keys() - leaves.keys()))
 
 
 def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -> None:
@@ -120,10 +116,9 @@ def _is_pending(rollback: Mapping[str, Any], store: Store) -> bool:
     if isinstance(newest.extra, dict) and newest.extra.get("rollback") == rollback:
         say(f"The rollback to step {step} has been made before.")
         return False
-    steps = store.steps()
-    if step not in steps:
+    if not store.has(step):
         raise CheckpointError(
-            f"--from-step {step}: {store.directory} has only the steps {listing(reversed(steps))}. "
+            f"--from-step {step}: {store.directory} has only the steps {store.newest_few()}. "
             "Choose one of them, or leave the option out to resume the newest."
         )
     return True
@@ -139,6 +134,13 @@ def _settings(job: Job, options: Training) -> dict[str, Any]:
     }
     settings |= {f"input {name}": value for name, value in job.inputs.items()}
     return settings | {"data content": hosts.on_first(lambda: _sampled_digest(options.data))}
+
+
+def _changes_of_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
+    """A file that has only been moved holds the same data."""
+    names = "task", "data content" if old.get("data content") and new["data content"] else "data"
+    has_other_data = any(old.get(name, new[name]) != new[name] for name in names)
+    return Changes(has_other_data, old.get("batch size", new["batch size"]))
 
 
 def _sampled_digest(path: str | None) -> str | None:

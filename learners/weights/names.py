@@ -1,0 +1,61 @@
+"""The variable that a stored name means. Other formats name no collections, and number the layers of a stack."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, TypeVar
+
+from learners.plan import PARAMS, Key, Leaf, Plan, Shape
+from learners.weights.conversion import NO_COLLECTION
+
+T = TypeVar("T")
+
+
+class Meaning(NamedTuple):
+    key: Key
+    """The name as the model would spell it, with its numbers."""
+    leaf: Leaf | None = None
+    """A variable, or a layer of a stack that the config names."""
+    places: tuple[int, ...] = ()
+    """Those of the path's keys that number the slices of that leaf: a layer, an expert, or both."""
+
+    @property
+    def shapes(self) -> set[Shape]:
+        """Those that a tensor of this name may have."""
+        if self.leaf is None or len(self.leaf.shape) < len(self.places):
+            return set()
+        return set(itertools.combinations(self.leaf.shape, len(self.leaf.shape) - len(self.places)))
+
+
+class Names:
+    def __init__(self, plan: Plan) -> None:
+        leaves = sorted((*plan.variables.values(), *plan.unrolled.leaves), key=lambda x: x.collection == PARAMS)
+        self._known: dict[Key, tuple[Leaf, str]] = {}
+        """By collection and path, with what is to be taken off the front of that path."""
+        spellings = [(leaf, alias) for leaf in leaves for alias in leaf.facts.aliases] + [(x, x.path) for x in leaves]
+        for leaf, path in spellings:
+            self._known[leaf.collection, path] = self._known[NO_COLLECTION, path] = leaf, ""
+        for leaf, path in spellings:
+            self._known[NO_COLLECTION, f"{leaf.collection}/{path}"] = leaf, f"{leaf.collection}/"
+
+    def meaning(self, collection: str, path: str) -> Meaning:
+        """A name may start with its collection. Otherwise it means the parameter, or else any variable of that path."""
+        for rest, places in without_numbers(path, most=2):
+            if (collection, rest) in self._known:
+                leaf, front = self._known[collection, rest]
+                key = (leaf.collection, path.removeprefix(front)) if places else leaf.key
+                return Meaning(key, leaf, tuple(place - front.count("/") for place in places))
+        return Meaning((collection or PARAMS, path))
+
+
+def without_numbers(path: str, most: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The path less none of its numbers, less each one, and so on, with their places."""
+    keys = path.split("/")
+    numbers = [place for place, key in enumerate(keys) if key.isdecimal() and str(int(key)) == key]
+    for count in range(most + 1):
+        for places in itertools.combinations(numbers, count):
+            yield "/".join(key for place, key in enumerate(keys) if place not in places), places
+
+
+def in_collection(found: Mapping[str, T], collection: str) -> T:
+    """Of what has one path, that in this collection, or else any."""
+    return found[collection] if collection in found else next(iter(found.values()))
