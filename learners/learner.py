@@ -28,13 +28,14 @@ from learners.update import composite, copies, keywords, sublearner
 from learners.update.metrics import Metrics
 from learners.variables import hooks, replication, resetting
 from learners.variables.binding import bind, replan
+from learners.variables.constants import given_to
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
 from learners.variables.hooks import AfterUpdate
 from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
 
 Inputs = Mapping[str, ArrayLike] | None
 Names = str | Iterable[str]
-LossFunction = Callable[[PyTree, PyTree, Any], Loss | jax.Array]
+LossFunction = Callable[..., Loss | jax.Array]
 
 _FOR_OPTIMIZERS = 2**31
 """No step has this number, so their keys differ from all of the loss's."""
@@ -103,12 +104,15 @@ class CompositeLearner:
         axis_name: AxisName = None,
         inputs: Inputs = None,
         after_update: AfterUpdate | None = None,
+        weight: ArrayLike = 1,
+        flush: ArrayLike = False,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Makes one update from your gradients.
 
         Args:
-            grads: shaped like `variables["params"]`. Leaves that do not train in this call may be None or absent.
+            grads: shaped like `variables["params"]`, as `jax.grad` gives them. Leaves that do not train in this call
+                may be None or absent.
             state_updates: new values for a part of the variables, such as batch statistics.
             only: the learner, or learners, to include. The others stand still, clocks and all.
             axis_name: the axis, or axes, of `pmap`, `shard_map` or `vmap` along which replicas share a batch. They
@@ -116,14 +120,17 @@ class CompositeLearner:
             inputs: values for the config's `inputs`, which may be traced. One that is left out has its default.
             after_update: `after_update(variables, aux)` gets the results of an accepted update, ahead of the averages,
                 and returns state updates. `aux` is the loss's, and so is empty here.
+            weight: how much data the gradients stand for, as `Loss.weight` says it. Accumulated calls and replicas are
+                averaged by it.
+            flush: under `accumulate`, ends the group with this call. It may be traced.
             **extra: for optimizers that take more than gradients, such as `value=loss`.
 
         Returns:
             The new variables, the new state, and a dict of metrics.
         """
         view, state = self._open(variables, state)
-        call = _call(state, only, axis_name, inputs)
-        found = _from_gradients(call, view, grads, state_updates, axis_name, extra)
+        call = _call(state, only, axis_name, inputs, flush)
+        found = _from_gradients(call, view, grads, state_updates, axis_name, weight, extra, conjugate=True)
         outcome, metrics = _apply(call, view, found, extra, after_update)
         return view.rebuild(outcome.leaves), with_arrays(state, outcome.state), metrics
 
@@ -139,6 +146,8 @@ class CompositeLearner:
         axis_name: AxisName = None,
         inputs: Inputs = None,
         after_update: AfterUpdate | None = None,
+        constants: PyTree = None,
+        flush: ArrayLike = False,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState, Metrics]:
         """Differentiates the loss by the leaves that train, and makes one update.
@@ -150,13 +159,16 @@ class CompositeLearner:
             batch: any pytree. With `microbatches`, the first axis of each array is split.
             key: a PRNG key. The loss gets a different one for each call, microbatch and replica, so the same `key` can
                 serve a whole run. Without it, the loss gets None. An optimizer that reads `key=` gets one too.
+            constants: any pytree or NNX module. The loss gets it as the keyword `constants`, whole in every
+                microbatch, and with no gradient.
 
         Returns:
             The new variables, the new state, and a dict of metrics that includes `loss`.
         """
         view, state = self._open(variables, state)
         replicas.require_name(axis_name)
-        call, weights = _call(state, only, axis_name, inputs), {name: as_array(x) for name, x in view.leaves.items()}
+        call, loss_fn = _call(state, only, axis_name, inputs, flush), given_to(loss_fn, constants)
+        weights = {name: as_array(x) for name, x in view.leaves.items()}
 
         def objective(leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[jax.Array, Loss]:
             with _noting_a_missing_key(key is None and not isinstance(variables, nnx.State)):
@@ -170,7 +182,7 @@ class CompositeLearner:
         replicas.refuse_shards(call.plan, weights, state.step, found.grads, axis_name)
 
         measured, aux, _ = found.reported
-        extra = {"value": measured["loss"], **extra}
+        extra = {"value": found.loss, **extra}
         if key is not None and keywords.is_read(call.plan, "key", extra | {"key": key}):
             extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), call.state.step)
         outcome, metrics = _apply(call, view, found, extra, after_update)
@@ -246,13 +258,15 @@ class CompositeLearner:
             only: Names | None = None,
             axis_name: AxisName = None,
             inputs: Inputs = None,
+            weight: ArrayLike = 1,
+            flush: ArrayLike = False,
             **extra: Any,
         ) -> tuple[PyTree, LearnerState]:
             if params is None:
                 raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
             view, opened = self._open({"params": params}, state)
-            call = _call(opened, only, axis_name, inputs)
-            found = _from_gradients(call, view, grads, None, axis_name, extra)
+            call = _call(opened, only, axis_name, inputs, flush)
+            found = _from_gradients(call, view, grads, None, axis_name, weight, extra, conjugate=False)
             outcome, _ = _apply(call, view, found, extra, None, as_optax=True)
             changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
             return changes, with_arrays(opened, outcome.state)
@@ -284,28 +298,39 @@ def _noting_a_missing_key(is_missing: bool) -> Iterator[None]:
         raise
 
 
-def _call(state: LearnerState, only: Names | None, axis_name: AxisName, inputs: Inputs) -> Call:
+def _call(state: LearnerState, only: Names | None, axis_name: AxisName, inputs: Inputs, flush: ArrayLike) -> Call:
     plan, axes = state.plan, replicas.read(axis_name)
     names = list(plan.owned) if only is None else [only] if isinstance(only, str) else list(only)
     for name in names:
         if name not in plan.config.learners:
             raise ConfigError(f"There is no learner '{name}'. {suggest(name, plan.config.learners)}")
     included = tuple(name for name in plan.owned if name in names)
-    return Call(plan, arrays_of(state), included, axes, keywords.read_inputs(plan, inputs, axes))
+    if jnp.ndim(flush):
+        raise ConfigError("`flush` must be one boolean.")
+    ends = flush if isinstance(flush, bool) else jax.lax.pmax(jnp.asarray(flush, bool), axes)
+    return Call(plan, arrays_of(state), included, axes, keywords.read_inputs(plan, inputs, axes), ends)
 
 
 def _from_gradients(
-    call: Call, view: Variables, grads: PyTree, state_updates: PyTree, axis_name: AxisName, extra: dict[str, Any]
+    call: Call,
+    view: Variables,
+    grads: PyTree,
+    state_updates: PyTree,
+    axis_name: AxisName,
+    weight: ArrayLike,
+    extra: dict[str, Any],
+    conjugate: bool,
 ) -> Gradients:
-    """Passes what the caller has computed through the stages. The loss in `extra` is replaced by the replicas' mean."""
+    """Passes what the caller has computed through the stages. The loss in `extra` becomes that of the whole update."""
     grads, written = read_grads(call.plan, grads, call.only), read_state_updates(call.plan, view.leaves, state_updates)
     replicas.refuse_shards(call.plan, view.leaves, call.state.step, grads, axis_name)
     replicas.refuse_summed_gradients(grads, call.axes)
     replicas.refuse_own_state_updates(call.plan, written, axis_name)
-    if "value" in extra:
-        extra["value"] = replicas.mean(extra["value"], call.axes)
-    compute = staged(call, backward.given(call, grads, written))
-    return compute(None, view.leaves, None, None, sublearner.stage_state(call))
+    compute = staged(call, backward.given(call, grads, written, weight, extra.get("value"), conjugate))
+    found = compute(None, view.leaves, None, None, sublearner.stage_state(call))
+    if found.loss is not None:
+        extra["value"] = found.loss
+    return found
 
 
 def _apply(

@@ -105,7 +105,12 @@ class Leaf(NamedTuple):
 
     @property
     def floating(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.floating))
+        """Real or complex."""
+        return bool(jnp.issubdtype(self.dtype, jnp.inexact))
+
+    @property
+    def is_complex(self) -> bool:
+        return bool(jnp.issubdtype(self.dtype, jnp.complexfloating))
 
     @property
     def takes_state_updates(self) -> bool:
@@ -295,6 +300,12 @@ class Plan:
         """The leaves of each learner that has any."""
         owned = {name: tuple(x for x in self.leaves if x.learner == name) for name in sorted(self.config.learners)}
         return {name: leaves for name, leaves in owned.items() if leaves}
+
+    @functools.cached_property
+    def real(self) -> np.dtype:
+        """The type of a step's scalars: float32, unless a leaf that trains has more digits."""
+        is_double = any(leaf.learner and jnp.finfo(leaf.dtype).bits == 64 for leaf in self.leaves)
+        return np.dtype("float64" if is_double else "float32")
 
     @functools.cached_property
     def averaged(self) -> dict[str, tuple[Leaf, ...]]:

@@ -135,3 +135,5 @@ class SkipReason(enum.IntEnum):
     """A schedule or an input has a value that is not finite, or that the config would refuse."""
     LOSS = 8
     """The loss is not finite, and an optimizer needs it."""
+    REPLICA = 9
+    """Under `accumulate`, one replica's state has replaced the others', so the calls of this group are lost."""

@@ -78,7 +78,7 @@ def assert_equal(a, b):
         np.testing.assert_allclose(x, y, atol=2e-5, rtol=1e-4)
 
 
-def compare(title, sides, make_params, inputs, rounds=21, unchecked=()):
+def compare(title, sides, make_params, inputs, rounds=21, unchecked=(), calls=1):
     """Each side is an `(init, step)` pair from `workloads`."""
     carries, programs, notes = {}, {}, {}
     for name, (init, step) in sides.items():
@@ -86,7 +86,8 @@ def compare(title, sides, make_params, inputs, rounds=21, unchecked=()):
         programs[name] = jax.jit(step, donate_argnums=0)
 
     def call(name):
-        carries[name], report = programs[name](carries[name], inputs)
+        for _ in range(calls):
+            carries[name], report = programs[name](carries[name], inputs)
         return carries[name], report
 
     for name in sides:
@@ -162,6 +163,16 @@ def microbatches():
 
     sides = {"ours": our_whole_step(single(ADAMW, microbatches=4), loss), "optax": (init, four)}
     compare("4 microbatches, whole step; 13M", sides, make, batch, 11)
+
+
+def accumulate():
+    """A round is a whole group: seven calls that only add up, and one that updates."""
+    tree, adam = transformer(8, 512), {"name": "adam", "learning_rate": 1e-3}
+    sides = {"ours": ours(single(adam, accumulate=8)), "optax": peer(optax.MultiSteps(optax.adam(1e-3), 8))}
+    sides["optax, skip_not_finite"] = peer(
+        optax.MultiSteps(optax.adam(1e-3), 8, should_skip_update_fn=optax.skip_not_finite)
+    )
+    compare("8 calls of Adam under `accumulate: 8`; 27M", sides, lambda: filled(tree), filled(tree, 1), 15, calls=8)
 
 
 def frozen():
@@ -484,6 +495,7 @@ ROWS = [
     plain,
     muon,
     microbatches,
+    accumulate,
     frozen,
     text_task,
     checked,

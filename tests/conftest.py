@@ -15,6 +15,13 @@ def room_to_compile():
         jax.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def without_x64():
+    """A page of the manual turns it on for its whole program."""
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.cloud)])
 def place(request, tmp_path):
     return Place(tmp_path / "place") if request.param == "disk" else in_the_bucket()

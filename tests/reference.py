@@ -35,16 +35,16 @@ def fits(selector, path):
 
 
 def norm(arrays):
-    return float(np.sqrt(sum(np.sum(np.square(x)) for x in arrays)))
+    return float(np.sqrt(sum(np.sum(np.square(np.abs(x))) for x in arrays)))
 
 
 class Reference:
     """`weights` are the params by path. Whatever is missing from the dicts below starts afresh."""
 
     def __init__(self, config, weights):
-        self.config, self.weights = config, {path: np.float64(x) for path, x in weights.items()}
+        self.config, self.weights = config, {path: np.float64(1) * x for path, x in weights.items()}
         self.step = self.applied = self.consecutive_skips = 0
-        self.learners, self.moments, self.slow, self.averages = {}, {}, {}, {}
+        self.learners, self.moments, self.slow, self.averages, self.groups = {}, {}, {}, {}, {}
         self._fill()
 
     def rule(self, path):
@@ -103,13 +103,53 @@ class Reference:
             options["start_step"] <= n < options["stop_step"] and (n - options["start_step"]) % options["period"] == 0
         )
 
-    def update(self, grads, state_updates, only, inputs):
-        """Returns why the step was skipped, or NONE."""
-        self.inputs = self.config["inputs"] | inputs
-        norms = {name: norm(grads[path] for path in self.leaves(name)) for name in only if self.runs(name)}
-        written = {
+    def gradients(self, of_weights, only):
+        """Those that `step` takes. `of_weights` gives the direction in which the loss rises."""
+        grads, sam = of_weights(self.weights), self.config.get("sam")
+        if not sam:
+            return grads
+        paths = [path for name in only if self.runs(name) for path in self.leaves(name)]
+        sizes = {path: abs(self.weights[path]) if sam["adaptive"] else 1 for path in paths}
+        factor = sam["rho"] / (norm(sizes[path] * grads[path] for path in paths) or 1)
+        return of_weights(self.weights | {x: self.weights[x] + factor * sizes[x] ** 2 * grads[x] for x in paths})
+
+    def call(self, grads, state_updates, only, inputs, weight=1, flush=False):
+        """Returns why the call was skipped, or NONE."""
+        if self.config.get("accumulate", 1) == 1:
+            return self.update(grads, state_updates, only, inputs)
+        written = self._allowed(state_updates)
+        grads = {path: grads[path] if self.runs(name) else 0 for name in only for path in self.leaves(name)}
+        problems = {"GRADIENT": grads.values(), "STATE_UPDATE": written.values()}
+        dropped = next((why for why, arrays in problems.items() if not np.isfinite(norm(arrays))), None)
+        groups = [self.groups.setdefault(name, []) for name in only]
+        for group in () if dropped else groups:
+            group.append((weight, grads))
+        is_full = not dropped and max(map(len, groups)) >= round(value(self.config["accumulate"], self.applied, {}))
+        if is_full or (flush and all(groups)):
+            means = {}
+            for name in only:
+                calls = self.groups.pop(name)
+                means |= {x: sum(w * g[x] for w, g in calls) / sum(w for w, _ in calls) for x in self.leaves(name)}
+            reason = self.update(means, {} if dropped else written, only, inputs)
+            return dropped or reason
+        self.step, self.consecutive_skips = self.step + 1, self.consecutive_skips + bool(dropped)
+        self._write({} if dropped else written)
+        return dropped or "NONE"
+
+    def _allowed(self, state_updates):
+        return {
             path: x for path, x in state_updates.items() if self.rule(path).get("update", "all") in ("all", "state")
         }
+
+    def _write(self, written):
+        self.weights |= written
+        self.slow |= {path: x for path, x in written.items() if path in self.slow}
+
+    def update(self, grads, state_updates, only, inputs):
+        self.inputs = self.config["inputs"] | inputs
+        self._follow()
+        norms = {name: norm(grads[path] for path in self.leaves(name)) for name in only if self.runs(name)}
+        written = self._allowed(state_updates)
         reason = self._verdict(norms, written)
         self.step += 1
         self.consecutive_skips = 0 if reason == "NONE" else self.consecutive_skips + 1
@@ -123,14 +163,19 @@ class Reference:
             self._run(name, grads, clip * min(1, limit / (clip * own)))
         for name in only:
             self.learners[name]["clock"] += 1
-        self.weights |= written
-        self.slow |= {path: x for path, x in written.items() if path in self.slow}
+        self._write(written)
         for name, average in self.config["averages"].items():
             owners = {self.rule(path).get("learner") for path in self.covered(average)} - {None}
             if average["follows"] in norms if "follows" in average else not owners or owners & {*only}:
                 self._average(average, self.averages[name])
         self.applied += 1
         return reason
+
+    def _follow(self):
+        """Until the first update, averages that start as copies follow the weights."""
+        for name, average in self.config["averages"].items():
+            if not self.applied and average.get("init") != "zeros":
+                self.averages[name]["copies"] = {path: self.weights[path] for path in self.covered(average)}
 
     def _verdict(self, norms, written):
         skip, total, spiking = self.config["skip"], norm(norms.values()), False
@@ -164,7 +209,7 @@ class Reference:
             if optimizer["name"] == "sgd":
                 direction = own["m"] = g + optimizer["momentum"] * own["m"]
             else:
-                own["m"], own["v"] = 0.9 * own["m"] + 0.1 * g, 0.999 * own["v"] + 0.001 * g**2
+                own["m"], own["v"] = 0.9 * own["m"] + 0.1 * g, 0.999 * own["v"] + 0.001 * abs(g) ** 2
                 size = np.sqrt(own["v"] / (1 - 0.999 ** own["count"]))
                 direction = own["m"] / (1 - 0.9 ** own["count"]) / (size + 1e-8)
                 if optimizer["name"] == "adamw" and fits(optimizer["mask"], path):
@@ -205,4 +250,5 @@ class Reference:
                 state["copies"][path] = old + share * (self.weights[path] - old)
 
     def evaluation_weights(self, average=None):
+        self._follow()
         return self.weights | (self.slow if average is None else self.averages[average]["copies"])

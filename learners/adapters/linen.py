@@ -17,11 +17,12 @@ from learners.arrays import trees
 from learners.arrays.numerics import finite_where_changed
 from learners.errors import ConfigError
 from learners.gradients import replicas
+from learners.gradients.accumulation import groups_of
 from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.plan import FP8, PARAMS, PyTree
 from learners.update import metrics as core_metrics
-from learners.variables.state import LearnerState
+from learners.variables.state import LearnerState, arrays_of
 
 _OWN_METRICS = 64
 _NAME_BYTES = 2048
@@ -52,7 +53,7 @@ class PackedMetrics(struct.PyTreeNode):
     @classmethod
     def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
         fixed = _fixed_names(state)
-        own = sorted(metrics.keys() - {*fixed, "skip_reason", "total_skips"})
+        own = sorted(metrics.keys() - {*fixed, "skip_reason", "total_skips", "updated"})
         text = "".join(f"{name}\0" for name in own).encode()
         if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
             raise ConfigError(
@@ -61,14 +62,14 @@ class PackedMetrics(struct.PyTreeNode):
             )
         text = text.ljust(_NAME_BYTES, b"\0") if "loss" in metrics else _NO_LOSS.rjust(_NAME_BYTES, b"\0")
         metrics = {"loss": 0, **metrics, "skipped": metrics["skip_reason"]}
-        values = jnp.array([metrics[name] for name in (*fixed, *own)], jnp.float32)
+        values = jnp.array([metrics[name] for name in (*fixed, *own)], state.plan.real)
         return cls(jnp.pad(values, (0, _OWN_METRICS - len(own))), np.frombuffer(text, np.uint8), _Hint(text))
 
     @classmethod
     def blank(cls, state: LearnerState) -> Self:
         """Zeros, derived from the step so as to lie on the same devices."""
         zero = jnp.expand_dims(state.step * 0, -1)  # the step has axes if the state is batched
-        values = jnp.repeat(zero.astype(jnp.float32), len(_fixed_names(state)) + _OWN_METRICS, axis=-1)
+        values = jnp.repeat(zero.astype(state.plan.real), len(_fixed_names(state)) + _OWN_METRICS, axis=-1)
         return cls(values, jnp.repeat(zero.astype(jnp.uint8), _NAME_BYTES, axis=-1))
 
     def unpack(self, state: LearnerState) -> dict[str, Any]:
@@ -82,9 +83,15 @@ class PackedMetrics(struct.PyTreeNode):
             stored["loss"] = jnp.where(names[-1] == 0, stored["loss"], jnp.nan)
         elif text.endswith(_NO_LOSS):
             del stored["loss"]
-        reason, total = stored["skipped"], _as_read(state.step) - _as_read(state.applied)
-        derived = {"skip_reason": reason, "total_skips": total.astype(np.float32)}
-        return derived | stored | {"skipped": (reason != 0).astype(np.float32)}
+        reason, arrays = stored["skipped"], arrays_of(state)
+        counts = _as_read(arrays.step) - _as_read(arrays.applied) - sum(_as_read(x.waited) for x in groups_of(arrays))
+        derived = {
+            "skipped": reason != 0,
+            "total_skips": counts,
+            "updated": (reason == 0) & (_as_read(arrays.step) > 0),
+        }
+        derived = {name: x.astype(values.dtype) for name, x in derived.items()}
+        return derived | stored | {"skip_reason": reason, "skipped": derived["skipped"]}
 
 
 def _as_read(array: ArrayLike) -> jax.Array | np.ndarray:

@@ -16,6 +16,7 @@ from learners.learner import CompositeLearner, Names
 from learners.plan import FP8, PARAMS, Flat, Key, PyTree, by_collection
 from learners.update import keywords
 from learners.update.metrics import Metrics
+from learners.variables.constants import given_to
 from learners.variables.containers import EQUINOX_FIX, Variables, is_equinox
 from learners.variables.modules import find_ties, joined
 from learners.variables.state import LearnerState
@@ -137,14 +138,15 @@ class Optimizer(nnx.Pytree):
     ) -> Metrics:
         """Differentiates `loss_fn(model, batch)` by the parameters that train, and makes one update.
 
-        Further keywords go to `learner.step`. `after_update` gets the model's `nnx.State`, and may change it in place.
+        Further keywords, such as `constants`, are those of `learner.step`. `after_update` gets the model's
+        `nnx.State`, and may change it in place.
         """
         if not callable(loss_fn):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
         if extra.get("key") is not None and keywords.is_read(self.state.plan, "key", {"key": extra["key"]}) is False:
             raise TypeError("Unexpected keyword 'key'. An NNX model draws from its own `nnx.Rngs`.")
         view = self.view(model)
-        loss = view.functional(loss_fn, self.state.plan)
+        loss = view.functional(given_to(loss_fn, extra.pop("constants", None)), self.state.plan)
         return self._commit(
             model,
             view,

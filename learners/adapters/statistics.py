@@ -71,7 +71,7 @@ def _reestimate(
     view = Variables(tree)
     leaves = dict(view.leaves)
     shapes = [leaf for leaf in view.shapes() if leaf.collection == STATISTICS and leaf.floating]
-    others = sorted({x.collection for x in view.shapes() if x.floating} - {PARAMS, STATISTICS})
+    others = sorted({x.collection for x in view.shapes() if x.floating and not x.is_complex} - {PARAMS, STATISTICS})
     if not shapes and others and not isinstance(tree, nnx.State):
         raise ConfigError(f"The variables have no `{STATISTICS}`. If {listing(others)} holds them, give it that name.")
     plan = None

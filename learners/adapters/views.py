@@ -16,7 +16,7 @@ from learners.plan import PARAMS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.variables.containers import Variables
 from learners.variables.modules import Ties, find_ties, joined, with_facts
 
-ModelLoss = Callable[[Any, PyTree], Loss | jax.Array]
+ModelLoss = Callable[..., Loss | jax.Array]
 
 
 _SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)

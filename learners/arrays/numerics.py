@@ -72,7 +72,8 @@ def is_inexact(array: ArrayLike) -> bool:
 
 @jax.jit  # traced once for each shape
 def _squares(array: jax.Array) -> jax.Array:
-    return jnp.sum(jnp.square(widen(array))).astype(jnp.float32)
+    parts = (array.real, array.imag) if jnp.iscomplexobj(array) else (widen(array),)
+    return functools.reduce(jnp.add, (jnp.sum(jnp.square(part)) for part in parts))
 
 
 def norm(arrays: Iterable[jax.Array]) -> jax.Array:
@@ -85,12 +86,16 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
 
 def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The same elements in fewer arrays, if many are small: a reduction over each would be slow to compile."""
-    small = [array for array in arrays if array.size <= _SMALL]
+
+    def is_small(array: jax.Array) -> bool:
+        return array.size <= _SMALL and array.dtype.itemsize <= 4
+
+    small = list(filter(is_small, arrays))
     if len(small) <= 2 * _PACK:
         return list(arrays)
     packs = (small[start : start + _PACK] for start in range(0, len(small), _PACK))
     joined = [jax.lax.concatenate([jnp.ravel(array).astype(jnp.float32) for array in pack], 0) for pack in packs]
-    return [*(array for array in arrays if array.size > _SMALL), *joined]
+    return [*(array for array in arrays if not is_small(array)), *joined]
 
 
 def finite(tree: PyTree) -> Condition:

@@ -3,6 +3,7 @@
 An array of state then holds one value for each layer, along the axis that `Leaf.axis_in` names.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -132,37 +133,43 @@ def _vectorized(plan: Plan, tx: optax.GradientTransformation) -> optax.GradientT
 
 def _unrolled(plan: Plan, tx: optax.GradientTransformation) -> optax.GradientTransformation:
     """For any other: it is handed the very tree of the unrolled twin, and takes as long to compile."""
-    leaves = [leaf for leaf in plan.leaves if leaf.collection == PARAMS]
-
-    def split(tree: PyTree) -> PyTree:
-        values, found = unmasked(tree, leaves), {}
-        for leaf in leaves:
-            arrays, structure = jax.tree.flatten(values[leaf.key])
-            if not leaf.layers:
-                found[leaf.key] = values[leaf.key]
-                continue
-            pieces = [jnp.unstack(array, axis=leaf.axis_in(array.shape)) for array in arrays]
-            for index, layer in enumerate(leaf.layers):
-                found[layer.key] = jax.tree.unflatten(structure, [each[index] for each in pieces])
-        return masked(plan.unrolled, found)
-
-    def join(tree: PyTree) -> PyTree:
-        values = unmasked(tree, (layer for leaf in leaves for layer in leaf.members))
-
-        def stacked(leaf: Leaf) -> PyTree:
-            layers = [values[layer.key] for layer in leaf.layers]
-            return jax.tree.map(lambda *arrays: jnp.stack(arrays, leaf.axis_for(jnp.shape(arrays[0]))), *layers)
-
-        return masked(plan, {leaf.key: stacked(leaf) if leaf.layers else values[leaf.key] for leaf in leaves})
+    cut, join = functools.partial(split, plan), functools.partial(joined, plan)
 
     def init(params: PyTree) -> PyTree:
-        return _map_parameter_trees(plan.unrolled, join, tx.init(split(params)))
+        return _map_parameter_trees(plan.unrolled, join, tx.init(cut(params)))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        changes, state = tx.update(split(grads), _map_parameter_trees(plan, split, state), split(params))
+        changes, state = tx.update(cut(grads), _map_parameter_trees(plan, cut, state), cut(params))
         return join(changes), _map_parameter_trees(plan.unrolled, join, state)
 
     return optax.GradientTransformation(init, update)
+
+
+def split(plan: Plan, tree: PyTree) -> PyTree:
+    """A masked tree as that of the unrolled twin."""
+    leaves = [leaf for leaf in plan.leaves if leaf.collection == PARAMS]
+    values, found = unmasked(tree, leaves), {}
+    for leaf in leaves:
+        arrays, structure = jax.tree.flatten(values[leaf.key])
+        if not leaf.layers:
+            found[leaf.key] = values[leaf.key]
+            continue
+        pieces = [jnp.unstack(array, axis=leaf.axis_in(array.shape)) for array in arrays]
+        for index, layer in enumerate(leaf.layers):
+            found[layer.key] = jax.tree.unflatten(structure, [each[index] for each in pieces])
+    return masked(plan.unrolled, found)
+
+
+def joined(plan: Plan, tree: PyTree) -> PyTree:
+    """The reverse of `split`."""
+    leaves = [leaf for leaf in plan.leaves if leaf.collection == PARAMS]
+    values = unmasked(tree, (layer for leaf in leaves for layer in leaf.members))
+
+    def stacked(leaf: Leaf) -> PyTree:
+        layers = [values[layer.key] for layer in leaf.layers]
+        return jax.tree.map(lambda *arrays: jnp.stack(arrays, leaf.axis_for(jnp.shape(arrays[0]))), *layers)
+
+    return masked(plan, {leaf.key: stacked(leaf) if leaf.layers else values[leaf.key] for leaf in leaves})
 
 
 def _map_parameter_trees(plan: Plan, function: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:

@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
 from learners.adapters.views import ModelView
-from learners.checkpoint import arguments, extras, snapshot
-from learners.checkpoint.checksums import checksums
+from learners.arrays.checksums import checksums
+from learners.checkpoint import arguments, extras, snapshot, stale
 from learners.checkpoint.manifest import FIELDS, Manifest
 from learners.checkpoint.matching import MigrationReport
 from learners.checkpoint.restoring import Restoring
@@ -319,7 +319,7 @@ class Checkpointer:
                     f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
                 )
             leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
-            return manifest, restoring, leaves, restoring.state(read, leaves), extra
+            return manifest, restoring, leaves, stale.with_counts(restoring.state(read, leaves), manifest.config), extra
 
         found = self._store.find(step, load)
         manifest, restoring, leaves, state, extra = found.result

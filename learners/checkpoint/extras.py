@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners.arrays import specs
-from learners.checkpoint.checksums import Array
+from learners.arrays.checksums import Array
 from learners.checkpoint.manifest import EXTRA, Manifest, Read, Record, Request
 from learners.errors import CheckpointError
 from learners.state import Slot

@@ -184,8 +184,9 @@ class Matching:
             for entry, record in pairs:
                 weights = self.stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
                 self._carry(entry.slot, record if fits else None, weights)
-        for entry in shared if intact else ():
-            self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
+        for entry in shared:
+            if intact or entry.role == "tally":
+                self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
 
     def _match_run_state(self, slot: Slot) -> None:
         """The run's counters, and averages, which are known by their names."""
@@ -209,6 +210,8 @@ class Matching:
 
         Nor is it one where `stacks` shows that a quantized matrix was a stack of vectors.
         """
+        if record.slot.leaf is None and (record.dtype, str(dtype)) == ("float32", "float64"):
+            return True  # up to format 2, the library's own scalars were float32 beside any weights
         options = self.plan.config.learners.get(record.slot.learner or "")
         asked = options.state_dtype if options else None
         return record.dtype in (str(dtype), asked) or (record.scale is not None and storage.has_codes(asked))

@@ -1,7 +1,9 @@
 """What a `rename` makes of each path."""
 
+import bisect
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import regex
@@ -37,8 +39,8 @@ def routes(paths: Collection[str], rename: Rename | None) -> list[Route]:
     left, taken = _Paths(paths), dict[str, Route]()
     for entry, (key, new) in enumerate((rename or {}).items()):
         parts = [left.take(pattern, _several(new)) for pattern in _several(key)]
-        if len(parts) == 1:
-            found = [Route((path,), targets, entry) for path, targets in parts[0].items()]
+        if len(parts) == 1 or not new:
+            found = [Route((path,), targets, entry) for part in parts for path, targets in part.items()]
         else:
             found = _joined(parts, _several(key), entry)
         taken |= {route.sources[0]: route for route in found}
@@ -54,7 +56,7 @@ def _several(given: Targets) -> tuple[str, ...]:
 
 class _Paths:
     def __init__(self, paths: Collection[str]) -> None:
-        self._all, self.free = paths, dict.fromkeys(paths)
+        self._all, self.free = sorted(paths), set(paths)
 
     def take(self, pattern: str, new: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
         """The free paths that a regex matches, with what they become."""
@@ -63,16 +65,21 @@ class _Paths:
             found = {literal: new}  # a table may have an entry for each of many thousand tensors
         else:
             try:
-                matches = filter(None, (fullmatch(pattern, path) for path in self.free))
+                matches = filter(None, (fullmatch(pattern, path) for path in self._candidates(pattern)))
                 found = {match[0]: tuple(map(match.expand, new)) for match in matches}
             except (regex.error, IndexError, ConfigError) as error:
                 problem = str(error).rstrip(".")
                 raise CheckpointError(f"rename: '{pattern}' -> '{' + '.join(new)}' is not valid: {problem}.") from None
         if not found:
-            raise CheckpointError(f"rename: '{pattern}' matches no whole path. Stored: {listing(sorted(self._all))}.")
-        for path in found:
-            del self.free[path]
+            raise CheckpointError(f"rename: '{pattern}' matches no whole path. Stored: {listing(self._all)}.")
+        self.free.difference_update(found)
         return found
+
+    def _candidates(self, pattern: str) -> Iterator[str]:
+        """The free paths that start as every match must."""
+        start = "" if "|" in pattern else re.split(r"[^\w/-]", re.sub(r".[*?{]", "*", pattern))[0]
+        first, last = (bisect.bisect_left(self._all, x) for x in (start, start + chr(sys.maxunicode)))
+        return filter(self.free.__contains__, self._all[first:last])
 
 
 def _joined(parts: Sequence[Mapping[str, tuple[str, ...]]], patterns: Sequence[str], entry: int) -> list[Route]:
@@ -85,7 +92,7 @@ def _joined(parts: Sequence[Mapping[str, tuple[str, ...]]], patterns: Sequence[s
         for pattern, paths in zip(patterns, found, strict=True):
             if len(targets) != 1 or len(paths) != 1:
                 raise CheckpointError(
-                    f"rename: to join {listing(targets) or 'anything'}, each regex must give one part of one new path, "
+                    f"rename: to join {listing(targets)}, each regex must give one part of one new path, "
                     f"but '{pattern}' gives {listing(paths) or 'none'}."
                 )
     return [Route(tuple(path for (path,) in found), targets, entry) for targets, found in wholes.items()]

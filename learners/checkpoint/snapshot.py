@@ -11,10 +11,11 @@ import numpy as np
 
 from learners.adapters.linen import TrainState
 from learners.adapters.nnx import Optimizer
-from learners.checkpoint.checksums import Array
+from learners.arrays.checksums import Array
 from learners.checkpoint.manifest import FIELDS, Layers, Record
 from learners.checkpoint.matching import variable_slot
 from learners.errors import CheckpointError
+from learners.gradients.accumulation import groups_of
 from learners.parts import matrices
 from learners.plan import Flat, Key, Plan, PyTree, Shape
 from learners.planning import blueprint
@@ -68,6 +69,11 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
             "`save` cannot run under `jit` or `vmap`. Call it outside: a batched state is saved whole."
         )
     plan, view, batch = state.plan, Variables(variables), jnp.shape(state.step)
+    if not batch and any(group.replica > 0 for group in groups_of(arrays_of(state))):
+        raise CheckpointError(
+            "This state is in the middle of a group of `accumulate`, and holds the gradients of only one replica. Save "
+            "it with its axis of devices, without `unreplicate`; or save after a call whose metric `updated` is 1."
+        )
     members = _members(plan, view, batch)
     one_member = Variables(view.rebuild(members)) if members else view
     one_member.check(plan)

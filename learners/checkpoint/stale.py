@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from learners.checkpoint.stored import Stored
-from learners.config.calls import counts_snapshots
-from learners.parts import matrices
+from learners.config.calls import COUNTING, counts_snapshots
+from learners.parts import averages, matrices
 from learners.plan import Plan
 from learners.planning import blueprint
 from learners.state import Slot
+from learners.variables.state import LearnerState
 
 
 def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> Iterator[tuple[Slot, str]]:
@@ -16,10 +17,25 @@ def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> Iterator[
     for slot, *_ in blueprint.of(plan).entries:
         if slot.of_average and slot.name != "clock":
             old, new = old_config.get("averages", {}).get(slot.owner), plan.config.averages[slot.owner]
-            if old is not None and new.debias and not old.get("debias") and not counts_snapshots(new.decay):
+            if old and new.debias and not (old.get("debias") or _counts(old) or counts_snapshots(new.decay)):
                 yield slot, "`debias` cannot take the first value out of a stored average"
         elif _is_turned(stored, plan, slot):
             yield slot, "its rows and columns lie along other axes"
+
+
+def _counts(average: Mapping[str, Any]) -> bool:
+    return isinstance(average["decay"], dict) and average["decay"].get("name") in COUNTING
+
+
+def with_counts(state: LearnerState, old_config: Mapping[str, Any]) -> LearnerState:
+    """Up to format 2 an average kept no count of its snapshots, and only the timing that it had then can tell it."""
+    found = dict(state.averages)
+    for name, old in old_config.get("averages", {}).items():
+        new, timing = state.plan.config.averages.get(name), (old.get("period", 1), old.get("start_step", 0))
+        if new and counts_snapshots(new.decay) and timing != (new.period, new.start_step):
+            count = averages.snapshots(found[name], *timing)
+            found[name] = found[name]._replace(weight=count + (count > 0))
+    return state.replace(averages=found)
 
 
 def _is_turned(stored: Stored, plan: Plan, slot: Slot) -> bool:

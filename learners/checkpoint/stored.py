@@ -14,6 +14,9 @@ from learners.plan import Key, Leaf, Plan, Shape, type_name, without_axis
 from learners.planning import stacks
 from learners.state import CLOCK, VARIABLE, Slot
 
+Stacks = Mapping[Key, tuple[Layers, Shape]]
+"""How to split some stored variables, with their shapes."""
+
 
 class Span(NamedTuple):
     """Neighbouring layers in a stored array."""
@@ -43,8 +46,11 @@ class Stored:
         self.by_slot = {record.slot: record for record in records}
         self.origins: dict[Record, Span] = {}
         if plan is not None:
-            # Before the rename, so that it can reach single layers; and after it, which may have led into a stack.
-            self.by_slot = self._split(plan, _renamed(self._split(plan, self.by_slot).values(), rename))
+            whole = self.by_slot
+            self.by_slot = self._placed(plan, whole, rename, turned={})
+            if turned := self._turned_stacks(plan):
+                self.origins.clear()
+                self.by_slot = self._placed(plan, whole, rename, turned)
         split = {span.record for span in self.origins.values()}
         self.records = [record for record in (*records, *self.origins) if record not in split]
         self.owners = {slot.leaf: slot.owner for slot in self.by_slot if slot.is_variable and slot.leaf and slot.owner}
@@ -78,9 +84,27 @@ class Stored:
     def leaves_of(self, learner: str | None) -> set[Key]:
         return {key for key, owner in self.owners.items() if owner == learner}
 
-    def _split(self, plan: Plan, records: Mapping[Slot, Record]) -> dict[Slot, Record]:
+    def _placed(
+        self, plan: Plan, whole: dict[Slot, Record], rename: Rename | None, turned: Stacks
+    ) -> dict[Slot, Record]:
+        """Split before the rename, so that it can reach single layers; and after it, which may lead into a stack."""
+        return self._split(plan, _renamed(self._split(plan, whole, turned).values(), rename), turned)
+
+    def _turned_stacks(self, plan: Plan) -> Stacks:
+        """The variables whose layers the config now seeks on another axis, though their stack has the same shapes."""
+        found, reshaped = {}, set()
+        for slot, record in self.by_slot.items():
+            leaf = plan.unrolled.by_key.get(slot.leaf) if slot.is_variable and slot.leaf else None
+            if leaf and leaf.position and record in self.origins and (old := self.origins[record].record).layers:
+                if old.shape != leaf.position.stack.shape:
+                    reshaped.add(old.layers.prefix)
+                elif old.layers.axis != leaf.axis:
+                    found[old.key] = old.layers._replace(axis=leaf.axis, owners=()), old.shape
+        return {key: (layers, shape) for key, (layers, shape) in found.items() if layers.prefix not in reshaped}
+
+    def _split(self, plan: Plan, records: Mapping[Slot, Record], turned: Stacks) -> dict[Slot, Record]:
         """The slots may have other paths than their records, after a rename."""
-        undeclared, turned = _undeclared_stacks(plan, records), _turned_stacks(plan, records)
+        undeclared = _undeclared_stacks(plan, records)
         result: dict[Slot, Record] = {}
         for slot, record in records.items():
             layers, axes, depth = record.layers, list[int | None](), 0
@@ -115,7 +139,7 @@ def _unowned(slot: Slot) -> Slot:
     return slot._replace(owner="", cohort=0)
 
 
-def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, tuple[Layers, Shape]]:
+def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> Stacks:
     """The variables that were stored whole, by a run without `stacks` or in another format."""
     collections, variables = {collection for collection, _ in plan.variables}, []
     for slot, record in records.items() if plan.config.stacks else ():
@@ -130,18 +154,6 @@ def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, 
     return found
 
 
-def _turned_stacks(plan: Plan, records: Mapping[Slot, Record]) -> dict[Key, tuple[Layers, Shape]]:
-    """The variables whose layers the config now seeks along another axis, though their stack has kept its shapes."""
-    stored = [(x, x.layers) for slot, x in records.items() if slot.is_variable and x.layers and x.key in plan.within]
-    reshaped = {layers.prefix for x, layers in stored if x.shape != plan.variables[x.key].shape}
-    found = {}
-    for record, layers in stored:
-        now = plan.within[record.key][0].position
-        if now and now.axis != layers.axis and layers.prefix not in reshaped:
-            found[record.key] = Layers(layers.variable, now.prefix, now.axis, 0), record.shape
-    return found
-
-
 def _layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]:
     """Where the layers may lie in state that was made for a whole stack, the likeliest first."""
     if state[-len(variable) :] == variable:  # L-BFGS puts an axis for its history in front
@@ -153,9 +165,10 @@ def _layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None
             yield axis - (lost < axis)
 
 
-def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type] = (jnp.floating,)) -> str | None:
-    """Why a record cannot become an array of this type, even by a cast within one of these kinds."""
+def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type] = ()) -> str | None:
+    """Why a record cannot become an array of this type, even by a cast among real, complex or these kinds."""
     stored = (record.scale or record).type
+    kinds = jnp.floating, jnp.complexfloating, *kinds
     castable = any(jnp.issubdtype(stored, kind) and jnp.issubdtype(dtype, kind) for kind in kinds)
     if record.shape == shape and (record.dtype == str(dtype) or castable):
         return None

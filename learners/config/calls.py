@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from learners.config import registry
 from learners.config.selector import Section, Selector
@@ -17,6 +17,8 @@ from learners.optimizers.traits import Traits
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments that are values of a schedule."""
+COUNTING = ("uniform_average", "power_ema")
+"""The decays that count an average's snapshots."""
 _STATE_TYPES = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
 _HALVES = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
 
@@ -49,6 +51,8 @@ class Clock(NamedTuple):
 
     step: jax.Array
     inputs: Mapping[str, jax.Array]
+    dtype: DTypeLike = jnp.float32
+    """That in which schedules are worked out."""
 
 
 def default_clock(defaults: Mapping[str, float]) -> Clock:
@@ -69,7 +73,8 @@ class Schedule(Invocation):
         def piece(value: Any) -> Any:  # one of `join_schedules`' own
             return (lambda step: value.at(clock._replace(step=step))) if isinstance(value, Varying) else value
 
-        return jnp.asarray(self.factory(**_thaw(self.arguments, piece))(clock.step), jnp.float32)
+        step = jnp.astype(clock.step, jnp.int64) if clock.dtype == jnp.float64 else clock.step  # int32 / int is float32
+        return jnp.asarray(self.factory(**_thaw(self.arguments, piece))(step), clock.dtype)
 
     @property
     def levels(self) -> list[float]:
@@ -125,7 +130,7 @@ Scalar = float | Varying
 def counts_snapshots(decay: Scalar) -> bool:
     """Whether an average's decay weighs each snapshot by how many came before it."""
     schedule = _schedule_in(decay)
-    return schedule is not None and schedule.name in ("uniform_average", "power_ema")
+    return schedule is not None and schedule.name in COUNTING
 
 
 def by_snapshot(decay: Scalar) -> Scalar:
@@ -205,6 +210,12 @@ class Link(Invocation):
         for link in self.nested():
             yield from link.walk()
 
+    @property
+    def searches(self) -> bool:
+        """Whether it evaluates the loss along its update. That is the default of `lbfgs`."""
+        is_default = not isinstance(self.argument("linesearch"), Chain | None)
+        return self.built_in and (self.traits.searches or is_default or any(x.searches for x in self.nested()))
+
     def masks(self) -> dict[str, Selector]:
         return {name: value for name, value in self.arguments if isinstance(value, Selector)}
 
@@ -214,6 +225,9 @@ class Link(Invocation):
     def narrowing_arguments(self) -> list[str]:
         """Those that make it store some of its state in half precision."""
         return [name for name in _STATE_TYPES if self.argument(name) in _HALVES]
+
+    def names_a_state_type(self) -> bool:
+        return any(dict(self.arguments).get(name) is not None for name in _STATE_TYPES)
 
     @property
     def weight_decay(self) -> Scalar | None:
@@ -247,6 +261,10 @@ class Chain:
 
     def selectors(self) -> list[Selector]:
         return [selector for link in self.walk() for selector in link.selectors()]
+
+    @property
+    def searches(self) -> bool:
+        return any(link.searches for link in self.links)
 
     def first_with(self, trait: str) -> str | None:
         """The name of the first link that is known to have a trait."""

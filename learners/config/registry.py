@@ -55,12 +55,11 @@ _REFUSED = {
     ("freeze", "selective_transform"): "freeze leaves with a rule that says `update: none`",
     ("scale_by_muon",): "it keeps its coefficients in its state; use `muon`",
     ("lookahead",): "it changes the parameters' type; use the learner's `lookahead` key",
-    ("multisteps", "multi_steps"): "accumulate gradients with `microbatches`",
+    ("multisteps", "multi_steps"): "use the key `accumulate`",
     ("apply_if_finite",): "a skip must cover all learners at once; use `skip`",
     ("inject_hyperparams", "inject_stateful_hyperparams"): "any hyperparameter takes a schedule as it is",
     ("dpsgd", "differentially_private_aggregate"): "it needs a gradient for each example",
     ("sophia", "scale_by_sophia"): "it differentiates the loss a second time inside the update",
-    ("scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"): "it evaluates the loss again inside the update",
 }
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from learners.config import trial, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
-from learners.config.calls import Chain, Constraint, Scalar, to_plain
+from learners.config.calls import Chain, Constraint, Scalar, counts_snapshots, to_plain
 from learners.config.references import escaped
 from learners.config.selector import Boolean, FrozenDict, Regex, Section, Selector, freeze, reader
 from learners.config.values import Bounds, Scope
@@ -210,6 +210,10 @@ class Learner(Section):
 
     def conflicts(self) -> list[tuple[str, str]]:
         found = [("optimizer", cause) for cause in trial.why_it_climbs(self.optimizer)]
+        if any(link.searches for link in self.optimizer.links[:-1]):
+            found.append(
+                ("optimizer", "a line search must be the last link, or the step would not be the one it found.")
+            )
         obstacle = trial.why_not_narrowed(self.optimizer) if storage.has_codes(self.state_dtype) else None
         if obstacle:
             found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))
@@ -288,6 +292,30 @@ def _read_loss_scale(raw: Any, info: pydantic.ValidationInfo) -> LossScale | flo
         raise ValueError(f"expected `dynamic`, a positive number or a mapping; got {raw!r}.") from None
 
 
+class Microbatches(Section):
+    count: Count
+    """How many parts."""
+    group_size: Count = 1
+    """So many consecutive rows stay together."""
+
+
+def _read_microbatches(raw: Any, info: pydantic.ValidationInfo) -> Microbatches | int:
+    if isinstance(raw, Mapping):
+        return Microbatches.model_validate(raw, context=info.context)
+    return values.integer(raw, least=1)
+
+
+def _read_calls(raw: Any, scope: Scope) -> Scalar:
+    return read_scalar(raw, scope, values.NON_NEGATIVE) if isinstance(raw, Mapping) else values.integer(raw, least=1)
+
+
+class Sam(Section):
+    rho: NonNegative = 0.05
+    """How far the weights are moved uphill for the second gradient."""
+    adaptive: Boolean = False
+    """Measures that distance relative to each weight's size."""
+
+
 class Average(Selector):
     period: Period = 1
     """The copy moves on every `period`-th step."""
@@ -315,6 +343,10 @@ class Average(Selector):
     def conflicts(self) -> list[tuple[str, str]]:
         if self.before_start == "copy" and self.start_step == 0:
             return [("before_start", "has no effect without `start_step`.")]
+        own = dict(getattr(self.decay, "arguments", ())) if counts_snapshots(self.decay) else {}
+        for key in ("start_step", "period"):
+            if own.get(key, getattr(self, key)) != getattr(self, key):
+                return [("decay", f"it counts the average's own snapshots. Give `{key}` to the average alone.")]
         return []
 
 
@@ -378,8 +410,11 @@ class Config(Section):
     clip_global_norm: Limit = None
     """Clips the norm of all trainable gradients."""
     skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
-    microbatches: Count = 1
+    microbatches: Annotated[Microbatches | int, reader(_read_microbatches, Microbatches | int | str)] = 1
     """`step` splits its batch into this many parts, and makes one update from them."""
+    accumulate: Annotated[Scalar, _timed(_read_calls, int | str | Named | InputReference)] = 1
+    """Makes one update from this many calls."""
+    sam: Annotated[Sam | None, pydantic.BeforeValidator(_switch)] = None
     averages: Annotated[dict[str, Average], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     """Named slow copies: EMAs, target networks, SWA."""
     sharding: Sharding = pydantic.Field(default_factory=Sharding.model_construct)
@@ -388,9 +423,24 @@ class Config(Section):
     _source: str = "config"
 
     def conflicts(self) -> list[tuple[str, str]]:
+        found = []
         if "live" in self.averages:
-            return [("averages", "`live` is the name of the model's own weights. Give the average another.")]
-        return []
+            found.append(("averages", "`live` is the name of the model's own weights. Give the average another."))
+        searching = [
+            f"the line search of learner '{name}'" for name, x in self.learners.items() if x.optimizer.searches
+        ]
+        needy = [*searching, *(f"the K-FAC of learner '{name}'" for name, x in self.learners.items() if x.kfac)]
+        for what in [*needy, *(["`sam`"] if self.sam else [])] if self.accumulate != 1 else ():
+            found.append(("accumulate", f"{what} needs all rows of an update in one call. Use `microbatches`."))
+        for what in searching if self.sam else ():
+            found.append(("sam", f"{what} needs the gradient of the loss itself. Leave one of the two out."))
+        return found
+
+    @property
+    def parts_of_a_batch(self) -> tuple[int, int]:
+        """The number of microbatches, and of the consecutive rows that stay together."""
+        given = self.microbatches
+        return (given, 1) if isinstance(given, int) else (given.count, given.group_size)
 
     @property
     def source(self) -> str:

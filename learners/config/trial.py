@@ -61,13 +61,14 @@ def try_link(link: Link) -> Link:
 
     def step(count: jax.Array, params: Any, **extra: jax.Array) -> Any:
         tx = _build(link, count)
-        return tx.update(params, tx.init(params), params, **extra)[1]
+        searching = {"grad": params, "value_fn": optax.tree.sum} if link.searches else {}
+        return tx.update(params, tx.init(params), params, **extra, **searching)[1]
 
     try:
         if not link.built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
             jax.eval_shape(lambda count: _build(link, count) and None, _COUNT)
             return link
-        extra = {"value": _LOSS} if any(each.traits.needs_loss for each in link.walk()) else {}
+        extra = {"value": _LOSS} if link.searches or any(each.traits.needs_loss for each in link.walk()) else {}
         state = jax.eval_shape(step, _COUNT, _PARAMS, **extra)
     except jax.errors.ConcretizationTypeError:
         scheduled = ", ".join(name for name, value in link.arguments if isinstance(value, Varying))
@@ -109,13 +110,10 @@ def _build(link: Link, count: jax.Array) -> optax.GradientTransformationExtraArg
 
 
 def _check_known_limits(link: Link) -> None:
-    if link.name == "lbfgs" and link.argument("linesearch") is not None:
-        raise ValueError(
-            "lbfgs's line search evaluates the loss again inside the update, which cannot work here. "
-            "Set `linesearch: null` and a `learning_rate`."
-        )
+    if link.name != "lbfgs" and any(each.searches for each in link.nested()):
+        raise ValueError(f"a line search cannot lie inside {link.name}. Make it the last link of the learner's chain.")
     if link.name == "sam" and link.argument("opaque_mode"):
-        raise ValueError("sam's opaque mode takes gradients inside the update. Set `opaque_mode: false`.")
+        raise ValueError("sam's opaque mode takes gradients inside the update. Use the config's own key `sam`.")
     for name, value in link.arguments:
         scheduled = any(isinstance(part, Varying) for part in jax.tree.leaves(value))
         if scheduled and name in link.traits.fixed_arguments:
@@ -184,7 +182,7 @@ def _link_turns_the_sign(link: Link) -> bool | None:
     inner = [_turns_the_sign(value) for _, value in link.arguments if isinstance(value, Chain)]
     if link.is_registered or link.name == "set_to_zero" or any(each is not False for each in inner):
         return None
-    if inner or not _descends(link):
+    if (inner and link.name != "lbfgs") or not _descends(link):  # its line search only scales what it has turned
         return False
     return None if link.argument("learning_rate") is None else True
 

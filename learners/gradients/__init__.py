@@ -3,7 +3,7 @@
 import functools
 
 from learners.config.schema import Config, Learner
-from learners.gradients import loss_scale, microbatches, replicas
+from learners.gradients import accumulation, loss_scale, microbatches, replicas, sam, search
 from learners.gradients.stage import Call, Compute, Stage
 from learners.parts import parts_of
 from learners.parts.base import Part
@@ -11,7 +11,10 @@ from learners.plan import Flat, Plan, PyTree
 
 # Outermost first.
 STAGES: tuple[type[Stage], ...] = (
+    accumulation.Accumulation,
+    search.Lending,
     loss_scale.LossScaling,
+    sam.Sam,
     replicas.Exchange,
     microbatches.Microbatches,
     replicas.Agreement,

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from learners.arrays import codec, varying
-from learners.arrays.numerics import Condition, when
-from learners.config.calls import Clock
+from learners.arrays.numerics import Condition, is_narrow, when, wide, widen
 from learners.errors import ConfigError, listing
 from learners.gradients.loss import Loss, Modes, Reported
 from learners.gradients.stage import Call, Compute, Gradients, Objective, StageState, Statistics
-from learners.plan import Flat, PyTree
+from learners.plan import Flat, Key, PyTree
 
 T = TypeVar("T")
 
@@ -38,27 +38,46 @@ def backward(
     if summed and chosen:  # independent replicas that start from the same weights
         return backward(call, loss, weights | varying.along(chosen, summed), batch, key, state)
 
-    reported = Reported.of(result)
+    reported = Reported.of(result, call.plan.real)
     _check_rows(reported, batch)
     state_updates = result.state_updates | codec.take(call.plan, grads, call.fp8_scales)
-    grads = codec.holding(call.plan, grads, call.trained)
+    grads = _received(call, codec.holding(call.plan, grads, call.trained), conjugate=True)
     return Gradients(grads, result.weight, state, True, statistics, state_updates, reported, checks={})
 
 
-def given(call: Call, grads: Flat, state_updates: Flat) -> Compute:
+def _received(call: Call, grads: Flat, conjugate: bool) -> Flat:
+    """`jax.grad` gives the conjugate of the direction in which the loss rises."""
+
+    def one(key: Key, grad: jax.Array) -> jax.Array:
+        grad = jnp.asarray(grad)
+        if grad.dtype == jnp.float16:  # a GPU may drop the cast that made it ahead of the norm, and so an overflow
+            grad = jax.lax.optimization_barrier(grad)
+        dtype = wide(call.plan.variables[key].dtype)
+        grad = grad if is_narrow(grad.dtype) and dtype == jnp.float32 else grad.astype(dtype)
+        return grad.conj() if conjugate else grad
+
+    return {key: one(key, grad) for key, grad in grads.items()}
+
+
+def given(
+    call: Call, grads: Flat, state_updates: Flat, weight: ArrayLike, value: ArrayLike | None, conjugate: bool
+) -> Compute:
     for part in call.observers.values():
         raise ConfigError(
             f"{call.plan.config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
             "Call `step` or `train_step`."
         )
-    reported = Reported({}, {}, Modes())
-    return lambda loss, weights, batch, key, state: Gradients(grads, 1, state, True, {}, state_updates, reported, {})
+    if jnp.ndim(weight):
+        raise ConfigError("`weight` must be one number, such as the count of the batch's tokens.")
+    reported = Reported({} if value is None else {"loss": widen(jnp.asarray(value))}, {}, Modes())
+    found = Gradients(_received(call, grads, conjugate), weight, {}, True, {}, state_updates, reported, {})
+    return lambda loss, weights, batch, key, state: found._replace(state=state)
 
 
 def _watched(call: Call, loss: Callable[[Flat], T], probes: Statistics) -> Callable[[Flat], T]:
     for name, part in call.observers.items():
         own = call.state.learners[part.learner]
-        due = part.due(part.state_in(own), Clock(own.clock, call.inputs)) & call.running[part.learner]
+        due = part.due(part.state_in(own), call.clock_of(part.learner)) & call.running[part.learner]
         loss = functools.partial(part.watch, loss, probe=probes[name], due=due)
     return loss
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import GetAttrKey
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from learners.arrays.numerics import Condition, widen
 from learners.errors import ConfigError, suggest
 from learners.plan import PyTree
 
-Reduction = Literal["mean", "sum", "max", "min", "rows"]
+Reduction = Literal["mean", "row_mean", "sum", "max", "min", "rows"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Loss:
         metrics: scalars to report.
         aux: arrays of any shape. They come back as `metrics["aux"]`, and go to `after_update`.
         reduce: for the name of a metric or of an entry of `aux`, how it is combined over microbatches and replicas:
-            "mean" (by weight, the default), "sum", "max", "min", or "rows" (one for each row of the batch, in order).
+            "mean" (by weight, the default), "row_mean" (by rows), "sum", "max", "min", or "rows" (one for each row of
+            the batch, in order).
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -114,15 +115,15 @@ class Reported(NamedTuple):
     modes: Modes
 
     @classmethod
-    def of(cls, loss: Loss) -> "Reported":
+    def of(cls, loss: Loss, dtype: DTypeLike) -> "Reported":
         """Each value has the type that it would have after any number of microbatches."""
 
         def typed(mode: Reduction, value: jax.Array) -> jax.Array:
-            if mode == "mean":
+            if mode in ("mean", "row_mean"):
                 return value.astype(jnp.result_type(widen(value), float))
             return jnp.sum(value[None], axis=0) if mode == "sum" else value  # a sum widens small integers
 
-        metrics = {name: jnp.asarray(x, jnp.float32) for name, x in {**loss.metrics, "loss": loss.value}.items()}
+        metrics = {name: jnp.asarray(x, dtype) for name, x in {**loss.metrics, "loss": loss.value}.items()}
         return cls(metrics, dict(loss.aux), Modes(loss.reduce.items())).map(typed)
 
     def map(self, combine: Combine) -> "Reported":
@@ -135,15 +136,19 @@ class Reported(NamedTuple):
         return Reported(each(self.metrics), each(self.aux), self.modes)
 
 
-def over_microbatches(reported: Reported, weights: jax.Array) -> Reported:
+def over_microbatches(reported: Reported, weights: jax.Array, group_size: int) -> Reported:
     """Each array has one more axis in front, for the microbatches."""
 
     def combine(mode: Reduction, values: jax.Array) -> jax.Array:
-        if mode == "rows":  # microbatch i took the rows i, i + count, ...
-            return values.swapaxes(0, 1).reshape(values.shape[0] * values.shape[1], *values.shape[2:])
+        if mode == "rows":  # microbatch i took the groups i, i + count, ...
+            count, rows, *rest = values.shape
+            groups = values.reshape(count, rows // group_size, group_size, *rest)
+            return groups.swapaxes(0, 1).reshape(count * rows, *rest)
         weight = jnp.expand_dims(weights, range(1, values.ndim))
         if mode == "mean":
             return jnp.sum(_masked(weight != 0, mode, weight * values), axis=0) / jnp.sum(weights)
+        if mode == "row_mean":
+            return jnp.mean(values, axis=0, where=(weight != 0) | jnp.isfinite(values))
         reduce: Callable[..., jax.Array] = getattr(jnp, mode)
         return reduce(_masked(weight != 0, mode, values), axis=0)
 
@@ -156,6 +161,9 @@ def over_replicas(reported: Reported, axes: tuple[str, ...], share: jax.Array | 
     def combine(mode: Reduction, value: jax.Array) -> jax.Array:
         if mode == "mean":
             return jnp.asarray(lax.pmean(_masked(counts, mode, share * value), axes))
+        if mode == "row_mean":
+            usable = jnp.logical_or(counts, jnp.isfinite(value)).astype(value.dtype)
+            return jnp.asarray(lax.psum(_masked(counts, "sum", value), axes) / lax.psum(usable, axes))
         number = lax.stop_gradient(value.astype(jnp.int32) if value.dtype == bool else value)
         if mode == "rows":
             # Unlike that of `all_gather`, the result of a sum is known to be the same everywhere.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from learners.arrays.numerics import any_of, counter, finite, increment, norm, widen
+from learners.arrays.numerics import any_of, counter, finite, increment, widen
 from learners.config import schema
 from learners.errors import ConfigError
 from learners.gradients.loss import Loss
@@ -64,16 +64,9 @@ class LossScaling(Stage):
         found = self.inner(scaled, weights, batch, key, state)
         grads = {name: widen(grad) / scale for name, grad in found.grads.items()}
         found = found._replace(grads=grads, statistics=self.call.weigh(found.statistics, 1 / scale))
-        is_finite = self._is_finite(found)
+        is_finite = self.call.are_finite(found.grads) & finite(found.statistics)
         moved = {name: self._moved(own, scale, is_finite, found) for name, own in state[self.name].items()}
         return found._replace(state=found.state | {self.name: moved}).requiring(SkipReason.GRADIENT, is_finite)
-
-    def _is_finite(self, found: Gradients) -> jax.Array:
-        """The gradients of a learner outside its phase count nowhere."""
-        grads, norms = self.call.by_leaf(found.grads), []
-        for name, running in self.call.running.items():
-            norms.append(jnp.where(running, norm(grads[key] for key in self.call.plan.trained([name])), 0))
-        return jnp.isfinite(norm(norms)) & finite(found.statistics)
 
     def _moved(self, old: ScaleState, scale: jax.Array, is_finite: jax.Array, found: Gradients) -> ScaleState:
         settings = self.config.loss_scale

@@ -47,7 +47,7 @@ class Microbatches(Stage):
 
     @staticmethod
     def wanted(config: Config) -> bool:
-        return config.microbatches > 1
+        return config.parts_of_a_batch[0] > 1
 
     def __call__(
         self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
@@ -55,7 +55,6 @@ class Microbatches(Stage):
         if loss is None:
             return self.inner(loss, weights, batch, key, state)
         plan = placing.seen_from(self.call.plan, placing.mesh_of(weights))
-        _refuse_unequal_rows(plan, batch)
 
         def microbatch(sums: _Sums, numbered: tuple[jax.Array, PyTree]) -> tuple[_Sums, _Each]:
             index, rows = numbered
@@ -68,22 +67,23 @@ class Microbatches(Stage):
             return varying.like(self._add(plan, sums, found, weights, index), sums), own
 
         start = self._nothing_yet(plan, weights, batch, state)
-        numbered = jnp.arange(self.config.microbatches), jax.tree.map_with_path(functools.partial(_split, plan), batch)
+        count, group_size = self.config.parts_of_a_batch
+        numbered = jnp.arange(count), split(plan, batch)
         if varying.is_tracked():
             first = jax.tree.map(lambda x: x[0], numbered)
             start = varying.as_loop_carry(lambda sums: microbatch(sums, first)[0], start)
         sums, each = jax.lax.scan(microbatch, start, numbered)
 
-        shares = jnp.asarray(each.weight, jnp.float32)
+        shares = jnp.asarray(each.weight, plan.real)
         total = jnp.sum(shares)
         return Gradients(
-            grads={name: grad / total for name, grad in sums.grads.items()},
+            grads={name: (grad / total).astype(grad.dtype) for name, grad in sums.grads.items()},
             weight=total,
             state=sums.state,
             ready=True,
             statistics={name: x.normalize(sums.statistics[name], shares) for name, x in self.call.observers.items()},
             state_updates=codec.take(plan, sums.weights | sums.peaks, each.written),
-            reported=over_microbatches(each.reported, shares),
+            reported=over_microbatches(each.reported, shares, group_size),
             checks={reason: jnp.all(holds | (shares == 0)) for reason, holds in each.checks.items()},
         )
 
@@ -102,11 +102,11 @@ class Microbatches(Stage):
         )
 
     def _add(self, plan: Plan, sums: _Sums, found: Gradients, weights: Flat, index: jax.Array) -> _Sums:
-        weight = jnp.asarray(found.weight, jnp.float32)
-        counts, count = weight != 0, self.call.state.step * self.config.microbatches + index
+        weight = jnp.asarray(found.weight, plan.real)
+        counts, count = weight != 0, self.call.state.step * self.config.parts_of_a_batch[0] + index
 
         def add(total: jax.Array, term: jax.Array) -> jax.Array:
-            return total + jnp.where(counts, term, 0)  # a product with the weight would keep 0 * NaN
+            return total + jnp.where(counts, term, 0).astype(total.dtype)  # a product would keep 0 * NaN
 
         written, peaks = {}, dict(sums.peaks)
         for name, old in codec.take(plan, weights | sums.weights, found.state_updates).items():
@@ -129,6 +129,12 @@ class Microbatches(Stage):
         )
 
 
+def split(plan: Plan, batch: PyTree) -> PyTree:
+    """With a new first axis for the microbatches."""
+    _refuse_unequal_rows(plan, batch)
+    return jax.tree.map_with_path(functools.partial(_split, plan), batch)
+
+
 def _refuse_unequal_rows(plan: Plan, batch: PyTree) -> None:
     shapes = ((keystr(path), jnp.shape(value)) for path, value in jax.tree.leaves_with_path(batch))
     by_rows = {shape[0]: path for path, shape in shapes if shape}
@@ -136,22 +142,24 @@ def _refuse_unequal_rows(plan: Plan, batch: PyTree) -> None:
         found = listing(f"batch{path} has {rows}" for rows, path in by_rows.items())
         raise ConfigError(
             f"{plan.config.source}: microbatches: every array of the batch is split, but their rows differ: {found}. "
-            "Give the loss function an array that is not per example, such as a table, by closure instead."
+            "Give the loss function an array that is not per example, such as a table, as `constants=`."
         )
 
 
 def _split(plan: Plan, path: KeyPath, value: ArrayLike) -> jax.Array:
-    """Microbatch i takes rows i, i + count, ...: every device then holds an equal part of each, and no row moves."""
-    count, array = plan.config.microbatches, jnp.asarray(value)
+    """Microbatch i takes groups i, i + count, ...: every device then holds an equal part of each, and none moves."""
+    (count, size), array = plan.config.parts_of_a_batch, jnp.asarray(value)
     if array.ndim == 0:
         return jnp.broadcast_to(array, (count,))
     rows = len(array)
     sharding = jax.typeof(array).sharding
     local = rows // specs.ways(sharding.mesh, specs.axes_of(sharding.spec, 1)[0])
-    if local % count:
+    if local % (count * size):
+        groups = f" of whole groups of {size}" if size > 1 else ""
         share = f", {local} on each device," if local != rows else ","
         raise ConfigError(
             f"{plan.config.source}: microbatches: batch{keystr(path)} has {rows} rows{share} "
-            f"which do not divide into {count} microbatches. Change one of the two numbers."
+            f"which do not divide into {count} microbatches{groups}. Change one of the numbers."
         )
-    return array.reshape(rows // count, count, *array.shape[1:]).swapaxes(0, 1)
+    grouped = array.reshape(rows // (count * size), count, size, *array.shape[1:])
+    return grouped.swapaxes(0, 1).reshape(count, rows // count, *array.shape[1:])

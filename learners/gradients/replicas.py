@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from learners.arrays import codec, varying
 from learners.arrays.numerics import Condition, is_inexact, when, widen
@@ -41,6 +41,8 @@ class Exchange(Stage):
             return self.inner(loss, weights, batch, key, state)
         own_key = None if key is None else jax.random.fold_in(key, lax.axis_index(axes))
         found = self.inner(loss, weights, batch, own_key, state)
+        if self.call.keeps_gradients_apart:
+            return found
         own = self.call.by_leaf(found.grads), found.statistics  # frozen layers need no exchange
         zeros = jax.tree.map(lambda x: widen(jnp.zeros(jnp.shape(x), jnp.result_type(x))), own)
         grads, statistics = when(self.call.needs_gradients, lambda _: mean(own, axes), zeros)
@@ -59,33 +61,36 @@ class Agreement(Stage):
     def __call__(
         self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
     ) -> Gradients:
-        axes = self.call.axes
+        axes, real = self.call.axes, self.call.plan.real
         if not axes:
             return self.inner(loss, weights, batch, key, state)
 
         def weighed(*arguments: Any) -> tuple[jax.Array, Loss]:
             assert loss is not None
             value, result = loss(*arguments)
-            return varying.along(_share(result.weight, axes) * value, axes), result
+            return varying.along(_share(result.weight, axes, real) * value, axes), result
 
         # Typed as varying, or else `shard_map` would sum their gradients over the replicas at once.
         own = weights | varying.along(self.call.differentiated(weights), axes)
         found = self.inner(loss and weighed, own, batch, key, state)
         counts = True if is_known_to_count(found.weight) else jnp.asarray(found.weight) != 0
+        share, grads = _share(found.weight, axes, real), _without_padding(found.grads, counts)
+        if loss is None and counts is not True:
+            grads = {name: (share * grad).astype(widen(grad).dtype) for name, grad in grads.items()}
         return found._replace(
-            grads=_without_padding(found.grads, counts),
-            weight=found.weight if counts is True else mean(jnp.float32(found.weight), axes),
+            grads=grads,
+            weight=found.weight if counts is True else mean(jnp.asarray(found.weight, real), axes),
             statistics=_without_padding(found.statistics, counts),
             state_updates=_agreed(self.call.plan, found.state_updates, weights, axes, counts),
-            reported=over_replicas(found.reported, axes, _share(found.weight, axes), counts),
+            reported=over_replicas(found.reported, axes, share, counts),
         )
 
 
-def _share(weight: ArrayLike, axes: Axes) -> jax.Array | float:
+def _share(weight: ArrayLike, axes: Axes, dtype: DTypeLike) -> jax.Array | float:
     """This replica's weight, relative to that of the average replica."""
     if is_known_to_count(weight):
         return 1.0
-    weight = lax.stop_gradient(jnp.float32(weight))
+    weight = lax.stop_gradient(jnp.asarray(weight, dtype))
     return jnp.where(weight == 0, 0, weight / mean(weight, axes))
 
 
@@ -115,8 +120,8 @@ def _agreed(plan: Plan, state_updates: Flat, variables: Flat, axes: Axes, counts
         # A mean of equal values may round, and a parameter that was only handed back would pass for a changed one.
         unchanged = lax.pmin(jnp.all(value == leaves[key]), axes)
         usable = jnp.logical_or(counts, jnp.isfinite(value))
-        share = 1.0 if counts is True else mean(jnp.float32(usable), axes)
-        return jnp.where(unchanged, widen(leaves[key]), mean(value, axes, counts) / share)
+        share = 1.0 if counts is True else mean(usable.astype(plan.real), axes)
+        return jnp.where(unchanged, widen(leaves[key]), (mean(value, axes, counts) / share).astype(widen(value).dtype))
 
     return {key: combine(key, value) for key, value in state_updates.items()}
 

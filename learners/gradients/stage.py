@@ -1,21 +1,21 @@
 """What a gradient stage is: one step on the way from a loss to the gradients of an update."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, any_of
+from learners.arrays import codec, placing, varying
+from learners.arrays.numerics import Condition, any_of, norm
 from learners.config.calls import Clock
 from learners.config.schema import Config
 from learners.gradients.loss import Loss, Reported
 from learners.optimizers.traits import Role
 from learners.parts import parts_of
-from learners.parts.base import Observer, is_in_phase
+from learners.parts.base import Lent, Observer, is_in_phase
 from learners.plan import FP8, Flat, Key, Plan, PyTree
 from learners.state import SkipReason, State
 
@@ -25,6 +25,22 @@ Statistics = dict[tuple[str, str], PyTree]
 """What parts have observed in the backward pass, by learner and part."""
 StageState = dict[str, dict[str, PyTree]]
 """By stage, and then by learner."""
+Check = tuple[SkipReason, Condition]
+"""The reason to skip a step unless the condition holds."""
+
+# Causes come before their effects: an empty batch also has NaN gradients. NONE is for a call that is not `ready`.
+_CAUSES_FIRST = "NONE REPLICA EMPTY_BATCH GRADIENT STATE_UPDATE LOSS HYPERPARAMETER NORM SPIKE RESULT".split()  # noqa: SIM905
+
+
+def in_order(checks: Iterable[Check]) -> list[Check]:
+    return sorted(checks, key=lambda check: _CAUSES_FIRST.index(check[0].name))
+
+
+def first_reason(checks: Sequence[Check]) -> jax.Array:
+    found = jnp.int32(SkipReason.NONE)
+    for why, holds in reversed(checks):
+        found = found if holds is True else jnp.where(holds, found, int(why))
+    return found
 
 
 class Gradients(NamedTuple):
@@ -37,13 +53,23 @@ class Gradients(NamedTuple):
     state: StageState
     """It is stored whether or not the step is skipped."""
     ready: Condition
-    """If False, the call ends without an update, and is not reported as skipped. Set it outside the microbatches."""
+    """If False, the call writes only its state updates, and is not reported as skipped. Set it outside microbatches."""
     statistics: Statistics
     state_updates: Flat
     """By leaf. Advanced RNG state is among them."""
     reported: Reported
     checks: dict[SkipReason, jax.Array]
     """The reason to skip the step unless each holds."""
+    value: jax.Array | None = None
+    """The loss that the gradients belong to, if that is not the one reported."""
+    dropped: jax.Array | None = None
+    """A `SkipReason` for this call alone, where the gradients are those of others."""
+    lent: Mapping[str, Lent] = {}
+    """For the learners that search along their update."""
+
+    @property
+    def loss(self) -> jax.Array | None:
+        return self.reported.metrics.get("loss") if self.value is None else self.value
 
     def requiring(self, reason: SkipReason, holds: ArrayLike) -> Self:
         return self._replace(checks=self.checks | {reason: jnp.logical_and(self.checks.get(reason, True), holds)})
@@ -63,11 +89,22 @@ class Call(NamedTuple):
     axes: tuple[str, ...]
     """Those along which replicas share the batch."""
     inputs: dict[str, jax.Array]
+    flush: Condition = False
+    """Whether it ends a group of accumulated calls."""
 
     @property
     def clock(self) -> Clock:
         """At which to read a stage's hyperparameters."""
-        return Clock(self.state.applied, self.inputs)
+        return Clock(self.state.applied, self.inputs, self.plan.real)
+
+    def clock_of(self, learner: str) -> Clock:
+        return self.clock._replace(step=self.state.learners[learner].clock)
+
+    @property
+    def keeps_gradients_apart(self) -> bool:
+        """Whether each replica accumulates its own. State that is typed as the same on all cannot hold those."""
+        able = varying.axes_of(self.state.step) if varying.is_tracked() else varying.manual_axes()
+        return self.plan.config.accumulate != 1 and bool(self.axes) and {*self.axes} <= {*able}
 
     @property
     def trained(self) -> list[Key]:
@@ -98,6 +135,16 @@ class Call(NamedTuple):
         """The gradients or the weights of the leaves that train in this call, typed like their state."""
         leaves = codec.take(self.plan, values, self.trained)
         return placing.typed_like_state(self.plan, leaves)
+
+    def norm(self, leaves: Flat) -> jax.Array:
+        """Over the leaves that train. Those of a learner outside its phase count nowhere."""
+        own = {name: norm(leaves[key] for key in self.plan.trained([name])) for name in self.only}
+        return norm(jnp.where(running, own[name], 0) for name, running in self.running.items())
+
+    def are_finite(self, grads: Flat) -> jax.Array:
+        """On all replicas."""
+        is_finite = jnp.isfinite(self.norm(self.by_leaf(grads)))
+        return jax.lax.pmin(is_finite, self.axes) if self.keeps_gradients_apart else is_finite
 
     def differentiated(self, weights: Flat) -> Flat:
         """The variables to differentiate by. Those that cannot move stay out of the backward pass."""

@@ -221,8 +221,9 @@ def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]
     now = resident(plan)
     saved = {change: now - resident(option) for change, option in options.items()}
     if whole_step:  # a guess: halves the activations, and may add an accumulator
-        accumulator = used["variables"] if config.microbatches == 1 else 0
-        saved[f"microbatches={2 * config.microbatches}"] = used["temporaries"] // 2 - accumulator
+        count, group_size = config.parts_of_a_batch
+        accumulator = used["variables"] if count == 1 else 0
+        saved[f"microbatches{'.count' if group_size > 1 else ''}={2 * count}"] = used["temporaries"] // 2 - accumulator
     return [Saving(change, size) for change, size in sorted(saved.items(), key=lambda item: -item[1]) if size > 0]
 
 

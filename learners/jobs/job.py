@@ -146,11 +146,13 @@ class Job:
 
     @functools.cached_property
     def _batch_sharding(self) -> Sharding:
-        size, parts = self.task.batch_size, self._ways * self.learner.config.microbatches
+        size, (count, group_size) = self.task.batch_size, self.learner.config.parts_of_a_batch
+        parts = self._ways * count * group_size
         if size % parts:
             raise ConfigError(
                 f"A batch of {size} does not divide over {self._ways} devices times "
-                f"{self.learner.config.microbatches} microbatches. Make the batch size a multiple of {parts}."
+                f"{count} microbatches{f' of groups of {group_size}' if group_size > 1 else ''}. "
+                f"Make the batch size a multiple of {parts}."
             )
         return self._rows_split()
 

@@ -23,7 +23,7 @@ def unit_norm(axis: int | Sequence[int] | None = None, norm: float = 1.0) -> Pro
     """Gives the vectors along `axis` the length `norm`. One of zeros has no direction, and stays."""
 
     def project(vector: jax.Array) -> jax.Array:
-        is_zero = jnp.sum(jnp.square(vector)) < jnp.finfo(vector.dtype).tiny
+        is_zero = jnp.sum(jnp.square(jnp.abs(vector))) < jnp.finfo(vector.dtype).tiny
         return jnp.where(is_zero, vector, optax.projections.projection_l2_sphere(jnp.where(is_zero, 1, vector), norm))
 
     return _along(axis, project)

@@ -14,7 +14,7 @@ from learners.optimizers.corrected import linear_schedule
 
 def multi_step(init_value: float, factor: float, milestones: Sequence[int]) -> optax.Schedule:
     """`init_value * factor ** (milestones reached)`. Milestones may come in any order, and repeat."""
-    levels = np.float32(init_value * np.float64(factor) ** np.arange(len(milestones) + 1))
+    levels = init_value * np.float64(factor) ** np.arange(len(milestones) + 1)
 
     def schedule(count: ArrayLike) -> jax.Array:
         return jnp.asarray(levels)[sum(jnp.int32(jnp.asarray(count) >= milestone) for milestone in milestones)]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import jax
 import optax
 
-Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "counter", "other"]
+Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "counter", "tally", "other"]
 """
 - `moment`: a signed running average of gradients or updates. `state_dtype` may narrow it.
 - `second_moment`: the same of their squares or sizes.
@@ -15,6 +15,7 @@ Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "
 - `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
 - `split_factor`: a factor that is split over every axis of the mesh.
 - `counter`: a count of steps.
+- `tally`: a count for the metrics, which outlasts a reset and a migration.
 - `other`: anything else, such as a step size, a starting point, or a sum that never decays and so needs its digits.
 """
 
@@ -86,6 +87,10 @@ class Traits:
     """It divides a running mean of the gradients by the root of that of their squares, in `ScaleByAdamState`."""
     bounds_weights: bool = False
     """It cuts the update short at a bound on the weights, which a larger step would cross."""
+    searches: bool = False
+    """Its update takes `value_fn=`, and scales the update by a search along it."""
+    is_real: bool = False
+    """It orders numbers, or squares them without a conjugate, so it is wrong for complex ones."""
     fixed_arguments: tuple[str, ...] = ()
     """Arguments that cannot follow a schedule, because they only seed the state or are part of its meaning."""
 
@@ -137,6 +142,7 @@ _declare(
 )
 _declare(f"cocob scale_by_cocob madgrad scale_by_madgrad mechanize sam {_SCHEDULE_FREE}", tracks_weights=True)
 _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_loss=True)
+_declare("scale_by_backtracking_linesearch scale_by_zoom_linesearch", searches=True, couples_leaves=True)
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("scale_by_stddev", subtracts_moments=True)
 _declare("adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb", has_adam_moments=True)
@@ -148,6 +154,13 @@ _declare("clip_by_global_norm muon normuon soap", serves_stacks=True)
 _declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf
 _declare("muon normuon soap", wants_matrices=True)
 _declare("muon normuon", gathers_updates=True, fixed_arguments=("ns_coeffs",))
+
+_declare(
+    """adadelta scale_by_adadelta adopt scale_by_adopt clip cocob scale_by_cocob dadapt_adamw galore scale_by_galore
+    keep_params_nonnegative madgrad scale_by_madgrad mechanize momo_adam prodigy rprop scale_by_rprop sm3 scale_by_sm3
+    muon normuon soap scale_by_distance_over_gradients simplified_ademamix scale_by_simplified_ademamix""",
+    is_real=True,
+)
 
 _declare(_SCHEDULE_FREE, fixed_arguments=("b1",))
 _declare("rprop scale_by_rprop", fixed_arguments=("learning_rate",))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from learners.parts import clip, constraints, decay, lookahead, master, optimizer, scales, spike
+from learners.parts import clip, constraints, decay, lookahead, master, optimizer, scales, search, spike
 from learners.parts.base import Formula, Part
 from learners.parts.kfac import Kfac
 from learners.plan import Key, Plan, label
@@ -15,6 +15,7 @@ PARTS: tuple[type[Part], ...] = (
     clip.Clip,
     Kfac,
     optimizer.Optimizer,
+    search.Search,
     scales.Scales,
     decay.IndependentDecay,
     lookahead.Lookahead,

@@ -29,11 +29,11 @@ def init(plan: Plan, name: str, leaves: Flat) -> AverageState:
     for leaf in plan.averaged[name]:
         copy = leaves[leaf.key]
         if leaf.floating:
-            copy = copy.astype(average.dtype or wide(leaf.dtype))
+            copy = copy.astype(leaf.dtype if leaf.is_complex else average.dtype or wide(leaf.dtype))
         if average.init == "zeros" and leaf.floating:
             copy = jnp.zeros_like(copy)
         first[leaf.key] = copy
-    return AverageState(counter(), jnp.float32(0 if _discounts_first_value(average) else 1), by_collection(first))
+    return AverageState(counter(), jnp.asarray(not _discounts_first_value(average), plan.real), by_collection(first))
 
 
 def origin(plan: Plan, slot: Slot) -> float | Key:
@@ -51,7 +51,9 @@ def _discounts_first_value(average: Average) -> bool:
 def can_hold(plan: Plan, values: Flat) -> Condition:
     """Whether new values of leaves fit into the float16 averages of them."""
     narrow = (leaves for name, leaves in plan.averaged.items() if plan.config.averages[name].dtype == "float16")
-    keys = sorted({leaf.key for leaves in narrow for leaf in leaves if leaf.floating} & values.keys())
+    keys = sorted(
+        {leaf.key for leaves in narrow for leaf in leaves if leaf.floating and not leaf.is_complex} & values.keys()
+    )
     return all_of(*(jnp.all(jnp.isinf(values[key].astype(jnp.float16)) == jnp.isinf(values[key])) for key in keys))
 
 
@@ -88,7 +90,7 @@ def update(
 
     def move(state: AverageState) -> AverageState:
         weigh = _by_count if counts_snapshots(average.decay) else _by_clock
-        share, weight = weigh(average, state, is_copying, inputs)
+        share, weight = weigh(average, state, is_copying, Clock(state.clock, inputs, plan.real))
         stored = copies(state)
 
         def operands(keys: list[Key]) -> tuple[Flat, Flat, Flat]:
@@ -105,16 +107,16 @@ def update(
 
         groups = placing.offload_groups(plan.averaged[name]) if average.offload else [list(stored)]
         moved = {key: copy for group in placing.in_turns(blend, map(operands, groups)) for key, copy in group.items()}
-        return state._replace(weight=weight, copies=by_collection(moved))
+        return state._replace(weight=weight.astype(state.weight.dtype), copies=by_collection(moved))
 
     return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
 
 
 def _by_clock(
-    average: Average, state: AverageState, is_copying: Condition, inputs: Mapping[str, jax.Array]
+    average: Average, state: AverageState, is_copying: Condition, clock: Clock
 ) -> tuple[jax.Array | float, jax.Array]:
     """The share of the live weights in the next copy, and the `weight` after that."""
-    rate = 1 - value_at(average.decay, Clock(state.clock, inputs))
+    rate = 1 - value_at(average.decay, clock)
     rate = rate if is_copying is False else jnp.where(is_copying, 1.0, rate)
     before = jnp.minimum(state.weight, 1)
     weight = before + rate * (1 - before)
@@ -122,13 +124,18 @@ def _by_clock(
 
 
 def _by_count(
-    average: Average, state: AverageState, is_copying: Condition, inputs: Mapping[str, jax.Array]
+    average: Average, state: AverageState, is_copying: Condition, clock: Clock
 ) -> tuple[jax.Array, jax.Array]:
     """The same for a decay that counts snapshots. The clock cannot tell their number, since `period` may change."""
-    due_so_far = jnp.maximum(state.clock // average.period - max(average.start_step - 1, 0) // average.period, 0)
-    taken = jnp.where(state.weight > 1, state.weight - 1, jnp.round(state.weight * due_so_far))
-    rate = 1 - value_at(by_snapshot(average.decay), Clock(taken.astype(jnp.int32), inputs))
+    taken = snapshots(state, average.period, average.start_step)
+    rate = 1 - value_at(by_snapshot(average.decay), clock._replace(step=taken.astype(jnp.int32)))
     return jnp.where(is_copying, 1.0, rate), jnp.where(is_copying, 0.0, taken + 2)
+
+
+def snapshots(state: AverageState, period: int, start_step: int) -> jax.Array:
+    """How many it has taken. Where it has not counted them, the clock tells."""
+    due = jnp.maximum(state.clock // period - max(start_step - 1, 0) // period, 0)
+    return jnp.where(state.weight > 1, state.weight - 1, jnp.round(state.weight * due))
 
 
 def copies(state: AverageState) -> Flat:

@@ -21,6 +21,16 @@ from learners.state import SkipReason, Slot, SubState
 T = TypeVar("T")
 
 
+class Lent(NamedTuple):
+    """The loss, for a learner's line search."""
+
+    loss: Callable[[Flat], jax.Array]
+    """Of that learner's leaves. It can be differentiated."""
+    value: jax.Array
+    checksum: jax.Array
+    """Of all else that it depends on."""
+
+
 class Context(NamedTuple):
     """What is known about a learner's step before anything moves."""
 
@@ -42,6 +52,9 @@ class Context(NamedTuple):
     """What each `Observer` has seen in the backward pass."""
     keywords: Mapping[str, Any]
     """The caller's further keywords, such as `value`."""
+    grads: Flat
+    """Of all learners, before any clip. `codec.take` gives a leaf's."""
+    lent: Lent | None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,13 +19,15 @@ class Clip(Part):
         return config.clip_global_norm is not None or options.clip_global_norm is not None
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
-        context, factor = update.context, jnp.float32(1)
+        context, factor = update.context, jnp.ones((), self.plan.real)
         shared_limit, own_limit = self.plan.config.clip_global_norm, self.options.clip_global_norm
         if shared_limit is not None:
             factor = _factor(context.total_norm, value_at(shared_limit, context.shared_clock))
         if own_limit is not None:
             factor *= _factor(factor * context.norm, value_at(own_limit, context.clock))
-        return state, update.along({key: grad * factor for key, grad in update.direction.items()})
+        return state, update.along(
+            {key: grad * factor.astype(grad.real.dtype) for key, grad in update.direction.items()}
+        )
 
 
 def _factor(norm: jax.Array, limit: ArrayLike) -> jax.Array:

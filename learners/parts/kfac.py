@@ -179,7 +179,7 @@ class Kfac(Observer):
 
     def metrics(self) -> dict[str, Metric]:
         return {
-            "damping": lambda _, clock: jnp.float32(self._settings_at(clock).damping),
+            "damping": lambda _, clock: jnp.asarray(self._settings_at(clock).damping, self.plan.real),
             "factor_period": lambda _, clock: self._settings_at(clock).factor_period,
             "inverse_period": lambda _, clock: self._settings_at(clock).inverse_period,
         }

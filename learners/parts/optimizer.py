@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
 from learners.optimizers import corrected, storage, traits
 from learners.optimizers.traits import Role
-from learners.parts import matrices
+from learners.parts import matrices, search
 from learners.parts.base import Formula, Metric, Part, Update
 from learners.plan import Flat, Key, Leaf, Plan, PyTree, misses
 from learners.state import Slot
@@ -56,6 +56,12 @@ class Optimizer(Part):
             vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
             if vector and link.traits.wants_matrices and not link.built_in:
                 yield f"{where}: {link.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
+        for leaf in [leaf for leaf in self.leaves if leaf.is_complex][:1]:
+            for what in self._real_only():
+                yield (
+                    f"learners.{self.learner}: {what} cannot take complex numbers, and {leaf.path} is {leaf.dtype}. "
+                    "Give it another learner, such as `adam`, or put the optimizer inside `split_real_and_imaginary`."
+                )
         undeclared = [link.name for link in self.options.optimizer.walk() if link.traits.tracks_weights is None]
         constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
         scaled = any(leaf.scales for leaf in self.leaves)
@@ -66,6 +72,19 @@ class Optimizer(Part):
                 "`lookahead`, `lr_scales`, `independent_decay` and `constraints` break it. Say whether it does: "
                 "`register(..., tracks_weights=...)`."
             )
+
+    def _real_only(self) -> Iterator[str]:
+        def within(links: Iterable[Link]) -> Iterator[str]:
+            for link in links:
+                if link.traits.is_real:
+                    yield link.name
+                elif link.names_a_state_type():
+                    yield f"{link.name}, with a type for its state,"
+                elif link.name != "split_real_and_imaginary":
+                    yield from within(link.nested())
+
+        yield from within(self.options.optimizer.links)
+        yield from (f"`{key}`" for key in ("state_dtype", "kfac") if getattr(self.options, key))
 
     def selectors(self) -> list[Selector]:
         return self.options.optimizer.selectors()
@@ -124,7 +143,8 @@ class Optimizer(Part):
         if not weights:
             return state, update
         whole = len(weights) == len(update.weights)
-        tx = build_chain(plan, self.learner, context.clock, context.keywords)
+        lend = functools.partial(search.keywords, plan, self.learner, context)
+        tx = build_chain(plan, self.learner, context.clock, context.keywords, lend)
         grads = trees.masked(plan, {key: update.direction[key] for key in weights})
         changes, new = tx.update(grads, state if whole else self.restrict(state, weights), trees.masked(plan, weights))
         flat = trees.unmasked(changes, (plan.by_key[key] for key in weights))
@@ -142,7 +162,7 @@ class Optimizer(Part):
 
         def learning_rate(state: ChainState, clock: Clock) -> jax.Array:
             cuts = (node.scale for node in jax.tree.leaves(state, is_leaf=is_plateau) if is_plateau(node))
-            return jnp.float32(value_at(rate, clock) * math.prod(cuts))
+            return jnp.asarray(value_at(rate, clock) * math.prod(cuts), self.plan.real)
 
         return {"learning_rate": learning_rate}
 
@@ -203,8 +223,13 @@ def _sam_iterate(live: jax.Array, cache: jax.Array, steps_since_sync: jax.Array)
     return jnp.where(steps_since_sync == 0, live, cache)
 
 
-def build_chain(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any]) -> optax.GradientTransformation:
-    """`keywords` are the caller's further ones, such as `value`."""
+Lend = Callable[[Plan, PyTree], Mapping[str, Any]]
+
+
+def build_chain(
+    plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any], lend: Lend | None = None
+) -> optax.GradientTransformation:
+    """`keywords` are the caller's further ones, such as `value`. `lend` gives those of a line search."""
     cohorts = {each.link: each.groups for each in plan.cohorts if each.learner == learner}
     options = plan.config.learners[learner]
     is_coarse = options.state_dtype == "float16" or storage.has_codes(options.state_dtype)
@@ -216,7 +241,8 @@ def build_chain(plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, A
         def bind_wide(each: Link) -> dict[str, Any]:  # optax would round to the nearest before we see the result
             return bind(each) | dict.fromkeys(each.narrowing_arguments(), jnp.float32)
 
-        update = _with_keywords(link.build(clock, bind_wide), link, keywords)
+        tx = link.build(clock, bind_wide)
+        update = _searching(tx, plan, lend) if link.searches else _with_keywords(tx, link, keywords)
         if is_coarse and link.traits.has_adam_moments:
             update = corrected.within_adam_bound(
                 update, *(value_at(link.argument(name), clock) for name in ("b1", "b2"))
@@ -256,6 +282,16 @@ def _with_keywords(
             # optax stores b1 once, but a resumed run may have another.
             state = state._replace(b1=jnp.full_like(state.b1, link.argument("b1")))
         return updates, state
+
+    return update
+
+
+def _searching(tx: Any, plan: Plan, lend: Lend | None) -> Callable[..., tuple[PyTree, PyTree]]:
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        if lend is None:  # only the other links are being tried
+            return grads, state
+        updates, state = tx.update(grads, state, params, **lend(plan, params))
+        return updates, search.with_finite_info(state)
 
     return update
 

@@ -52,7 +52,7 @@ class Spike(Part):
         return self.plan.config.skip.spike
 
     def init(self, weights: Flat) -> SpikeState:
-        return SpikeState(counter(), jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
+        return SpikeState(counter(), jnp.zeros((), self.plan.real), jnp.zeros((), self.plan.real))
 
     def checks(self, state: SpikeState, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
         yield SkipReason.GRADIENT, jnp.isfinite(context.total_norm)
@@ -76,7 +76,7 @@ class Spike(Part):
         recounted = jnp.maximum(context.updates, self.settings.warmup_steps)
         seen = increment(jnp.where(state.own_spikes > 0, recounted, state.seen))
         # A plain mean at first, so that the statistics need no start value.
-        rate = jnp.maximum(1 - value_at(self.settings.decay, context.clock), 1 / seen)
+        rate = jnp.maximum(1 - value_at(self.settings.decay, context.clock), 1 / seen.astype(self.plan.real))
         gap = context.norm - state.mean
         return SpikeState(seen, state.mean + rate * gap, (1 - rate) * (state.variance + rate * gap * gap)), update
 

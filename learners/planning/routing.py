@@ -3,8 +3,6 @@
 import warnings
 from collections.abc import Iterator, Sequence
 
-import jax.numpy as jnp
-
 from learners.config.schema import Config, LrScale
 from learners.config.selector import fullmatch
 from learners.errors import ConfigError, bullets, listing
@@ -115,9 +113,6 @@ def _rule_problems(config: Config, leaves: list[Leaf]) -> Iterator[str]:
         paths = [leaf.path for leaf in mine if leaf.floating]
         if paths and rule.learner is None:
             yield f"rules[{index}]: names no `learner` for {listing(paths)}. Name one, or say `update: none`."
-        paths = [leaf.path for leaf in mine if jnp.issubdtype(leaf.dtype, jnp.complexfloating)]
-        if paths:
-            yield f"rules[{index}]: complex parameters cannot be trained: {listing(paths)}. Store two real arrays."
         own = [leaf for leaf in leaves if leaf.rule == index]
         is_particular = rule.match != ".*" or rule.collection is not None
         if rule.learner and own and is_particular and not rule.optional and not any(leaf.learner for leaf in own):

@@ -10,9 +10,8 @@ from jax.sharding import PartitionSpec
 
 from learners.arrays import codec, placing
 from learners.arrays.numerics import Condition, all_of, either, increment, norm, packed, when, widen
-from learners.config.calls import Clock
 from learners.gradients.loss import is_known_to_count
-from learners.gradients.stage import Call, Gradients
+from learners.gradients.stage import Call, Gradients, first_reason
 from learners.parts import averages, master
 from learners.parts.base import Context
 from learners.plan import Flat, Key, Plan, PyTree
@@ -53,12 +52,13 @@ def update(
         found = found.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(found.weight) != 0)
     if found.ready is not True:
         found = found.requiring(SkipReason.NONE, found.ready)
-    result: tuple[Outcome, Metrics] = _jitted(call.plan, request, variables, call.state, found, call.inputs, keywords)
+    # A lent loss holds arrays of this very trace, which a cache of programs must not keep.
+    run = jax.jit(functools.partial(_on_mesh), static_argnums=(0, 1)) if found.lent else _jitted
+    result: tuple[Outcome, Metrics] = run(call.plan, request, variables, call.state, found, call.inputs, keywords)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # so that an eager caller too compiles the branches only once
-def _jitted(plan: Plan, request: Request, variables: Flat, state: State, *rest: PyTree) -> tuple[Outcome, Metrics]:
+def _on_mesh(plan: Plan, request: Request, variables: Flat, state: State, *rest: PyTree) -> tuple[Outcome, Metrics]:
     leaves = plan.moving(variables)
 
     def out_specs() -> PyTree:
@@ -68,6 +68,9 @@ def _jitted(plan: Plan, request: Request, variables: Flat, state: State, *rest: 
     mesh = placing.mesh_of((leaves, state, rest))
     function = functools.partial(_update, placing.seen_from(plan, mesh), request)
     return placing.on_mesh(mesh, function, variables, state, *rest, out_specs=out_specs)
+
+
+_jitted = jax.jit(_on_mesh, static_argnums=(0, 1))  # so that an eager caller too compiles the branches only once
 
 
 def _update(
@@ -100,14 +103,21 @@ def _update(
     def accept(outcome: Outcome) -> Outcome:
         return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(outcome)))
 
-    accepted, reason = verdict.passes(checks), verdict.reason(checks)
+    accepted, reason = verdict.passes(checks), first_reason(checks)
+    reason = reason if found.dropped is None else jnp.where(found.dropped == 0, reason, found.dropped)
     new = when(accepted, accept, if_skipped)
+    if SkipReason.NONE in found.checks and found.state_updates:
+        can_write = verdict.passes(verdict.of_writes(plan, found.state_updates, leaves) * plan.config.skip.nonfinite)
+        writes = overwrites.of_loss(plan, found.state_updates, leaves)
+        is_waiting = all_of(~found.checks[SkipReason.NONE], reason == 0, can_write)
+        new = when(is_waiting, functools.partial(_overwrite, plan, writes), new)
     counted = new.state._replace(
         step=increment(state.step),
         applied=increment(state.applied, accepted),
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips, reason != 0)),
     )
-    report = metrics.compute(plan, metrics.Observed(step, state, counted, reason, new.changes, new.leaves, found.state))
+    seen = metrics.Observed(step, state, counted, accepted, reason, new.changes, new.leaves, found.state)
+    report = metrics.compute(plan, seen)
     changes = _deltas(plan, leaves, new) if request.wants_changes else {}
     return Outcome(placing.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
 
@@ -123,11 +133,11 @@ def _measure(call: Call, found: Gradients, keywords: Mapping[str, Any]) -> Step:
     )
     for name in call.only:
         own = list(codec.take(plan, apart, plan.trained([name])).values())
-        norms[name] = jnp.where(running[name], norm(own if placing.mesh_of(own) else packed(own)), 0)
-    step = Step(call.clock, grads, norm(norms.values()), contexts={})
+        norms[name] = jnp.where(running[name], norm(own if placing.mesh_of(own) else packed(own)), 0).astype(plan.real)
+    step = Step(call.clock, grads, norm(norms.values()).astype(plan.real), contexts={})
     for name in call.only:
         step.contexts[name] = Context(
-            clock=Clock(state.learners[name].clock, call.inputs),
+            clock=call.clock_of(name),
             running=running[name],
             updates=state.learners[name].updates,
             shared_clock=step.clock,
@@ -136,6 +146,8 @@ def _measure(call: Call, found: Gradients, keywords: Mapping[str, Any]) -> Step:
             total_norm=step.total_norm,
             statistics={part: seen for (learner, part), seen in found.statistics.items() if learner == name},
             keywords=keywords,
+            grads=grads,
+            lent=found.lent.get(name),
         )
     return step
 
@@ -144,6 +156,8 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
     """The outcome of a skipped step, from which an accepted one starts."""
     learners = dict(state.learners)
     for name, context in step.contexts.items():
+        if SkipReason.NONE in found.checks:  # until a call is ready, its norm is that of no update
+            context = context._replace(norm=jnp.where(found.checks[SkipReason.NONE], context.norm, 0))
         learners[name] = sublearner.after_verdict(plan, name, context, learners[name], found.state)
     state = blueprint.offload_state(plan, state._replace(learners=learners))
     state = copies.following(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})

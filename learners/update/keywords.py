@@ -59,8 +59,8 @@ def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replica
             )
         if not isinstance(value, jax.Array | np.ndarray | np.number | int | float) or jnp.ndim(value):
             raise ConfigError(f"The input '{name}' must be one number. For a sweep, map the step with `jax.vmap`.")
-    values = replicas.mean({name: jnp.asarray(value, jnp.float32) for name, value in (given or {}).items()}, axes)
-    return {name: values[name] if name in values else jnp.float32(default) for name, default in defaults.items()}
+    values = replicas.mean({name: jnp.asarray(value, plan.real) for name, value in (given or {}).items()}, axes)
+    return {name: values[name] if name in values else jnp.asarray(x, plan.real) for name, x in defaults.items()}
 
 
 @functools.lru_cache(maxsize=32)
@@ -93,7 +93,7 @@ def _likely_fix(plan: Plan, name: str) -> str | None:
     collection = nearest(name, {"batch_stats", *(leaf.collection for leaf in plan.leaves)}, cutoff=0.8)
     if collection:
         return f"Did you mean state_updates={{'{collection}': ...}}?"
-    own = ("state_updates", "only", "axis_name", "inputs", "after_update")
+    own = ("state_updates", "only", "axis_name", "inputs", "after_update", "weight", "flush", "constants")
     meant = nearest(name, own, cutoff=0.85)
     return meant and ("This call does not take it." if meant == name else f"Did you mean '{meant}'?")
 

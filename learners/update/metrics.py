@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from learners.arrays import codec
-from learners.arrays.numerics import norm
-from learners.gradients import stages_of
+from learners.arrays.numerics import Condition, is_inexact, norm
+from learners.gradients import accumulation, stages_of
 from learners.gradients.stage import StageState
 from learners.parts import parts_of
 from learners.plan import Flat, Plan
@@ -26,6 +26,7 @@ class Observed(NamedTuple):
     step: Step
     before: State
     after: State
+    accepted: Condition
     skip_reason: jax.Array
     changes: Flat
     leaves: Flat
@@ -36,6 +37,7 @@ class Observed(NamedTuple):
 def names(plan: Plan) -> list[str]:
     """Those that a TrainState stores, in their order, which must not change. The others follow from these."""
     found = ["grad_norm", "skipped", "consecutive_skips", *(f"inputs/{name}" for name in sorted(plan.config.inputs))]
+    found += ["updated"] if accumulation.Accumulation.wanted(plan.config) else []
     for stage in stages_of(plan.config):
         found += jax.eval_shape(functools.partial(stage.metrics, plan.config, {}))
     for learner, leaves in plan.owned.items():
@@ -54,19 +56,21 @@ def _norms(plan: Plan) -> list[str]:
 
 
 def compute(plan: Plan, seen: Observed) -> Metrics:
+    waited = sum(group.waited for group in accumulation.groups_of(seen.after))
     found = {
         "grad_norm": seen.step.total_norm,
         "skipped": jnp.int32(seen.skip_reason != 0),
         "skip_reason": seen.skip_reason,
         "consecutive_skips": seen.after.consecutive_skips,
-        "total_skips": seen.after.step - seen.after.applied,
+        "total_skips": seen.after.step - seen.after.applied - waited,
+        "updated": jnp.int32(seen.accepted),
         **{f"inputs/{name}": value for name, value in seen.step.clock.inputs.items()},
     }
     for stage in stages_of(plan.config):
         found |= stage.metrics(plan.config, seen.of_stages[stage.name])
     for learner in plan.owned:
         found |= {f"{learner}/{name}": value for name, value in _of_learner(plan, learner, seen)}
-    return found
+    return {name: x.astype(plan.real) if is_inexact(x) else x for name, x in found.items()}
 
 
 def _of_learner(plan: Plan, learner: str, seen: Observed) -> Iterator[tuple[str, jax.Array]]:

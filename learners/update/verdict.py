@@ -26,18 +26,13 @@ from learners.config.calls import (
     largest_named,
     value_at,
 )
-from learners.gradients.stage import Gradients
+from learners.gradients.stage import Check, Gradients, in_order
 from learners.parts import averages, parts_of, scales
 from learners.parts.base import Context
 from learners.plan import Flat, Plan
 from learners.planning import blueprint
 from learners.state import SkipReason, State
 
-Check = tuple[SkipReason, Condition]
-"""The reason to skip a step unless the condition holds."""
-
-# Causes come before their effects: an empty batch also has NaN gradients.
-_CAUSES_FIRST = ("EMPTY_BATCH", "GRADIENT", "STATE_UPDATE", "LOSS", "HYPERPARAMETER", "NORM", "SPIKE", "RESULT", "NONE")
 _LIMITS = ("clip_global_norm", "max_norm", "kl_clip", "max_delta")  # infinity switches these off
 _READ_AT_OWN_CLOCK = ("learners", "lr_scales", "constraints", "skip", "averages")
 _MARGIN = 1e-6
@@ -69,13 +64,6 @@ def passes(checks: list[Check]) -> Condition:
     return all_of(*(holds for _, holds in checks))
 
 
-def reason(checks: list[Check]) -> jax.Array:
-    found = jnp.int32(SkipReason.NONE)
-    for why, holds in reversed(checks):
-        found = found if holds is True else jnp.where(holds, found, int(why))
-    return found
-
-
 def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: Step) -> list[Check]:
     """What can be checked before any learner runs."""
     skip, checks = plan.config.skip, list[Check](found.checks.items())
@@ -91,7 +79,7 @@ def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: St
             checks.append((SkipReason.LOSS, finite(context.keywords.get("value"))))
         for part in parts_of(plan, name):
             checks += part.checks(part.state_in(state.learners[name]), context)
-    return sorted(checks, key=lambda check: _CAUSES_FIRST.index(check[0].name))
+    return in_order(checks)
 
 
 def of_writes(plan: Plan, written: Flat, leaves: Flat) -> list[Check]:
@@ -207,4 +195,4 @@ def _has_short_range(plan: Plan, learner: str) -> bool:
     leaves = {leaf.key for leaf in plan.owned[learner]}
     types = {plan.by_key[key].dtype for key in leaves}
     types |= {entry.dtype for entry in blueprint.of(plan).entries if entry.slot.leaf in leaves}
-    return any(jnp.issubdtype(dtype, jnp.floating) and float(jnp.finfo(dtype).max) < 1e38 for dtype in types)
+    return any(jnp.issubdtype(dtype, jnp.inexact) and float(jnp.finfo(dtype).max) < 1e38 for dtype in types)

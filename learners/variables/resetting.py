@@ -160,7 +160,8 @@ def _entries_to_reset(plan: Plan, learners: tuple[str, ...], names: tuple[str, .
 
     whole = {(False, name): is_whole(plan.owned[name]) for name in learners}
     whole |= {(True, name): is_whole(plan.averaged[name]) for name in names}
-    slots = [entry.slot for entry in blueprint.of(plan).entries]
+    entries = blueprint.of(plan).entries
+    slots = [entry.slot for entry in entries]
     of_picked = {slot for slot in slots if slot.leaf and any(_picked(plan.by_key[slot.leaf], selector))}
     # The counts of their cohort, and those by which K-FAC knows that its factors are due.
     restarted = {_group(slot) for slot in of_picked if not slot.of_average}
@@ -171,7 +172,7 @@ def _entries_to_reset(plan: Plan, learners: tuple[str, ...], names: tuple[str, .
             return False
         return slot in of_picked if slot.leaf else whole[owner] or _group(slot) in restarted
 
-    return [index for index, slot in enumerate(slots) if is_reset(slot)]
+    return [index for index, entry in enumerate(entries) if entry.role != "tally" and is_reset(entry.slot)]
 
 
 def _select(leaf: Leaf, selector: Selector, new: jax.Array, old: jax.Array) -> jax.Array:

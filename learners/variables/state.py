@@ -189,9 +189,12 @@ def _to_state_dict(state: LearnerState) -> dict[str, Any]:
 
 def _from_state_dict(state: LearnerState, stored: dict[str, Any]) -> LearnerState:
     def in_its_type(value: np.ndarray, like: jax.Array) -> np.ndarray:
-        # The first release let `state_dtype` narrow arrays that need their digits.
-        narrow = getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16)
-        return value.astype(np.float32) if narrow and getattr(like, "dtype", None) == jnp.float32 else value
+        # The first release let `state_dtype` narrow arrays that need their digits, and two kept scalars in float32.
+        stored, wanted = getattr(value, "dtype", None), getattr(like, "dtype", None)
+        is_widened = (stored in (jnp.bfloat16, jnp.float16) and wanted == jnp.float32) or (
+            stored == jnp.float32 and wanted == jnp.float64
+        )
+        return value.astype(wanted) if is_widened else value
 
     like = arrays_of(state)
     return with_arrays(state, jax.tree.map(in_its_type, serialization.from_state_dict(like, stored), like))

@@ -65,7 +65,7 @@ def may_be_codes(record: Record) -> bool:
     return record.prng is None and record.type.itemsize == 1 and record.dtype != "bool"
 
 
-def refuse_unscaled(codes: Sequence[Record], left_out: Iterable[Record]) -> None:
+def refuse_unscaled(codes: Sequence[Record], left_out: Iterable[Record], fix: str) -> None:
     """Quantized weights mean nothing without their scales."""
     others = {record.key[1] for record in left_out} if codes else ()
     for record in codes:
@@ -74,7 +74,7 @@ def refuse_unscaled(codes: Sequence[Record], left_out: Iterable[Record]) -> None
             if scale in others:
                 raise CheckpointError(
                     f"{record.key[1]} holds {record.dtype} codes, which are no weights without their scales in "
-                    f"{scale}. Keep those too, multiply by them in `transform`, or use a file that is not quantized."
+                    f"{scale}. {fix}, multiply by them in `transform`, or use a file that is not quantized."
                 )
 
 

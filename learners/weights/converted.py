@@ -65,7 +65,7 @@ class Converted:
         recipes = [_Recipe(path, parts) for path in route.targets]
         if len(parts) > 1:
             shapes = [self._tried(recipes[0].path, part).shape for part in parts]
-            axis = next(filter(None, (_seam(whole, shapes) for whole in meanings[0].shapes)), None)
+            axis = next(filter(None, (_seam(whole, shapes) for whole in meanings[0].shapes.values())), None)
             if axis is None:
                 wanted = list(meanings[0].leaf.shape) if meanings[0].leaf else "none of that name"
                 raise CheckpointError(
@@ -73,11 +73,18 @@ class Converted:
                     f"model's, which has {wanted}. Give them its layout with `transform`."
                 )
             return [recipes[0]._replace(axis=axis[0])]
-        wholes = {self._tried(recipe.path, parts[0]).shape for recipe in recipes} if len(recipes) > 1 else ()
-        for whole, *shapes in itertools.product(wholes, *(x.shapes for x in meanings)) if len(wholes) == 1 else ():
-            if axis := _seam(whole, shapes):
-                cuts = itertools.pairwise(itertools.accumulate((shape[axis[0]] for shape in shapes), initial=0))
-                return [recipe._replace(axis=axis[0], cut=cut) for recipe, cut in zip(recipes, cuts, strict=True)]
+        wholes = {self._tried(recipe.path, parts[0]).shape for recipe in recipes} if len(recipes) > 1 else set()
+        if len(wholes) != 1:
+            return recipes
+        found, (whole,), options = set[tuple[int, ...]](), wholes, [meaning.shapes for meaning in meanings]
+        for axes in set().union(*options):  # the parts of one tensor have their layers along the same axes
+            shapes = [each.get(axes, each.get((), ())) for each in options]
+            found |= {(axis, *(shape[axis] for shape in shapes)) for axis in _seam(whole, shapes)}
+        if len(found) > 1:
+            raise CheckpointError(f"rename: {route} can be cut in several ways. Name the layers' axis, with `stacks`.")
+        for seam, *sizes in found:
+            cuts = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+            return [recipe._replace(axis=seam, cut=cut) for recipe, cut in zip(recipes, cuts, strict=True)]
         return recipes
 
     def _add(self, meaning: Meaning, recipe: _Recipe) -> None:
@@ -113,7 +120,7 @@ class Converted:
         parts = ((x.path, part) for key in as_numbers for x in self._recipes[key] for part in x.parts)
         codes = [part for path, part in parts if conversion.may_be_codes(part) and not self._scales(path, part)]
         taken = {part for key in used for recipe in self._recipes[key] for part in recipe.parts} if codes else set()
-        conversion.refuse_unscaled(codes, [record for record in self._source.records if record not in taken])
+        conversion.refuse_unscaled(codes, (x for x in self._source.records if x not in taken), "Load those too")
 
     def _scales(self, path: str, record: Record) -> bool:
         return self._transform is not None and bool(np.any(self._tried(path, record) != 1))

@@ -81,11 +81,13 @@ class Gathered:
                 layers[leaf.position.stack.key][leaf.position.number] = record
             elif leaf and places:
                 layers[leaf.key][int(keys[places[0]])] = record
+        taken = {record.key for record in converted.records}
         for key, by_number in experts.items():
+            if key in taken:
+                continue
             members = _in_order(key, by_number)
             axis = _axis(converted.meanings[members[0].key], members[0].shape, len(members), inner)
             self._groups[key] = axis, members
-        taken = {record.key for record in converted.records}
         for key, by_number in layers.items():
             if len(by_number) > _MOST_OPERANDS and key not in taken:
                 axes = _axes_of_whole(converted.meanings[next(iter(by_number.values())).key], by_number)
@@ -143,7 +145,7 @@ def _axis(meaning: Meaning, shape: Shape, count: int, inner: Mapping[Key, Inner]
     variable = meaning.leaf.position.stack if meaning.leaf.position else meaning.leaf
     if variable.key in inner:
         return min(inner[variable.key].axis, len(shape))
-    layers = meaning._replace(places=meaning.places[:-1]).shapes
+    layers = meaning._replace(places=meaning.places[:-1]).shapes.values()
     return next((axis for axis in range(len(shape) + 1) if with_axis(shape, axis, count) in layers), 0)
 
 

@@ -147,10 +147,11 @@ def _write(
     named = tensors.named(pieces, ties, export.select, export.rename)
     transform = as_function(export.transform, [path for tensor in named.values() for path, _ in tensor])
     read = functools.lru_cache(maxsize=tensors.most_parts(export.rename))(read)
-    if dtype and not transform:
+    if dtype and not callable(export.transform):  # once they are wider, nothing tells codes from weights
         written = dict.fromkeys(piece.record for tensor in named.values() for _, piece in tensor)
-        codes = list(filter(conversion.may_be_codes, (x for x in written if jnp.issubdtype(x.type, jnp.floating))))
-        conversion.refuse_unscaled(codes, (piece.record for piece in pieces if piece.record not in written))
+        codes = [x for x in written if conversion.may_be_codes(x) and jnp.issubdtype(x.type, jnp.floating)]
+        conversion.refuse_unscaled(codes, (piece.record for piece in pieces), "Leave the type as it is")
+    arguments.count("fused_axis", export.fused_axis, least=-64)
 
     def type_for(own: np.dtype) -> np.dtype:
         return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own

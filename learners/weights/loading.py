@@ -90,7 +90,9 @@ def load_variables(
     """
     step, choice = arguments.count("step", step, least=0), Choice(average, slow)
     is_function = inspect.isroutine(variables_like) or isinstance(variables_like, functools.partial)
-    like = nnx.eval_shape(variables_like) if is_function else variables_like
+    like: PyTree = variables_like
+    if is_function:  # only a jitted function's own method tells its `out_shardings`
+        like = like.eval_shape() if hasattr(like, "eval_shape") else nnx.eval_shape(like)
     model = ModelView(like) if isinstance(like, nnx.Module) else None
     binding, inner = bind_stacks(stacks, model.described() if model else like)
     if isinstance(binding.mesh, AbstractMesh):  # as in traced code, which places the results itself
@@ -159,7 +161,7 @@ def convert(
         shape = variable.shape if axis is None else without_axis(variable.shape, axis)
         for member in members:
             record, why = unused.pop(member, None), f"missing, {type_name(shape, variable.dtype)}"
-            problem = conflict(record, shape, variable.dtype, (jnp.floating, jnp.integer)) if record else why
+            problem = conflict(record, shape, variable.dtype, [jnp.integer]) if record else why
             spans.append(None if problem else stored.span(record))
             missing += (
                 [(f"{label(member)}: {problem}", may_miss(member[1], key[1], *variable.facts.aliases))]

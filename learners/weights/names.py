@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from learners.plan import PARAMS, Key, Leaf, Plan, Shape
+from learners.plan import PARAMS, Key, Leaf, Plan, Shape, with_axis
 from learners.weights.conversion import NO_COLLECTION
 
 T = TypeVar("T")
@@ -19,11 +19,11 @@ class Meaning(NamedTuple):
     """Those of the path's keys that number the slices of that leaf: a layer, an expert, or both."""
 
     @property
-    def shapes(self) -> set[Shape]:
-        """Those that a tensor of this name may have."""
-        if self.leaf is None or len(self.leaf.shape) < len(self.places):
-            return set()
-        return set(itertools.combinations(self.leaf.shape, len(self.leaf.shape) - len(self.places)))
+    def shapes(self) -> dict[tuple[int, ...], Shape]:
+        """Those that a tensor of this name may have, by the axes that its numbers would count along."""
+        shape = self.leaf.shape if self.leaf else ()
+        choices = itertools.combinations(range(len(shape)), len(self.places)) if self.leaf else ()
+        return {axes: tuple(size for axis, size in enumerate(shape) if axis not in axes) for axes in choices}
 
 
 class Names:
@@ -42,8 +42,10 @@ class Names:
         for rest, places in without_numbers(path, most=2):
             if (collection, rest) in self._known:
                 leaf, front = self._known[collection, rest]
-                key = (leaf.collection, path.removeprefix(front)) if places else leaf.key
-                return Meaning(key, leaf, tuple(place - front.count("/") for place in places))
+                keys, own = tuple(leaf.path.split("/")), tuple(place - front.count("/") for place in places)
+                for place, number in zip(own, places, strict=True):  # the name may be another path of a tied weight
+                    keys = with_axis(keys, place, path.split("/")[number])
+                return Meaning((leaf.collection, "/".join(keys)), leaf, own)
         return Meaning((collection or PARAMS, path))
 
 

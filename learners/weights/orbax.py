@@ -37,7 +37,12 @@ def find(source: str, step: int | None) -> Source | None:
     """None if the source is no such checkpoint. It may be a folder of steps, one step, or one item of a step."""
     root = open_directory(source)
     numbered = _steps(root)
-    if len({prefix for prefix, _ in numbered}) > 1 and any(map(_item, numbered.values())):
+    prefixes = {prefix for prefix, _ in numbered}
+    if len(prefixes) > 1:  # logs and their like may be numbered too
+        folders = [(x, each) for (x, _), each in numbered.items() if root.entries(each.root.rpartition("/")[2])]
+        prefixes = {x for x in prefixes if any(_item(each) for prefix, each in folders if prefix == x)}
+        numbered = {key: each for key, each in numbered.items() if key[0] in prefixes}
+    if len(prefixes) > 1:
         found = listing(each.root.rpartition("/")[2] for each in numbered.values())
         raise CheckpointError(f"{source} holds the steps of several models: {found}. Add the right one to the path.")
     steps = {number: each for (_, number), each in numbered.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.renaming import Rename, Route, routes
-from learners.config.selector import Selection, read_selection
+from learners.config.selector import Selection, fullmatch, read_selection
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.plan import PARAMS, Key, Shape, with_axis, without_axis
 from learners.weights.experts import Inner
@@ -25,7 +25,10 @@ class Piece(NamedTuple):
     """Its number, and the axis that it lies along."""
 
     def within(self, layer: np.ndarray) -> np.ndarray:
-        return layer if self.expert is None else np.take(layer, *self.expert)
+        """A part is copied, since `transform` may change it in place."""
+        if self.expert:
+            return np.take(layer, *self.expert)
+        return layer if self.layer is None else layer.copy()
 
 
 Tensor = list[tuple[str, Piece]]
@@ -60,7 +63,8 @@ def named(
     for piece in given:
         collection = piece.record.key[0]
         paths = piece.path, *ties.get((collection, piece.path), ())
-        if any(selector.fits(collection or PARAMS, path, len(piece.shape)) for path in paths):
+        is_excluded = selector.exclude is not None and any(fullmatch(selector.exclude, path) for path in paths)
+        if not is_excluded and any(selector.fits(collection or PARAMS, path, len(piece.shape)) for path in paths):
             for path in paths if isinstance(rename, Mapping) else paths[:1]:
                 by_path.setdefault(path, {})[collection] = piece
     if not by_path:

@@ -62,3 +62,25 @@ def test_debias_turned_on_is_a_migration(tmp_path):
     restored = learners.Checkpointer(tmp_path, new).restore(params(w=0), migrate=True)
     found = new.eval_variables(*count_up(new, params(w=0), restored.state, 2), average="ema")
     assert_close(found, params(w=(0.5 * 1 + 2) / 1.5))
+
+
+@pytest.mark.slow
+def test_another_axis_and_another_name_turn_nothing(tmp_path):
+    old, new = (single(ADAM, stacks=[{"match": name, "axis": x}]) for name, x in (("layers", 0), ("blocks", 1)))
+    variables, *_ = resumed(tmp_path, old, old, {"params": {"layers": random_tree(w=(3, 3))}})
+    like = {"params": {"blocks": variables["params"]["layers"]}}
+    restored = learners.Checkpointer(tmp_path, new).restore(like, migrate=True, rename={"layers(.*)": r"blocks\1"})
+    assert_identical(restored.variables, like)
+
+
+@pytest.mark.slow
+def test_snapshots_that_were_not_counted_go_by_the_stored_period(tmp_path):
+    old, new = (single(averages={"swa": {"decay": {"name": "uniform_average"}, "period": x}}) for x in (100, 10))
+    variables, state = count_up(old, params(w=0), old.init(params(w=0)), 1000)
+    as_in_format_2 = state.replace(averages={"swa": state.averages["swa"]._replace(weight=np.float32(1))})
+    with learners.Checkpointer(tmp_path, old) as checkpointer:
+        checkpointer.save(variables, as_in_format_2)
+    restored = learners.Checkpointer(tmp_path, new).restore(variables)
+    assert_close(new.eval_variables(*count_up(new, variables, restored.state, 1000), average="swa"), params(w=1418.18))
+    with pytest.raises(learners.ConfigError, match="Give `period` to the average alone"):
+        single(averages={"swa": {"decay": {"name": "uniform_average", "period": 5}}})

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.checkpoint.checksums import checksums
+from learners.arrays.checksums import checksums
 from learners.checkpoint.storage.store import Store
 from tests.helpers import (
     ADAM,

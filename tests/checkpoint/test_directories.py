@@ -149,3 +149,17 @@ def test_tuples_in_extra_stay_tuples(tmp_path):
     generator = np.random.RandomState()
     generator.set_state(found[0]["numpy"])
     assert generator.rand() == np.random.RandomState(2).rand()
+
+
+@pytest.mark.slow
+def test_a_prune_sees_what_became_of_steps_that_it_knew(tmp_path):
+    with learners.Checkpointer(tmp_path / "run", LEARNER, keep=2) as checkpointer:
+        for step in range(1, 7):
+            checkpointer.save(*at(step))
+            checkpointer.wait()
+            if step == 3:
+                (tmp_path / "run/2").rename(tmp_path / "archive")
+                (tmp_path / "run/2").symlink_to(tmp_path / "archive")
+            if step == 5:
+                (tmp_path / "run/5/manifest/metadata").write_text("{}")
+        assert (checkpointer.steps, w_of(tmp_path / "archive")) == ([2, 4, 5, 6], 2)

@@ -31,6 +31,7 @@ CHANGES = {
     "learners.x.offload": lambda rng, old: not old,
     "lr_scales.0.scale": lambda rng, old: {"input": "u", "times": rng.uniform(0.1, 3)},
     "clip_global_norm": lambda rng, old: setting(rng, 0.5, 3),
+    "accumulate": lambda rng, old: rng.choice([2, 4]),
     "skip.max_norm": lambda rng, old: rng.uniform(5, 50),
 }
 
@@ -42,6 +43,7 @@ def draw(rng, key):
     decays = {"p": 0.8 if "debias" in key else counting, "q": setting(rng, 0, 0.9)}
     config["averages"] = {name: draw_average(rng) | {"decay": decay} for name, decay in decays.items()}
     config["learners"]["x"].setdefault("lookahead", {"period": 2, "step_size": 0.5, "sync": True})
+    config["accumulate"] = 3 if key == "accumulate" else config["accumulate"]
     if key.startswith("stacks"):  # the reference knows of no layers, so nothing here may tell them apart
         config |= {"stacks": [{"match": "a", "axis": rng.randrange(2)}], "constraints": []}
     return config

@@ -387,3 +387,10 @@ def test_a_task_loads_its_own_weights_on_two_hosts(tmp_path):
         for host in hosts:
             host.kill()
     assert journal("loss", tmp_path / "run") == [9]
+
+
+@pytest.mark.slow
+def test_a_stream_that_had_ended_goes_on_where_it_has_grown(command):
+    for length in (2, 4):
+        command(f"{TRAIN}counted --data {length} --steps 9")
+    assert journal("seen") == [1, 2, 3, 4]

@@ -3,6 +3,7 @@
 LEARNERS_SEEDS=200 with -m '' tries more of them.
 """
 
+import functools
 import os
 import random
 
@@ -75,7 +76,9 @@ def draw_rules(rng):
 
 def draw_config(rng):
     spike = {"spike": {"warmup_steps": 2, "patience": 2}} if rng.random() < 0.6 else {}
+    ramp = {"name": "linear_schedule", "init_value": 1.1, "end_value": 3.4, "transition_steps": 3}
     return {
+        "accumulate": rng.choice([1, 1, 2, ramp]),
         "inputs": {"u": 0.9},
         "rules": draw_rules(rng),
         "constraints": [draw_constraint(rng) for _ in range(rng.choice([0, 0, 1, 2]))],
@@ -94,7 +97,12 @@ def draw_change(rng, config):
     """Other owners for some leaves, new options for one learner, and an average more or less."""
     averages = {name: average for name, average in config["averages"].items() if rng.random() < 0.8}
     learners = config["learners"] | {rng.choice("xy"): draw_learner(rng)}
-    return config | {"rules": draw_rules(rng), "learners": learners, "averages": averages | {"r": draw_average(rng)}}
+    return config | {
+        "accumulate": 1,
+        "rules": draw_rules(rng),
+        "learners": learners,
+        "averages": averages | {"r": draw_average(rng)},
+    }
 
 
 def train(rng, learner, variables, state, reference, steps=16):
@@ -113,11 +121,12 @@ def train(rng, learner, variables, state, reference, steps=16):
             path: np.float32(rng.choice([1] * 19 + [np.nan]) * numbers.normal(size=SHAPES[path])) for path in written
         }
         inputs = {name: rng.uniform(0.5, 1) for name in given}
+        grouping = {"weight": rng.uniform(1, 3), "flush": rng.random() < 0.1}
         variables, state, metrics = update(
-            variables, state, grads, state_updates={"params": new}, only=only, inputs=inputs
+            variables, state, grads, state_updates={"params": new}, only=only, inputs=inputs, **grouping
         )
         exact = ({path: np.float64(x) for path, x in each.items()} for each in (grads, new))
-        reason = reference.update(*exact, only, inputs)
+        reason = reference.call(*exact, only, inputs, **grouping)
         assert learners.SkipReason(int(metrics["skip_reason"])).name == reason
         assert_close(
             variables["params"], reference.weights, 2e-4 * max(1, *(abs(x).max() for x in reference.weights.values()))
@@ -145,3 +154,33 @@ def test_a_random_run_follows_the_manual(seed, tmp_path):
     learner = learners.CompositeLearner(config)
     restored = learners.Checkpointer(tmp_path, learner).restore(variables, migrate=migrate)
     train(rng, learner, restored.variables, restored.state, reference)
+
+
+@sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", "6"))), quick=[])
+def test_a_random_run_in_double_precision_follows_it_to_the_last_digits(seed):
+    """Through `step`: in turns with SAM or with accumulation, and on real or on complex weights."""
+    rng, numbers, unit = random.Random(seed), np.random.default_rng(seed), (1, 0.6 + 0.8j)[seed % 3 == 0]
+    config = draw_config(rng) | ({"accumulate": 1, "sam": {"rho": 0.3, "adaptive": seed % 4 == 1}} if seed % 2 else {})
+    config["constraints"] = [x for x in config["constraints"] if x["name"] != "clip"]
+
+    def draw():
+        return {path: numbers.normal(size=shape) * unit + numbers.normal(size=shape) for path, shape in SHAPES.items()}
+
+    def loss_fn(variables, targets, key):
+        return sum((abs(variables["params"][path] - x) ** 4).sum() for path, x in targets.items()) / 40
+
+    def rising(weights):
+        return {path: abs(weights[path] - x) ** 2 * (weights[path] - x) / 10 for path, x in targets.items()}
+
+    with jax.enable_x64():
+        learner, variables = learners.CompositeLearner(config), {"params": draw()}
+        state, reference = learner.init(variables), Reference(config, variables["params"])
+        step = jax.jit(functools.partial(learner.step, loss_fn))
+        for _ in range(12):
+            targets = draw()
+            variables, state, _ = step(variables, state, targets)
+            reference.call(reference.gradients(rising, "xy"), {}, "xy", {})
+        for average in (None, *reference.averages):
+            found = learner.eval_variables(variables, state, average=average)["params"]
+            for path, expected in reference.evaluation_weights(average).items():
+                np.testing.assert_allclose(found[path], expected, 1e-10, 1e-12)

@@ -29,7 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NEED_FUNCTIONS = {"stateless", "stateless_with_tree_map", "conditionally_mask", "conditionally_transform"}
 NEED_FUNCTIONS |= {"measure_with_ema", "snapshot"}
-NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS - {"normuon", "soap"})
+ELSEWHERE = {"normuon", "soap", "scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
+NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS - ELSEWHERE)
 QUICK = ["adam", "lamb", "noisy_sgd", "schedule_free_adamw"]
 
 
@@ -208,7 +209,7 @@ def test_every_optimizer(name):
     assert np.linalg.norm(found - exact) <= bound * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("name", sorted({*registry.REFUSED, *NEED_FUNCTIONS, "lbfgs"}))
+@pytest.mark.parametrize("name", sorted({*registry.REFUSED, *NEED_FUNCTIONS}))
 def test_what_cannot_work_is_refused_with_a_reason(name):
     with pytest.raises(learners.ConfigError, match="cannot work here|Python function"):
         single({"name": name})

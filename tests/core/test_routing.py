@@ -188,8 +188,6 @@ def test_what_does_not_fit_the_plan_is_named():
         learner.step(lambda *_: (1.0, {}), variables, state)
     with pytest.raises(learners.ConfigError, match="Two leaves"):
         learner.init({"params": {"a/b": 1.0, "a": {"b": 1.0}}})
-    with pytest.raises(learners.ConfigError, match="complex"):
-        learner.init({"params": {"z": jnp.ones(2, jnp.complex64)}})
 
 
 def test_hyperparameters_come_from_the_learner_not_from_the_state():

@@ -243,5 +243,5 @@ def test_counters_stay_at_the_largest_integer():
     assert state.consecutive_skips == largest
     for _ in range(2):
         variables, state, _ = learner.update(variables, state, {"w": 1.0})
-    assert_close([variables, learner.eval_variables(variables, state, average="swa")], [params(w=-2), params(w=0)])
+    assert_close([variables, learner.eval_variables(variables, state, average="swa")], [params(w=-2), params(w=-1.5)])
     assert {int(x) for x in jax.tree.leaves(state) if x.dtype == jnp.int32} == {0, largest}

@@ -221,7 +221,7 @@ def test_codes_are_never_taken_for_weights(scale, command, tmp_path):
     for options in ({}, {"transform": lambda path, x: x.astype(np.float32)}, {"rename": {f"up/{scale}": None}}):
         with pytest.raises(learners.CheckpointError, match=f"no weights without their scales in up/{scale}"):
             learners.load_variables(tmp_path, like, allow_unused=True, **options)
-    line = "export model.safetensors x.safetensors --dtype float32 --select up/weight"
+    line = "export model.safetensors x.safetensors --dtype float32 --select up/weight --transpose up/weight"
     assert "without their scales" in command(line, status=2)
     scaled = learners.load_variables(tmp_path, like, allow_unused=True, transform=lambda path, x: np.float32(x) / 4)
     both = learners.load_variables(tmp_path, zeros(**{"up/weight": (1, 2), f"up/{scale}": (1,)}))
@@ -246,3 +246,32 @@ def test_a_function_builds_only_what_is_not_stored(tmp_path):
     partly = learners.load_variables(tmp_path, nnx.eval_shape(build), allow_missing="lora/.*")
     assert_identical(partly.kernel[...], stored["kernel"])
     assert isinstance(partly.lora.lora_a.get_value(), jax.ShapeDtypeStruct)
+
+
+def test_a_cut_does_not_take_the_layers_for_features(tmp_path):
+    stored = publish(tmp_path, **{f"layers.{n}.qkv": (16,) for n in range(6)})
+    like, rename = zeros(**{"layers/q": (6, 8), "layers/k": (6, 4), "layers/v": (6, 4)}), [rf"\1/{x}" for x in "qkv"]
+    loaded = learners.load_variables(tmp_path, like, rename={"(.*)/qkv": rename})
+    assert_identical(loaded["params"]["layers/k"][1], stored["layers.1.qkv"][8:12])
+
+
+def test_a_scanned_tie_answers_to_its_second_path(tmp_path):
+    stored = publish(tmp_path, **{f"layers.{n}.wte": (3,) for n in range(2)})
+    model = nnx.Dict(layers=nnx.vmap(lambda _: Tied())(jnp.arange(2)))
+    assert_identical(learners.load_variables(tmp_path, model).layers.lm_head[1], stored["layers.1.wte"])
+    with pytest.raises(learners.ConfigError, match="fits no leaf"):
+        exported(tmp_path, model, select={"exclude": ".*/wte"})
+
+
+def test_further_numbered_tensors_are_no_experts(tmp_path):
+    stored = publish(tmp_path, **{"layers.0.n.w": (3,), "layers.1.n.w": (3,), "layers.0.n.1.w": (3,)})
+    loaded = learners.load_variables(tmp_path, zeros(**{"layers/n/w": (2, 3)}), allow_unused=True)
+    doubled = exported(tmp_path, loaded, stacks=EXPERTS[:1], transform=lambda path, x: np.multiply(x, 2, out=x))
+    assert_identical(doubled["layers.0.n.w"], 2 * stored["layers.0.n.w"])
+
+
+def test_a_jitted_function_gives_its_shardings(tmp_path):
+    publish(tmp_path, w=(8,))
+    build = jax.jit(lambda: zeros(w=(8,), new=(8,)), out_shardings=jax.NamedSharding(mesh_of(x=8), P("x")))
+    loaded = learners.load_variables(tmp_path, build, allow_missing="new")
+    assert [x.sharding.spec for x in jax.tree.leaves(loaded)] == [P("x")] * 2

@@ -67,6 +67,7 @@ def test_plain_orbax_gives_its_newest_committed_step(prefix, tmp_path):
     with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(step_prefix=prefix)) as manager:
         for step in (1, 2):
             manager.save(step, args=ocp.args.StandardSave(params(w=[step])))
+    (tmp_path / "events.out.host_7").touch()
     assert value_in(tmp_path) == 2
     newest = tmp_path / (f"{prefix}_2" if prefix else "2")  # as Orbax leaves it on a mounted bucket until it commits
     (newest / "commit_success.txt").unlink(missing_ok=True)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorstore as ts
 from jax.sharding import Sharding
 
-from learners.checkpoint.checksums import Array, checksums
+from learners.arrays.checksums import Array, checksums
 from learners.checkpoint.manifest import Record
 from learners.errors import Damaged
 

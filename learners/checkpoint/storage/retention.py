@@ -82,8 +82,10 @@ def prune(store: Store, retention: Retention, newest: int, known: dict[int, Summ
     """
     numbers, warning = [number for number in store.numbers() if number <= newest], None
     if retention.last is not None and len(numbers) > retention.last:
-        for gone in known.keys() - numbers:
-            del known[gone]
+        # Those that the others are removed in favour of may have been damaged since.
+        best = retention.continuing(sorted(known.values())).best_of(known.values())
+        for stale in known.keys() - numbers | known.keys() & {*numbers[-3:], best}:
+            del known[stale]
         unread = (x for x in numbers if x not in known and not store.files.is_link(str(x)) and store.is_step(x))
         known |= {summary.step: summary for summary in readable(store, unread)}
         summaries = [known[number] for number in numbers if number in known]
@@ -91,7 +93,7 @@ def prune(store: Store, retention: Retention, newest: int, known: dict[int, Summ
         expired = retention.expired(summaries)
         warning = retention.misnamed(summaries) if expired else None
         for summary in readable(store, [] if warning else expired):
-            if known.pop(summary.step) == summary:
+            if known.pop(summary.step) == summary and not store.files.is_link(str(summary.step)):
                 store.files.remove(str(summary.step))
     names = store.files.finished()
     _remove_unfinished(store, names, newest)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from learners.checkpoint.checksums import Array, checksums
+from learners.arrays.checksums import Array, checksums
 from learners.checkpoint.manifest import Manifest, Record, Request
 from learners.checkpoint.storage import arrays, hosts
 from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, json_object, open_directory

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from learners.checkpoint import checksums
-from learners.checkpoint.checksums import Array
+from learners.arrays import checksums
+from learners.arrays.checksums import Array
 from learners.checkpoint.manifest import Manifest, Record
 from learners.checkpoint.storage import arrays, hosts, retention
 from learners.checkpoint.storage.files import Files, unused_name

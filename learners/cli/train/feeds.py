@@ -75,15 +75,12 @@ class _Steps(Feed):
         count, old, size = step + self._passed_over, changes.old_batch_size, self._job.task.batch_size
         if old == size or _LAST not in extra:
             return
-        first, digest = extra[_LAST]
-
-        def holds(index: int, row: int) -> bool:
-            with contextlib.suppress(LookupError):  # its data may end before that
-                return row < size and _digest(self._job.rows(index, row, row + 1)) == digest
-            return False
-
-        # A task that reads its records in order has the same ones in other batches now.
-        if hosts.on_first(lambda: holds(*divmod((count - 1) * old + first, size)) and not holds(count - 1, first)):
+        (row, digest), found = extra[_LAST], None
+        index, row = divmod((count - 1) * old + row, size)
+        with contextlib.suppress(Exception):  # its data may end before that
+            found = _digest(self._job.rows(index, row, row + 1)) if jax.process_index() == 0 else None
+        # A task that reads its records in order has the same one in that batch now.
+        if hosts.on_first(lambda: found == digest):
             index, again = divmod(count * old, size)
             self._passed_over = index - step
             say(f"The task's records go on in its batch {index}." + (f" {again} of them come again." if again else ""))
@@ -98,8 +95,8 @@ class _Steps(Feed):
 
     def position(self) -> dict[str, Any]:
         shards = [x.addressable_shards[0] for x in jax.tree.leaves(self._last)]
-        first = (shards[0].index[0].start or 0) if shards else 0
-        last = hosts.on_first(lambda: [first, _digest([np.asarray(shard.data) for shard in shards])])
+        row = range(self._job.task.batch_size)[shards[0].index[0]][-1] if shards else 0
+        last = hosts.on_first(lambda: [row, _digest([np.asarray(shard.data)[-1:] for shard in shards])])
         return {_LAST: last} | ({"batches passed over": self._passed_over} if self._passed_over else {})
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
@@ -122,6 +119,8 @@ class _Streamed(Feed):
         self._job, self._stream, self._may_restart = job, stream, may_restart
         self._start = self._state = encode(stream.get_state())
         self._ahead: list[_Fetched | Exception] = []
+        self._last: tuple[Any, PyTree] | None = None
+        """The last batch, after the state that it was read from."""
         self._end: dict[str, Any] | None = None
         """The position to save, once `first_batches` has gone back."""
         self._is_reading = self._is_stopping = False
@@ -152,11 +151,20 @@ class _Streamed(Feed):
                 self._go_to(states[index])
             except (ValueError, KeyError, TypeError) as error:
                 problem = f"another stream, for this one refuses its saved position ({error})"
-        if not problem and (changes.has_other_data or changes.old_batch_size != self._job.task.batch_size):
-            saved = extra.get(_NEXT, [None] * count)[index]
-            if saved is None or saved != self._next_record():
-                problem = "other data" if changes.has_other_data else f"a batch size of {changes.old_batch_size}"
+        has_changed = changes.has_other_data or changes.old_batch_size != self._job.task.batch_size
+        if has_changed and not problem and not self._holds(extra.get(_NEXT, [None] * count)[index], changes):
+            problem = "other data" if changes.has_other_data else f"a batch size of {changes.old_batch_size}"
         return next(filter(None, hosts.from_all(problem)), None)
+
+    def _holds(self, saved: Any, changes: Changes) -> bool:
+        """Whether the next record is the expected one. If the stream had ended, whether the last one is."""
+        if not isinstance(saved, list):
+            return saved is not None and saved == self._next_record()
+        end, (before, digest) = self._state, saved
+        self._go_to(before)
+        is_same = self._next_record() == digest
+        self._go_to(end)
+        return is_same and changes.old_batch_size == self._job.task.batch_size
 
     def _go_to(self, state: Any) -> None:
         self._stream.set_state(decode(state))
@@ -179,7 +187,8 @@ class _Streamed(Feed):
             self._state = self._take().state_after
 
     def next(self) -> PyTree:
-        rows, self._state = self._take()
+        rows, after = self._take()
+        self._last, self._state = (self._state, rows), after
         return self._job.placed(rows)
 
     def has_ended(self) -> bool:
@@ -229,7 +238,10 @@ class _Streamed(Feed):
                 signal.alarm(0)
 
     def position(self) -> dict[str, Any]:
-        return self._end or {"stream": hosts.from_all(self._state), _NEXT: hosts.from_all(self._next_record())}
+        if self._end:
+            return self._end
+        record = self._next_record() or (self._last and [self._last[0], _digest(self._last[1])])
+        return {"stream": hosts.from_all(self._state), _NEXT: hosts.from_all(record)}
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
         self._end = self.position()

@@ -86,7 +86,7 @@ class _Run:
 
     def to_the_end(self) -> int:
         options, first, updates = self._options, int(self._state.step), int(self._state.applied)
-        skips = first - updates  # as far as the loop has seen them
+        idle = first - updates  # the calls that made no update, as far as the loop has seen them
         self._evaluator.set_aside_final_models(after=first)
         if updates >= self._updates or (first and self._feed.has_ended()):
             if updates <= self._updates:  # it may have been killed before these were written
@@ -104,10 +104,10 @@ class _Run:
             line = bar.add_task("", total=self._updates, completed=updates, loss="")
             for step in itertools.count(first + 1):
                 self._variables, self._state, on_device = train_step(self._variables, self._state, self._feed.next())
-                if step - skips >= self._updates:  # only near the end does the loop wait to learn of a skip
-                    skips = int(on_device["total_skips"])
-                bar.update(line, completed=step - skips)
-                last = step - skips >= self._updates or self._feed.has_ended()
+                if step - idle >= self._updates or _is_due(step, options.log_every):  # or the loop would wait each step
+                    idle = step - int(self._state.applied)
+                bar.update(line, completed=step - idle)
+                last = step - idle >= self._updates or self._feed.has_ended()
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)

@@ -33,6 +33,15 @@ def start(arrays: Iterable[Array]) -> Callable[[], list[int]]:
     return lambda: [_on_host(each) if isinstance(each, np.ndarray) else int(each) for each in pending]
 
 
+def of_all(arrays: Iterable[Any]) -> jax.Array:
+    """One for several arrays in their order, also under `jit`."""
+    total = jnp.uint32(0)
+    for array in arrays:
+        is_key = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+        total = _mix(total + _on_device(jax.random.key_data(array) if is_key else array) + np.uint32(_STRIDE))
+    return total
+
+
 def _is_on_host(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return True

@@ -1,0 +1,147 @@
+"""One update from the gradients of several calls."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays import codec
+from learners.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, when, widen
+from learners.config.calls import value_at
+from learners.config.schema import Config
+from learners.gradients import replicas
+from learners.gradients.stage import Gradients, Objective, Stage, StageState, first_reason, in_order
+from learners.parts import averages
+from learners.parts.base import by_key, by_path
+from learners.plan import RNGS, Flat, PyTree
+from learners.state import SkipReason, State
+
+_NEVER_APART = -1
+
+
+class Group(NamedTuple):
+    """A learner's calls since its last update."""
+
+    mean: dict[str, jax.Array]
+    """Of their gradients. Unlike a sum it need not be cleared, since a group's first call takes its place."""
+    loss: jax.Array
+    weight: jax.Array
+    calls: jax.Array
+    replica: jax.Array
+    """Above 0, `mean` is that of this replica alone, counted from 1."""
+    waited: jax.Array
+    """Accepted calls that made no update, in the whole run. The first learner of each call counts it."""
+
+
+def groups_of(state: State) -> list[Group]:
+    return [getattr(own, Accumulation.name) for own in state.learners.values() if hasattr(own, Accumulation.name)]
+
+
+class Accumulation(Stage):
+    name = "accumulate"
+    roles = {"mean": "other", "loss": "other", "weight": "other", "calls": "counter", "replica": "other"}
+    roles |= {"waited": "tally"}
+
+    @staticmethod
+    def wanted(config: Config) -> bool:
+        return config.accumulate != 1
+
+    @staticmethod
+    def init(config: Config, weights: Flat) -> Group:
+        real = jnp.result_type(*(jnp.finfo(x.dtype).dtype for x in weights.values()))
+        zeros = by_path({key: jnp.zeros_like(x) for key, x in weights.items()})
+        return Group(zeros, jnp.zeros((), real), jnp.zeros((), real), counter(), counter(), counter())
+
+    def __call__(
+        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    ) -> Gradients:
+        call, found = self.call, self.inner(loss, weights, batch, key, state)
+        groups: dict[str, Group] = state[self.name]
+        if not groups:
+            return found
+        written = {name: x for name, x in found.state_updates.items() if name[0] != RNGS}
+        before, is_intact = codec.take(call.plan, weights, written), self._is_intact(groups)
+        dropped = first_reason(
+            in_order([(SkipReason.REPLICA, is_intact), *self._checks(found, written, before).items()])
+        )
+        counts, grads = dropped == 0, {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
+        if call.keeps_gradients_apart:
+            grads = when(any_of(*(x.replica == _NEVER_APART for x in groups.values())), self._exchanged, grads)
+
+        groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
+        groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}
+        calls = jnp.stack([group.calls for group in groups.values()])
+        # Not `>=`, so that a schedule that gives NaN is seen by the verdict.
+        is_full = ~(calls.max() < jnp.round(value_at(self.config.accumulate, call.clock)))
+        ready = (counts & is_full) | (call.flush & (calls.min() > 0))
+        means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}
+        if call.keeps_gradients_apart:
+            means = when(ready, self._exchanged, means)
+
+        kept = {}
+        for index, (name, group) in enumerate(groups.items()):
+            own = _emptied(group, ready)._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
+            holder = jnp.where(own.calls > 0, self._replica, 0)
+            kept[name] = own._replace(
+                replica=jnp.where(is_intact & (own.replica != _NEVER_APART), holder, _NEVER_APART),
+                waited=own.waited + (index == 0) * (jnp.int32(counts) - jnp.int32(ready)),
+            )
+        return found._replace(
+            grads=means,
+            weight=1,
+            state=found.state | {self.name: kept},
+            ready=ready,
+            state_updates=found.state_updates
+            | {name: jnp.where(counts, x, before[name]) for name, x in written.items()},
+            checks={},
+            value=None if found.loss is None else next(iter(groups.values())).loss,
+            dropped=dropped,
+        )
+
+    def _checks(self, found: Gradients, written: Flat, before: Flat) -> Mapping[SkipReason, Condition]:
+        """Those of the verdict that concern one call."""
+        plan = self.call.plan
+        found = found.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(found.weight) != 0)
+        if self.config.skip.nonfinite:
+            is_finite = self.call.are_finite(found.grads) & jnp.isfinite(found.weight)
+            can_store = all_of(finite_where_changed(written, before), averages.can_hold(plan, written))
+            found = found.requiring(SkipReason.GRADIENT, is_finite).requiring(SkipReason.STATE_UPDATE, can_store)
+            links = (link for name in self.call.only for link in self.config.learners[name].optimizer.walk())
+            if any(link.traits.needs_loss is not False for link in links):
+                found = found.requiring(SkipReason.LOSS, finite(found.loss))
+        return found.checks
+
+    def _with_call(self, name: str, group: Group, grads: Flat, found: Gradients, counts: jax.Array) -> Group:
+        weight = jnp.where(counts, found.weight, 0).astype(group.weight.dtype)
+        share = weight / jnp.where(counts, group.weight + weight, 1)
+
+        def moved(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
+            new = jnp.where(is_usable, new, 0)
+            mean = jnp.where(group.calls == 0, new, old + share * (new - old))
+            return jnp.where(counts, mean, old).astype(old.dtype)
+
+        running = self.call.running[name]
+        return group._replace(
+            mean=by_path({key: moved(old, grads[key], running) for key, old in by_key(group.mean).items()}),
+            loss=group.loss if found.loss is None else moved(group.loss, found.loss, jnp.isfinite(found.loss)),
+            weight=group.weight + weight,
+            calls=group.calls + counts,
+        )
+
+    def _exchanged(self, grads: Flat) -> Flat:
+        return replicas.mean(grads, self.call.axes)
+
+    @functools.cached_property
+    def _replica(self) -> jax.Array | int:
+        return jax.lax.axis_index(self.call.axes) + 1 if self.call.keeps_gradients_apart else 0
+
+    def _is_intact(self, groups: Mapping[str, Group]) -> jax.Array:
+        """False if a program has copied one replica's state to the others. They then exchange on every call."""
+        own = jnp.all(jnp.stack([(x.replica <= 0) | (x.replica == self._replica) for x in groups.values()]))
+        return jax.lax.pmin(own, self.call.axes) if self.call.keeps_gradients_apart else own
+
+
+def _emptied(group: Group, condition: jax.Array) -> Group:
+    return group._replace(weight=jnp.where(condition, 0, group.weight), calls=jnp.where(condition, 0, group.calls))
