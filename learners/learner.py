@@ -182,6 +182,11 @@ class CompositeLearner:
         replicas.refuse_shards(call.plan, weights, state.step, found.grads, axis_name)
 
         measured, aux, _ = found.reported
+        if aux and after_update and self._config.accumulate != 1:
+            raise ConfigError(
+                f"{self._config.source}: accumulate: `after_update` would get the `aux` of a group's last call alone. "
+                "Use `microbatches`; or add it up in a variable by state updates, for the hook to read and clear."
+            )
         extra = {"value": found.loss, **extra}
         if key is not None and keywords.is_read(call.plan, "key", extra | {"key": key}):
             extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), call.state.step)

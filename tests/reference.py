@@ -45,6 +45,7 @@ class Reference:
         self.config, self.weights = config, {path: np.float64(1) * x for path, x in weights.items()}
         self.step = self.applied = self.consecutive_skips = 0
         self.learners, self.moments, self.slow, self.averages, self.groups = {}, {}, {}, {}, {}
+        self.drops = {}
         self._fill()
 
     def rule(self, path):
@@ -125,11 +126,17 @@ class Reference:
         for group in () if dropped else groups:
             group.append((weight, grads))
         is_full = not dropped and max(map(len, groups)) >= round(value(self.config["accumulate"], self.applied, {}))
-        if is_full or (flush and all(groups)):
+        is_ready, drops = is_full or (flush and any(groups)), max(self.drops.get(name, 0) for name in only)
+        if is_ready or not dropped:
+            self.consecutive_skips = max(self.consecutive_skips - drops, 0)
+        self.drops |= {name: 0 if is_ready or not dropped else self.drops.get(name, 0) + 1 for name in only}
+        if is_ready:
             means = {}
             for name in only:
                 calls = self.groups.pop(name)
-                means |= {x: sum(w * g[x] for w, g in calls) / sum(w for w, _ in calls) for x in self.leaves(name)}
+                means |= {
+                    x: sum(w * g[x] for w, g in calls) / (sum(w for w, _ in calls) or 1) for x in self.leaves(name)
+                }
             reason = self.update(means, {} if dropped else written, only, inputs)
             return dropped or reason
         self.step, self.consecutive_skips = self.step + 1, self.consecutive_skips + bool(dropped)

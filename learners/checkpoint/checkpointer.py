@@ -319,7 +319,9 @@ class Checkpointer:
                     f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
                 )
             leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
-            return manifest, restoring, leaves, stale.with_counts(restoring.state(read, leaves), manifest.config), extra
+            state = stale.with_counts(restoring.state(read, leaves), manifest.config)
+            state = stale.with_tally(state, manifest.records, read) if restoring.report.changed else state
+            return manifest, restoring, leaves, state, extra
 
         found = self._store.find(step, load)
         manifest, restoring, leaves, state, extra = found.result

@@ -184,9 +184,8 @@ class Matching:
             for entry, record in pairs:
                 weights = self.stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
                 self._carry(entry.slot, record if fits else None, weights)
-        for entry in shared:
-            if intact or entry.role == "tally":
-                self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
+        for entry in shared if intact else ():
+            self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
 
     def _match_run_state(self, slot: Slot) -> None:
         """The run's counters, and averages, which are known by their names."""

@@ -1,15 +1,17 @@
 """Stored state whose names and shapes still fit, but which means something else under the new config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from learners.checkpoint.manifest import Read, Record, Request
 from learners.checkpoint.stored import Stored
 from learners.config.calls import COUNTING, counts_snapshots
+from learners.gradients.accumulation import Accumulation, groups_of
 from learners.parts import averages, matrices
 from learners.plan import Plan
 from learners.planning import blueprint
 from learners.state import Slot
-from learners.variables.state import LearnerState
+from learners.variables.state import LearnerState, arrays_of
 
 
 def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> Iterator[tuple[Slot, str]]:
@@ -36,6 +38,18 @@ def with_counts(state: LearnerState, old_config: Mapping[str, Any]) -> LearnerSt
             count = averages.snapshots(found[name], *timing)
             found[name] = found[name]._replace(weight=count + (count > 0))
     return state.replace(averages=found)
+
+
+def with_tally(state: LearnerState, records: Sequence[Record], read: Read) -> LearnerState:
+    """The calls that have waited are a sum over the learners, which a migration may have split, merged or dropped."""
+    stored = [x for x in records if (x.slot.kind, x.slot.name) == (Accumulation.name, "waited")]
+    if not stored or not Accumulation.wanted(state.plan.config):
+        return state
+    total, found = sum(read([Request(x, x.type, None) for x in stored])), {}
+    for index, (name, group) in enumerate(zip(state.learners, groups_of(arrays_of(state)), strict=True)):
+        tallied = group._replace(waited=0 * group.waited + (index == 0) * total)
+        found[name] = state.learners[name]._replace(**{Accumulation.name: tallied})
+    return state.replace(learners=found)
 
 
 def _is_turned(stored: Stored, plan: Plan, slot: Slot) -> bool:

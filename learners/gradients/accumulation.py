@@ -29,6 +29,8 @@ class Group(NamedTuple):
     loss: jax.Array
     weight: jax.Array
     calls: jax.Array
+    drops: jax.Array
+    """Calls that have been dropped since the last good one."""
     replica: jax.Array
     """Above 0, `mean` is that of this replica alone, counted from 1."""
     waited: jax.Array
@@ -41,8 +43,7 @@ def groups_of(state: State) -> list[Group]:
 
 class Accumulation(Stage):
     name = "accumulate"
-    roles = {"mean": "other", "loss": "other", "weight": "other", "calls": "counter", "replica": "other"}
-    roles |= {"waited": "tally"}
+    roles = {field: "tally" if field == "waited" else "other" for field in Group._fields}
 
     @staticmethod
     def wanted(config: Config) -> bool:
@@ -52,7 +53,7 @@ class Accumulation(Stage):
     def init(config: Config, weights: Flat) -> Group:
         real = jnp.result_type(*(jnp.finfo(x.dtype).dtype for x in weights.values()))
         zeros = by_path({key: jnp.zeros_like(x) for key, x in weights.items()})
-        return Group(zeros, jnp.zeros((), real), jnp.zeros((), real), counter(), counter(), counter())
+        return Group(zeros, jnp.zeros((), real), jnp.zeros((), real), *(counter() for _ in range(4)))
 
     def __call__(
         self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
@@ -63,9 +64,8 @@ class Accumulation(Stage):
             return found
         written = {name: x for name, x in found.state_updates.items() if name[0] != RNGS}
         before, is_intact = codec.take(call.plan, weights, written), self._is_intact(groups)
-        dropped = first_reason(
-            in_order([(SkipReason.REPLICA, is_intact), *self._checks(found, written, before).items()])
-        )
+        checks = [(SkipReason.REPLICA, is_intact), *self._checks(found, written, before).items()]
+        dropped = first_reason(in_order(checks))
         counts, grads = dropped == 0, {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
         if call.keeps_gradients_apart:
             grads = when(any_of(*(x.replica == _NEVER_APART for x in groups.values())), self._exchanged, grads)
@@ -75,7 +75,7 @@ class Accumulation(Stage):
         calls = jnp.stack([group.calls for group in groups.values()])
         # Not `>=`, so that a schedule that gives NaN is seen by the verdict.
         is_full = ~(calls.max() < jnp.round(value_at(self.config.accumulate, call.clock)))
-        ready = (counts & is_full) | (call.flush & (calls.min() > 0))
+        ready = (counts & is_full) | (call.flush & (calls.max() > 0))
         means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}
         if call.keeps_gradients_apart:
             means = when(ready, self._exchanged, means)
@@ -85,19 +85,21 @@ class Accumulation(Stage):
             own = _emptied(group, ready)._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
             holder = jnp.where(own.calls > 0, self._replica, 0)
             kept[name] = own._replace(
+                drops=jnp.where(counts | ready, 0, own.drops + 1),
                 replica=jnp.where(is_intact & (own.replica != _NEVER_APART), holder, _NEVER_APART),
                 waited=own.waited + (index == 0) * (jnp.int32(counts) - jnp.int32(ready)),
             )
+        written = {name: jnp.where(counts, x, before[name]) for name, x in written.items()}
         return found._replace(
             grads=means,
             weight=1,
             state=found.state | {self.name: kept},
             ready=ready,
-            state_updates=found.state_updates
-            | {name: jnp.where(counts, x, before[name]) for name, x in written.items()},
+            state_updates=found.state_updates | written,
             checks={},
-            value=None if found.loss is None else next(iter(groups.values())).loss,
+            value=None if found.loss is None else jnp.stack([x.loss for x in groups.values()])[calls.argmax()],
             dropped=dropped,
+            forgiven=jnp.where(counts | ready, jnp.stack([x.drops for x in groups.values()]).max(), 0),
         )
 
     def _checks(self, found: Gradients, written: Flat, before: Flat) -> Mapping[SkipReason, Condition]:
@@ -120,7 +122,7 @@ class Accumulation(Stage):
         def moved(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
             new = jnp.where(is_usable, new, 0)
             mean = jnp.where(group.calls == 0, new, old + share * (new - old))
-            return jnp.where(counts, mean, old).astype(old.dtype)
+            return jnp.where(counts, mean, jnp.where(group.calls == 0, 0, old)).astype(old.dtype)
 
         running = self.call.running[name]
         return group._replace(

@@ -4,25 +4,24 @@ That gradient holds only for the very same loss, batch and weights. So a checksu
 """
 
 import functools
-import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend import core
 
 from learners.arrays import checksums, codec, placing
 from learners.arrays.numerics import all_of, negate, when, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError
 from learners.gradients import microbatches
-from learners.gradients.loss import Modes, Reported
+from learners.gradients.loss import Loss, Modes, Reported
 from learners.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.parts import search
 from learners.parts.base import Lent
 from learners.plan import Flat, PyTree
+
+AtWeights = Callable[[Flat], Gradients]
+"""The inner stages, on this call's batch."""
 
 
 class Lending(Stage):
@@ -56,8 +55,8 @@ class Lending(Stage):
         assert found.loss is not None
         return found._replace(lent={name: Lent(functions[name], found.loss, others[name]) for name in searching})
 
-    def _loss_of(self, learner: str, at: Any, weights: Flat) -> Any:
-        """A function of one learner's leaves, whose derivative comes through the inner stages. It runs on Auto axes."""
+    def _loss_of(self, learner: str, at: AtWeights, weights: Flat) -> Callable[[Flat], jax.Array]:
+        """A function of one learner's leaves, whose derivative comes through the inner stages."""
         plan, keys = self.call.plan, self.call.plan.trained([learner])
         like, mesh = codec.take(plan, weights, keys), placing.mesh_of(weights)
 
@@ -67,6 +66,7 @@ class Lending(Stage):
             return found.loss, codec.take(plan, found.grads, leaves)
 
         def as_the_caller_would(leaves: Flat) -> tuple[jax.Array, Flat]:
+            """The update makes all axes Auto, but the loss was written for the caller's mesh."""
             if mesh is None or not mesh.explicit_axes:
                 return evaluate(leaves)
             specs = placing.type_specs({key: like[key] for key in leaves})
@@ -84,29 +84,30 @@ class Lending(Stage):
 
         return value
 
-    def _checksum_of_loss(self, loss: Objective, weights: Flat, batch: PyTree, key: jax.Array | None) -> Any:
+    def _checksum_of_loss(
+        self, loss: Objective, weights: Flat, batch: PyTree, key: jax.Array | None
+    ) -> jax.Array | None:
         """Of the program and of all that it reads, but for the weights. None if a gradient alone would not do."""
         call = self.call
         if call.observers or call.fp8_scales or self.config.loss_scale is not None:
             return None
 
-        def traced(weights: Flat, key: jax.Array | None) -> Any:
-            is_split = self.config.parts_of_a_batch[0] > 1
-            return loss(
-                weights, jax.tree.map(lambda x: x[0], microbatches.split(call.plan, batch)) if is_split else batch, key
-            )
+        def traced(chosen: Flat, weights: Flat, key: jax.Array | None) -> tuple[jax.Array, Loss]:
+            if self.config.parts_of_a_batch[0] == 1:
+                return loss(weights | chosen, batch, key)
+            return loss(weights | chosen, jax.tree.map(lambda x: x[0], microbatches.split(call.plan, batch)), key)
 
-        closed, (_, result) = jax.make_jaxpr(traced, return_shape=True)(weights, key)
-        used = {id(var) for equation in closed.jaxpr.eqns for var in equation.invars}
-        reads_key = key is not None and id(closed.jaxpr.invars[-1]) in used
-        if reads_key or result.metrics or result.aux or result.state_updates:
+        trace = jax.make_jaxpr(jax.grad(traced, has_aux=True), return_shape=True)  # with any custom derivatives
+        program, (_, result) = trace(call.differentiated(weights), weights, key)
+        used = {id(var) for equation in program.jaxpr.eqns for var in equation.invars}
+        reads_key = key is not None and id(program.jaxpr.invars[-1]) in used
+        reads_ref = any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in program.consts)
+        if reads_key or reads_ref or result.metrics or result.aux or result.state_updates:
             return None
-        found = list(_contents(closed))
-        text = "".join(x for x in found if isinstance(x, str))
-        total = checksums.of_all([np.uint32(zlib.crc32(text.encode())), *(x for x in found if not isinstance(x, str))])
-        return (
-            jax.lax.psum(total * (2 * jnp.uint32(jax.lax.axis_index(call.axes)) + 1), call.axes) if call.axes else total
-        )
+        own = checksums.of_program(program)
+        if not call.axes:
+            return own
+        return jnp.asarray(jax.lax.psum(checksums.of_all([jax.lax.axis_index(call.axes), own]), call.axes))
 
     def _checksum_of_others(self, learner: str, weights: Flat, setting: jax.Array | None) -> jax.Array:
         if setting is None:
@@ -116,7 +117,8 @@ class Lending(Stage):
         outside = [x for key, x in weights.items() if key not in plan.variables]
         return checksums.of_all([setting, *codec.take(plan, weights, keys).values(), *outside])
 
-    def _recalled(self, at: Any, weights: Flat, others: dict[str, jax.Array], state: StageState) -> Gradients:
+    def _recalled(self, at: AtWeights, weights: Flat, others: dict[str, jax.Array], state: StageState) -> Gradients:
+        """What a search has found at these weights, if one has."""
         call, plan = self.call, self.call.plan
         grads = {key: widen(jnp.zeros_like(x)) for key, x in call.by_leaf(weights).items()}
         value, is_known = jnp.zeros((), plan.real), jnp.array(False)
@@ -135,28 +137,3 @@ class Lending(Stage):
         known = placing.replicated((value.astype(plan.real), jnp.ones((), plan.real)), placing.mesh_of(weights))
         grads, value, weight = when(~is_known, afresh, (grads, *known))
         return Gradients(grads, weight, state, True, {}, {}, Reported({"loss": value}, {}, Modes()), {})
-
-
-def _contents(node: Any) -> Iterator[Any]:
-    """A program's arrays, and its operations as text. Printed whole, it would hide constants and show addresses."""
-    if isinstance(node, core.ClosedJaxpr):
-        yield from node.consts
-        node = node.jaxpr
-    if isinstance(node, core.Jaxpr):
-        numbers = {id(var): n for n, var in enumerate((*node.constvars, *node.invars))}
-
-        def operand(var: Any) -> Any:
-            if not isinstance(var, core.Literal):
-                return f"%{numbers[id(var)]} "
-            return var.val if np.ndim(var.val) else f"{np.asarray(var.val).item()!r} "
-
-        for equation in node.eqns:
-            yield from (equation.primitive.name, *map(operand, equation.invars))
-            yield from _contents(list(equation.params.values()))
-            numbers |= {id(var): len(numbers) + n for n, var in enumerate(equation.outvars)}
-        yield from map(operand, node.outvars)
-    elif isinstance(node, list | tuple):
-        for item in node:
-            yield from _contents(item)
-    elif isinstance(node, int | float | str | np.dtype):
-        yield f"{node} "

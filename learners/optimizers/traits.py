@@ -15,7 +15,7 @@ Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "
 - `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
 - `split_factor`: a factor that is split over every axis of the mesh.
 - `counter`: a count of steps.
-- `tally`: a count for the metrics, which outlasts a reset and a migration.
+- `tally`: a count for the metrics, which outlasts a reset.
 - `other`: anything else, such as a step size, a starting point, or a sum that never decays and so needs its digits.
 """
 

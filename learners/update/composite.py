@@ -19,6 +19,7 @@ from learners.planning import blueprint
 from learners.state import SkipReason, State
 from learners.update import copies, metrics, overwrites, sublearner, verdict
 from learners.update.metrics import Metrics
+from learners.update.overwrites import Writes
 from learners.update.sublearner import Result
 from learners.update.verdict import Step
 
@@ -83,6 +84,8 @@ def _update(
     keywords: Mapping[str, PyTree],
 ) -> tuple[Outcome, Metrics]:
     leaves = plan.moving(variables)
+    if found.forgiven is not None:
+        state = state._replace(consecutive_skips=jnp.maximum(state.consecutive_skips - found.forgiven, 0))
     step = _measure(Call(plan, state, request.only, (), inputs), found, {**keywords, **dict(request.keywords)})
     if_skipped = _if_skipped(plan, request, leaves, state, found, step)
     checks = verdict.of_inputs(plan, leaves, state, found, step)
@@ -91,7 +94,9 @@ def _update(
     inputs_pass = verdict.passes(checks)
     trials = {x: _try(plan, x, step, inputs_pass, if_skipped) for x in request.only if verdict.needs_check(plan, x)}
     checks += [verdict.of_result(plan, name, step.contexts[name], x.is_finite) for name, x in trials.items()]
-    optimize = functools.partial(_optimize, plan, step, trials, found.state_updates, leaves)
+    is_dropped = found.dropped is not None and found.dropped != 0
+    of_loss = functools.partial(overwrites.of_loss, plan, found.state_updates, leaves, is_dropped)
+    optimize = functools.partial(_optimize, plan, step, trials, of_loss)
 
     # The hook has a say too, so it gets a preview. The compiler computes only as much of that as it reads.
     of_hook = overwrites.NOTHING
@@ -107,10 +112,11 @@ def _update(
     reason = reason if found.dropped is None else jnp.where(found.dropped == 0, reason, found.dropped)
     new = when(accepted, accept, if_skipped)
     if SkipReason.NONE in found.checks and found.state_updates:
-        can_write = verdict.passes(verdict.of_writes(plan, found.state_updates, leaves) * plan.config.skip.nonfinite)
-        writes = overwrites.of_loss(plan, found.state_updates, leaves)
+        can_write = not plan.config.skip.nonfinite or verdict.passes(
+            verdict.of_writes(plan, found.state_updates, leaves)
+        )
         is_waiting = all_of(~found.checks[SkipReason.NONE], reason == 0, can_write)
-        new = when(is_waiting, functools.partial(_overwrite, plan, writes), new)
+        new = when(is_waiting, functools.partial(_overwrite, plan, of_loss()), new)
     counted = new.state._replace(
         step=increment(state.step),
         applied=increment(state.applied, accepted),
@@ -177,7 +183,9 @@ def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome
     return _Trial(result._replace(finite=None), jnp.asarray(result.finite))
 
 
-def _optimize(plan: Plan, step: Step, trials: dict[str, _Trial], written: Flat, before: Flat, old: Outcome) -> Outcome:
+def _optimize(
+    plan: Plan, step: Step, trials: dict[str, _Trial], of_loss: Callable[[], Writes], old: Outcome
+) -> Outcome:
     """Each learner, and then the loss's state updates."""
     leaves, state, changes = old
     for name, context in step.contexts.items():
@@ -189,7 +197,7 @@ def _optimize(plan: Plan, step: Step, trials: dict[str, _Trial], written: Flat, 
         ticked = own.state._replace(clock=increment(own.state.clock))  # it counts the steps outside its phase too
         leaves, changes = codec.put(plan, leaves, own.leaves), changes | own.changes
         state = state._replace(learners=state.learners | {name: ticked})
-    return _overwrite(plan, overwrites.of_loss(plan, written, before), Outcome(leaves, state, changes))
+    return _overwrite(plan, of_loss(), Outcome(leaves, state, changes))
 
 
 def _share(plan: Plan, name: str, outcome: Outcome, pick: Callable[[Plan, Flat, list[Key]], Flat]) -> Result:
@@ -209,7 +217,7 @@ def _run(plan: Plan, name: str, step: Step, condition: Condition, unchanged: Res
     return when(condition, run, unchanged)
 
 
-def _overwrite(plan: Plan, writes: overwrites.Writes, outcome: Outcome) -> Outcome:
+def _overwrite(plan: Plan, writes: Writes, outcome: Outcome) -> Outcome:
     return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state), outcome.changes)
 
 

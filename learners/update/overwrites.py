@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from learners.arrays import codec, placing
 from learners.arrays.codec import Codec
-from learners.arrays.numerics import Condition, when
+from learners.arrays.numerics import Condition, any_of, when
 from learners.parts import master
 from learners.plan import Flat, Key, Plan
 from learners.planning import blueprint
@@ -20,8 +20,8 @@ Hook = Callable[[Flat], Flat]
 
 class Writes(NamedTuple):
     values: Flat
-    unchanged: Flat
-    """For some leaves: whether the value was only handed back."""
+    unchanged: dict[Key, Condition]
+    """For some leaves: whether the value was only handed back, or is that of a call that was dropped."""
     copies: dict[Slot, jax.Array]
     """For the copies of the weights that get other values than their leaves."""
 
@@ -29,11 +29,14 @@ class Writes(NamedTuple):
 NOTHING = Writes({}, {}, {})
 
 
-def of_loss(plan: Plan, state_updates: Flat, before: Flat) -> Writes:
+def of_loss(plan: Plan, state_updates: Flat, before: Flat, is_dropped: Condition) -> Writes:
     # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
     trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
     handed_back = codec.take(plan, before, trained if state_updates.keys() >= {*trained} else [])
-    return Writes(state_updates, {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()}, {})
+    unchanged: dict[Key, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()}
+    if is_dropped is not False:
+        unchanged = {key: any_of(is_dropped, unchanged.get(key, False)) for key in state_updates}
+    return Writes(state_updates, unchanged, {})
 
 
 def of_hook(

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from learners.arrays import codec, placing
 from learners.config.selector import Selection, Selector, read_selection
 from learners.errors import ConfigError, listing, suggest
+from learners.gradients.accumulation import Accumulation
 from learners.parts import averages
 from learners.parts.optimizer import algorithms
 from learners.plan import Cohorts, Flat, Key, Leaf, Plan, PyTree, misses
 from learners.planning import blueprint, stacks
 from learners.planning.blueprint import Entry
-from learners.state import Slot, State
+from learners.state import AVERAGE, Slot, State
 from learners.update import copies
 from learners.variables import shardings
 from learners.variables.binding import Binding
@@ -164,7 +165,7 @@ def _entries_to_reset(plan: Plan, learners: tuple[str, ...], names: tuple[str, .
     slots = [entry.slot for entry in entries]
     of_picked = {slot for slot in slots if slot.leaf and any(_picked(plan.by_key[slot.leaf], selector))}
     # The counts of their cohort, and those by which K-FAC knows that its factors are due.
-    restarted = {_group(slot) for slot in of_picked if not slot.of_average}
+    restarted = {_group(slot) for slot in of_picked if slot.kind not in (AVERAGE, Accumulation.name)}
 
     def is_reset(slot: Slot) -> bool:
         owner = slot.of_average, slot.owner

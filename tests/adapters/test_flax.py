@@ -165,7 +165,14 @@ def test_train_state_is_flaxs_and_can_be_extended():
     assert_close(manual.variables, ts.train_step(linen_loss, X).variables)
 
     _, _, expected = learner.step(linen_loss, ts.variables, ts.opt_state, X)
-    assert set(expected) == {"loss", "größe", "skip_reason", "total_skips", *metrics.names(ts.opt_state.plan)}
+    assert set(expected) == {
+        "loss",
+        "größe",
+        "skip_reason",
+        "total_skips",
+        "updated",
+        *metrics.names(ts.opt_state.plan),
+    }
     last, inside = jax.lax.scan(lambda ts, x: (ts := ts.train_step(linen_loss, x), ts.metrics), ts, X[None])
     assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])
 

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import learners
 from tests.helpers import (
     ADAM,
+    SGD,
     assert_close,
     assert_identical,
     both_meshes,
@@ -133,7 +134,7 @@ def test_the_buffer_is_declared_state(kind, tmp_path):
     (buffer,) = state.learners["main"].accumulate.mean.values()
     assert is_split_as(buffer, P("d", "x"))
     added = learner.explain(variables).state_bytes - single(ADAM, rules=rules).explain(variables).state_bytes
-    assert added == buffer.nbytes + 5 * 4
+    assert added == buffer.nbytes + 6 * 4
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
         checkpointer.save(half, state)
         restored = checkpointer.restore(variables)
@@ -219,3 +220,40 @@ def test_the_command_line_counts_updates(command, tmp_path):
     assert "Step 6: loss" in command(f"{train} 2")
     assert "Step 9: loss" in command(f"{train} 3")
     assert (tmp_path / "run/metrics.jsonl").read_text().count('"updated": 1') == 3
+
+
+def test_dropped_calls_do_not_use_up_the_patience_for_spikes():
+    learner = single(accumulate=2, skip={"spike": {"warmup_steps": 2, "patience": 2}})
+    weights, metrics = updates(learner, [1] * 6 + [np.nan, np.nan, 99, np.nan, 99] + [99] * 4)
+    assert metrics["consecutive_skips"][6:] == [1, 2, 0, 1, 1, 1, 2, 2, 0]
+    assert weights[-5:] == [-3, -3, -3, -3, -102]
+
+
+def test_a_hook_is_not_given_one_calls_aux_for_a_groups():
+    learner, variables = single(accumulate=2), params(w=0)
+    with pytest.raises(learners.ConfigError, match="a group's last call alone"):
+        learner.step(
+            lambda v, *_: learners.Loss(v["params"]["w"], aux={"n": jnp.ones(2)}),
+            *(variables, learner.init(variables)),
+            after_update=lambda variables, aux: None,
+        )
+
+
+@pytest.mark.slow
+def test_a_reset_and_a_split_leave_the_others_groups_and_the_tally(tmp_path):
+    learner, variables = single(accumulate=3), params(a=0, b=0)
+    state = learner.init(variables)
+    for _ in range(2):
+        variables, state, _ = learner.update(variables, state, {"a": 1.0, "b": 1.0})
+    last = {"a": 4.0, "b": 4.0}
+    assert_close(
+        learner.update(variables, learner.reset(variables, state, "main", select="a"), last)[0], params(a=-4 / 3, b=-2)
+    )
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, state)
+    two = {"rules": [{"match": x, "learner": x} for x in "ab"], "learners": {x: {"optimizer": SGD} for x in "ab"}}
+    split = learners.CompositeLearner(two | {"accumulate": 3})
+    found, _, metrics = split.update(
+        variables, learners.Checkpointer(tmp_path, split).restore(variables, migrate=True).state, last
+    )
+    assert_close([found, metrics["total_skips"]], [params(a=-2, b=-2), 0])

@@ -102,13 +102,15 @@ def test_a_new_batch_gets_a_new_gradient(optimizer, tx, config):
     assert_close(found["params"], with_optax(tx, objective, TREE, batches), 1e-3)
 
 
-@sweep("change", ["closure", "jitted closure", "number", "weights", "key"], quick=[])
+@sweep("change", ["closure", "jitted closure", "number", "weights", "key", "closed key"], quick=[])
 def test_nothing_stale_is_taken_for_the_gradient(change):
     def loss_at(version):
+        own_key = jax.random.key(version)
         data, factor = X * (version if "closure" in change else 1), version if change == "number" else 1
 
         def loss(variables, _, key):
-            noise = jax.random.normal(key, data.shape) if change == "key" else 0
+            keys = {"key": key, "closed key": own_key}
+            noise = jax.random.normal(keys[change], data.shape) if change in keys else 0
             return factor * objective(variables["params"], data + noise)
 
         return jax.jit(loss) if change == "jitted closure" else loss
@@ -200,3 +202,16 @@ def test_where_a_search_cannot_work():
     ):
         with pytest.raises(learners.ConfigError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_a_custom_derivative_or_a_ref_that_changes_is_seen():
+    def loss_with(factor):
+        passed = jax.custom_vjp(lambda x: x)
+        passed.defvjp(lambda x: (x, None), lambda _, grad: (factor * grad,))
+        return lambda variables, x, key: passed(objective(variables["params"], x))
+
+    learner, ref = single(LBFGS), jax.new_ref(jnp.ones(()))
+    run = ours(learner, {"params": TREE}, [X], loss_with(1))
+    assert jax.jit(lambda *run: learner.step(loss_with(0), *run, X)[2])(*run)["grad_norm"] == 0
+    assert_close(ours(learner, {"params": TREE}, [X], lambda v, x, key: ref[...] * loss_fn(v, x, key))[0], run[0])

@@ -227,8 +227,8 @@ def _progress_bar() -> progress.Progress:
     return progress.Progress(*columns, "{task.fields[loss]}", console=Console(), disable=jax.process_index() != 0)
 
 
-_PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH)
-"""These end by themselves, and say nothing against the weights."""
+_PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH, SkipReason.NONE)
+"""These end by themselves, and say nothing against the weights. NONE is for a good call that waits for its group."""
 
 
 def _diverged_by_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
@@ -238,6 +238,8 @@ def _diverged_by_skips(plan: Plan, metrics: Mapping[str, float], limit: int, sto
         return None
     if count < limit and not (stopping and count > 1 and reason not in _PASSING):
         return None
+    if reason == SkipReason.NONE:
+        return f"the last {count} updates were skipped"
     return (
         f"the last {count} steps were skipped (reason: {reason_of(metrics)}; "
         f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
