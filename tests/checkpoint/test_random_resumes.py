@@ -42,6 +42,9 @@ def draw(rng, key):
     counting = rng.choice([{"name": "uniform_average"}, {"name": "power_ema", "exponent": 2}])
     decays = {"p": 0.8 if "debias" in key else counting, "q": setting(rng, 0, 0.9)}
     config["averages"] = {name: draw_average(rng) | {"decay": decay} for name, decay in decays.items()}
+    if key.startswith("averages.p"):  # so that it has something to average on both sides of the stop
+        config["averages"]["p"] |= {"match": ".*", "start_step": 0, "debias": False, "follows": "x"}
+        config["learners"]["x"] |= {"start_step": 0, "stop_step": 99, "period": 1}
     config["learners"]["x"].setdefault("lookahead", {"period": 2, "step_size": 0.5, "sync": True})
     config["accumulate"] = 3 if key == "accumulate" else config["accumulate"]
     if key.startswith("stacks"):  # the reference knows of no layers, so nothing here may tell them apart
@@ -60,13 +63,13 @@ def learner_for(config):
     return learners.CompositeLearner(with_layers(config) | ({"stacks": config["stacks"]} if "stacks" in config else {}))
 
 
-@sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", len(CHANGES)))), quick=[0])
+@sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", 2 * len(CHANGES)))), quick=[0])
 def test_a_resume_with_one_key_changed(seed, tmp_path):
     rng, (key, change) = random.Random(seed), list(CHANGES.items())[seed % len(CHANGES)]
     config = draw(rng, key)
     like = {"params": {path: np.full(shape, rng.random(), np.float32) for path, shape in SHAPES.items()}}
     learner, reference = learner_for(config), Reference(config, like["params"])
-    variables, state = train(rng, learner, like, learner.init(like), reference, steps=rng.randint(1, 16))
+    variables, state = train(rng, learner, like, learner.init(like), reference, steps=rng.randint(5, 20))
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
         checkpointer.save(variables, state)
 
