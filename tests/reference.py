@@ -167,7 +167,7 @@ class Reference:
         for name, own in norms.items():
             limit = self.config["learners"][name]["clip_global_norm"]
             self._observe(self.learners[name], own)
-            self._run(name, grads, clip * min(1, limit / (clip * own)))
+            self._run(name, grads, clip * (min(1, limit / (clip * own)) if own else 1))
         for name in only:
             self.learners[name]["clock"] += 1
         self._write(written)
