@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -20,7 +21,7 @@ from safetensors.numpy import save_file
 
 import learners
 from learners.checkpoint.storage.store import Store
-from learners.cli.train import feeds
+from learners.cli.train import feeds, workers
 from learners.jobs.job import Job
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
@@ -320,7 +321,7 @@ def test_other_data_starts_at_its_beginning_once(command):
 def with_workers():
     hosts = jax.process_count()
     records = grain.MapDataset.source(np.arange(10**5, dtype=np.float32))[jax.process_index() :: hosts]
-    options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
+    options = grain.MultiprocessingOptions(num_workers=2, per_worker_buffer_size=1)
     return on(iter(records.to_iter_dataset().batch(2 // hosts).mp_prefetch(options)))
 
 
@@ -340,7 +341,7 @@ def stuck():
 
 @pytest.mark.slow
 def test_a_read_that_hangs_after_a_signal_is_given_up(command, monkeypatch):
-    monkeypatch.setattr(feeds, "_LAST_READ_SECONDS", 1)
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 1)
     assert "SIGTERM: saved step 3" in command(f"{TRAIN}stuck --steps 9", status=128 + signal.SIGTERM)
 
 
@@ -360,7 +361,8 @@ def test_a_signal_to_the_process_groups_of_two_hosts_and_their_workers(tmp_path)
         outputs = [host.communicate(timeout=120)[0] for host in hosts]
     finally:
         for host in hosts:
-            host.kill()
+            if host.poll() is None:
+                os.killpg(host.pid, signal.SIGKILL)
     assert [host.returncode for host in hosts] == [128 + signal.SIGTERM] * 2, outputs
     step = Store(tmp_path / "checkpoints").latest()
     assert (journal("step", tmp_path)[-1], journal("seen", tmp_path)[-1]) == (step, 2 * step - 1.5)
@@ -394,3 +396,26 @@ def test_a_stream_that_had_ended_goes_on_where_it_has_grown(command):
     for length in (2, 4):
         command(f"{TRAIN}counted --data {length} --steps 9")
     assert journal("seen") == [1, 2, 3, 4]
+
+
+class Fed(Counter):
+    """Passes for one of Grain's, and starts a worker that never ends by itself."""
+
+    __module__ = "grain.fed"
+
+    def __next__(self):
+        if not self.state["next"]:
+            multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,), daemon=True).start()
+        return super().__next__()
+
+
+def fed():
+    return on(Fed())
+
+
+@pytest.mark.slow
+def test_shielded_workers_end_with_the_run(command):
+    command(f"{TRAIN}fed --steps 2")
+    for child in multiprocessing.active_children():
+        child.join(60)
+    assert not multiprocessing.active_children()

@@ -6,20 +6,20 @@ import contextlib
 import hashlib
 import signal
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
 from learners.cli.sources import say
+from learners.cli.train import workers
 from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job, Stream
 from learners.plan import PyTree
 
 _NEXT, _LAST = "next record", "last batch"
 """A digest of one row is saved, to show whether a position still holds when batches are made in another way."""
-_LAST_READ_SECONDS = 5
 
 
 class Changes(NamedTuple):
@@ -103,10 +103,6 @@ class _Steps(Feed):
         return map(self._job.batch, range(count))
 
 
-def _time_out(*_: object) -> NoReturn:
-    raise TimeoutError(f"The task's stream has given no batch in {_LAST_READ_SECONDS} seconds.")
-
-
 class _Fetched(NamedTuple):
     rows: PyTree
     state_after: Any
@@ -167,7 +163,8 @@ class _Streamed(Feed):
         return is_same and changes.old_batch_size == self._job.task.batch_size
 
     def _go_to(self, state: Any) -> None:
-        self._stream.set_state(decode(state))
+        with workers.shielding(self._stream):
+            self._stream.set_state(decode(state))
         self._state = state
         self._ahead.clear()
 
@@ -176,11 +173,10 @@ class _Streamed(Feed):
         return _digest(fetched.rows) if isinstance(fetched, _Fetched) else None
 
     def on_signal(self) -> None:
-        """The signal may have killed the stream's workers too, and a read might wait for them for ever."""
-        self._is_stopping = True
-        if self._is_reading:
-            signal.signal(signal.SIGALRM, _time_out)
-            signal.alarm(_LAST_READ_SECONDS)
+        """One host needs no further batch to stop, so it does not wait long for one."""
+        self._is_stopping = jax.process_count() == 1 and self._last is not None
+        if self._is_stopping and self._is_reading:
+            workers.start_alarm()
 
     def pass_over(self, count: int) -> None:
         for _ in range(count):
@@ -202,11 +198,6 @@ class _Streamed(Feed):
 
     def _take(self) -> _Fetched:
         fetched = self._peek(0)
-        if self._is_stopping and not isinstance(fetched, _Fetched | StopIteration):
-            # Hosts stop at a step that they agree on, which may take more batches. Grain starts new workers for this.
-            self._go_to(self._state)
-            self._is_stopping = False
-            fetched = self._peek(0)
         if isinstance(fetched, StopIteration):
             raise ConfigError(
                 "The task's stream has ended. Make it longer, as with Grain's `repeat()`, or lower --steps."
@@ -230,7 +221,8 @@ class _Streamed(Feed):
         try:
             if self._is_stopping:
                 self.on_signal()
-            rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
+            with workers.shielding(self._stream):
+                rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
             return _Fetched(rows, encode(self._stream.get_state()))
         finally:
             self._is_reading = False
@@ -244,7 +236,7 @@ class _Streamed(Feed):
         return {"stream": hosts.from_all(self._state), _NEXT: hosts.from_all(record)}
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
-        self._end = self.position()
+        self._end, self._is_stopping = self.position(), False
         self._go_to(self._start)
         for _ in range(count):
             if not isinstance(self._peek(0), StopIteration):

@@ -26,7 +26,7 @@ from learners.checkpoint.storage.writer import Writer
 from learners.cli import sources
 from learners.cli.options import Training
 from learners.cli.sources import say
-from learners.cli.train import feeds, journal, resuming
+from learners.cli.train import feeds, journal, resuming, workers
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal, Progress, on_host, reason_of
 from learners.config.load import load_config
@@ -56,6 +56,7 @@ class _Run:
     def __init__(self, job: Job, options: Training, updates: int, stack: contextlib.ExitStack) -> None:
         self._job, self._options, self._updates, self._stack = job, options, updates, stack
         self._workdir = open_directory(options.workdir or sources.default_workdir(options.config, options.task))
+        stack.enter_context(workers.ending_them(job.task.stream))
         self._feed = feeds.feed_for(job, options.restart_stream)
         self._signals = stack.enter_context(_caught_signals(self._feed.on_signal))
         self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
