@@ -260,7 +260,7 @@ def _handler() -> Any:
 def _detached(array: Array) -> Array:
     """Orbax copies an array to the host. One that is there already it would go on using, which bars its donation."""
     if isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host":
-        return jax.block_until_ready(jax.device_put(array, array.sharding, may_alias=False))
+        return jax.block_until_ready(jax.device_put(array, array.format, may_alias=False))  # type: ignore[attr-defined]
     return array
 
 
