@@ -22,7 +22,7 @@ from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.plan import FP8, PARAMS, PyTree
 from learners.update import metrics as core_metrics
-from learners.variables.state import LearnerState, arrays_of
+from learners.variables.state import LearnerState
 
 _OWN_METRICS = 64
 _NAME_BYTES = 2048
@@ -83,12 +83,12 @@ class PackedMetrics(struct.PyTreeNode):
             stored["loss"] = jnp.where(names[-1] == 0, stored["loss"], jnp.nan)
         elif text.endswith(_NO_LOSS):
             del stored["loss"]
-        reason, arrays = stored["skipped"], arrays_of(state)
-        counts = _as_read(arrays.step) - _as_read(arrays.applied) - sum(_as_read(x.waited) for x in groups_of(arrays))
+        reason, step = stored["skipped"], _as_read(state.step)
+        waited = sum(_as_read(group.waited) for group in groups_of(state.learners))
         derived = {
             "skipped": reason != 0,
-            "total_skips": counts,
-            "updated": (reason == 0) & (_as_read(arrays.step) > 0),
+            "total_skips": step - _as_read(state.applied) - waited,
+            "updated": (reason == 0) & (step > 0),
         }
         derived = {name: x.astype(values.dtype) for name, x in derived.items()}
         return derived | stored | {"skip_reason": reason, "skipped": derived["skipped"]}

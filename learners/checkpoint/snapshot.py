@@ -69,7 +69,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
             "`save` cannot run under `jit` or `vmap`. Call it outside: a batched state is saved whole."
         )
     plan, view, batch = state.plan, Variables(variables), jnp.shape(state.step)
-    if not batch and any(group.replica > 0 for group in groups_of(arrays_of(state))):
+    if not batch and any(group.replica > 0 for group in groups_of(arrays_of(state).learners)):
         raise CheckpointError(
             "This state is in the middle of a group of `accumulate`, and holds the gradients of only one replica. Save "
             "it with its axis of devices, without `unreplicate`; or save after a call whose metric `updated` is 1."

@@ -46,7 +46,7 @@ def with_tally(state: LearnerState, records: Sequence[Record], read: Read) -> Le
     if not stored or not Accumulation.wanted(state.plan.config):
         return state
     total, found = sum(read([Request(x, x.type, None) for x in stored])), {}
-    for index, (name, group) in enumerate(zip(state.learners, groups_of(arrays_of(state)), strict=True)):
+    for index, (name, group) in enumerate(zip(state.learners, groups_of(arrays_of(state).learners), strict=True)):
         tallied = group._replace(waited=0 * group.waited + (index == 0) * total)
         found[name] = state.learners[name]._replace(**{Accumulation.name: tallied})
     return state.replace(learners=found)

@@ -16,7 +16,7 @@ from learners.gradients.stage import Gradients, Objective, Stage, StageState, fi
 from learners.parts import averages
 from learners.parts.base import by_key, by_path
 from learners.plan import RNGS, Flat, PyTree
-from learners.state import SkipReason, State
+from learners.state import SkipReason, SubState
 
 _NEVER_APART = -1
 
@@ -37,8 +37,8 @@ class Group(NamedTuple):
     """Accepted calls that made no update, in the whole run. The first learner of each call counts it."""
 
 
-def groups_of(state: State) -> list[Group]:
-    return [getattr(own, Accumulation.name) for own in state.learners.values() if hasattr(own, Accumulation.name)]
+def groups_of(learners: Mapping[str, SubState]) -> list[Group]:
+    return [getattr(own, Accumulation.name) for own in learners.values() if hasattr(own, Accumulation.name)]
 
 
 class Accumulation(Stage):

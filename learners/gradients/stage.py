@@ -105,8 +105,10 @@ class Call(NamedTuple):
     @property
     def keeps_gradients_apart(self) -> bool:
         """Whether each replica accumulates its own. State that is typed as the same on all cannot hold those."""
+        if self.plan.config.accumulate == 1 or not self.axes:
+            return False
         able = varying.axes_of(self.state.step) if varying.is_tracked() else varying.manual_axes()
-        return self.plan.config.accumulate != 1 and bool(self.axes) and {*self.axes} <= {*able}
+        return {*self.axes} <= {*able}
 
     @property
     def trained(self) -> list[Key]:

@@ -56,7 +56,7 @@ def _norms(plan: Plan) -> list[str]:
 
 
 def compute(plan: Plan, seen: Observed) -> Metrics:
-    waited = sum(group.waited for group in accumulation.groups_of(seen.after))
+    waited = sum(group.waited for group in accumulation.groups_of(seen.after.learners))
     found = {
         "grad_norm": seen.step.total_norm,
         "skipped": jnp.int32(seen.skip_reason != 0),

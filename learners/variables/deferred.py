@@ -15,7 +15,6 @@ from learners.variables.containers import Variables
 
 def values(build: Callable[[], PyTree], keys: Collection[Key], shardings: Mapping[Key, Sharding]) -> Flat:
     """They are made in their shards, and the compiler leaves the rest of `build` out."""
-
     if not keys:
         return {}
 
