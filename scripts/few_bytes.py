@@ -1,4 +1,4 @@
-"""The benchmark's rows that train or place a whole model, in bfloat16: by default, with master weights, and so on."""
+"""The benchmark's rows that train a whole model, in bfloat16: by default, with master weights, and so on."""
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,6 @@ from flax import nnx
 
 import learners
 from learners.cli.tasks import text
-from learners.reports.render import size
-from scripts import llama
 
 MASTER = {"master_weights": True, "state_dtype": "float32"}
 FEW = {"master_weights": False, "state_dtype": "int8"}
@@ -78,16 +76,3 @@ def few_bytes_gpt2():
         lambda seed: train[np.random.default_rng(seed).integers(len(train), size=(gpt2.STEPS, gpt2.BATCH))],
         held_out.reshape(-1, gpt2.BATCH, gpt2.CONTEXT + 1),
     )
-
-
-def tpu_smallest_slice():
-    print(f"\nA whole step of a scanned Llama-shaped 70B, {llama.CONTEXT} tokens a chip; the compiler's estimates")
-    for name, options in (("master weights", MASTER), ("few bytes", FEW)):
-        for rows, columns in ((4, 8), (8, 8), (8, 16), (16, 16)):
-            task, tpu = llama.task("70B", rows * columns), f"v5e:{rows}x{columns}"
-            report = learners.fit(configured("few_bytes", options).config, task, tpu=tpu)
-            verdict = "fits" if report.fits else "does not fit"
-            temporaries = size(report.bytes["temporaries"])
-            print(f"  {name:<16}{tpu:<10}{verdict}: {size(report.total_bytes)}, {temporaries} temporary", flush=True)
-            if report.fits:
-                break

@@ -1,11 +1,23 @@
 """The model shapes and the peer optimizers that the benchmarks and their guard tests share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import learners
+
+# A large eps keeps rounding noise out of the check that both sides agree.
+CHECKED = {
+    "lamb": ({"learning_rate": 1e-3}, optax.lamb),
+    "adabelief": ({"learning_rate": 1e-3, "eps": 1e-4}, optax.adabelief),
+    "ademamix": ({"learning_rate": 1e-3, "eps": 1e-4}, optax.contrib.ademamix),
+    "schedule_free_adamw": ({"learning_rate": 1e-3, "eps": 1e-4}, optax.contrib.schedule_free_adamw),
+    "adagrad": ({"learning_rate": 1e-3}, optax.adagrad),
+    "adafactor": ({"learning_rate": 1e-3}, optax.adafactor),
+}
 
 
 def transformer(layers, width):
@@ -61,7 +73,12 @@ def shapes(tree):
 
 def filled(tree, seed=0, sharding=None):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: jax.device_put(0.02 * rng.standard_normal(x.shape, np.float32), sharding), tree)
+    return jax.tree.map(lambda x: jax.device_put(_noise(rng.integers(2**31), x.shape), sharding), tree)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _noise(seed, shape):
+    return 0.02 * jax.random.normal(jax.random.key(seed), shape)
 
 
 def adam_groups(guarded):

@@ -9,6 +9,7 @@ import random
 
 import jax
 import numpy as np
+import pytest
 
 import learners
 from tests.helpers import assert_close, sweep
@@ -139,6 +140,7 @@ def train(rng, learner, variables, state, reference, steps=16):
 
 
 @sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", "10"))), quick=[0])
+@pytest.mark.device
 def test_a_random_run_follows_the_manual(seed, tmp_path):
     rng = random.Random(seed)
     config = draw_config(rng)

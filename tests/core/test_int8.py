@@ -102,6 +102,7 @@ def test_only_the_moments_of_matrices_are_quantized_and_explain_counts_them():
     ],
     ids=["adamw", "sgd", "muon", "lion"],
 )
+@pytest.mark.device
 def test_updates_stay_near_optaxs(own, optimizer, tx, error):
     grads = np.float32(noise(100, 16, 64) * np.geomspace(1, 1e-3, 64))
     zeros = jnp.zeros(grads.shape[1:])
@@ -109,6 +110,7 @@ def test_updates_stay_near_optaxs(own, optimizer, tx, error):
     assert distance(steps_along(single(optimizer | {"learning_rate": 1}, own), grads)[0], expected) < error
 
 
+@pytest.mark.device
 def test_stochastic_codes_are_right_on_average():
     row = np.array([1, -0.51, 0.03, 1e-3, -2e-5, 0])
     _, state = steps_along(single(ADAM, INT8), np.broadcast_to(row, (1, 2**14, 6)))
@@ -127,6 +129,7 @@ def test_a_slow_second_moment_follows_a_gradient_that_shrinks():
 
 @pytest.mark.slow
 @both_roundings
+@pytest.mark.device
 def test_a_moment_that_does_not_change_is_stored_unchanged(own):
     grads = np.concatenate([noise(1, 64, 512) ** 5, np.zeros((100, 64, 512))])
     for role, given in (("moment", grads), ("second_moment", grads**2)):
@@ -156,6 +159,7 @@ def test_rows_of_zeros_short_rows_and_rare_rows(own):
     assert max(distance(found[:, row], expected[:, row]) for row in (1, 2, 3)) < 0.06
 
 
+@pytest.mark.device
 def test_a_skipped_step_and_a_checked_result_leave_the_codes():
     learner, variables = single(ADAM | {"eps": 0}, INT8), {"params": random_tree(w=(2, 4))}
     state = learner.init(variables)
@@ -281,6 +285,7 @@ def test_what_int8_cannot_serve_is_refused_at_load(optimizer, message):
     ("dtype", "size", "b2", "bound"),
     [("int8", 1, 0.999, 3.17), ("int8", 1, 0.95, 1.17), ("float16", 3e-9, 0.999, 3.17)],
 )
+@pytest.mark.device
 def test_coarse_moments_make_no_update_beyond_adams_own_bound(dtype, size, b2, bound):
     learner = single(ADAM | {"learning_rate": 1, "b2": b2, "eps": 1e-16}, {"state_dtype": dtype})
     variables = {"params": {"w": jnp.zeros((16, 64))}}

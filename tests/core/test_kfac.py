@@ -204,6 +204,7 @@ def test_eight_devices_equal_one(kind, count):
 
 
 @pytest.mark.parametrize("x", [jnp.zeros((8, 4)), jnp.ones((8, 4)), X.at[:, 1].set(0) * 1e-20, X[:1] * 1e3])
+@pytest.mark.device
 def test_singular_factors_give_finite_updates(x):
     learner = kfac(damping=1e-4)
     new, state, metrics = learner.step(dense_loss, DENSE, learner.init(DENSE), x)

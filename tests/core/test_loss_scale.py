@@ -34,6 +34,7 @@ def scales(learner, slopes, variables=params(w=0), **keywords):
 
 
 @pytest.mark.slow
+@pytest.mark.device
 def test_equals_flaxs_dynamic_scale_on_a_float16_model():
     learner, tx = single(ADAM, loss_scale={"init": 2**22, "growth_period": 4}), optax.adam(0.1)
 
@@ -61,6 +62,7 @@ def test_the_scale_grows_after_a_period_and_bad_batches_take_it_down_to_one():
     assert (found, variables["params"]["w"], state.applied) == ([8, 4, 4, 8, 8, 4, 2, 1, 1], -4, 4)
 
 
+@pytest.mark.device
 def test_a_loss_that_needs_a_scale_below_one_trains():
     def steep(variables, batch, key):
         return 2e5 * jnp.float32(jnp.float16(variables["params"]["w"]))
@@ -72,6 +74,7 @@ def test_a_loss_that_needs_a_scale_below_one_trains():
 
 
 @pytest.mark.parametrize("loss_scale", [1024, "dynamic"])
+@pytest.mark.device
 def test_a_scale_saves_gradients_that_float16_would_lose(loss_scale):
     def tiny(variables, batch, key):
         return 2.0**-30 * jnp.float32(jnp.float16(variables["params"]["w"]))

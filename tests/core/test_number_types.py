@@ -160,6 +160,7 @@ def test_float32_scalars_beside_float64_weights_still_open(x64, tmp_path):
         assert_identical(checkpointer.restore(variables).state, state)
 
 
+@pytest.mark.device
 def test_float16_gradients_are_stored_before_they_are_measured():
     """A GPU's compiler may drop a cast to float16 and back (openxla/xla 41605), but not across a barrier."""
     learner, variables = single(ADAM), params(w=[0, 0, 0])

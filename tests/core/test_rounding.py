@@ -32,6 +32,7 @@ def mean(array):
 
 
 @sweep("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.device
 def test_small_updates_add_up(dtype):
     adam = ADAM | {"learning_rate": 1e-4}
     stalled, moved = (repeat(single(adam, own), full(1, dtype), 1, 1000)[0] for own in ({"rounding": "nearest"}, {}))
@@ -47,6 +48,7 @@ def test_small_updates_add_up(dtype):
         (jnp.float16, -2.25 * 2**-24, [-3 * 2**-24, -2 * 2**-24]),
     ],
 )
+@pytest.mark.device
 def test_a_value_goes_to_one_of_its_neighbours_and_is_right_on_average(dtype, value, neighbours):
     found = np.float64(repeat(single(SGD), full(0, dtype), -value, 1)[0]["params"]["w"])
     assert np.unique(found).tolist() == neighbours
@@ -54,6 +56,7 @@ def test_a_value_goes_to_one_of_its_neighbours_and_is_right_on_average(dtype, va
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.device
 def test_every_value_that_does_not_change_is_stored_unchanged(dtype):
     values = np.arange(2**16, dtype=np.uint16).view(dtype)
     sizes = np.abs(np.float32(values))
@@ -65,12 +68,14 @@ def test_every_value_that_does_not_change_is_stored_unchanged(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.device
 def test_a_second_moment_decays_as_in_float32():
     learner = single(ADAM | {"learning_rate": 1e-3}, NARROW)
     variables, state = repeat(learner, full(0, jnp.float32), 1, 100)
     assert mean(repeat(learner, variables, 0.01, 9900, state)[0]["params"]["w"]) == pytest.approx(-4.47, rel=0.03)
 
 
+@pytest.mark.device
 def test_an_average_keeps_moving():
     learner = single(averages=EMA)
     variables, state = repeat(learner, full(1), 1, 1)
@@ -97,6 +102,7 @@ def test_small_state_updates_add_up(microbatches):
     assert (found.dtype, mean(found)) == (jnp.bfloat16, pytest.approx(5, abs=0.01))
 
 
+@pytest.mark.device
 def test_a_float16_moment_is_right_on_average_among_the_subnormals():
     learner = single(ADAM, {"state_dtype": "float16"})
     _, state = repeat(learner, full(1, jnp.float32), 4e-7, 100)
@@ -131,11 +137,13 @@ def test_a_stack_draws_the_bits_of_its_twin(axis):
     )
 
 
+@pytest.mark.device
 def test_master_weights_are_rounded_to_the_nearest():
     found, _ = repeat(single(SGD, {"master_weights": True}), full(1), 1e-4, 1000)
     assert_identical(found, full(0.9))
 
 
+@pytest.mark.device
 def test_as_optax_and_nnx_round_as_update_does():
     learner, variables, grads = single(SGD), full(1), full(1e-3, jnp.float32)["params"]
     expected = learner.update(variables, learner.init(variables), grads)[0]["params"]

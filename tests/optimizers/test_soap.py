@@ -209,6 +209,7 @@ def one_row(step):
     ],
     ids=["zero", "constant", "rank 1", "zero at first", "tiny", "huge", "one row"],
 )
+@pytest.mark.device
 def test_odd_gradients_give_updates_of_an_ordinary_size(gradient):
     learner, variables = single(SOAP), {"params": {"w": jnp.zeros((6, 4))}}
     state = learner.init(variables)
@@ -221,6 +222,7 @@ def test_odd_gradients_give_updates_of_an_ordinary_size(gradient):
 
 @pytest.mark.parametrize("own", [{}, {"state_dtype": "int8"}, {"offload": True}])
 @pytest.mark.slow
+@pytest.mark.device
 def test_it_resumes_exactly(own, tmp_path):
     learner, variables = single(SOAP, own), {"params": random_tree(a=(6, 40), b=(3, 3))}
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
