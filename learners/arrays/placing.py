@@ -125,7 +125,7 @@ R = TypeVar("R")
 _GROUPS = 32
 
 
-def offload_groups(leaves: Sequence[Leaf]) -> list[list[Key]]:
+def neighbours(leaves: Sequence[Leaf]) -> list[list[Key]]:
     """Groups of neighbouring leaves, each about a 32nd of the whole or else a single leaf."""
     limit, filled = sum(leaf.size for leaf in leaves) / _GROUPS, 0
     found: list[list[Key]] = []

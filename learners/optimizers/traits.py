@@ -70,6 +70,8 @@ class Traits:
     """It cannot serve vectors and scalars."""
     stays_finite: bool = False
     """With ordinary arguments, it cannot turn finite gradients into a NaN or an infinity."""
+    finite_below: float = 0
+    """It stays finite up to this norm of the gradients, on weights of an ordinary size."""
     evaluation_weights: str | None = None
     """The field of its state that holds the weights to evaluate."""
     roles: tuple[tuple[str, Role], ...] = ()
@@ -149,6 +151,12 @@ _declare("adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb", has_
 _declare("rmsprop scale_by_rms scale_by_stddev yogi scale_by_yogi", seeds_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon normuon soap", stays_finite=True)
+_declare(
+    f"adabelief scale_by_belief adagrad scale_by_rss ademamix scale_by_ademamix lamb {_SCHEDULE_FREE}",
+    finite_below=1e5,
+)
+# It divides by the root of a row's share of the mean square. For a row of zeros, 1e-30 / norm² must not underflow.
+_declare("adafactor scale_by_factored_rms", finite_below=8e3)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)
 _declare("clip_by_global_norm muon normuon soap", serves_stacks=True)
 _declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf

@@ -105,7 +105,7 @@ def update(
                 blended[key] = Codec(plan.by_key[key], AVERAGE, average.rounding).encode(value, old, t)
             return blended
 
-        groups = placing.offload_groups(plan.averaged[name]) if average.offload else [list(stored)]
+        groups = placing.neighbours(plan.averaged[name]) if average.offload else [list(stored)]
         moved = {key: copy for group in placing.in_turns(blend, map(operands, groups)) for key, copy in group.items()}
         return state._replace(weight=weight.astype(state.weight.dtype), copies=by_collection(moved))
 

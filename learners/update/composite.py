@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, either, increment, norm, packed, when, widen
+from learners.arrays.numerics import Condition, all_of, either, increment, negate, norm, packed, when, widen
 from learners.gradients.loss import is_known_to_count
-from learners.gradients.stage import Call, Gradients, first_reason
+from learners.gradients.stage import Call, Check, Gradients, first_reason
 from learners.parts import averages, master
 from learners.parts.base import Context
 from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint
 from learners.state import SkipReason, State
-from learners.update import copies, metrics, overwrites, sublearner, verdict
+from learners.update import copies, metrics, overflow, overwrites, sublearner, verdict
 from learners.update.metrics import Metrics
 from learners.update.overwrites import Writes
-from learners.update.sublearner import Result
+from learners.update.sublearner import Checking, Result, no_changes
 from learners.update.verdict import Step
 
 
@@ -92,8 +92,9 @@ def _update(
 
     # Learners that could make a NaN of their own run ahead of the verdict, beside their old state.
     inputs_pass = verdict.passes(checks)
-    trials = {x: _try(plan, x, step, inputs_pass, if_skipped) for x in request.only if verdict.needs_check(plan, x)}
+    trials = {x: _try(plan, x, step, inputs_pass, if_skipped) for x in request.only if overflow.needs_check(plan, x)}
     checks += [verdict.of_result(plan, name, step.contexts[name], x.is_finite) for name, x in trials.items()]
+    checks += [_rehearse(plan, x, step, inputs_pass, if_skipped) for x in request.only if x not in trials]
     is_dropped = found.dropped is not None and found.dropped != 0
     of_loss = functools.partial(overwrites.of_loss, plan, found.state_updates, leaves, is_dropped)
     optimize = functools.partial(_optimize, plan, step, trials, of_loss)
@@ -168,7 +169,7 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
     state = blueprint.offload_state(plan, state._replace(learners=learners))
     state = copies.following(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
     tracked = request.only if request.wants_changes or plan.config.metrics.update_norm else ()
-    return Outcome(leaves, state, _no_changes(codec.take(plan, leaves, plan.trained(tracked))))
+    return Outcome(leaves, state, no_changes(codec.take(plan, leaves, plan.trained(tracked))))
 
 
 class _Trial(NamedTuple):
@@ -179,8 +180,21 @@ class _Trial(NamedTuple):
 def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome) -> _Trial:
     """Its result is held until the verdict, so it leaves out the layers of other learners."""
     unchanged = _share(plan, name, old, codec.take)._replace(finite=jnp.array(True))
-    result = _run(plan, name, step, all_of(inputs_pass, step.contexts[name].running), unchanged)
+    result = _run(plan, name, step, all_of(inputs_pass, step.contexts[name].running), unchanged, "held")
     return _Trial(result._replace(finite=None), jnp.asarray(result.finite))
+
+
+def _rehearse(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome) -> Check:
+    """Only the verdict leaves the branch, so the compiler need not keep the results."""
+    context = step.contexts[name]
+    is_needed = all_of(negate(overflow.is_ordinary(plan, name, context, old.leaves)), inputs_pass, context.running)
+    if is_needed is False:
+        return SkipReason.RESULT, True
+
+    def is_finite(_: jax.Array) -> jax.Array:
+        return jnp.asarray(_run(plan, name, step, True, _share(plan, name, old, codec.take), "dropped").finite)
+
+    return SkipReason.RESULT, when(is_needed, is_finite, jnp.array(True))
 
 
 def _optimize(
@@ -207,10 +221,10 @@ def _share(plan: Plan, name: str, outcome: Outcome, pick: Callable[[Plan, Flat, 
     return Result(outcome.state.learners[name], pick(plan, outcome.leaves, own), changes)
 
 
-def _run(plan: Plan, name: str, step: Step, condition: Condition, unchanged: Result) -> Result:
+def _run(plan: Plan, name: str, step: Step, condition: Condition, unchanged: Result, check: Checking = None) -> Result:
     def run(old: Result) -> Result:
         weights, grads = (codec.take(plan, values, plan.trained([name])) for values in (old.leaves, step.grads))
-        new = sublearner.update(plan, name, step.contexts[name], old.state, weights, grads, old.finite is not None)
+        new = sublearner.update(plan, name, step.contexts[name], old.state, weights, grads, check)
         changes = {key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()}
         return new._replace(leaves=codec.put(plan, old.leaves, new.leaves), changes=changes)
 
@@ -233,11 +247,6 @@ def _average(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome
     return outcome._replace(state=state._replace(averages=moved))
 
 
-def _no_changes(leaves: Flat) -> Flat:
-    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    return {key: jnp.full_like(widen(value), -0.0) for key, value in leaves.items()}
-
-
 def _deltas(plan: Plan, leaves: Flat, new: Outcome) -> Flat:
     """The changes, by variable. Adding one rounds to the nearest, so stochastic rounding has to be part of it."""
     changes = dict(new.changes)
@@ -246,4 +255,4 @@ def _deltas(plan: Plan, leaves: Flat, new: Outcome) -> Flat:
         for key in narrow if plan.config.learners[name].rounds_weights_stochastically else ():
             before, after = (widen(codec.take(plan, values, [key])[key]) for values in (leaves, new.leaves))
             changes[key] = jnp.where(after == before, -0.0, after - before)
-    return placing.like_variables(plan, codec.put(plan, _no_changes(codec.holding(plan, leaves, changes)), changes))
+    return placing.like_variables(plan, codec.put(plan, no_changes(codec.holding(plan, leaves, changes)), changes))

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from scripts import workloads
-from tests.helpers import ADAM, assert_close, assert_identical, compilations, single
+from tests.helpers import ADAM, assert_close, assert_identical, compilations, single, sweep
 
 TREE = workloads.transformer(1, 256)
 SIZE = 4 * sum(x.size for x in jax.tree.leaves(TREE))
@@ -97,3 +98,23 @@ def test_int8_keeps_five_bytes_a_parameter_between_its_passes():
     init, step = workloads.ours(single(ADAM, {"state_dtype": "int8"}))
     program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
     assert program.memory_analysis().temp_size_in_bytes < 5.5 * 256 * 512
+
+
+@sweep("name", workloads.CHECKED)
+def test_a_rehearsed_optimizer_equals_optax_with_fewer_temporaries(name):
+    arguments, make = workloads.CHECKED[name]
+    tree = workloads.shapes(dict.fromkeys("abcd", (256, 128)))
+    sides = (
+        workloads.ours(single({"name": name, **arguments})),
+        workloads.peer(optax.apply_if_finite(make(**arguments), 9)),
+    )
+    weights, temporaries = [], []
+    for init, step in sides:
+        carry = init(workloads.filled(tree))
+        program = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
+        for seed in range(1, 4):
+            carry, _ = program(carry, workloads.filled(tree, seed))
+        weights.append(carry[0])
+        temporaries.append(program.memory_analysis().temp_size_in_bytes)
+    assert_close(*weights, 1e-6)
+    assert temporaries[0] < temporaries[1]

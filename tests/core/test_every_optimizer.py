@@ -10,7 +10,7 @@ import pytest
 
 import learners
 from learners.config import registry, trial
-from learners.update import verdict
+from learners.update import overflow
 from tests.helpers import (
     SGD,
     assert_close,
@@ -187,7 +187,7 @@ def test_every_optimizer(name):
     end, (_, skipped) = jax.device_get(train(sizes, rates))
     assert not any(np.isnan(np.float32(x)).any() for x in plain(end[1]).values())
     assert all(np.isfinite(x).all() for x in plain(end[0]).values())
-    assert not skipped[3 if verdict.needs_check(state.plan, "main") else 0 : 5].any()
+    assert not skipped[3 if overflow.needs_check(state.plan, "main") else 0 : 5].any()
 
     # `init` is rightly told what starts at zero, and a step keeps all types, also of half-precision weights.
     assert_identical(learner.init(case.variables), jax.jit(learner.init)(case.variables))

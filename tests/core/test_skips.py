@@ -8,7 +8,8 @@ import pytest
 
 import learners
 from learners import SkipReason
-from learners.update import verdict
+from learners.update import overflow
+from scripts.workloads import CHECKED
 from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, single, sweep
 
 ADAMW = {"name": "adamw", "learning_rate": 1e-3, "weight_decay": 0.1}
@@ -101,6 +102,8 @@ def test_every_scheduled_hyperparameter_is_checked(config):
         ),
         ({"optimizer": ADAM | {"eps": 0}}, jnp.ones(2), jnp.array([0.0, 1.0])),
         ({"optimizer": ADAM | {"eps": 0}, "own": {"offload": True}}, jnp.ones(2), jnp.array([0.0, 1.0])),
+        ({"optimizer": {"name": "adafactor", "learning_rate": 1, "decay_offset": 500}}, *jnp.ones(2)),
+        ({"optimizer": {"name": "ademamix", "learning_rate": 1e6, "alpha": 1e33}}, *jnp.ones(2)),
         ({}, jnp.float16(65_000), jnp.float16(-100)),
         ({"own": {"master_weights": True}}, jnp.float16(65_000), jnp.float16(-100)),
         ({"averages": {"ema": {"decay": 0, "dtype": "float16"}}}, jnp.float32(65_000), jnp.float32(-100)),
@@ -132,7 +135,7 @@ def test_a_result_that_is_not_finite_is_not_stored(config, weight, gradient):
 )
 def test_a_schedule_is_checked_on_the_step_that_could_overflow(config, reason):
     learner, variables = single(**config), params(w=1)
-    assert not verdict.needs_check(learner.init(variables).plan, "main")
+    assert not overflow.needs_check(learner.init(variables).plan, "main")
     assert train(learner, variables, {"w": jnp.full(3, 1e15)})[2] == [0, reason, reason]
 
 
@@ -199,7 +202,7 @@ def test_a_learner_without_a_gradient_does_not_hold_back_the_one_that_will_bring
 )
 def test_the_usual_optimizers_pay_for_no_check(optimizer):
     learner = single(optimizer, {"lookahead": True, "state_dtype": "bfloat16"}, averages={"ema": {"decay": 0.9}})
-    assert not verdict.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
+    assert not overflow.needs_check(learner.init({"params": {"w": jnp.ones((2, 2), jnp.bfloat16)}}).plan, "main")
 
 
 def test_placeholders_in_a_state_are_no_reason_to_skip():
@@ -245,3 +248,44 @@ def test_counters_stay_at_the_largest_integer():
         variables, state, _ = learner.update(variables, state, {"w": 1.0})
     assert_close([variables, learner.eval_variables(variables, state, average="swa")], [params(w=-2), params(w=-1.5)])
     assert {int(x) for x in jax.tree.leaves(state) if x.dtype == jnp.int32} == {0, largest}
+
+
+@sweep("name", CHECKED, quick=["ademamix"])
+@pytest.mark.device
+def test_a_rehearsed_step_is_skipped_exactly_if_optax_would_store_a_nan(name):
+    """Sizes from 1e-25 to the edge of float32, with rows of zeros, in runs that go back and forth between them."""
+    rng, arguments = np.random.default_rng(0), {"learning_rate": 0.5}
+    arguments |= {"min_dim_size_to_factor": 2} if name == "adafactor" else {}
+    learner, tx = single({"name": name, **arguments}), CHECKED[name][1](**arguments)
+    assert not overflow.needs_check(learner.init(params(w=np.ones((2, 2)))).plan, "main")
+
+    def both(carry, grads):
+        variables, state, _ = new = learner.update(*carry, grads)
+        (old,), own = carry[0].values(), carry[1].learners["main"].optimizer[0]
+        updates, own = tx.update(grads, own, old)
+        expected = optax.apply_updates(old, updates), own
+        is_finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(expected)]).all()
+        return (variables, state), (new[2]["skip_reason"], is_finite)
+
+    @jax.jit
+    def run(weights, gradients):
+        variables = {"params": {"w": weights}}
+        return jax.lax.scan(both, (variables, learner.init(variables)), {"w": gradients})
+
+    reasons = []
+    for size in (0, 1e-20, 1, 1e11, 1e18, 1e25, 3.4e38) * 4:
+        sizes = rng.choice([0, 1e-25, 1, 3e3, 5e4, 1e9, 1.8e19], (40, 1, 1), p=rng.dirichlet([0.5] * 7))
+        gradients = sizes * rng.choice([-1, 0, 1, 1], (40, 1, 1)) * rng.choice([0, 1]) * np.array([[1, 0], [0, 0]])
+        gradients += sizes * rng.uniform(-0.01, 0.01, (40, 2, 2)) * rng.choice([0, 1], (40, 2, 1))
+        end, (reason, is_finite) = run(np.float32(size * rng.uniform(0.99, 1, (2, 2))), np.float32(gradients))
+        np.testing.assert_array_equal(reason, np.where(is_finite, 0, SkipReason.RESULT))
+        assert all(np.isfinite(x).all() for x in plain(end).values())
+        reasons += reason.tolist()
+    assert 0 in reasons
+    assert SkipReason.RESULT in reasons or name in ("ademamix", "schedule_free_adamw")  # these only average
+
+
+def test_a_momentum_that_outlasts_the_second_moment_does_not_overflow():
+    learner = single(ADAM | {"learning_rate": 100, "b1": 0.999, "b2": 0, "eps": 1e-20})
+    variables, _, reasons = train(learner, params(w=0), {"w": jnp.array([1e19, 0])})
+    assert (reasons, variables["params"]["w"]) == ([0, SkipReason.RESULT], pytest.approx(-100, 1e-3))

@@ -1,0 +1,136 @@
+"""Whether a learner could make a NaN or an infinity out of finite gradients, and so has to be checked.
+
+- Most cannot, as long as the step's scalars are moderate.
+- Some cannot while the gradients and the weights are of an ordinary size. Any other step is rehearsed: it is computed
+  once for the verdict alone, and then again in place.
+- The rest always need a check. Their new weights and state are held beside the old ones until the verdict.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays import codec
+from learners.arrays.numerics import Condition, all_of, norm
+from learners.config.calls import Clock, Input, Link, Scalar, Schedule, Varying, constant, largest_named, value_at
+from learners.parts import parts_of, scales
+from learners.parts.base import Context
+from learners.plan import Flat, Plan
+from learners.planning import blueprint
+
+# Accepted gradients are below 2e19, and it takes an update of 1e31 to push a float32 weight over the edge.
+_LARGEST_RATE = 1e6
+_ORDINARY_WEIGHTS = 1e12
+_LEAST_EPS = 1e-20
+_LEAST_EPS_ALONE = 1e-10  # where a momentum outlasts the second moment, `eps` may be all that divides it
+_LARGEST_DECAY = 1 - 1e-7  # above it, a bias correction rounds to 0 / 0
+_DECAYS = ("b1", "b2", "beta", "decay")
+_SAFE_CHOICES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("centered", "adaptive", "gram"), (False,)),
+    "ns_coeffs": ("standard", "polar_express"),
+    "preconditioning": ("frobenius",),
+    "threshold": (5.0,),  # RAdam's, which guards a square root
+    "weight_lr_power": (0, 1, 2),
+    **dict.fromkeys(("decay_offset", "step_offset"), (0,)),
+    "decay_rate": (0.8,),
+    "clipping_threshold": (1,),
+    "epsilon": (1e-30,),
+}
+
+
+def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> tuple[Any, Any]:
+    """A learner's largest rate, and its weight decay."""
+    links = list(plan.config.learners[learner].optimizer.walk())
+    rate = scales.largest(plan.config, plan.owned[learner], read)
+    rate *= math.prod(abs(read(link.gain)) for link in links if link.gain is not None)
+    return rate, sum(abs(read(link.weight_decay or 0)) for link in links)
+
+
+def is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
+    """What `needs_check` asks of the config's numbers, for this step's values of schedules and inputs."""
+    is_checked, conditions = needs_check(plan, learner), list[Condition]()
+    if clock.inputs or not is_checked:
+        rate, decay = _sizes(plan, learner, lambda value: value_at(value, clock))
+        if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
+            conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
+    for link in () if is_checked else plan.config.learners[learner].optimizer.walk():
+        decays = () if link.is_registered else map(link.argument, _DECAYS)
+        conditions += [each.at(clock) <= _LARGEST_DECAY for each in decays if isinstance(each, Varying)]
+    return all_of(*conditions)
+
+
+@functools.lru_cache(maxsize=256)
+def needs_check(plan: Plan, learner: str) -> bool:
+    """Whether its results do. That follows from traits and the config's numbers; the rest is for `is_moderate`."""
+    rate, decay = _sizes(plan, learner, largest_named)
+    return plan.config.skip.nonfinite and (
+        not all(part.stays_finite for part in parts_of(plan, learner))
+        or _is_unsafe(list(plan.config.learners[learner].optimizer.walk()))
+        or rate > _LARGEST_RATE
+        or max(rate, 1) * decay > 1  # a decay that overshoots multiplies the weights on every step
+        or _has_short_range(plan, learner)
+    )
+
+
+def is_ordinary(plan: Plan, learner: str, context: Context, leaves: Flat) -> Condition:
+    """For a learner that needs no check: whether this step needs no rehearsal either."""
+    limited = [link.traits for link in plan.config.learners[learner].optimizer.walk() if link.traits.finite_below]
+    if not limited or not plan.config.skip.nonfinite:
+        return True
+    conditions = [context.norm <= traits.finite_below for traits in limited]
+    if any(traits.tracks_weights or not traits.elementwise for traits in limited):
+        conditions.append(norm(codec.take(plan, leaves, plan.trained([learner])).values()) <= _ORDINARY_WEIGHTS)
+    return all_of(*conditions)
+
+
+def _is_unsafe(links: list[Link]) -> bool:
+    gain = 1.0
+    for index, link in enumerate(links):
+        is_limited = link.traits.finite_below and all(x.name in ("clip", "clip_by_global_norm") for x in links[:index])
+        if not (link.traits.stays_finite or is_limited):
+            return True
+        if link.has_state and gain > 1:  # it may square what has been enlarged
+            return True
+        if not link.is_registered and _has_unsafe_arguments(link):
+            return True
+        gain *= 1 if link.gain is None else abs(constant(link.gain, otherwise=math.inf))
+        if is_limited:  # its updates may be huge, but the optimizer that it holds gets the gradients
+            gain = 1.0 if any(link.nested()) else math.inf
+    return False
+
+
+def _has_unsafe_arguments(link: Link) -> bool:
+    eps, decay, alpha = map(link.argument, ("eps", "decay", "alpha"))
+    return (
+        (eps is not None and constant(eps, otherwise=0) < _least_eps(link))
+        or isinstance(decay, Varying)  # unlike the other decays, it may reach 1
+        or any(constant(link.argument(name) or 0, otherwise=0) > _LARGEST_DECAY for name in _DECAYS)
+        or any(link.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
+        or (alpha is not None and (_is_open_ended(alpha) or largest_named(alpha) > 100))
+        or (link.traits.tracks_weights and link.argument("b1") < 0.1)  # schedule-free divides by it
+        # No rate may follow to scale these decays.
+        or (link.name in ("add_decayed_weights", "adafactor") and _is_open_ended(link.weight_decay))
+    )
+
+
+def _least_eps(link: Link) -> float:
+    if link.name == "adafactor":  # it is added to the squares
+        return 1e-30
+    b2, momenta = link.argument("b2"), [largest_named(link.argument(name) or 0) for name in ("b1", "b3")]
+    return _LEAST_EPS_ALONE if b2 is not None and max(momenta) ** 2 > constant(b2, otherwise=0) else _LEAST_EPS
+
+
+def _is_open_ended(value: Scalar | None) -> bool:
+    return isinstance(value, Input) or (isinstance(value, Schedule) and not value.peak)
+
+
+def _has_short_range(plan: Plan, learner: str) -> bool:
+    """Whether its leaves, its state or their averages are stored in a type with less range than float32."""
+    leaves = {leaf.key for leaf in plan.owned[learner]}
+    types = {plan.by_key[key].dtype for key in leaves}
+    types |= {entry.dtype for entry in blueprint.of(plan).entries if entry.slot.leaf in leaves}
+    return any(jnp.issubdtype(dtype, jnp.inexact) and float(jnp.finfo(dtype).max) < 1e38 for dtype in types)
