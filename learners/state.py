@@ -137,3 +137,5 @@ class SkipReason(enum.IntEnum):
     """The loss is not finite, and an optimizer needs it."""
     REPLICA = 9
     """Under `accumulate`, one replica's state has replaced the others', so the calls of this group are lost."""
+    WORKER = 10
+    """Another of DiLoCo's workers skips this step, on which all were to sync."""

@@ -45,7 +45,7 @@ class Reference:
         self.config, self.weights = config, {path: np.float64(1) * x for path, x in weights.items()}
         self.step = self.applied = self.consecutive_skips = 0
         self.learners, self.moments, self.slow, self.averages, self.groups = {}, {}, {}, {}, {}
-        self.drops = {}
+        self.drops, self.outer = {}, {}
         self._fill()
 
     def rule(self, path):
@@ -86,6 +86,8 @@ class Reference:
             before, after = (each.config["learners"].get(each.rule(path).get("learner")) for each in (old, self))
             if not (before and after and before["optimizer"]["name"][:4] == after["optimizer"]["name"][:4]):
                 self.moments.pop(path, None)
+            if not (after and after.get("lookahead", {}).get("momentum")):
+                self.outer.pop(path, None)
             if not after:
                 self.slow.pop(path, None)
         self.averages = {name: state for name, state in self.averages.items() if name in config["averages"]}
@@ -227,9 +229,13 @@ class Reference:
             )
             decay, lookahead = options.get("independent_decay"), options.get("lookahead")
             if decay and fits(decay, path):
-                weight = weight - decay["rate"] * share_of_peak(optimizer["learning_rate"], n) * self.weights[path]
+                inwards = np.real((weight - self.weights[path]) * np.conj(self.weights[path])) < 0
+                share = decay["rate"] * share_of_peak(optimizer["learning_rate"], n)
+                weight = weight - share * self.weights[path] * (inwards if decay["cautious"] else 1)
             if lookahead and state["updates"] % lookahead["period"] == 0:
-                slow = self.slow[path] + lookahead["step_size"] * (weight - self.slow[path])
+                lag, momentum = self.slow[path] - weight, lookahead.get("momentum", 0)
+                self.outer[path] = momentum * self.outer.get(path, 0) + lag if momentum else 0
+                slow = self.slow[path] - lookahead["step_size"] * (lag + momentum * self.outer[path])
                 self.slow[path] = self._constrained(path, slow, n)
                 weight = slow if lookahead["sync"] else weight
             self.weights[path] = self._constrained(path, weight, n)

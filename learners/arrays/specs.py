@@ -75,9 +75,17 @@ def divisible_shape(leaf: Leaf, shape: Shape) -> Shape:
     return with_axis(without_axis(shape, axis), axis, 1)
 
 
-def factor_spec(mesh: AbstractMesh, leaf: Leaf, shape: Shape) -> PartitionSpec:
-    """For the role `split_factor`. A stack comes first, so where its layers divide, a device holds whole factors."""
-    return split_over(mesh, PartitionSpec(), divisible_shape(leaf, shape), mesh.axis_names)
+def factor_spec(mesh: AbstractMesh, leaf: Leaf, spec: PartitionSpec | None, shape: Shape) -> PartitionSpec:
+    """For the role `split_factor`. It lies with its matrix where the leaf's spec splits a stack, such as experts.
+
+    Other mesh axes split what they can. A stack comes first, so where that divides, a device holds whole factors.
+    """
+    own = list(zip(leaf.shape, axes_of(spec, len(leaf.shape)), strict=True))
+    if leaf.layers:
+        own.insert(leaf.axis_in(shape), own.pop(leaf.axis))
+    stack = [axes if size == length else () for length, (size, axes) in zip(shape[:-2], own, strict=False)]
+    kept = to_spec(stack) if any(stack) and not problem(to_spec(stack), shape, mesh) else PartitionSpec()
+    return split_over(mesh, kept, divisible_shape(leaf, shape), mesh.axis_names)
 
 
 def for_leaf(mesh: AbstractMesh | None, leaf: Leaf, spec: PartitionSpec) -> PartitionSpec:

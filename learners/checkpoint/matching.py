@@ -171,19 +171,22 @@ class Matching:
                 yield Cohorts(name, index, tuple(tuple(path for _, path in cohort.leaves) for cohort in found))
 
     def _match_part(self, name: str, entries: Sequence[Entry]) -> None:
-        """A leaf keeps all of a part's state or none. What leaves share goes on only if it still speaks for all."""
+        """A leaf keeps all of a part's state, or only its copies of the weights.
+
+        What leaves share goes on only if it still speaks for all.
+        """
         by_leaf: dict[Key | None, list[Entry]] = defaultdict(list)
         for entry in entries:
             by_leaf[entry.slot.leaf].append(entry)
         shared, ancestor = by_leaf.pop(None, []), self._ancestors[name]
         intact = bool(by_leaf) or self._has_the_leaves_of(name, ancestor)
         for own in by_leaf.values():
-            pairs = [(entry, self.stored.of_leaf(entry.slot)) for entry in own]
-            fits = all(record and not conflict(record, entry.shape, entry.dtype) for entry, record in pairs)
+            found = {entry: record for entry in own for record in _if_it_fits(self.stored.of_leaf(entry.slot), entry)}
+            fits = len(found) == len(own)
             intact &= fits
-            for entry, record in pairs:
-                weights = self.stored.weights(entry.slot.leaf) if entry.slot.leaf and entry.role == "weights" else None
-                self._carry(entry.slot, record if fits else None, weights)
+            for entry in own:
+                weights = self.stored.weights(entry.copy_of) if entry.copy_of else None
+                self._carry(entry.slot, found.get(entry) if fits or entry.copy_of else None, weights)
         for entry in shared if intact else ():
             self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
 

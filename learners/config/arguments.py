@@ -14,7 +14,7 @@ import optax
 
 from learners.config import registry, trial, values
 from learners.config.calls import LEVELS, Chain, Constraint, Input, Link, Pairs, Scalar, Schedule
-from learners.config.selector import MatrixAxes, Selector
+from learners.config.selector import Blocks, MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
 
@@ -36,6 +36,7 @@ class Kind(enum.Enum):
     SCALES_BY_STEP = enum.auto()
     MATRIX_AXES = enum.auto()
     AXES = enum.auto()
+    BLOCKS = enum.auto()
 
 
 # No type says that an integer counts steps, and optax annotates masks as `Any` and many counts as arrays.
@@ -81,6 +82,8 @@ def _kind_of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
         return Kind.OPTIMIZER
     if built_in and len(members) == 1 and _is_function(*members):
         return Kind.FUNCTION
+    if built_in and name == "split":
+        return Kind.BLOCKS
     if built_in and members == {int, Sequence}:
         return Kind.AXES
     if members == {bool}:
@@ -256,6 +259,8 @@ class _Reader:
                 return raw if isinstance(raw, bool) else Selector.model_validate(raw)
             case Kind.MATRIX_AXES:
                 return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
+            case Kind.BLOCKS:
+                return _each(raw if isinstance(raw, list) else [raw], Blocks.model_validate)
             case Kind.AXES:
                 return _each(raw, values.integer) if isinstance(raw, list) else values.integer(raw)
             case Kind.DTYPE:

@@ -145,6 +145,10 @@ class Lookahead(Section):
     """How far the slow weights move towards the fast ones."""
     sync: Boolean = True
     """Whether the fast weights restart from the slow ones."""
+    momentum: Annotated[Scalar, _scalar(values.BELOW_ONE)] = 0
+    """Nesterov momentum for the slow step."""
+    axis_name: MeshAxes = pydantic.Field(default_factory=tuple)
+    """The axis of independent workers, whose slow weights move towards the mean of their fast ones (DiLoCo)."""
 
 
 class Kfac(Section):
@@ -165,6 +169,8 @@ class Kfac(Section):
 class IndependentDecay(Selector):
     rate: Fraction
     """The share of each weight that an update takes away while the learning rate is at its peak."""
+    cautious: Boolean = False
+    """Decays only the elements whose update points towards 0."""
 
 
 def _rate_alone(raw: Any) -> Any:
@@ -204,6 +210,11 @@ class Learner(Section):
         return self.rounding == "stochastic" and not self.master_weights
 
     @property
+    def workers(self) -> tuple[str, ...]:
+        """The axes along which its slow steps are shared."""
+        return self.lookahead.axis_name if self.lookahead else ()
+
+    @property
     def narrows_state(self) -> bool:
         """By its own key, or by an argument such as `mu_dtype`."""
         return self.state_dtype is not None or any(link.narrowing_arguments() for link in self.optimizer.walk())
@@ -219,6 +230,9 @@ class Learner(Section):
             found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))
         if self.stop_step is not None and self.stop_step <= self.start_step:
             found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
+        if self.workers and (self.start_step or self.stop_step or self.period != 1):
+            cause = "a worker that skips a step would leave its phase later than the others, and miss a sync"
+            found.append(("lookahead", f"{cause}. Leave out `start_step`, `stop_step` and `period`, or `axis_name`."))
         tracker = self.optimizer.first_with("tracks_weights")
         for key in ("lookahead", "independent_decay"):
             if tracker and getattr(self, key):
@@ -432,6 +446,9 @@ class Config(Section):
         needy = [*searching, *(f"the K-FAC of learner '{name}'" for name, x in self.learners.items() if x.kfac)]
         for what in [*needy, *(["`sam`"] if self.sam else [])] if self.accumulate != 1 else ():
             found.append(("accumulate", f"{what} needs all rows of an update in one call. Use `microbatches`."))
+        if self.accumulate != 1 and any(x.workers for x in self.learners.values()):
+            cause = "a worker that drops a call would update later than the others, and miss their `lookahead`"
+            found.append(("accumulate", f"{cause}. Use `microbatches`."))
         for what in searching if self.sam else ():
             found.append(("sam", f"{what} needs the gradient of the loss itself. Leave one of the two out."))
         return found

@@ -13,6 +13,7 @@ from learners.errors import ConfigError, listing
 
 _SECONDS = 2
 _MAX_COPIES = 20_000
+_MAX_BLOCKS = 256
 _TOKEN = re.compile(
     r"""(?P<blank> \s | \(\?\#[^)]*+\) )
     | \\. | \[\^?\]?(?:\\.|[^\]\\])*+\]
@@ -141,6 +142,22 @@ class MatrixAxes(Selector):
 
     reduction_axis: Integers
     output_axis: Integers
+
+
+def _block_sizes(value: object) -> int | tuple[int, ...]:
+    sizes = tuple(values.integer(x, least=1) for x in value) if isinstance(value, list | tuple) else None
+    count = values.integer(value, least=1) if sizes is None else len(sizes)
+    if not 1 <= count <= _MAX_BLOCKS:
+        raise ValueError(f"a leaf can have 1 to {_MAX_BLOCKS} blocks, not {count}. For more, give them an axis.")
+    return sizes or count
+
+
+class Blocks(Selector):
+    """The matrices that the selected leaves hold side by side, such as those of a fused query, key and value."""
+
+    axis: Annotated[int, reader(lambda raw: values.integer(raw), int)] = -1
+    sizes: Annotated[int | tuple[int, ...], reader(_block_sizes, int | list[int])]
+    """Of each block, or the number of equal ones."""
 
 
 Selection = str | Mapping[str, Any] | None

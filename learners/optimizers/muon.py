@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024) and NorMuon (Li et al. 2025): momentum, orthogonalised by Newton-Schulz iterations.
 
 Each iteration moves the singular values towards 1: X becomes (a + b XXᵀ + c (XXᵀ)²) X. The plan turns the arguments
-`muon_weight_dimension_numbers` and `stack_axis` into `_view`.
+`muon_weight_dimension_numbers`, `stack_axis` and `split` into `_view`.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from learners.optimizers.spread import spread
-from learners.optimizers.views import MatrixView, Viewer, plain_matrix, views_of
+from learners.optimizers.views import MatrixView, Viewer, cut, join, plain_matrix, views_of
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
@@ -157,6 +157,7 @@ def muon(
     gram: bool | None = None,
     muon_weight_dimension_numbers: Any = None,
     stack_axis: int | None = None,
+    split: Any = None,
     _view: Viewer = plain_matrix,
 ) -> optax.GradientTransformation:
     """`optax.contrib.muon` on exactly the leaves it is given, with the matrices spread over the devices."""
@@ -182,9 +183,10 @@ def muon(
         if nesterov:
             direction = optax.tree.update_moment(optax.tree.bias_correction(grads, beta, count), direction, beta, 1)
 
-        (leaves, structure), views = jax.tree.flatten(direction), views_of(direction, _view)
+        blocks = cut(direction, _view)
+        (leaves, structure), views = jax.tree.flatten(blocks), views_of(blocks, _view)
         stacks = spread(direction_of, list(map(MatrixView.fold, views, leaves)), [view.spec for view in views])
-        updates = jax.tree.unflatten(structure, map(MatrixView.unfold, views, stacks))
+        updates = join(jax.tree.unflatten(structure, map(MatrixView.unfold, views, stacks)), grads, _view)
         return updates, MuonState(count, optax.tree.cast(mu, mu_dtype))
 
     return optax.chain(
@@ -211,6 +213,7 @@ def normuon(
     gram: bool | None = None,
     muon_weight_dimension_numbers: Any = None,
     stack_axis: int | None = None,
+    split: Any = None,
     _view: Viewer = plain_matrix,
 ) -> optax.GradientTransformation:
     """Muon with a second moment for each output neuron (arXiv 2510.05491).
@@ -222,7 +225,7 @@ def normuon(
         def zeros(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
             return jnp.zeros(_view(path, leaf).of_columns().shape, leaf.dtype)
 
-        return NeuronState(jax.tree.map_with_path(zeros, params))
+        return NeuronState(jax.tree.map_with_path(zeros, cut(params, _view)))
 
     def normalize(view: MatrixView, update: jax.Array, nu: jax.Array) -> tuple[jax.Array, jax.Array]:
         update, neurons = view.matrices(update), view.of_columns()
@@ -231,15 +234,17 @@ def normuon(
         factors = 1 / (jnp.sqrt(nu) + eps)
         wanted = jnp.mean(squares, axis=-1, keepdims=True) if consistent_rms is None else consistent_rms**2
         found = jnp.mean(squares * factors * factors, axis=-1, keepdims=True)
-        return view.unfold(update * factors * jnp.sqrt(wanted / jnp.maximum(found, 1e-20))), neurons.unfold(nu)
+        update = update * factors * jnp.sqrt(wanted / jnp.maximum(found, 1e-20))
+        return view.from_matrices(update), neurons.from_matrices(nu)
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None
     ) -> tuple[optax.Updates, NeuronState]:
-        leaves, structure = jax.tree.flatten(updates)
-        pairs = list(map(normalize, views_of(updates, _view), leaves, jax.tree.leaves(state.nu)))
-        updates, nu = (jax.tree.unflatten(structure, [pair[index] for pair in pairs]) for index in range(2))
-        return updates, NeuronState(nu)
+        blocks = cut(updates, _view)
+        leaves, structure = jax.tree.flatten(blocks)
+        pairs = list(map(normalize, views_of(blocks, _view), leaves, jax.tree.leaves(state.nu)))
+        blocks, nu = (jax.tree.unflatten(structure, [pair[index] for pair in pairs]) for index in range(2))
+        return join(blocks, updates, _view), NeuronState(nu)
 
     shared: dict[str, Any] = {"nesterov": nesterov, "preconditioning": preconditioning, "gram": gram, "_view": _view}
     return optax.chain(

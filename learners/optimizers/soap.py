@@ -15,8 +15,8 @@ from jax import lax
 
 from learners.optimizers import decompositions
 from learners.optimizers.decompositions import matmul
-from learners.optimizers.spread import Axes, StackSpec, spread, spread_in_one_loop
-from learners.optimizers.views import MatrixView, Viewer, plain_matrix, views_of
+from learners.optimizers.spread import StackSpec, dividing, spread, spread_in_one_loop
+from learners.optimizers.views import MatrixView, Viewer, cut, join, plain_matrix, views_of
 
 LEFT, RIGHT = 0, 1
 """A side is named by the axis of the gradient that it rotates."""
@@ -63,11 +63,7 @@ class _Layout(NamedTuple):
         """One way to split the gradient and the factors alike, as close to the factors' own as their sizes allow."""
         mesh, (stack, rows, columns) = jax.sharding.get_abstract_mesh(), self.sides[self.rotated[0]].spec
         size = math.gcd(self.leaf.sizes[1], *(self.sides[side].sizes[1] for side in self.rotated))
-        axes: Axes = ()
-        for axis in rows + columns:
-            if size % mesh.shape[axis] == 0:
-                size, axes = size // mesh.shape[axis], (*axes, axis)
-        return stack, axes, ()
+        return stack, dividing(mesh, rows + columns, size), ()
 
     def fold(self, stored: Sequence[jax.Array]) -> _Leaf:
         mu, nu, *pairs = stored
@@ -97,13 +93,16 @@ def soap(
     max_factor_size: int = 4096,
     muon_weight_dimension_numbers: Any = None,
     stack_axis: int | None = None,
+    split: Any = None,
     _view: Viewer = plain_matrix,
 ) -> optax.GradientTransformation:
-    """The plan turns `muon_weight_dimension_numbers` and `stack_axis` into `_view`, as for Muon."""
+    """The plan turns `muon_weight_dimension_numbers`, `stack_axis` and `split` into `_view`, as for Muon."""
 
     def layout_of(view: MatrixView) -> _Layout:
         sizes = (size if size <= max_factor_size and all(view.sizes) else None for size in view.sizes[1:])
-        return _Layout(view, tuple(map(view.of_factor, sizes)))
+        sides = list(map(view.of_factor, sizes))
+        lead = next((side for side in sides if side.rows), view)
+        return _Layout(view.stacked_like(lead), tuple(x if x is lead else x.stacked_like(lead) for x in sides))
 
     def init(params: optax.Params) -> SoapState:
         (weights, structure), layouts = jax.tree.flatten(params), map(layout_of, views_of(params, _view))
@@ -134,10 +133,24 @@ def soap(
         return jax.tree.unflatten(structure, changes), _state(optax.safe_increment(state.count), structure, new)
 
     return optax.chain(
-        optax.GradientTransformation(init, update),
+        _by_block(optax.GradientTransformation(init, update), _view),
         optax.add_decayed_weights(weight_decay, weight_decay_mask),
         optax.scale_by_learning_rate(learning_rate),
     )
+
+
+def _by_block(tx: optax.GradientTransformation, viewer: Viewer) -> optax.GradientTransformation:
+    """Each block of a fused leaf has factors of its own. The moments keep the leaf's shape, and so its sharding."""
+
+    def stored(state: Any, like: optax.Params) -> Any:
+        return state._replace(mu=join(state.mu, like, viewer), nu=join(state.nu, like, viewer))
+
+    def update(grads: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[optax.Updates, Any]:
+        state = state._replace(mu=cut(state.mu, viewer), nu=cut(state.nu, viewer))
+        changes, state = tx.update(cut(grads, viewer), state)
+        return join(changes, grads, viewer), stored(state, grads)
+
+    return optax.GradientTransformation(lambda params: stored(tx.init(cut(params, viewer)), params), update)
 
 
 def _first_arrays(layout: _Layout, weights: jax.Array) -> list[jax.Array]:

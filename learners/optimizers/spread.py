@@ -100,6 +100,16 @@ def _devices(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def dividing(mesh: AbstractMesh, axes: Axes, size: int) -> Axes:
+    """Those of the mesh axes that can together split an axis of this size."""
+    kept: Axes = ()
+    for axis in axes:
+        devices = mesh.shape.get(axis, 1)
+        if size % devices == 0:
+            size, kept = size // devices, (*kept, axis)
+    return kept
+
+
 def _chunk_of(blocks: Matrices, sharers: int) -> int:
     """How many matrices one device takes on at a time."""
     matrix_bytes = sharers * sum(array.nbytes // len(array) for array in jax.tree.leaves(blocks))
@@ -113,6 +123,8 @@ class _Team(NamedTuple):
     """From this device's blocks of some matrices to its blocks of the results."""
     chunk: int
     """How many matrices it takes on at a time."""
+    size: int = 1
+    """A team of one has its matrices whole, and does not communicate."""
 
 
 def _on_each_device(
@@ -166,7 +178,9 @@ def _team(each: Function, local: list[Matrices], mesh: AbstractMesh, spec: Stack
         results = jax.tree.map(collect, each(jax.tree.map(deal, blocks)))
         return _or_unchanged(_slice(results, 0, _length(blocks)), blocks)
 
-    return _Team(work, workers * _chunk_of(local[0], sharers))
+    chunk = workers * _chunk_of(local[0], sharers)
+    # Where a chunk costs no collective, three of them need less memory than the whole.
+    return _Team(work, chunk if workers > 1 else min(chunk, max(1, count // 3)), workers)
 
 
 def _all_at_once(team: _Team, local: list[jax.Array]) -> list[jax.Array]:
@@ -186,6 +200,8 @@ def _in_chunks(team: _Team, local: list[Matrices]) -> list[Matrices]:
 
         return lax.fori_loop(0, _length(stack) // chunk, one, stack)
 
+    # XLA's CPU runtime may run a loop's collectives at the same time as others, mix them up, and abort.
+    on_a_cpu = in_a_loop if team.size == 1 else team.work
     looped = [length // chunk * chunk if length >= 3 * chunk else 0 for length in lengths]
     rest = list(map(_slice, local, looped, lengths))
     done: list[Matrices] = []
@@ -198,8 +214,7 @@ def _in_chunks(team: _Team, local: list[Matrices]) -> list[Matrices]:
     results, start = [], 0
     for stack, length, size in zip(local, lengths, looped, strict=True):
         stop = start + length - size
-        # XLA's CPU runtime may run a loop's collectives at the same time as others, mix them up, and abort.
-        head = [lax.platform_dependent(_slice(stack, 0, size), cpu=team.work, default=in_a_loop)] if size else []
+        head = [lax.platform_dependent(_slice(stack, 0, size), cpu=on_a_cpu, default=in_a_loop)] if size else []
         results.append(_concatenate([*head, *_pieces(done, start, stop)]))
         start = stop
     return results

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
+
 from learners.config.calls import value_at
 from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
@@ -34,5 +37,12 @@ class IndependentDecay(Part):
         share = value_at(settings.rate, clock)
         for schedule in self.options.optimizer.rate_schedules:
             share *= abs(schedule.at(clock)) / schedule.peak
-        decayed = (leaf.key for leaf in self.leaves if leaf.key in update.weights and leaf.fits(settings))
-        return state, update.along({key: update.direction[key] - share * update.weights[key] for key in decayed})
+
+        def decayed(change: jax.Array, weights: jax.Array) -> jax.Array:
+            if not settings.cautious:
+                return change - share * weights
+            shrinks = jnp.real(change * jnp.sign(weights).conj()) < 0  # arXiv 2510.12402
+            return jnp.where(shrinks, change - share * weights, change)
+
+        keys = (leaf.key for leaf in self.leaves if leaf.key in update.weights and leaf.fits(settings))
+        return state, update.along({key: decayed(update.direction[key], update.weights[key]) for key in keys})

@@ -1,25 +1,43 @@
-"""Lookahead (Zhang et al. 2019), with the slow weights in the state instead of in the parameters' type."""
+"""Lookahead (Zhang et al. 2019), with the slow weights in the state instead of in the parameters' type.
 
-from collections.abc import Sequence
+With momentum and an axis of workers, it is DiLoCo (Douillard et al. 2023).
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
+import optax
 
 from learners.arrays import placing
-from learners.arrays.numerics import when
+from learners.arrays.numerics import counter, increment, when
 from learners.config.calls import value_at
 from learners.config.schema import Config, Learner
-from learners.parts.base import Formula, Part, Update, by_key, by_path
+from learners.optimizers.traits import Role
+from learners.parts.base import Context, Formula, Part, Update, by_key, by_path
 from learners.parts.constraints import Constraints
-from learners.plan import Flat, Key
+from learners.plan import Flat, Key, Plan
 from learners.state import Slot
 
-SlowWeights = dict[str, jax.Array]
+ByPath = dict[str, jax.Array]
+
+
+class Outer(NamedTuple):
+    weights: ByPath
+    momentum: ByPath
+    """Empty without it."""
+    calls: jax.Array | None
+    """Since a sync was last due. Workers count these, since skips may leave each with another number of updates."""
+
+
+State = ByPath | Outer
+"""Plain lookahead stores the slow weights alone."""
 
 
 class Lookahead(Part):
     name = "slow"
     title = "slow weights"
-    roles = {"": "weights"}
+    roles = {"": "weights", "weights": "weights", "momentum": "other", "calls": "counter"}
     leaf_by_leaf = True
     elementwise = True
     stays_finite = True
@@ -29,24 +47,55 @@ class Lookahead(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return options.lookahead is not None
 
-    def init(self, weights: Flat) -> SlowWeights:
-        return by_path(weights)
+    def __init__(self, plan: Plan, learner: str) -> None:
+        super().__init__(plan, learner)
+        assert self.options.lookahead is not None
+        self.settings = self.options.lookahead
 
-    def apply(self, state: SlowWeights, update: Update) -> tuple[SlowWeights, Update]:
-        options, context = self.options.lookahead, update.context
-        assert options is not None
+    def init(self, weights: Flat) -> State:
+        momentum = optax.tree.zeros_like(by_path(weights)) if self.settings.momentum != 0 else {}
+        return self._stored(Outer(by_path(weights), momentum, counter() if self.settings.axis_name else None))
+
+    def describe(self, state: State) -> Iterator[tuple[Slot, Role | None]]:
+        for slot, role in super().describe(state):  # the same slots in either form, so that a migration keeps them
+            yield slot._replace(name="") if role == "weights" else slot, role
+
+    def after_verdict(self, state: State, context: Context) -> State:
+        outer = _as_outer(state)
+        return state if outer.calls is None else outer._replace(calls=increment(outer.calls))
+
+    def is_due(self, state: State, context: Context) -> jax.Array:
+        """For a state that `after_verdict` has seen."""
+        calls, period = _as_outer(state).calls, self.settings.period
+        return context.updates % period == period - 1 if calls is None else calls >= period
+
+    def apply(self, state: State, update: Update) -> tuple[State, Update]:
+        settings, clock, old = self.settings, update.context.clock, _as_outer(state)
         constraints = Constraints(self.plan, self.learner)
 
-        def slow_step(weights: tuple[Flat, Flat]) -> tuple[Flat, Flat]:
-            fast, stored = weights
-            size = value_at(options.step_size, context.clock)
-            slow = {key: old + size * (fast[key] - old) for key, old in placing.fetch(stored).items()}
-            return placing.store((slow if options.sync else fast, constraints.project(slow, context.clock)), weights)
+        def slow_step(stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
+            fast, slow, momentum = placing.fetch(stored)
+            size, decay = value_at(settings.step_size, clock), value_at(settings.momentum, clock)
+            lag = jax.lax.pmean({key: slow[key] - fast[key] for key in slow}, settings.axis_name)
+            if momentum:
+                momentum = optax.tree.add_scale(lag, decay, momentum)
+                lag = optax.tree.add_scale(lag, decay, momentum)
+            slow = optax.tree.add_scale(slow, -size, lag)
+            return placing.store((slow if settings.sync else fast, constraints.project(slow, clock), momentum), stored)
 
-        due = context.updates % options.period == options.period - 1
-        fast, slow = when(due, slow_step, (update.new_weights, by_key(state)))
-        return state | by_path(slow), update.to(fast)
+        stored = update.new_weights, by_key(old.weights), by_key(old.momentum)
+        fast, slow, momentum = when(self.is_due(state, update.context), slow_step, stored)
+        calls = None if old.calls is None else old.calls % settings.period
+        new = Outer(old.weights | by_path(slow), old.momentum | by_path(momentum), calls)
+        return self._stored(new), update.to(fast)
+
+    def _stored(self, outer: Outer) -> State:
+        return outer if self.settings.momentum != 0 or self.settings.axis_name else outer.weights
 
     @staticmethod
     def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:
-        return {slot.leaf: Formula((slot,)) for slot in slots if slot.leaf}
+        return {slot.leaf: Formula((slot,)) for slot in slots if slot.leaf and not slot.name}
+
+
+def _as_outer(state: State) -> Outer:
+    return state if isinstance(state, Outer) else Outer(state, {}, None)

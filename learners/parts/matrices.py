@@ -3,13 +3,17 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import jax
+from jax.tree_util import KeyPath
 
-from learners.arrays.specs import annotated, axes_of, factor_spec, ways, work_spec
+from learners.arrays import trees
+from learners.arrays.specs import annotated, axes_of, factor_spec, state_spec, to_spec, ways, work_spec
 from learners.config.calls import Link
+from learners.config.selector import Blocks
 from learners.errors import ConfigError
-from learners.optimizers.views import MatrixView, Split
+from learners.optimizers.views import Fused, MatrixView, Split
 from learners.plan import PARAMS, Key, Leaf, Matrix, Plan, Shape, with_axis, without_axis
 from learners.state import Slot
 
@@ -24,21 +28,61 @@ _ATTENTION_FIX = (
 TURN_BYTES = 128 * 2**20
 
 
+def view_at(plan: Plan, link: Link, path: KeyPath, array: jax.Array) -> MatrixView:
+    """The `Viewer` of a link. A path that goes on past its leaf is that of a block."""
+    _, leaf, after = trees.locate(plan, path)
+    assert leaf is not None
+    view = matrix_view(plan, link, leaf, array.ndim)
+    return view.block(after[0].idx) if after else view
+
+
 def matrix_view(plan: Plan, link: Link, leaf: Leaf, ndim: int) -> MatrixView:
     """Which axes of a leaf are its rows, columns and stack. Under `vmap` it comes with an axis less, as one layer."""
     rows, columns = _rows_and_columns(plan, link, leaf)
-    mesh = jax.sharding.get_abstract_mesh()
-    split = axes_of(work_spec(plan, leaf.key) if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape))
+    mesh, fused = jax.sharding.get_abstract_mesh(), _fused(plan, link, leaf)
+    planned = work_spec(plan, leaf.key), state_spec(plan, leaf.key)
+    split, own = (axes_of(spec if plan.layout else annotated(plan, leaf, mesh), len(leaf.shape)) for spec in planned)
     if ndim < len(leaf.shape):
-        split, leaf = without_axis(split, leaf.axis), leaf.first_layer
+        split, own, leaf = without_axis(split, leaf.axis), without_axis(own, leaf.axis), leaf.first_layer
     elif leaf.layers:
         rows, columns = (tuple(axis + (axis >= leaf.axis) for axis in axes) for axes in (rows, columns))
+        fused = fused and fused._replace(axis=fused.axis + (fused.axis >= leaf.axis))
     stack = tuple(axis for axis in range(len(split)) if axis not in rows + columns)
 
     def split_factor(shape: Shape) -> Split:
-        return axes_of(factor_spec(mesh, leaf, shape), len(shape))
+        return axes_of(factor_spec(mesh, leaf, to_spec(own), shape), len(shape))
 
-    return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor)
+    return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor, fused)
+
+
+def split_problems(plan: Plan, link: Link, leaves: Iterable[Leaf]) -> Iterator[str]:
+    for leaf in leaves:
+        entry, shape = _split_of(plan, link, leaf), leaf.layer_shape
+        if entry is None:
+            continue
+        what = f"split: {leaf.first_layer.path}, of shape {shape},"
+        if not -len(shape) <= entry.axis < len(shape):
+            yield f"{what} has no axis {entry.axis}. Under `stacks`, number the axes of one layer."
+        elif isinstance(entry.sizes, int):
+            if shape[entry.axis] % entry.sizes or not shape[entry.axis]:
+                yield f"{what} has no {entry.sizes} equal blocks along axis {entry.axis}. List their `sizes`."
+        elif sum(entry.sizes) != shape[entry.axis]:
+            yield f"{what} is {shape[entry.axis]} long on axis {entry.axis}, but `sizes` add up to {sum(entry.sizes)}."
+
+
+def _split_of(plan: Plan, link: Link, leaf: Leaf) -> Blocks | None:
+    return next((entry for entry in link.argument("split") or () if leaf.path in plan.masks[entry]), None)
+
+
+def _fused(plan: Plan, link: Link, leaf: Leaf) -> Fused | None:
+    """As the config numbers the axes. The last block takes the rest, since the blueprint also tries other shapes."""
+    entry = _split_of(plan, link, leaf)
+    if entry is None:
+        return None
+    axis = entry.axis % len(leaf.layer_shape)
+    length = leaf.layer_shape[axis]
+    *first, _ = (length // entry.sizes,) * entry.sizes if isinstance(entry.sizes, int) else entry.sizes
+    return Fused(axis, (*first, length - sum(first))) if first else None
 
 
 def sides(plan: Plan, slot: Slot) -> tuple[int, ...] | None:

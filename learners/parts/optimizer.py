@@ -51,6 +51,8 @@ class Optimizer(Part):
                 if not selector.optional and self.plan.masks[selector].isdisjoint(leaf.path for leaf in self.leaves):
                     cause = misses(selector, self.leaves, "leaf of this learner")
                     yield f"{where}: a selector of {link.name}: {cause}"
+            if link.traits.wants_matrices and link.built_in:
+                yield from (f"{where}.{cause}" for cause in matrices.split_problems(self.plan, link, self.leaves))
         # A built-in one says so as it reads its leaves. A nested one may get only some of them.
         for link in self.options.optimizer.links:
             vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
@@ -264,7 +266,7 @@ def _bind(plan: Plan, link: Link) -> dict[str, Any]:
 
     bound: dict[str, Any] = {name: mask(plan.masks[selector]) for name, selector in link.masks().items()}
     if link.traits.wants_matrices and link.built_in:
-        bound["_view"] = lambda path, array: matrices.matrix_view(plan, link, trees.leaf_at(plan, path), array.ndim)
+        bound["_view"] = functools.partial(matrices.view_at, plan, link)
     return bound
 
 

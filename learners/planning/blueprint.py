@@ -184,7 +184,8 @@ def _placed(plan: Plan, entry: Entry) -> Entry:
         return entry._replace(offloaded=owner.offload)
     leaf = plan.by_key[slot.leaf]
     if entry.role == "split_factor":
-        return entry._replace(spec=specs.factor_spec(plan.layout.mesh, leaf, entry.shape), offloaded=owner.offload)
+        own = specs.factor_spec(plan.layout.mesh, leaf, specs.state_spec(plan, leaf.key), entry.shape)
+        return entry._replace(spec=own, offloaded=owner.offload)
     spec = PartitionSpec() if entry.role == "factor" else specs.state_spec(plan, leaf.key)
     if spec is not None:
         spec = project(spec, len(leaf.shape), leaf_axes(plan, entry))

@@ -17,11 +17,12 @@ from learners.parts.base import Context
 from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint
 from learners.state import SkipReason, State
-from learners.update import copies, metrics, overflow, overwrites, sublearner, verdict
+from learners.update import copies, metrics, overflow, overwrites, sublearner, verdict, workers
 from learners.update.metrics import Metrics
 from learners.update.overwrites import Writes
 from learners.update.sublearner import Checking, Result, no_changes
 from learners.update.verdict import Step
+from learners.update.workers import Agree
 
 
 class Request(NamedTuple):
@@ -88,13 +89,14 @@ def _update(
         state = state._replace(consecutive_skips=jnp.maximum(state.consecutive_skips - found.forgiven, 0))
     step = _measure(Call(plan, state, request.only, (), inputs), found, {**keywords, **dict(request.keywords)})
     if_skipped = _if_skipped(plan, request, leaves, state, found, step)
+    agree = workers.agreement(plan, step, if_skipped.state)
     checks = verdict.of_inputs(plan, leaves, state, found, step)
 
-    # Learners that could make a NaN of their own run ahead of the verdict, beside their old state.
-    inputs_pass = verdict.passes(checks)
-    trials = {x: _try(plan, x, step, inputs_pass, if_skipped) for x in request.only if overflow.needs_check(plan, x)}
+    # Learners that could make a NaN of their own run ahead of the verdict.
+    inputs_pass, checked = agree(verdict.passes(checks)), [x for x in request.only if overflow.needs_check(plan, x)]
+    trials = {name: _try(plan, name, step, inputs_pass, if_skipped, agree) for name in checked}
     checks += [verdict.of_result(plan, name, step.contexts[name], x.is_finite) for name, x in trials.items()]
-    checks += [_rehearse(plan, x, step, inputs_pass, if_skipped) for x in request.only if x not in trials]
+    checks += [_rehearse(plan, x, step, inputs_pass, if_skipped, agree) for x in request.only if x not in checked]
     is_dropped = found.dropped is not None and found.dropped != 0
     of_loss = functools.partial(overwrites.of_loss, plan, found.state_updates, leaves, is_dropped)
     optimize = functools.partial(_optimize, plan, step, trials, of_loss)
@@ -103,13 +105,16 @@ def _update(
     of_hook = overwrites.NOTHING
     if request.after_update:
         hook = functools.partial(request.after_update, plan, found.reported.aux)
-        of_hook = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], verdict.passes(checks))
+        is_wanted = agree(verdict.passes(checks))
+        of_hook = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], is_wanted)
         checks += verdict.of_writes(plan, of_hook.values, leaves) if plan.config.skip.nonfinite else ()
 
     def accept(outcome: Outcome) -> Outcome:
         return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(outcome)))
 
-    accepted, reason = verdict.passes(checks), first_reason(checks)
+    accepted, reason = agree(verdict.passes(checks)), first_reason(checks)
+    if any(plan.config.learners[name].workers for name in request.only):
+        reason = jnp.where((reason == 0) & negate(accepted), int(SkipReason.WORKER), reason)
     reason = reason if found.dropped is None else jnp.where(found.dropped == 0, reason, found.dropped)
     new = when(accepted, accept, if_skipped)
     if SkipReason.NONE in found.checks and found.state_updates:
@@ -174,20 +179,21 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
 
 class _Trial(NamedTuple):
     result: Result
-    is_finite: jax.Array
+    is_finite: Condition
 
 
-def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome) -> _Trial:
+def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome, agree: Agree) -> _Trial:
     """Its result is held until the verdict, so it leaves out the layers of other learners."""
     unchanged = _share(plan, name, old, codec.take)._replace(finite=jnp.array(True))
     result = _run(plan, name, step, all_of(inputs_pass, step.contexts[name].running), unchanged, "held")
-    return _Trial(result._replace(finite=None), jnp.asarray(result.finite))
+    return _Trial(result._replace(finite=None), agree(jnp.asarray(result.finite)))
 
 
-def _rehearse(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome) -> Check:
+def _rehearse(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome, agree: Agree) -> Check:
     """Only the verdict leaves the branch, so the compiler need not keep the results."""
     context = step.contexts[name]
-    is_needed = all_of(negate(overflow.is_ordinary(plan, name, context, old.leaves)), inputs_pass, context.running)
+    is_ordinary = agree(overflow.is_ordinary(plan, name, context, old.leaves))
+    is_needed = all_of(negate(is_ordinary), inputs_pass, context.running)
     if is_needed is False:
         return SkipReason.RESULT, True
 

@@ -235,7 +235,7 @@ def _annotation(plan: Plan, entry: blueprint.Entry, mesh: AbstractMesh | None) -
     if entry.role != "split_factor":
         return blueprint.project(spec, len(leaf.shape), blueprint.leaf_axes(plan, entry)) if annotation else spec
     if mesh and not specs.problem(spec, leaf.shape, mesh):
-        return specs.factor_spec(mesh, leaf, entry.shape)
+        return specs.factor_spec(mesh, leaf, spec, entry.shape)
     return _in_logical_names(spec, leaf.shape, entry.shape)
 
 

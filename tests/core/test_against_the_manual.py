@@ -39,6 +39,8 @@ def draw_learner(rng):
         ]
     )
     lookahead = {"period": rng.randint(1, 3), "step_size": rng.uniform(0.2, 0.8), "sync": rng.random() < 0.7}
+    lookahead["momentum"] = rng.choice([0, 0.6])
+    decay = {"rate": 0.05, "cautious": rng.random() < 0.5}
     return {
         "optimizer": optimizer | {"learning_rate": setting(rng, 0.01, 0.2)},
         "clip_global_norm": rng.choice([0.5, np.inf]),
@@ -47,7 +49,7 @@ def draw_learner(rng):
         "period": rng.choice([1, 1, 2]),
         "offload": rng.random() < 0.2,
         **({"lookahead": lookahead} if rng.random() < 0.5 else {}),
-        **({"independent_decay": selector(rng) | {"rate": 0.05}} if rng.random() < 0.3 else {}),
+        **({"independent_decay": selector(rng) | decay} if rng.random() < 0.3 else {}),
     }
 
 

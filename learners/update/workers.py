@@ -1,0 +1,48 @@
+"""DiLoCo's workers, which reach their own verdicts and communicate only on the steps that sync.
+
+On those they share one verdict. A worker that skipped alone would leave the others waiting for its weights.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from learners.arrays.numerics import Condition, any_of, when
+from learners.errors import ConfigError
+from learners.parts.lookahead import Lookahead
+from learners.plan import Plan
+from learners.state import State
+from learners.update.verdict import Step
+
+Agree = Callable[[Condition], Condition]
+"""On a step that syncs, whether a condition holds on all workers. On any other, the condition as it is."""
+
+
+def agreement(plan: Plan, step: Step, state: State) -> Agree:
+    due: list[Condition] = []
+    axes: set[str] = set()
+    for name, context in step.contexts.items():
+        if plan.config.learners[name].workers:
+            part = Lookahead(plan, name)
+            due.append(part.is_due(part.state_in(state.learners[name]), context))
+            axes.update(_bound_axes(plan, name))
+    on_all = functools.partial(jax.lax.pmin, axis_name=tuple(sorted(axes)))
+
+    def agree(condition: Condition) -> Condition:
+        return when(any_of(*due), on_all, jnp.asarray(condition)) if due and condition is not True else condition
+
+    return agree
+
+
+def _bound_axes(plan: Plan, learner: str) -> tuple[str, ...]:
+    axes = plan.config.learners[learner].workers
+    try:
+        jax.lax.axis_size(axes)
+    except NameError:
+        raise ConfigError(
+            f"{plan.config.source}: learners.{learner}.lookahead.axis_name: this call lies under no axis "
+            f"{' and '.join(map(repr, axes))}. Run the workers under a `shard_map`, `pmap` or `vmap` with that name."
+        ) from None
+    return axes
