@@ -1,11 +1,16 @@
-"""AdamW, Muon, NorMuon, SOAP and K-FAC on the `text` task: python -m scripts.race [PICTURE]
+"""Muon against AdamW on the `text` task, both tuned alike.
 
-Only the optimizer of the blocks' kernels differs. Each gets the same number of rates, tried on one seed. The best is
-then run on three. A run that decays its rate is best only at its end, so the steps that an optimizer needs are found
-from whole runs of several lengths, and not read off one curve. Needs the `plot` extra.
+    python -m scripts.race tune AdamW      # prints the settings for TUNED
+    python -m scripts.race report [PICTURE]
+    python -m scripts.race larger
+
+A run that decays its rate is best only at its end. So the steps that an optimizer needs are found from whole runs of
+several lengths, and not read off one curve. The picture needs the `plot` extra.
 """
 
+import dataclasses
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -18,143 +23,182 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin while the
 
 import jax
 import numpy as np
+from flax import nnx
 
 import learners
 from learners.cli.tasks import text
 from learners.jobs.job import Job
-from scripts.curves import draw
 
-SEEDS, STEPS = range(3), 800
-"""AdamW's loss after so many steps is the goal."""
-REST_RATE = 8e-3
-
-
-def rate(name):
-    shape = {"name": "warmup_cosine_decay_schedule", "init_value": 0, "peak_value": 1}
-    return {"input": name, "times": shape | {"warmup_steps": "5%", "decay_steps": "100%"}}
+TRIALS, TUNING_SEED, SEEDS = 40, 0, (1, 2, 3)
+STEPS = {"AdamW": 800, "Muon": 360}
+"""The length at which each is tuned. AdamW's loss there is the goal."""
+LENGTHS = {"AdamW": (400, 800), "Muon": (360, 420, 480)}
+SMALL, LARGE = (96, 2), (192, 4)
+"""The width and the depth."""
 
 
-def decaying(name, **arguments):
-    return {"optimizer": {"name": name, "learning_rate": rate("rate"), "weight_decay": 0.1, **arguments}}
+class Settings(NamedTuple):
+    """`rate`, `momentum` and `optimizer` are those of the blocks' kernels. The rest always has AdamW."""
+
+    optimizer: str
+    rate: float
+    rest_rate: float = 0.008
+    decay: int = 50
+    """The last percent of the run, in which the rates fall to 0 on a line."""
+    warmup: int = 5
+    momentum: float = 0.9
+    rest_momentum: float = 0.9
+    b2: float = 0.95
+    outer_momentum: float = 0
 
 
-def doubling(first):
-    return [first * 2**index for index in range(5)]
-
-
-class Entrant(NamedTuple):
-    learner: dict
-    rates: list[float]
-    lengths: tuple[int, ...] = (400, 480, 600)
-    tuned_at: int = 400
-
-
-MOMENTUM = {"optimizer": {"name": "sgd", "learning_rate": rate("rate"), "momentum": 0.9}}
-ENTRANTS = {
-    "AdamW": Entrant(decaying("adamw", b2=0.95), doubling(1e-3), (400, STEPS), tuned_at=STEPS),
-    "Muon": Entrant(decaying("muon", consistent_rms=0.2), doubling(3e-3)),
-    "NorMuon": Entrant(decaying("normuon", consistent_rms=0.2), doubling(3e-3)),
-    "SOAP": Entrant(decaying("soap"), doubling(3e-3)),
-    "K-FAC": Entrant(MOMENTUM | {"kfac": {"damping": 0.01, "kl_clip": None}}, doubling(2.5e-3), (400, STEPS)),
+RATES, MOMENTA = (
+    [1e-3, 2e-3, 3e-3, 4e-3, 6e-3, 8e-3, 0.012, 0.016, 0.024, 0.032, 0.048],
+    [0.3, 0.5, 0.7, 0.8, 0.9, 0.95],
+)
+LADDERS = {
+    "momentum": MOMENTA,
+    "rest_rate": RATES,
+    "rate": RATES,
+    "rest_momentum": MOMENTA,
+    "warmup": [1, 2, 5, 10, 20, 30],
+    "decay": [20, 35, 50, 70],
+    "outer_momentum": [0, 0.5, 0.7],
+    "b2": [0.8, 0.9, 0.95, 0.99, 0.999],
+}
+VARIANTS = {"AdamW": ["adamw", "nadamw"], "Muon": ["muon", "normuon"]}
+FIRST = {"AdamW": Settings("adamw", 0.004), "Muon": Settings("muon", 0.012)}
+TUNED = {
+    "AdamW": Settings("adamw", 0.003, 0.006, decay=35, momentum=0.5, rest_momentum=0.95, outer_momentum=0.5),
+    "Muon": Settings("muon", 0.024, 0.012, momentum=0.7, rest_momentum=0.8),
 }
 
 
+def config(settings, steps):
+    def learner(rate, **optimizer):
+        phases = {"warmup_steps": f"{settings.warmup}%", "decay_steps": f"{settings.decay}%"}
+        schedule = {"name": "wsd", "peak_value": rate, "stable_steps": f"{100 - settings.warmup - settings.decay}%"}
+        own = {"optimizer": {"learning_rate": schedule | phases, "weight_decay": 0.1, **optimizer}}
+        outer = {"period": 10, "step_size": 0.7, "momentum": settings.outer_momentum}
+        return own | ({"lookahead": outer} if settings.outer_momentum else {})
+
+    adam, muon = {"b1": settings.momentum, "b2": settings.b2}, {"beta": settings.momentum, "consistent_rms": 0.2}
+    return {
+        "total_steps": steps,
+        "stacks": [{"match": "blocks", "optional": True}],
+        "rules": [{"match": "blocks/.*/kernel", "learner": "matrices"}, {"learner": "rest"}],
+        "learners": {
+            "matrices": learner(
+                settings.rate, name=settings.optimizer, **muon if "muon" in settings.optimizer else adam
+            ),
+            "rest": learner(
+                settings.rest_rate, name="adamw", b1=settings.rest_momentum, b2=settings.b2, mask={"ndim": 2}
+            ),
+        },
+        "clip_global_norm": 1,
+    }
+
+
 @functools.cache
-def task():
+def task(size):
     """Python's standard library is over 4 MB of text, and the longest run reads 0.8 MB."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     order = np.random.default_rng(0).permutation(len(sources))
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(b"".join(sources[index].read_bytes() for index in order))
-        return text.task(file.name)
+        return dataclasses.replace(text.task(file.name), init=lambda key: text.Transformer(nnx.Rngs(key), *size))
 
 
-@functools.cache
-def program(name, steps):
-    own = ENTRANTS[name].learner
-    layers = "blocks/.*/(kernel|bias)" if "kfac" in own else "blocks/.*/kernel"
-    rest = {"name": "adamw", "learning_rate": rate("rest"), "b2": 0.95, "weight_decay": 0.1, "mask": {"ndim": 2}}
-    config = {
-        "total_steps": steps,
-        "inputs": {"rate": 0, "rest": REST_RATE},
-        "rules": [{"match": layers, "learner": "matrices"}, {"learner": "rest"}],
-        "learners": {"matrices": own, "rest": {"optimizer": rest}},
-        "clip_global_norm": 1,
-    }
-    job = Job(task(), learners.CompositeLearner(config), None)
-
-    def step(variables, state, batch, rate):
-        return job.learner.step(job.loss, variables, state, batch, inputs={"rate": rate})[:2]
-
-    return job, jax.jit(step, donate_argnums=(0, 1))
+@functools.lru_cache(maxsize=2)
+def program(settings, steps, size):
+    job = Job(task(size), learners.CompositeLearner(config(settings, steps)), None)
+    return job, jax.jit(lambda *arguments: job.learner.step(job.loss, *arguments)[:2], donate_argnums=(0, 1))
 
 
-def run(name, steps, rate, seed):
-    """Yields the variables and the state before each step, and after the last."""
-    job, step = program(name, steps)
+def run(settings, steps, seed, size):
+    """Yields the variables after each step."""
+    job, step = program(settings, steps, size)
     variables = job.create(seed)
-    carry = variables, job.learner.init(variables)
+    state = job.learner.init(variables)
     for index in range(steps):
-        yield carry
-        carry = jax.block_until_ready(step(*carry, job.batch(seed * STEPS + index), rate))
-    yield carry
+        variables, state = jax.block_until_ready(step(variables, state, job.batch(seed * STEPS["AdamW"] + index)))
+        yield variables
 
 
 @functools.cache
-def final_loss(name, steps, rate, seed):
-    *_, (variables, _) = run(name, steps, rate, seed)
-    loss = np.nan_to_num(program(name, steps)[0].evaluate(variables)["loss"], nan=np.inf)
-    print(f"  {name}, {steps} steps, rate {rate:g}, seed {seed}: {loss:.4f}", flush=True)
+def final_loss(settings, steps, seed, size=SMALL):
+    *_, variables = run(settings, steps, seed, size)
+    loss = np.nan_to_num(program(settings, steps, size)[0].evaluate(variables)["loss"], nan=np.inf)
+    print(f"  {loss:.4f}: {steps} steps, seed {seed}, {tuple(settings)}", flush=True)
     return loss
 
 
-def costs():
-    """The seconds of a step and the bytes of state. All take turns of two periods, since a machine's speed drifts."""
-    runs = {name: run(name, each.tuned_at, each.rates[1], 0) for name, each in ENTRANTS.items()}
-    sizes = {name: sum(array.nbytes for array in jax.tree.leaves(next(each)[1])) for name, each in runs.items()}
+def seconds_of_a_step(size):
+    """Both take turns of two lookahead periods, since a machine's speed drifts."""
+    runs = {name: run(settings, STEPS[name], 0, size) for name, settings in TUNED.items()}
     seconds = {name: [] for name in runs}
-    for _ in range(11):
-        for name, each in runs.items():
-            start = time.perf_counter()
-            for _ in range(20):
-                next(each)
-            seconds[name].append((time.perf_counter() - start) / 20)
-    return {name: (np.median(seconds[name][1:]), sizes[name]) for name in runs}  # the first turn compiles
+    for _, (name, each) in itertools.product(range(16), runs.items()):
+        start = time.perf_counter()
+        for _ in range(20):
+            next(each)
+        seconds[name].append((time.perf_counter() - start) / 20)
+    return {name: np.median(own[1:]) for name, own in seconds.items()}  # the first turn compiles
 
 
-def tuned(name):
-    grid, steps = ENTRANTS[name].rates, ENTRANTS[name].tuned_at
-    best = min(grid, key=lambda rate: final_loss(name, steps, rate, SEEDS[0]))
-    if best in (grid[0], grid[-1]):
-        print(f"The best rate of {name} lies at the edge of its grid.")
-    return best
+def tune(name):
+    """One setting after another moves along its ladder for as long as that helps, until the trials are spent."""
+    best, ladders = FIRST[name], LADDERS | {"optimizer": VARIANTS[name]}
+    losses = {best: final_loss(best, STEPS[name], TUNING_SEED)}
+    for _, (key, ladder), direction in itertools.product(range(TRIALS), ladders.items(), (1, -1)):
+        while 0 <= (rung := ladder.index(getattr(best, key)) + direction) < len(ladder) and len(losses) < TRIALS:
+            other = best._replace(**{key: ladder[rung]})
+            losses[other] = final_loss(other, STEPS[name], TUNING_SEED)
+            if losses[other] >= losses[best]:
+                break
+            best = other
+    print(f"{name}, after {len(losses)} trials: {losses[best]:.4f} with {best}")
 
 
-def main(picture=None):
-    cost, rates, losses = costs(), {}, {}
-    for name, entrant in ENTRANTS.items():
-        rates[name] = tuned(name)
-        losses[name] = np.array([[final_loss(name, n, rates[name], seed) for seed in SEEDS] for n in entrant.lengths])
-
-    goal = losses["AdamW"].mean(1)[-1]
-    print(
-        "\n| | Rate | Mean loss (steps) | Steps to the goal | ms a step | Seconds to it | State |\n" + "|---" * 7 + "|"
-    )
-    drawn = {}
+def table(losses, size):
+    """`losses` has for each optimizer a row for each of its lengths, and a column for each seed."""
+    goal, seconds = np.mean(losses["AdamW"][STEPS["AdamW"]]), seconds_of_a_step(size)
+    print("\n| | Mean loss (steps) | Steps to the goal | ms a step | Seconds to it |\n" + "|---" * 5 + "|")
     for name, own in losses.items():
-        steps, (seconds, size) = np.array(ENTRANTS[name].lengths), cost[name]
+        means = {steps: np.mean(each) for steps, each in own.items()}
         # Between the two lengths around the goal, or NaN if it lies outside them all.
-        needed = np.interp(-goal, -own.mean(1), steps, left=np.nan, right=np.nan)
-        means = ", ".join(f"{loss:.3f} ({n})" for loss, n in zip(own.mean(1), steps, strict=True))
+        needed = np.interp(-goal, [-x for x in means.values()], list(means), left=np.nan, right=np.nan)
+        share, listed = needed / STEPS["AdamW"], ", ".join(f"{loss:.3f} ({steps})" for steps, loss in means.items())
         print(
-            f"| {name} | {rates[name]:g} | {means} | {needed:.0f} ({needed / STEPS:.0%}) | {1e3 * seconds:.1f} | "
-            f"{needed * seconds:.1f} | {size / 1e6:.1f} MB |"
+            f"| {name} | {listed} | {needed:.0f} ({share:.0%}) | {1e3 * seconds[name]:.1f} | "
+            f"{needed * seconds[name]:.1f} ({share * seconds[name] / seconds['AdamW']:.0%}) |"
         )
-        drawn[name] = steps, own, seconds
+    return goal, seconds
+
+
+def report(picture=None):
+    losses = {x: {n: [final_loss(TUNED[x], n, seed) for seed in SEEDS] for n in LENGTHS[x]} for x in TUNED}
+    goal, seconds = table(losses, SMALL)
     if picture:
+        from scripts.curves import draw
+
+        curves = {x: (np.array([*own]), np.array([*own.values()]), seconds[x]) for x, own in losses.items()}
         labels = {"xlabel": "{} of the whole run", "ylabel": "held-out loss at its end"}
-        draw(picture, drawn, goal, "AdamW's final loss", marker="o", **labels)
+        draw(picture, curves, goal, "AdamW's final loss", marker="o", **labels)
+
+
+def larger():
+    """On one seed. Each gets three trials, since a wider model needs lower rates."""
+    losses = {}
+    for name, tuned in TUNED.items():
+        tried = [tuned._replace(rate=tuned.rate / x, rest_rate=tuned.rest_rate / x) for x in (1, 2, 4)]
+        best = min(tried, key=lambda settings: final_loss(settings, STEPS[name], SEEDS[0], LARGE))
+        lengths = (300, 360, 420) if name == "Muon" else (STEPS[name],)
+        losses[name] = {steps: [final_loss(best, steps, SEEDS[0], LARGE)] for steps in lengths}
+    table(losses, LARGE)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    commands = {command.__name__: command for command in (tune, report, larger)}
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

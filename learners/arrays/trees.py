@@ -5,7 +5,7 @@ An array of state then holds one value for each layer, along the axis that `Leaf
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +77,18 @@ def merge(whole: PyTree, shares: Iterable[PyTree]) -> PyTree:
     """`whole`, with each array that a share has at the same path taken from there."""
     by_path = {path: array for share in shares for path, array in jax.tree.leaves_with_path(share)}
     return jax.tree.map_with_path(by_path.get, whole)
+
+
+def init_by_kind(plan: Plan, tx: optax.GradientTransformation, weights: Flat, kinds: Mapping[Key, Hashable]) -> PyTree:
+    """The first state of one leaf of each kind, repeated for the others."""
+    samples = {kind: plan.by_key[key] for key, kind in kinds.items()}
+
+    def repeated(tree: PyTree) -> PyTree:
+        own = unmasked(tree, samples.values())
+        return masked(plan, {key: own[samples[kind].key] for key, kind in kinds.items()})
+
+    state = tx.init(masked(plan, {leaf.key: weights[leaf.key] for leaf in samples.values()}))
+    return _map_parameter_trees(plan, repeated, state)
 
 
 def layerwise(

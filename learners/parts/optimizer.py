@@ -98,7 +98,13 @@ class Optimizer(Part):
 
     def init(self, weights: Flat) -> PyTree:
         tx = build_chain(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
-        return tx.init(trees.masked(self.plan, weights))
+        links = list(self.options.optimizer.walk())
+        if self.plan.cohorts or not all(x.built_in and x.traits.elementwise and x.traits.stays_finite for x in links):
+            return tx.init(trees.masked(self.plan, weights))
+        # The state of these follows from shapes alone. Tracing it for thousands of leaves would take seconds.
+        masks = [self.plan.masks[selector] for selector in self.selectors()]
+        kinds = {x.key: (jax.typeof(weights[x.key]), x.layer_axis, *(x.path in m for m in masks)) for x in self.leaves}
+        return trees.init_by_kind(self.plan, tx, weights, kinds)
 
     def describe(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
         for index, (slot, role) in enumerate(self._describe_chain(state)):

@@ -33,7 +33,7 @@ def first_values(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: 
     return [made[index] for index in wanted]
 
 
-def _origin(plan: Plan, entry: Entry) -> float | Key | None:
+def _origin(plan: Plan, entry: Entry, zeros: set[tuple[str, str]]) -> float | Key | None:
     """The number that fills an array at first, or the leaf that it copies. None if only its owner's `init` can tell."""
     slot = entry.slot
     if slot.of_average:
@@ -44,7 +44,7 @@ def _origin(plan: Plan, entry: Entry) -> float | Key | None:
         return slot.leaf
     if slot.algorithm and not slot.is_scale and entry.role not in ("moment", "second_moment", "counter"):
         return None  # an optimizer's other state, such as a basis, need not start at 0 even if its moments do
-    return 0 if any(part.name == slot.kind and part.starts_at_zero for part in parts_of(plan, slot.owner)) else None
+    return 0 if (slot.owner, slot.kind) in zeros else None
 
 
 def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: tuple[int, ...]) -> dict[int, jax.Array]:
@@ -52,8 +52,9 @@ def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: t
     entries, made, on_host = blueprint.of(plan).entries, {}, {}
     any_leaf = next(iter(leaves.values()), None)  # without a sharding, it says which device is meant
     anywhere = replicated is None and not any(getattr(leaf, "committed", False) for leaf in leaves.values())
+    zeros = {(name, part.name) for name in plan.owned for part in parts_of(plan, name) if part.starts_at_zero}
     for index in wanted:
-        entry, origin = entries[index]._replace(slot=Slot("")), _origin(plan, entries[index])
+        entry, origin = entries[index]._replace(slot=Slot("")), _origin(plan, entries[index], zeros)
         if isinstance(origin, tuple) and origin in leaves:
             made[index] = _small_maker(None, entry, replicated)(leaves[origin])
         elif not isinstance(origin, int | float):

@@ -9,14 +9,18 @@ import pytest
 
 import learners
 from learners.config import files
+from scripts import race
 from tests.helpers import assert_close, random_like, random_tree, run, run_optax, sweep
 
 LAYERS = ["stem", "blocks/0", "blocks/1", "head", "actor/0", "critic/0", "generator/0", "discriminator/0"]
 OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:], "wgan": ["generator/0", "critic/0"]}
 
 
-@sweep("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
-def test_every_recipe_lowers_a_loss(name):
+every_recipe = sweep("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
+
+
+def model_for(name):
+    """Variables that the recipe fits, and a loss."""
     layers = OWN.get(name, LAYERS[:4])
     shapes = {f"{layer}/{leaf}": shape for layer in layers for leaf, shape in (("kernel", (4, 4)), ("bias", (4,)))}
     variables = {
@@ -30,7 +34,25 @@ def test_every_recipe_lowers_a_loss(name):
         outputs = [x @ p[f"{layer}/kernel"] + p[f"{layer}/bias"][None] for layer in layers]
         return sum(jnp.mean(out**2) for out in outputs) + jnp.sum(p.get("x/lora_b", 0.0) ** 2)
 
-    learner, x = learners.CompositeLearner(name), random_tree(x=(8, 4))["x"]
+    return variables, loss_fn
+
+
+@every_recipe
+def test_every_recipe_lowers_for_a_tpu_and_a_gpu(name):
+    learner, (variables, loss_fn) = learners.CompositeLearner(name), model_for(name)
+    traced = jax.jit(learner.step, static_argnums=0).trace(
+        loss_fn, variables, learner.init(variables), jnp.ones((8, 4))
+    )
+    for platform in ("tpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.dot_general" in text
+        assert not re.search("lapack|callback", text)
+
+
+@every_recipe
+@pytest.mark.device
+def test_every_recipe_lowers_a_loss(name):
+    learner, (variables, loss_fn), x = learners.CompositeLearner(name), model_for(name), random_tree(x=(8, 4))["x"]
 
     def body(carry, _):
         *carry, metrics = learner.step(loss_fn, *carry, x)
@@ -142,3 +164,8 @@ def test_muon_with_the_manuals_qk_clip_caps_the_logits():
     factor = np.sqrt(np.minimum(1, 100 / before))[None, :, None]
     assert_close(clipped["params"]["attention"], jax.tree.map(lambda w: w * factor, plain["params"]["attention"]))
     assert largest(clipped, x)[1] == pytest.approx(100, rel=1e-3)
+
+
+def test_fewer_steps_is_the_winner_of_the_race():
+    winner = learners.load_config(race.config(race.TUNED["Muon"], 480))
+    assert learners.load_config("fewer_steps").to_dict() == winner.to_dict() | {"vars": {"lr": 0.012, "muon_lr": 0.024}}

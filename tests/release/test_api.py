@@ -150,6 +150,7 @@ def test_the_breaks_are_exactly_those_that_the_changelog_names():
     recorded, now = record.read_text().splitlines(), set(offered())
     assert len(recorded) > 500
     broken = [line for line in recorded if not (line in now or became_optional(line, now) or is_same_recipe(line))]
+    broken = [line.partition(": ")[0] if line.startswith("recipe ") else line for line in broken]
     unreleased = CHANGELOG.read_text().split("\n## ")[1]
     assert sorted(broken) == sorted(re.findall(r"<!-- was: (.*?) -->", unreleased))
 
