@@ -75,9 +75,10 @@ def our_td3(*overrides):
     return lambda params: (params, learner.init({"params": params})), step
 
 
-def optax_td3(branch):
+def optax_td3(branch, skip=False):
     """The delayed update is behind a `cond`, or else computed on every step and selected."""
     tx = optax.adam(RATE, eps=EPS)
+    tx = optax.apply_if_finite(tx, 10**9) if skip else tx
 
     def init(params):
         states = {name: tx.init(tree) for name, tree in params.items()}

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Condition = bool | jax.Array
 """A Python bool is known while tracing, and costs nothing in the compiled step."""
 
-_SMALL, _PACK = 2**13, 64
+_SMALL, _FEW, _PACK = 2**13, 4, 64
 
 
 def all_of(*conditions: Condition) -> Condition:
@@ -85,13 +85,13 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
 
 
 def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same elements in fewer arrays, if many are small: a reduction over each would be slow to compile."""
+    """The same elements in fewer arrays, if several are small: a kernel for each is slow to compile and to start."""
 
     def is_small(array: jax.Array) -> bool:
         return array.size <= _SMALL and array.dtype.itemsize <= 4
 
     small = list(filter(is_small, arrays))
-    if len(small) <= 2 * _PACK:
+    if len(small) <= _FEW:
         return list(arrays)
     packs = (small[start : start + _PACK] for start in range(0, len(small), _PACK))
     joined = [jax.lax.concatenate([jnp.ravel(array).astype(jnp.float32) for array in pack], 0) for pack in packs]
