@@ -62,7 +62,11 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'learners' has no attribute '{name}'")
-    value = globals()[name] = getattr(importlib.import_module(f"learners.{_MODULES[name]}"), name)
+    try:
+        module = importlib.import_module(f"learners.{_MODULES[name]}")
+    except AttributeError as error:  # Python would take it to mean that we lack the name, and drop it
+        raise ImportError(f"learners.{name} cannot be imported: {error}. Do flax and jax fit together?") from error
+    value = globals()[name] = getattr(module, name)
     return value
 
 

@@ -53,3 +53,13 @@ def test_the_comparisons_see_structure_and_shape():
         for other in ({"b": [one]}, {"a": one}, [one], {"a": [one[0]]}, {"a": [one[None]]}, {"a": [2 * one]}, {}):
             with pytest.raises(AssertionError):
                 compare({"a": [one]}, other)
+
+
+def test_a_dependency_that_fails_to_import_is_named(monkeypatch):
+    def broken(name):
+        raise AttributeError("module 'jax.core' has no attribute 'Effect'")
+
+    monkeypatch.delitem(vars(learners), "Optimizer", raising=False)
+    monkeypatch.setattr(learners.importlib, "import_module", broken)
+    with pytest.raises(ImportError, match="'jax.core' has no attribute 'Effect'"):
+        from learners import Optimizer  # noqa: F401
