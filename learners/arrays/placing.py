@@ -40,13 +40,15 @@ def on_mesh(mesh: AbstractMesh | None, function: Callable[..., T], *args: PyTree
 
     Results on an Explicit mesh need a type, which `out_specs` gives.
     """
-    if mesh is None:
+    current = jax.sharding.get_abstract_mesh()
+    if mesh is None and not (current.manual_axes and current.explicit_axes):  # `shard_map` may leave some axes out
         return function(*args)
+    mesh = mesh or current
     with jax.sharding.use_abstract_mesh(mesh):
         if not mesh.explicit_axes:
             return function(*args)
         specs = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs())
-        result: T = jax.sharding.auto_axes(function, out_sharding=specs)(*args)
+        result: T = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
         return result
 
 

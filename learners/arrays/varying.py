@@ -21,7 +21,9 @@ def is_tracked() -> bool:
 
 
 def axes_of(tree: PyTree) -> frozenset[str]:
-    return frozenset(axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying)
+    # `typeof` fails on a result of `eval_shape` if only some axes of the mesh are manual.
+    types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(tree))
+    return frozenset(axis for each in types if each.manual_axis_type for axis in each.manual_axis_type.varying)
 
 
 def along(tree: T, axes: Iterable[str]) -> T:

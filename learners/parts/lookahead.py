@@ -31,7 +31,7 @@ class Outer(NamedTuple):
 
 
 State = ByPath | Outer
-"""Plain lookahead stores the slow weights alone."""
+"""Plain lookahead stores the slow weights alone: plain Orbax restores only into the structure that it stored."""
 
 
 class Lookahead(Part):
@@ -76,7 +76,12 @@ class Lookahead(Part):
         def slow_step(stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
             fast, slow, momentum = placing.fetch(stored)
             size, decay = value_at(settings.step_size, clock), value_at(settings.momentum, clock)
-            lag = jax.lax.pmean({key: slow[key] - fast[key] for key in slow}, settings.axis_name)
+            goal = fast
+            if settings.axis_name:
+                # After a skip, a worker's schedules lag. And where a reset has parted the slow weights, the mean of the
+                # fast ones draws them together again, which that of the differences would not.
+                goal, size, decay = jax.lax.pmean((fast, size, decay), settings.axis_name)
+            lag = optax.tree.sub(slow, goal)
             if momentum:
                 momentum = optax.tree.add_scale(lag, decay, momentum)
                 lag = optax.tree.add_scale(lag, decay, momentum)

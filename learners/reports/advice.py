@@ -85,6 +85,8 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
     embeddings = [leaf for leaf in leaves if _EMBEDDING.search(leaf.path)]
     if for_matrices and embeddings:
         yield f"{for_matrices.capitalize()} gets an embedding or output layer ({_some(embeddings)}). Adam suits these."
+    if not learner.workers and any(other.workers for other in plan.config.learners.values()):
+        yield "has no `lookahead.axis_name`, so DiLoCo's workers never share its leaves."
     if plan.config.total_steps and learner.start_step >= plan.config.total_steps:
         yield f"starts at step {learner.start_step}, which is not before `total_steps`."
 

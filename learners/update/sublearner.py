@@ -58,7 +58,8 @@ def update(
             results.append(when(step >= 0, run, share(keys)))
     else:
         results = placing.in_turns(run, map(share, groups))
-    # Every share advances the counts that they have in common in the same way, so any one of them serves.
+    # Every share with elements advances the counts that they have in common in the same way, so the last one serves.
+    results.sort(key=lambda result: any(leaf.size for leaf in result.leaves.values()))
     return Result(
         trees.merge(state, (result.state for result in results)),
         {key: value for result in results for key, value in result.leaves.items()},

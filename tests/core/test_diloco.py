@@ -12,7 +12,20 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners import SkipReason
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, params, random_tree, run, single, sweep
+from tests.helpers import (
+    ADAM,
+    SGD,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    mesh_of,
+    params,
+    put,
+    random_tree,
+    run,
+    single,
+    sweep,
+)
 
 OUTER = {"period": 3, "step_size": 0.7, "momentum": 0.9}
 DILOCO = {"lookahead": OUTER | {"axis_name": "w"}}
@@ -120,6 +133,47 @@ def test_every_collective_lies_in_a_branch_that_only_a_sync_takes(kind, monkeypa
         *carry, _ = jax.block_until_ready(step(*carry, slope))
         jax.effects_barrier()
     assert set(seen) == {2, 5}
+
+
+def test_a_skip_does_not_part_workers_whose_slow_step_follows_a_schedule():
+    falling = {"name": "linear_schedule", "init_value": 0.9, "end_value": 0.1, "transition_steps": 8}
+    given = slopes(6)
+    given[0, 0] = np.nan
+    own = {"lookahead": DILOCO["lookahead"] | {"step_size": falling, "momentum": falling}}
+    weights, _ = train("shard_map", single(SGD, own), given)
+    assert [step for step, own in enumerate(weights) if (own == own[0]).all()] == [2, 5]
+
+
+@pytest.mark.slow
+def test_workers_come_together_again_after_a_reset():
+    learner = single(SGD, DILOCO)
+    step, carry = program("pmap", learner)
+    variables, state, _ = step(*carry, slopes(1)[0])
+    state = on_workers("pmap", lambda *run: learner.reset(*run, "main"))(variables, state)
+    for slope in slopes(90):
+        variables, state, _ = jax.block_until_ready(step(variables, state, slope))
+    assert np.ptp(variables["params"]["w"], axis=0).max() < 1e-4
+
+
+@pytest.mark.slow
+@both_meshes
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_each_workers_model_may_be_split(name, kind):
+    learner, mesh = single({"name": name, "learning_rate": 0.1}, DILOCO), mesh_of(kind, w=4, fsdp=2)
+    step, carry = program("vmap", learner)
+    own = one_each(functools.partial(learner.update, axis_name=()))
+    update = jax.jit(jax.shard_map(own, mesh=mesh, in_specs=P("w"), out_specs=P("w"), axis_names={"w"}))
+    split = put(carry, mesh, jax.tree.map(lambda x: P("w", "fsdp") if x.ndim == 3 else P("w"), carry))
+    for slope in slopes(4):
+        carry, split = step(*carry, slope)[:2], update(*split, put({"w": slope}, mesh, P("w", "fsdp")))[:2]
+    assert_close(split[0], carry[0], 1e-4)
+
+
+def test_explain_names_a_learner_that_is_never_shared():
+    both = {"shared": {"optimizer": SGD, **DILOCO}, "own": {"optimizer": SGD}}
+    rules = [{"match": "a", "learner": "shared"}, {"learner": "own"}]
+    report = learners.CompositeLearner({"rules": rules, "learners": both}).explain(params(a=1, b=1))
+    assert "own: has no `lookahead.axis_name`" in str(report)
 
 
 def test_outer_momentum_by_hand():

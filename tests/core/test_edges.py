@@ -10,7 +10,19 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, params, plain, run, single, sweep
+from tests.helpers import (
+    ADAM,
+    SGD,
+    assert_close,
+    assert_identical,
+    params,
+    plain,
+    random_tree,
+    run,
+    run_optax,
+    single,
+    sweep,
+)
 
 LEVELS = {"value": 0.3, "init_value": 0.01, "peak_value": 0.1, "end_value": 1e-4, "decay_rate": 0.5, "power": 0.9}
 OTHERS = {
@@ -249,3 +261,10 @@ def test_a_schedule_that_leaves_its_bounds_stores_nothing_infinite(learner):
     end, reasons = jax.lax.scan(step, (params(w=1), learner.init(params(w=1))), length=300)
     assert all(np.isfinite(x).all() for x in plain(end).values())
     assert reasons.tolist() == [0] * 10 + [learners.SkipReason.HYPERPARAMETER] * 290
+
+
+@sweep("own", [{}, {"offload": True}])
+def test_an_empty_leaf_does_not_stop_the_count_of_leaves_that_take_turns(own):
+    tree = random_tree(a=(300, 300), z=(0, 4))
+    found, _ = run(single({"name": "adabelief", "learning_rate": 0.1}, own), {"params": tree}, 3)
+    assert_close(found["params"], run_optax(optax.adabelief(0.1), tree, 3)[0])
