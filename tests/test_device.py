@@ -17,6 +17,7 @@ from tests.optimizers.test_muon import in_float64
 from tests.optimizers.test_soap import SOAP, by_the_paper, gradients
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
+ON_HOST = {("pinned_host", jax.memory.Space.Host)}
 
 
 def distance(found, expected):
@@ -47,6 +48,11 @@ def test_kfac_at_default_precision():
     assert distance(change, natural(*by_hand(x, layer, 512))) < 0.02
 
 
+def places(state):
+    """The compiler goes by an array's type, which need not agree with where it lies."""
+    return {(x.sharding.memory_kind, jax.typeof(x).memory_space) for x in jax.tree.leaves(state) if x.ndim}
+
+
 @pytest.mark.parametrize("own", [{}, {"state_dtype": "int8"}, {"master_weights": True, "lookahead": {"period": 2}}])
 def test_offloaded_state_is_saved_while_the_next_steps_donate_it(own, tmp_path):
     def learner_with(offload):
@@ -71,7 +77,7 @@ def test_offloaded_state_is_saved_while_the_next_steps_donate_it(own, tmp_path):
         last = train(learner, saved, range(2, 6))
         restored = checkpointer.restore({"params": tree})
     for state in (last[1], restored.state):
-        assert {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.ndim} == {"pinned_host"}
+        assert places(state) == ON_HOST
     assert_identical(train(learner, (restored.variables, restored.state), range(2, 6)), last)
     plain = learner_with(False)
     assert distance(last[0]["params"]["a"], train(plain, first(plain), range(6))[0]["params"]["a"]) < 1e-4

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from learners.arrays.specs import axes_of, weight_spec, work_spec
 from learners.plan import Flat, Key, Leaf, Plan, PyTree
@@ -90,6 +91,13 @@ def _retyped(plan: Plan, mesh: AbstractMesh, leaves: Flat) -> Flat:
 
 def move(array: jax.Array, space: object) -> jax.Array:
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
+
+
+def from_host(shape: tuple[int, ...], sharding: Sharding, shard: Callable[[Any], np.ndarray]) -> jax.Array:
+    """`jax.make_array_from_callback`, which without a mesh would type an offloaded array as one on the device."""
+    if isinstance(sharding, SingleDeviceSharding):
+        return jax.device_put(shard((slice(None),) * len(shape)), sharding)
+    return jax.make_array_from_callback(shape, sharding, shard)
 
 
 def is_offloaded(array: jax.Array) -> bool:

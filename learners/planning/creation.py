@@ -69,7 +69,7 @@ def _one_by_one(plan: Plan, leaves: Flat, replicated: Sharding | None, wanted: t
 
 
 def _in_shards(value: np.ndarray, sharding: Sharding) -> jax.Array:
-    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))
+    return placing.from_host(value.shape, sharding, lambda index: np.array(value[index]))
 
 
 @functools.lru_cache(maxsize=1024)

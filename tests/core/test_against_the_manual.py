@@ -116,6 +116,8 @@ def train(rng, learner, variables, state, reference, steps=16):
     )
     given = rng.choice(["", "u"])
     update = jax.jit(learner.update, static_argnames="only")
+    for x in jax.tree.leaves(state):
+        assert (x.sharding.memory_kind == "pinned_host") == (jax.typeof(x).memory_space == jax.memory.Space.Host)
     for _ in range(steps):
         only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])
         size = rng.choice([1] * 8 + [1e3, np.nan])

@@ -65,7 +65,8 @@ def test_the_scale_grows_after_a_period_and_bad_batches_take_it_down_to_one():
 @pytest.mark.device
 def test_a_loss_that_needs_a_scale_below_one_trains():
     def steep(variables, batch, key):
-        return 2e5 * jnp.float32(jnp.float16(variables["params"]["w"]))
+        # A GPU's compiler would drop the two casts, and with them the overflow.
+        return 2e5 * jnp.float32(jax.lax.optimization_barrier(jnp.float16(variables["params"]["w"])))
 
     learner = single(ADAM, loss_scale="dynamic")
     step = jax.jit(lambda run, _: (learner.step(steep, *run)[:2], None))

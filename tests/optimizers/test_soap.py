@@ -193,7 +193,8 @@ def test_flax_shards_the_factors(logical):
 
 
 def one_row(step):
-    return jnp.zeros((6, 4)).at[step * step % 6].set(random_tree(step, row=(4,))["row"])
+    """All along one vector, or the paper's own result would depend on a solver's basis for a null space."""
+    return jnp.zeros((6, 4)).at[step * step % 6].set(random_tree(step, x=())["x"] * random_tree(row=(4,))["row"])
 
 
 @sweep(

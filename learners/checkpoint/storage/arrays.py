@@ -8,12 +8,12 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import jax
 import numpy as np
 import tensorstore as ts
 from jax.sharding import Sharding
 
 from learners.arrays.checksums import Array, checksums
+from learners.arrays.placing import from_host
 from learners.checkpoint.manifest import Record
 from learners.errors import Damaged
 
@@ -52,7 +52,7 @@ def _start(store: ts.TensorStore, sharding: Sharding | None) -> tuple[int, Calla
         return np.asarray(futures[str(index)].result())
 
     def finish() -> Array:
-        return jax.make_array_from_callback(store.shape, sharding, shard).block_until_ready() if sharding else shard(())
+        return from_host(store.shape, sharding, shard).block_until_ready() if sharding else shard(())
 
     return sum(part.size for part in parts.values()) * store.dtype.numpy_dtype.itemsize, finish
 
