@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,32 @@ def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
     operand = varying.as_loop_carry(function, varying.along(operand, varying.axes_of(condition)))
     result = jax.lax.cond(condition, lambda x: varying.like(function(x), x), lambda unchanged: unchanged, operand)
     return result
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def once_if(function: Callable[[Any, T], T], condition: Condition, given: Any, operand: T) -> T:
+    """`when`, as a loop of one turn. A GPU's compiler copies whatever passes through two branches in a row.
+
+    `function(given, operand)` must close over no traced array.
+    """
+    condition, function = jnp.asarray(condition), jax.jit(function)
+
+    def turn(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        # Work that does not depend on the carry would be moved out of the loop, and done on every step.
+        tied = jax.tree.map(lambda array: jax.lax.optimization_barrier((array, carry[0]))[0], given)
+        return ~carry[0], varying.like(function(tied, carry[1]), carry[1])
+
+    operand = varying.along(operand, varying.axes_of(condition))
+    operand = varying.as_loop_carry(functools.partial(function, given), operand)
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, operand))[1]
+
+
+@once_if.defjvp
+def _as_branch(function: Callable[[Any, T], T], primals: Any, tangents: Any) -> Any:
+    """Such a loop has no reverse mode."""
+    return jax.jvp(
+        lambda condition, given, x: when(condition, functools.partial(function, given), x), primals, tangents
+    )
 
 
 def either(condition: Condition, chosen: T, otherwise: T) -> T:

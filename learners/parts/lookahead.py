@@ -3,15 +3,16 @@
 With momentum and an axis of workers, it is DiLoCo (Douillard et al. 2023).
 """
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from learners.arrays import placing
-from learners.arrays.numerics import counter, increment, when
-from learners.config.calls import value_at
+from learners.arrays.numerics import counter, increment, once_if, when
+from learners.config.calls import Clock, value_at
 from learners.config.schema import Config, Learner
 from learners.optimizers.traits import Role
 from learners.parts.base import Context, Formula, Part, Update, by_key, by_path
@@ -70,10 +71,11 @@ class Lookahead(Part):
         return context.updates % period == period - 1 if calls is None else calls >= period
 
     def apply(self, state: State, update: Update) -> tuple[State, Update]:
-        settings, clock, old = self.settings, update.context.clock, _as_outer(state)
+        settings, context, old = self.settings, update.context, _as_outer(state)
         constraints = Constraints(self.plan, self.learner)
 
-        def slow_step(stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
+        def slow_step(now: tuple[jax.Array, Any], stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
+            clock = Clock(*now, self.plan.real)
             fast, slow, momentum = placing.fetch(stored)
             size, decay = value_at(settings.step_size, clock), value_at(settings.momentum, clock)
             goal = fast
@@ -89,7 +91,11 @@ class Lookahead(Part):
             return placing.store((slow if settings.sync else fast, constraints.project(slow, clock), momentum), stored)
 
         stored = update.new_weights, by_key(old.weights), by_key(old.momentum)
-        fast, slow, momentum = when(self.is_due(state, update.context), slow_step, stored)
+        is_due, now = self.is_due(state, context), context.clock[:2]
+        if settings.axis_name:  # a collective that a compiler moved out of a loop would wait for workers that skip
+            fast, slow, momentum = when(is_due, functools.partial(slow_step, now), stored)
+        else:
+            fast, slow, momentum = once_if(slow_step, is_due, now, stored)
         calls = None if old.calls is None else old.calls % settings.period
         new = Outer(old.weights | by_path(slow), old.momentum | by_path(momentum), calls)
         return self._stored(new), update.to(fast)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from learners import parts
 from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, when, widen
+from learners.arrays.numerics import Condition, all_of, once_if, widen
 from learners.parts import averages, master
 from learners.parts.base import Formula
 from learners.parts.optimizer import reads_inputs
@@ -33,40 +33,40 @@ def following(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Cond
     """The state with these leaves in its copies: the averages', and those of all learners or of the `running` ones."""
     learners = dict.fromkeys(plan.owned, True) if running is None else running
     from_weights = blueprint.of(plan).assemble(start_from_weights(plan))
-
-    def live() -> Flat:
-        return codec.take(plan, leaves, blueprint.moving_shapes(plan))
+    shapes = blueprint.moving_shapes(plan)
 
     def of_learner(name: str) -> SubState:
-        own = state.learners[name]
-        first = functools.partial(blueprint.first_sub_state, plan, name)
-        is_new = all_of(learners[name], own.updates == 0)
-        return _afresh_if(is_new, lambda: first(live()), own, from_weights.learners[name])
+        def first(leaves: Flat) -> SubState:
+            return blueprint.first_sub_state(plan, name, codec.take(plan, leaves, shapes))
 
-    def first_averages() -> dict[str, AverageState]:
-        return {name: averages.init(plan, name, live()) for name in state.averages}
+        is_new = all_of(learners[name], state.learners[name].updates == 0)
+        return _afresh_if(is_new, first, leaves, state.learners[name], from_weights.learners[name])
+
+    def first_averages(leaves: Flat) -> dict[str, AverageState]:
+        return {name: averages.init(plan, name, codec.take(plan, leaves, shapes)) for name in plan.averaged}
 
     return state._replace(
         learners=state.learners | {name: of_learner(name) for name in learners},
-        averages=_afresh_if(state.applied == 0, first_averages, state.averages, from_weights.averages),
+        averages=_afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages),
     )
 
 
-def _afresh_if(condition: Condition, first: Callable[[], T], old: T, wanted: PyTree) -> T:
-    """Takes the wanted arrays from `first()`. In a branch of its own, which costs later steps nothing."""
+def _afresh_if(condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree) -> T:
+    """Takes the wanted arrays from `first(leaves)`, at no cost to later steps."""
     values, structure = jax.tree.flatten(old)
     indices = [index for index, is_wanted in enumerate(jax.tree.leaves(wanted)) if is_wanted]
     if not indices:
         return old
 
-    def afresh(stale: list[jax.Array]) -> list[jax.Array]:
-        fresh = jax.tree.leaves(first())
+    def afresh(leaves: Flat, stale: list[jax.Array]) -> list[jax.Array]:
+        fresh = jax.tree.leaves(first(leaves))
         pairs = [(fresh[index], array) for index, array in zip(indices, stale, strict=True)]
         if any(map(placing.is_offloaded, stale)):
             return placing.in_turns(lambda pair: placing.store(*pair), pairs)
         return [placing.store(*pair) for pair in pairs]
 
-    for index, array in zip(indices, when(condition, afresh, [values[index] for index in indices]), strict=True):
+    new = once_if(afresh, condition, leaves, [values[index] for index in indices])
+    for index, array in zip(indices, new, strict=True):
         values[index] = array
     result: T = jax.tree.unflatten(structure, values)
     return result

@@ -79,7 +79,7 @@ def test_an_off_step_does_no_averaging_work():
         params(w=[1, 2]),
     )
     compiled = jax.jit(learner.update).lower(variables, learner.init(variables), variables["params"]).compile()
-    assert compiled.as_text().count(" conditional(") == 2  # the other is for the first update
+    assert compiled.as_text().count(" conditional(") == 1
 
 
 def test_the_free_functions():

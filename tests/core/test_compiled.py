@@ -22,7 +22,19 @@ def compiled(side, inputs=TREE):
 def test_the_update_works_in_place_behind_one_branch(guarded):
     program = compiled(workloads.ours(workloads.adam_groups(guarded)))
     assert program.memory_analysis().temp_size_in_bytes < 0.02 * SIZE
-    assert program.as_text().count(" conditional(") == 2 * guarded  # the EMA has one for the first update
+    assert program.as_text().count(" conditional(") == guarded
+
+
+@pytest.mark.parametrize("own", [{}, {"lookahead": {"period": 5}}, {"master_weights": True}])
+@pytest.mark.device
+def test_copies_of_the_weights_are_updated_in_place(own):
+    tree = {
+        str(index): jax.ShapeDtypeStruct((256, 512), "bfloat16" if "master_weights" in own else "float32")
+        for index in range(4)
+    }
+    init, step = workloads.ours(single(ADAM, own, averages={"ema": {"decay": 0.9}}))
+    program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 256 * 512
 
 
 def test_without_guards_it_does_the_work_of_optax():

@@ -100,3 +100,14 @@ def test_an_nnx_backbone_keeps_the_statistics_that_were_loaded(by_gradients):
         ends.append([as_linen(model), as_linen(optimizer.eval_model(model, average="ema"))])
     assert_identical(*ends)
     assert np.all(model.norm.var[...] == 2)
+
+
+def test_an_update_with_copies_can_be_differentiated():
+    learner = single(SGD, {"lookahead": {"period": 1, "step_size": 0.5}}, averages={"ema": {"decay": 0.75}})
+    state = learner.init({"params": {"w": jnp.zeros(())}})
+
+    def average(w, gradient):
+        new = learner.update({"params": {"w": w}}, state, {"w": gradient})[:2]
+        return learner.eval_variables(*new, average="ema")["params"]["w"]
+
+    assert jax.grad(jax.jit(average), (0, 1))(3.0, 2.0) == (1, -SGD["learning_rate"] * 0.5 * 0.25)
