@@ -28,9 +28,10 @@ def show(title, seconds, notes=None):
 
 
 def assert_equal(a, b):
+    atol = 2e-5 if jax.default_backend() == "cpu" else 2e-4  # an accelerator rounds the factors of a product
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        if not jnp.allclose(x, y, atol=2e-5, rtol=1e-4):  # on the device, since a host takes seconds for each leaf
-            np.testing.assert_allclose(x, y, atol=2e-5, rtol=1e-4)
+        if not jnp.allclose(x, y, atol=atol, rtol=1e-4):  # on the device, since a host takes seconds for each leaf
+            np.testing.assert_allclose(x, y, atol=atol, rtol=1e-4)
 
 
 def compare(title, sides, make_params, inputs, rounds=21, unchecked=(), calls=1):

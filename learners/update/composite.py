@@ -198,7 +198,9 @@ def _rehearse(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Ou
         return SkipReason.RESULT, True
 
     def is_finite(_: jax.Array) -> jax.Array:
-        return jnp.asarray(_run(plan, name, step, True, _share(plan, name, old, codec.take), "dropped").finite)
+        finite = _run(plan, name, step, True, _share(plan, name, old, codec.take), "dropped").finite
+        # A GPU's compiler takes a branch of elementwise work and sums for cheap, and would run it on every step.
+        return jax.lax.optimization_barrier(jnp.asarray(finite))
 
     return SkipReason.RESULT, when(is_needed, is_finite, jnp.array(True))
 

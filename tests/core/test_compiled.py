@@ -130,3 +130,10 @@ def test_a_rehearsed_optimizer_equals_optax_with_fewer_temporaries(name):
         temporaries.append(program.memory_analysis().temp_size_in_bytes)
     assert_close(*weights, 1e-6)
     assert temporaries[0] < temporaries[1]
+
+
+@pytest.mark.device
+def test_a_rehearsal_keeps_a_branch_of_its_own():
+    tree = workloads.shapes({"w": (16, 16)})
+    init, step = workloads.ours(single({"name": "adabelief", "learning_rate": 1e-3}))
+    assert jax.jit(step).lower(init(tree), tree).compile().as_text().count(" conditional(") == 2
