@@ -6,7 +6,7 @@ Each iteration moves the singular values towards 1: X becomes (a + b XXᵀ + c (
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -67,18 +67,21 @@ def orthogonalize(
     matrix: jax.Array, table: np.ndarray, preconditioning: Preconditioning, eps: float, gram: bool | None
 ) -> jax.Array:
     """With `gram=None`, the Gram form is used where products keep all of float32's digits."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = _scaled(matrix.T if is_tall else matrix, preconditioning, eps)
-    plain, on_gram = (functools.partial(form, table=table.astype(x.dtype)) for form in (_plain_form, _gram_form))
+    x, table = (
+        _as_wide(functools.partial(_scaled, preconditioning=preconditioning, eps=eps), matrix),
+        table.astype(matrix.dtype),
+    )
+    plain = functools.partial(_plain_form, table=table)
+    on_gram = functools.partial(_as_wide, functools.partial(_gram_form, table=table))
     # Accelerators round the factors of a product to 8 or 11 bits, unless they are told not to.
     is_exact = x.dtype == jnp.float64 or jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
-    if gram is False or x.shape[1] <= 1.5 * x.shape[0]:  # up to there, the Gram form takes more operations
-        x = plain(x)
-    elif gram or is_exact:
-        x = on_gram(x)
-    else:
-        x = lax.platform_dependent(x, cpu=on_gram, default=plain)
-    return x.T if is_tall else x
+    if gram is False or max(x.shape) <= 1.5 * min(x.shape):  # up to there, the Gram form takes more operations
+        return plain(x)
+    return on_gram(x) if gram or is_exact else lax.platform_dependent(x, cpu=on_gram, default=plain)
+
+
+def _as_wide(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return function(x.T).T if x.shape[0] > x.shape[1] else function(x)
 
 
 def _scaled(x: jax.Array, preconditioning: Preconditioning, eps: float) -> jax.Array:
@@ -94,10 +97,14 @@ def _scaled(x: jax.Array, preconditioning: Preconditioning, eps: float) -> jax.A
 
 
 def _plain_form(x: jax.Array, table: np.ndarray) -> jax.Array:
+    # Were the loop to carry a transpose, a GPU's compiler would keep transposed copies of the weights and the momentum.
+    is_tall = x.shape[0] > x.shape[1]
+
     def iteration(x: jax.Array, row: jax.Array) -> tuple[jax.Array, None]:
         a, b, c = row
-        square = _product(x, x)
-        return a * x + (b * square + c * _product(square, square)) @ x, None
+        square = x.T @ x if is_tall else _product(x, x)
+        factor = b * square + c * _product(square, square)
+        return a * x + (x @ factor if is_tall else factor @ x), None
 
     return lax.scan(iteration, x, jnp.asarray(table))[0]
 
