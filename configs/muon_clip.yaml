@@ -1,4 +1,6 @@
-# Muon for a run with QK-clip (Kimi Team 2025). The clip itself is an `after_update` hook: see docs/steering.md.
+# Muon with QK-clip (Kimi Team 2025). The clip is a hook that reads this limit on the attention logits.
+# The `text` tasks have one, and docs/steering.md shows how to write your own.
 extends: pretrain
 
 stacks: [{match: blocks, optional: true}]
+inputs: {qk_clip: 5}   # for the tiny `text` model, whose logits would reach 10; the paper's model has 100

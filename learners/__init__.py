@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
+    from learners.divergence import Watchdog as Watchdog
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
     from learners.gradients.loss import Loss as Loss
@@ -47,6 +48,7 @@ _MODULES = {
     "SkipReason": "state",
     "Task": "jobs.job",
     "TrainState": "adapters.linen",
+    "Watchdog": "divergence",
     "delayed_update": "parts.averages",
     "export_variables": "weights.exporting",
     "fit": "jobs.fit",

@@ -18,7 +18,7 @@ from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
 from learners.config.selector import Selection
 from learners.errors import ConfigError, listing, suggest
-from learners.gradients import backward, replicas, staged
+from learners.gradients import backward, blame, replicas, staged
 from learners.gradients.loss import Loss, as_loss
 from learners.gradients.replicas import AxisName
 from learners.gradients.stage import Call, Gradients
@@ -119,7 +119,8 @@ class CompositeLearner:
                 all make the update of their mean. `()` says that there is nothing to average.
             inputs: values for the config's `inputs`, which may be traced. One that is left out has its default.
             after_update: `after_update(variables, aux)` gets the results of an accepted update, ahead of the averages,
-                and returns state updates. `aux` is the loss's, and so is empty here.
+                and returns state updates. `aux` is the loss's, and so is empty here. A hook that takes the
+                keywords `step` or `inputs` gets the count of earlier updates, or the inputs' values.
             weight: how much data the gradients stand for, as `Loss.weight` says it. Accumulated calls and replicas are
                 averaged by it.
             flush: under `accumulate`, ends the group with this call. It may be traced.
@@ -129,7 +130,7 @@ class CompositeLearner:
             The new variables, the new state, and a dict of metrics.
         """
         view, state = self._open(variables, state)
-        call = _call(state, only, axis_name, inputs, flush)
+        call = _call(state, only, axis_name, inputs, flush, after_update)
         found = _from_gradients(call, view, grads, state_updates, axis_name, weight, extra, conjugate=True)
         outcome, metrics = _apply(call, view, found, extra, after_update)
         return view.rebuild(outcome.leaves), with_arrays(state, outcome.state), metrics
@@ -167,7 +168,7 @@ class CompositeLearner:
         """
         view, state = self._open(variables, state)
         replicas.require_name(axis_name)
-        call, loss_fn = _call(state, only, axis_name, inputs, flush), given_to(loss_fn, constants)
+        call, loss_fn = _call(state, only, axis_name, inputs, flush, after_update), given_to(loss_fn, constants)
         weights = {name: as_array(x) for name, x in view.leaves.items()}
 
         def objective(leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[jax.Array, Loss]:
@@ -182,11 +183,6 @@ class CompositeLearner:
         replicas.refuse_shards(call.plan, weights, state.step, found.grads, axis_name)
 
         measured, aux, _ = found.reported
-        if aux and after_update and self._config.accumulate != 1:
-            raise ConfigError(
-                f"{self._config.source}: accumulate: `after_update` would get the `aux` of a group's last call alone. "
-                "Use `microbatches`; or add it up in a variable by state updates, for the hook to read and clear."
-            )
         extra = {"value": found.loss, **extra}
         if key is not None and keywords.is_read(call.plan, "key", extra | {"key": key}):
             extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), call.state.step)
@@ -270,7 +266,7 @@ class CompositeLearner:
             if params is None:
                 raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
             view, opened = self._open({"params": params}, state)
-            call = _call(opened, only, axis_name, inputs, flush)
+            call = _call(opened, only, axis_name, inputs, flush, None)
             found = _from_gradients(call, view, grads, None, axis_name, weight, extra, conjugate=False)
             outcome, _ = _apply(call, view, found, extra, None, as_optax=True)
             changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
@@ -281,6 +277,13 @@ class CompositeLearner:
     def explain(self, variables: PyTree) -> Explanation:
         """Says what this config does to these variables. Print it, show it in a notebook, or call `to_dict`."""
         return explain(bind(self._config, variables).plan)
+
+    def explain_skip(self, metrics: Mapping[str, Any]) -> str:
+        """A sentence on why the step with these metrics was skipped: the reason, the learner and the leaves.
+
+        It names up to three leaves or layers, and counts the others. Call it in the process that took the step.
+        """
+        return blame.sentence(metrics)
 
     def _open(self, variables: PyTree, state: LearnerState) -> tuple[Variables, LearnerState]:
         state, view = as_state(state), Variables(variables)
@@ -303,7 +306,14 @@ def _noting_a_missing_key(is_missing: bool) -> Iterator[None]:
         raise
 
 
-def _call(state: LearnerState, only: Names | None, axis_name: AxisName, inputs: Inputs, flush: ArrayLike) -> Call:
+def _call(
+    state: LearnerState,
+    only: Names | None,
+    axis_name: AxisName,
+    inputs: Inputs,
+    flush: ArrayLike,
+    hook: AfterUpdate | None,
+) -> Call:
     plan, axes = state.plan, replicas.read(axis_name)
     names = list(plan.owned) if only is None else [only] if isinstance(only, str) else list(only)
     for name in names:
@@ -313,7 +323,8 @@ def _call(state: LearnerState, only: Names | None, axis_name: AxisName, inputs: 
     if jnp.ndim(flush):
         raise ConfigError("`flush` must be one boolean.")
     ends = flush if isinstance(flush, bool) else jax.lax.pmax(jnp.asarray(flush, bool), axes)
-    return Call(plan, arrays_of(state), included, axes, keywords.read_inputs(plan, inputs, axes), ends)
+    values = keywords.read_inputs(plan, inputs, axes, hook_reads="inputs" in hooks.keywords_of(hook))
+    return Call(plan, arrays_of(state), included, axes, values, ends)
 
 
 def _from_gradients(

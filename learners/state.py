@@ -128,13 +128,13 @@ class SkipReason(enum.IntEnum):
     NORM = 4
     """The gradient norm is above `skip.max_norm`."""
     SPIKE = 5
-    """A learner's gradient norm leaps above those before it."""
+    """A learner's gradient norm, or a watched loss, leaps above those before it."""
     EMPTY_BATCH = 6
     """The whole batch has a `Loss.weight` of 0."""
     HYPERPARAMETER = 7
     """A schedule or an input has a value that is not finite, or that the config would refuse."""
     LOSS = 8
-    """The loss is not finite, and an optimizer needs it."""
+    """The loss is not finite, and an optimizer or the spike test needs it."""
     REPLICA = 9
     """Under `accumulate`, one replica's state has replaced the others', so the calls of this group are lost."""
     WORKER = 10

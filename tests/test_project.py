@@ -10,7 +10,7 @@ from tests.helpers import assert_close, assert_identical
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
-    errors optimizers config plan state arrays parts gradients planning update variables reports
+    errors divergence optimizers config plan state arrays parts gradients planning update variables reports
     adapters.optax learner adapters checkpoint weights jobs __init__ cli __main__
 """.split()  # noqa: SIM905
 CORE = ("optimizers", *LAYERS[LAYERS.index("plan") : LAYERS.index("variables")])

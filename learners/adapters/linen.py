@@ -47,20 +47,23 @@ class PackedMetrics(struct.PyTreeNode):
     values: jax.Array
     """The learner's metrics in the plan's order, then the loss function's. `skipped` holds the reason."""
     names: jax.Array | np.ndarray
-    """The loss function's names in UTF-8, each ended by a zero."""
+    """The names of those that follow the plan's, in UTF-8, each ended by a zero."""
     hint: _Hint = struct.field(pytree_node=False, default=_Hint())
 
     @classmethod
     def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
-        fixed = _fixed_names(state)
-        own = sorted(metrics.keys() - {*fixed, "skip_reason", "total_skips", "updated"})
+        fixed, further = _fixed_names(state), core_metrics.further_names(state.plan)
+        own = sorted(metrics.keys() - {*fixed, *further, "skip_reason", "total_skips", "updated"})
         text = "".join(f"{name}\0" for name in own).encode()
         if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
             raise ConfigError(
                 f"A TrainState holds up to {_OWN_METRICS} metrics of your own, named in {_NAME_BYTES} bytes. "
                 "`learner.step` returns any number."
             )
-        text = text.ljust(_NAME_BYTES, b"\0") if "loss" in metrics else _NO_LOSS.rjust(_NAME_BYTES, b"\0")
+        for name in further:
+            if len(own) < _OWN_METRICS and len(text) + len(name.encode()) + 1 < _NAME_BYTES:
+                own, text = [*own, name], text + f"{name}\0".encode()
+        text = text.ljust(_NAME_BYTES, b"\0") if "loss" in metrics else text.ljust(_NAME_BYTES - 1, b"\0") + _NO_LOSS
         metrics = {"loss": 0, **metrics, "skipped": metrics["skip_reason"]}
         values = jnp.array([metrics[name] for name in (*fixed, *own)], state.plan.real)
         return cls(jnp.pad(values, (0, _OWN_METRICS - len(own))), np.frombuffer(text, np.uint8), _Hint(text))

@@ -34,16 +34,21 @@ def any_of(*conditions: Condition) -> Condition:
     return negate(all_of(*map(negate, conditions)))
 
 
-def when(condition: Condition, function: Callable[[T], T], operand: T) -> T:
+def when(
+    condition: Condition, function: Callable[[T], T], operand: T, otherwise: Callable[[T], T] = lambda same: same
+) -> T:
     """`function(operand) if condition else operand`. A branch, not a select: the side not taken does no work."""
     if isinstance(condition, bool):
-        return function(operand) if condition else operand
+        return function(operand) if condition else otherwise(operand)
     if not varying.is_tracked():
-        result: T = jax.lax.cond(condition, function, lambda unchanged: unchanged, operand)
+        result: T = jax.lax.cond(condition, function, otherwise, operand)
         return result
-    function = jax.jit(function)  # so that finding its types and running it share one trace
-    operand = varying.as_loop_carry(function, varying.along(operand, varying.axes_of(condition)))
-    result = jax.lax.cond(condition, lambda x: varying.like(function(x), x), lambda unchanged: unchanged, operand)
+    sides = jax.jit(function), jax.jit(otherwise)  # so that finding their types and running them share one trace
+    operand = varying.along(operand, varying.axes_of(condition))
+    for side in sides:
+        operand = varying.as_loop_carry(side, operand)
+    taken, other = (lambda x, side=side: varying.like(side(x), x) for side in sides)
+    result = jax.lax.cond(condition, taken, other, operand)
     return result
 
 

@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from learners.errors import CheckpointError
+from learners.config.selector import read_regex
+from learners.errors import CheckpointError, ConfigError
 
 
 def count(name: str, value: Any, least: int) -> int | None:
@@ -56,3 +57,10 @@ def _shown(value: Any) -> str:
     if isinstance(value, np.ndarray | jax.Array):
         return f"an array of {value.dtype}{list(value.shape)}"
     return repr(value) if isinstance(value, str | numbers.Number) else f"a {type(value).__name__}"
+
+
+def regexes(name: str, given: str | Iterable[str]) -> list[str]:
+    try:
+        return list(map(read_regex, [given] if isinstance(given, str) else given))
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None

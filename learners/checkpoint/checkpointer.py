@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -18,6 +18,7 @@ from learners.adapters.nnx import Optimizer
 from learners.adapters.views import ModelView
 from learners.arrays.checksums import checksums
 from learners.checkpoint import arguments, extras, snapshot, stale
+from learners.checkpoint.growth import Growth
 from learners.checkpoint.manifest import FIELDS, Manifest
 from learners.checkpoint.matching import MigrationReport
 from learners.checkpoint.restoring import Restoring
@@ -284,6 +285,7 @@ class Checkpointer:
         *,
         rename: Mapping[str, str | None] | None = None,
         optimizer: Optimizer | None = None,
+        grow: str | Sequence[str] = (),
     ) -> Restored:
         """Restores a step, by default the newest sound one.
 
@@ -294,6 +296,8 @@ class Checkpointer:
                 their values from `variables_like`. `Restored.report` says what happened.
             rename: maps regexes for stored paths to new paths, or to None to discard them. Needs `migrate`. A step
                 that was saved after the same `rename` is not renamed again.
+            grow: regexes for the leaves that may be larger than stored. The stored part keeps its values and state,
+                and the new part takes its values from `variables_like`.
         """
         if isinstance(step, Optimizer):
             raise TypeError("`step` must be a number. Restore an NNX model with restore(model, optimizer=optimizer).")
@@ -302,6 +306,7 @@ class Checkpointer:
             raise CheckpointError(f"`rename` must map regexes to new paths; got a {type(rename).__name__}.")
         if rename and not migrate:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
+        patterns = arguments.regexes("grow", grow)
         self.wait()
         train_state = variables_like if isinstance(variables_like, TrainState) else None
         like, model = train_state.variables if train_state else variables_like, None
@@ -312,7 +317,9 @@ class Checkpointer:
 
         def load(step: int) -> tuple[Manifest, Restoring, Flat, LearnerState, Any]:
             manifest, read = self._store.manifest(step), functools.partial(self._store.read, step)
-            restoring = Restoring(self._learner.config, like, fields.leaves, manifest, rename or {})
+            config = self._learner.config
+            growth = Growth(config, like, manifest.records, rename or {}, patterns) if patterns else None
+            restoring = Restoring(config, growth.like if growth else like, fields.leaves, manifest, rename or {})
             if restoring.report.changed and not migrate:
                 raise CheckpointError(
                     f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
@@ -321,6 +328,9 @@ class Checkpointer:
             leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
             state = stale.with_counts(restoring.state(read, leaves), manifest.config)
             state = stale.with_tally(state, manifest.records, read) if restoring.report.changed else state
+            if growth:
+                leaves, state = growth(leaves, state)
+                restoring.report.moved += growth.notes
             return manifest, restoring, leaves, state, extra
 
         found = self._store.find(step, load)

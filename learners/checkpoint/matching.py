@@ -126,7 +126,8 @@ class Matching:
         if problems:
             raise CheckpointError(
                 f"These variables do not fit the checkpoint:{bullets(problems)}\n"
-                "To start them afresh, restore with `migrate=True, rename={'their/path': None}`."
+                "To start them afresh, restore with `migrate=True, rename={'their/path': None}`. "
+                "To keep the stored part of a larger one, restore with `grow='its/path'`."
             )
 
     def _ancestor(self, name: str) -> str | None:

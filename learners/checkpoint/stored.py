@@ -88,7 +88,7 @@ class Stored:
         self, plan: Plan, whole: dict[Slot, Record], rename: Rename | None, turned: Stacks
     ) -> dict[Slot, Record]:
         """Split before the rename, so that it can reach single layers; and after it, which may lead into a stack."""
-        return self._split(plan, _renamed(self._split(plan, whole, turned).values(), rename), turned)
+        return self._split(plan, renamed(self._split(plan, whole, turned).values(), rename), turned)
 
     def _turned_stacks(self, plan: Plan) -> Stacks:
         """The variables whose layers the config now seeks on another axis, though their stack has the same shapes."""
@@ -175,7 +175,7 @@ def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type
     return f"stored as {type_name(record.shape, record.dtype)}, but wanted as {type_name(shape, dtype)}"
 
 
-def _renamed(records: Collection[Record], rename: Rename | None) -> dict[Slot, Record]:
+def renamed(records: Collection[Record], rename: Rename | None) -> dict[Slot, Record]:
     """By their new slots."""
     paths: dict[str, str] = {}
     for route in routes({record.key[1] for record in records if record.slot.leaf}, rename):

@@ -113,6 +113,7 @@ def export(
     step: Annotated[int | None, option("The newest by default.", "N", min=0)] = None,
     average: Annotated[str | None, option("Writes this average instead of the live weights.", "NAME")] = None,
     slow: Annotated[bool, typer.Option("--slow", help="Writes the slow or evaluation weights instead.")] = False,
+    ema_width: Annotated[float | None, option("Rebuilds a power EMA of this width instead.", "WIDTH")] = None,
     dtype: Annotated[str | None, option("For all floating-point arrays, such as bfloat16.", "TYPE")] = None,
     select: Annotated[str | None, option("Writes only the leaves with these paths.", "REGEX")] = None,
     unroll: Annotated[bool, typer.Option("--unroll", help="Writes stacks layer by layer.")] = False,
@@ -129,7 +130,7 @@ def export(
 
     how = Export(renames(rename), sources.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
     inner = [{"match": experts}] if experts else []
-    files = export_stored(checkpoints, out, step, Choice(average, slow), unroll, inner, how)
+    files = export_stored(checkpoints, out, step, Choice(average, slow, ema_width), unroll, inner, how)
     print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
 
 

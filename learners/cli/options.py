@@ -50,8 +50,11 @@ class Training:
         Literal["each_step", "once"], option("How often frozen weights are stored.", "each_step|once")
     ] = "each_step"
     save_timeout: Annotated[int, option("Seconds after which a save has failed.", "N", min=1, max=10**6)] = 1200
-    from_step: Annotated[int | None, option("Rolls back to this step, once.", "N", min=0)] = None
+    from_step: Annotated[int | None, option("Rolls back to this step, once; or branches from it.", "N", min=0)] = None
     skip_batches: Annotated[int, option("With --from-step, passes over this many batches.", "N", min=0)] = 0
+    recover: Annotated[int, option("Goes back and on by itself after a divergence, up to N times.", "N", min=0)] = 0
+    branch_from: Annotated[str | None, option("A new run goes on from this one's state and data.", "WORKDIR")] = None
+    cooldown: Annotated[int | None, option("Lowers a branch's rates to 0 in so many updates.", "STEPS", min=1)] = None
     restart_stream: Annotated[
         bool, typer.Option("--restart-stream", help="Starts the stream anew, if its position does not fit.")
     ] = False
@@ -59,7 +62,8 @@ class Training:
     transpose: Transpose = None
     allow_missing: Annotated[list[str] | None, option("Leaves that --init-from need not give.", "REGEX")] = None
     allow_unused: Annotated[list[str] | None, option("Stored weights that may be left over.", "REGEX")] = None
-    max_skips: Annotated[int, option("Stops after this many skipped steps in a row.", "N", min=1)] = 50
+    grow: Annotated[list[str] | None, option("Leaves that may be larger than stored.", "REGEX")] = None
+    max_skips: Annotated[int, option("This many skipped steps in a row are a divergence.", "N", min=1)] = 50
     migrate: Annotated[bool, typer.Option("--migrate", help="Resume under changed rules or a changed model.")] = False
     rename: Annotated[
         list[str] | None, option("For --init-from, or else --migrate; an empty NEW discards.", "REGEX=NEW")
@@ -76,6 +80,8 @@ class Training:
     def __post_init__(self) -> None:
         if self.skip_batches and self.from_step is None:
             raise ConfigError("--skip-batches needs --from-step, which may name the newest step.")
+        if self.cooldown and (self.branch_from is None or self.steps):
+            raise ConfigError("--cooldown needs --branch-from, and takes the place of --steps.")
         if self.init_from is None and (self.transpose or self.allow_missing or self.allow_unused):
             raise ConfigError("--transpose, --allow-missing and --allow-unused need --init-from.")
         renames(self.rename)  # refuses a malformed one before anything starts

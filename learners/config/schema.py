@@ -267,8 +267,10 @@ class LrScale(Selector):
 
 
 class Spike(Section):
+    watch: Annotated[tuple[Literal["grad_norm", "loss"], ...], pydantic.Field(min_length=1)] = ("grad_norm",)
+    """What may not leap: each learner's gradient norm, the loss, or both."""
     deviations: Positive = 6.0
-    """How many standard deviations above its running mean a learner's gradient norm may lie."""
+    """How many standard deviations above its running mean a watched value may lie."""
     decay: Fraction = 0.99
     """The decay of the running mean and variance."""
     warmup_steps: StepNumber = 20

@@ -11,7 +11,7 @@ from learners.arrays import codec
 from learners.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, when, widen
 from learners.config.calls import value_at
 from learners.config.schema import Config
-from learners.gradients import replicas
+from learners.gradients import blame, replicas
 from learners.gradients.stage import Gradients, Objective, Stage, StageState, first_reason, in_order
 from learners.parts import averages
 from learners.parts.base import by_key, by_path
@@ -67,6 +67,8 @@ class Accumulation(Stage):
         checks = [(SkipReason.REPLICA, is_intact), *self._checks(found, written, before).items()]
         dropped = first_reason(in_order(checks))
         counts, grads = dropped == 0, {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
+        find = functools.partial(blame.find, call, dropped, grads, written, weights, {})
+        blamed = when(~counts, lambda _: find(), blame.nobody())
         if call.keeps_gradients_apart:
             grads = when(any_of(*(x.replica == _NEVER_APART for x in groups.values())), self._exchanged, grads)
 
@@ -99,6 +101,7 @@ class Accumulation(Stage):
             checks={},
             value=None if found.loss is None else jnp.stack([x.loss for x in groups.values()])[calls.argmax()],
             dropped=dropped,
+            blamed=blamed,
             forgiven=jnp.where(counts | ready, jnp.stack([x.drops for x in groups.values()]).max(), 0),
         )
 

@@ -64,6 +64,8 @@ class Gradients(NamedTuple):
     """The loss that the gradients belong to, if that is not the one reported."""
     dropped: jax.Array | None = None
     """A `SkipReason` for this call alone, where the gradients are those of others."""
+    blamed: jax.Array | None = None
+    """What `blame` found for that."""
     forgiven: jax.Array | None = None
     """How many of `consecutive_skips` were such calls, whose run this one ends."""
     lent: Mapping[str, Lent] = {}

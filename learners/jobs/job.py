@@ -24,7 +24,8 @@ from learners.plan import Flat, Key, PyTree
 from learners.update.metrics import Metrics
 from learners.variables import deferred
 from learners.variables.binding import bind
-from learners.variables.state import LearnerState
+from learners.variables.hooks import AfterUpdate
+from learners.variables.state import LearnerState, arrays_of, with_arrays
 
 
 class Stream(Protocol):
@@ -49,6 +50,7 @@ class Task:
             batch: `batch_size / jax.process_count()` rows. Its state is saved with each checkpoint.
         evaluate: `evaluate(variables or model, batch)` gives mean metrics. An NNX model comes in evaluation mode.
         held_out: the batches to evaluate on.
+        after_update: the hook of `CompositeLearner.step`. For NNX its variables are the model's `nnx.State`.
         on_log: `on_log(step, metrics)` gets each line of the journal, on process 0. It is for a tracker.
 
     Example:
@@ -72,6 +74,7 @@ class Task:
     evaluate: Callable[[PyTree, PyTree], Mapping[str, ArrayLike]] | None = None
     held_out: Sequence[PyTree] = ()
     on_log: Callable[[int, Mapping[str, float]], object] | None = None
+    after_update: AfterUpdate | None = None
 
     def __post_init__(self) -> None:
         if self.stream is None and self.batch is None:
@@ -130,15 +133,15 @@ class Job:
 
         return deferred.values(build, keys, self.binding.variable_shardings())
 
-    def step(self, seed: int) -> jax.stages.Wrapped:
-        """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
+    def step(self, seed: int, learner: CompositeLearner | None = None) -> jax.stages.Wrapped:
+        """The jitted `(variables, state, batch) -> (variables, state, metrics)`. `learner` may have other rates."""
+        run = functools.partial((learner or self.learner).step, inputs=self.inputs, after_update=self.task.after_update)
 
         def step(variables: PyTree, state: LearnerState, batch: PyTree) -> tuple[PyTree, LearnerState, Metrics]:
             with self.context():
                 key = jax.random.fold_in(jax.random.key(seed), 1)
-                variables, state, metrics = self.learner.step(
-                    self.loss, variables, state, batch, key=key, inputs=self.inputs
-                )
+                variables, new, metrics = run(self.loss, variables, state, batch, key=key)
+            state = with_arrays(state, arrays_of(new))
             metrics.pop("aux", None)
             return variables, state, metrics
 

@@ -12,6 +12,7 @@ from learners.state import AVERAGE, CLOCK, Slot
 # In the order in which they act on an update.
 PARTS: tuple[type[Part], ...] = (
     spike.Spike,
+    spike.LossSpike,
     clip.Clip,
     Kfac,
     optimizer.Optimizer,

@@ -112,11 +112,19 @@ def update(
     return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
 
 
+def decay(average: Average, state: AverageState, clock: Clock) -> jax.Array | float:
+    """That of its next move."""
+    if not counts_snapshots(average.decay):
+        return value_at(average.decay, clock._replace(step=state.clock))
+    taken = snapshots(state, average.period, average.start_step)
+    return value_at(by_snapshot(average.decay), clock._replace(step=taken.astype(jnp.int32)))
+
+
 def _by_clock(
     average: Average, state: AverageState, is_copying: Condition, clock: Clock
 ) -> tuple[jax.Array | float, jax.Array]:
     """The share of the live weights in the next copy, and the `weight` after that."""
-    rate = 1 - value_at(average.decay, clock)
+    rate = 1 - decay(average, state, clock)
     rate = rate if is_copying is False else jnp.where(is_copying, 1.0, rate)
     before = jnp.minimum(state.weight, 1)
     weight = before + rate * (1 - before)
@@ -128,7 +136,7 @@ def _by_count(
 ) -> tuple[jax.Array, jax.Array]:
     """The same for a decay that counts snapshots. The clock cannot tell their number, since `period` may change."""
     taken = snapshots(state, average.period, average.start_step)
-    rate = 1 - value_at(by_snapshot(average.decay), clock._replace(step=taken.astype(jnp.int32)))
+    rate = 1 - decay(average, state, clock)
     return jnp.where(is_copying, 1.0, rate), jnp.where(is_copying, 0.0, taken + 2)
 
 

@@ -55,6 +55,20 @@ def matrix_view(plan: Plan, link: Link, leaf: Leaf, ndim: int) -> MatrixView:
     return MatrixView(leaf.shape, stack, rows, columns, split, leaf.layer_axis, split_factor, fused)
 
 
+def sizes(plan: Plan, leaf: Leaf) -> list[list[int]] | None:
+    """The count, the rows and the columns of the matrices in each block of a leaf, if its optimizer sees any."""
+    links = plan.config.learners[leaf.learner].optimizer.walk() if leaf.learner else ()
+    link = next((x for x in links if x.name in ("muon", "normuon", "soap") and not x.is_registered), None)
+    if link is None:
+        return None
+    rows, columns = _rows_and_columns(plan, link, leaf)
+    stack, fused = [x for x in range(len(leaf.shape)) if x not in rows + columns], _fused(plan, link, leaf)
+    shapes = (
+        [(*leaf.shape[: fused.axis], n, *leaf.shape[fused.axis + 1 :]) for n in fused.sizes] if fused else [leaf.shape]
+    )
+    return [[math.prod(shape[x] for x in axes) for axes in (stack, rows, columns)] for shape in shapes]
+
+
 def split_problems(plan: Plan, link: Link, leaves: Iterable[Leaf]) -> Iterator[str]:
     for leaf in leaves:
         entry, shape = _split_of(plan, link, leaf), leaf.layer_shape

@@ -13,7 +13,7 @@ from learners.config.calls import Scalar, Varying, to_plain
 from learners.config.schema import Config
 from learners.config.selector import Selector
 from learners.optimizers.spread import Axes
-from learners.parts import scales
+from learners.parts import matrices, scales
 from learners.plan import PARAMS, Key, Leaf, Plan, label, without_axis
 from learners.planning import blueprint
 from learners.planning.blueprint import Entry
@@ -54,6 +54,8 @@ class LeafGroup:
     paths: list[str]
     collection: str
     shape: list[int]
+    matrices: list[list[int]] | None
+    """For a matrix optimizer: the count, the rows and the columns of what it sees in each leaf, block by block."""
     dtype: str
     parameters: int
     weight_decay: Setting
@@ -161,8 +163,9 @@ def _rule_table(rule: RuleEffect, sharded: bool) -> Table:
     selector = " ".join(f"{key}={value}" for key, value in rule.selector.items()) or "match=.*"
     origin = "no rule" if rule.index is None else f"rules[{rule.index}] {selector}"
     owner = f"learner {rule.learner}, " if rule.learner else ""
-    header = ["leaves", "shape", "parameters", "decay", "rate scale", "sharding", "state/device"]
-    columns = [index for index, name in enumerate(header) if sharded or name != "sharding"]
+    header = ["leaves", "shape", "as matrices", "parameters", "decay", "rate scale", "sharding", "state/device"]
+    is_shown = {"sharding": sharded, "as matrices": any(group.matrices for group in rule.groups)}
+    columns = [index for index, name in enumerate(header) if is_shown.get(name, True)]
     table = [[row[index] for index in columns] for row in (header, *map(_group_row, rule.groups))]
     return Table(f"{origin} -> {owner}update {rule.update}: {rule.parameters:,} parameters", table[0], table[1:])
 
@@ -172,6 +175,7 @@ def _group_row(group: LeafGroup) -> list[str]:
     return [
         group.path,
         f"{group.dtype}{group.shape}",
+        " + ".join(f"{f'{n} of ' if n != 1 else ''}{rows}x{columns}" for n, rows, columns in group.matrices or ()),
         f"{group.parameters:,}",
         _brief(group.weight_decay),
         scale if isinstance(scale, str) else " to ".join(dict.fromkeys(f"{x:.3g}" for x in scale)),
@@ -265,6 +269,7 @@ def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key, float]) -
         paths=[leaf.path for leaf in leaves],
         collection=first.collection,
         shape=list(first.shape),
+        matrices=matrices.sizes(plan.unrolled, first),
         dtype=str(first.dtype),
         parameters=_parameters(leaves),
         weight_decay=to_plain(advice.weight_decay(plan.unrolled, first)),

@@ -1,5 +1,6 @@
 """Pictures of schedules and of runs. Importing this needs the `plot` extra."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
@@ -31,7 +32,7 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
         is_log = title in log and any(np.any(np.greater(ys, 0)) for _, ys in curves.values())
         axes.set(xlabel="step", yscale="log" if is_log else "linear")
         axes.grid(alpha=0.3)
-        if list(curves) != [title]:
+        if list(curves) not in ([title], []):
             for text in axes.legend(lines, list(curves), fontsize=8).get_texts():
                 text.set_parse_math(False)
     if path is not None:
@@ -49,13 +50,29 @@ def schedules(config: Config, path: str | None) -> Figure:
     return _draw({name: {name: (steps, curve)} for name, curve in zip(found, values, strict=True)}, path)
 
 
-def run(records: Sequence[Mapping[str, Any]], path: IO[bytes]) -> Figure:
-    """The loss, and each learner's rate and gradient norm, from the lines of `metrics.jsonl`."""
+def run(records: Sequence[Mapping[str, Any]], path: IO[bytes], rollbacks: Sequence[int] = ()) -> Figure:
+    """The loss, and each learner's rate and gradient norm, from the lines of `metrics.jsonl`.
+
+    A skipped step is a mark and no point of a curve, since one spike would flatten the rest.
+    """
 
     def curves(suffix: str) -> Curves:
-        names = sorted({name for record in records for name in record if name.split("/")[-1] == suffix})
-        points = {name: [(r["step"], r[name]) for r in records if r.get(name) is not None] for name in names}
+        names = sorted({name for record in taken for name in record if name.split("/")[-1] == suffix})
+        points = {name: [(r["step"], r[name]) for r in taken if r.get(name) is not None] for name in names}
         return {name: ([x for x, _ in pairs], [y for _, y in pairs]) for name, pairs in points.items()}
 
-    panels = {title: curves(title) for title in ("loss", "learning_rate", "grad_norm")}
-    return _draw({title: found for title, found in panels.items() if found}, path, log=["grad_norm"])
+    taken = [record for record in records if not record.get("skipped")] or records
+    panels = {title: found for title in ("loss", "learning_rate", "grad_norm") if (found := curves(title))}
+    figure = _draw(panels or {"loss": {}}, None, log=["grad_norm"])
+    skips = [record["step"] for record in records if record.get("skipped")]
+    rollbacks = [*rollbacks, *(record["step"] for record in records if "recovery" in record)]
+    marks = {"skipped": (skips, 0.06, "tab:red", "solid"), "rolled back to here": (rollbacks, 1, "black", "dashed")}
+    handles = {}
+    for axes, (name, (steps, height, color, style)) in itertools.product(figure.axes, marks.items()):
+        if steps:
+            along = axes.get_xaxis_transform()
+            handles[name] = axes.vlines(steps, 0, height, color, style, transform=along, linewidth=1)
+    if handles:
+        figure.legend(handles.values(), handles, loc="outside upper right", ncols=2, fontsize=8, frameon=False)
+    figure.savefig(path, dpi=120)
+    return figure

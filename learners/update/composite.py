@@ -1,6 +1,7 @@
 """One update of all learners and averages: measure the gradients, reach one verdict, and apply it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from jax.sharding import PartitionSpec
 
 from learners.arrays import codec, placing
 from learners.arrays.numerics import Condition, all_of, either, increment, negate, norm, packed, when, widen
+from learners.config.calls import Clock
+from learners.gradients import blame
+from learners.gradients.blame import Suspect
 from learners.gradients.loss import is_known_to_count
-from learners.gradients.stage import Call, Check, Gradients, first_reason
+from learners.gradients.stage import Call, Check, Gradients, first_reason, in_order
 from learners.parts import averages, master
 from learners.parts.base import Context
 from learners.plan import Flat, Key, Plan, PyTree
@@ -33,8 +37,8 @@ class Request(NamedTuple):
     keywords: tuple[tuple[str, Any], ...] = ()
     """Those for optax that are no arrays."""
     wants_changes: bool = False
-    after_update: Callable[[Plan, dict[str, PyTree], Flat], Flat] | None = None
-    """From `aux` and all variables to state updates."""
+    after_update: Callable[[Plan, dict[str, PyTree], Clock, Flat], Flat] | None = None
+    """From `aux`, the clock and all variables to state updates."""
 
 
 class Outcome(NamedTuple):
@@ -43,6 +47,10 @@ class Outcome(NamedTuple):
     state: State
     changes: Flat
     """The change in each trained leaf, if the request or a metric wants it."""
+
+
+_Judged = tuple[Outcome, jax.Array]
+"""With those to blame for a skip."""
 
 
 def update(
@@ -87,16 +95,22 @@ def _update(
     leaves = plan.moving(variables)
     if found.forgiven is not None:
         state = state._replace(consecutive_skips=jnp.maximum(state.consecutive_skips - found.forgiven, 0))
-    step = _measure(Call(plan, state, request.only, (), inputs), found, {**keywords, **dict(request.keywords)})
+    call = Call(plan, state, request.only, (), inputs)
+    step = _measure(call, found, {**keywords, **dict(request.keywords)})
     if_skipped = _if_skipped(plan, request, leaves, state, found, step)
     agree = workers.agreement(plan, step, if_skipped.state)
-    checks = verdict.of_inputs(plan, leaves, state, found, step)
+    own = verdict.of_learners(plan, state, step)
+    checks = in_order(itertools.chain(verdict.of_inputs(plan, leaves, state, found, step), *own.values()))
 
     # Learners that could make a NaN of their own run ahead of the verdict.
     inputs_pass, checked = agree(verdict.passes(checks)), [x for x in request.only if overflow.needs_check(plan, x)]
     trials = {name: _try(plan, name, step, inputs_pass, if_skipped, agree) for name in checked}
-    checks += [verdict.of_result(plan, name, step.contexts[name], x.is_finite) for name, x in trials.items()]
-    checks += [_rehearse(plan, x, step, inputs_pass, if_skipped, agree) for x in request.only if x not in checked]
+    for name, context in step.contexts.items():
+        if name in trials:
+            checks.append(verdict.of_result(plan, name, context, trials[name].is_finite))
+        else:
+            checks.append(_rehearse(plan, name, step, inputs_pass, if_skipped, agree))
+        own[Suspect(name)].append(checks[-1])
     is_dropped = found.dropped is not None and found.dropped != 0
     of_loss = functools.partial(overwrites.of_loss, plan, found.state_updates, leaves, is_dropped)
     optimize = functools.partial(_optimize, plan, step, trials, of_loss)
@@ -104,19 +118,26 @@ def _update(
     # The hook has a say too, so it gets a preview. The compiler computes only as much of that as it reads.
     of_hook = overwrites.NOTHING
     if request.after_update:
-        hook = functools.partial(request.after_update, plan, found.reported.aux)
+        hook = functools.partial(request.after_update, plan, found.reported.aux, step.clock)
         is_wanted = agree(verdict.passes(checks))
         of_hook = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], is_wanted)
         checks += verdict.of_writes(plan, of_hook.values, leaves) if plan.config.skip.nonfinite else ()
 
-    def accept(outcome: Outcome) -> Outcome:
-        return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(outcome)))
+    def accept(operand: _Judged) -> _Judged:
+        return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(operand[0]))), operand[1]
 
     accepted, reason = agree(verdict.passes(checks)), first_reason(checks)
     if any(plan.config.learners[name].workers for name in request.only):
         reason = jnp.where((reason == 0) & negate(accepted), int(SkipReason.WORKER), reason)
-    reason = reason if found.dropped is None else jnp.where(found.dropped == 0, reason, found.dropped)
-    new = when(accepted, accept, if_skipped)
+
+    def diagnose(operand: _Judged) -> _Judged:
+        written, (outcome, nobody) = found.state_updates | of_hook.values, operand
+        find = functools.partial(blame.find, call, reason, step.grads, written, outcome.leaves, own)
+        return outcome, when(SkipReason.NONE not in found.checks or reason != 0, lambda _: find(), nobody)
+
+    new, blamed = when(accepted, accept, (if_skipped, blame.nobody()), otherwise=diagnose)
+    if found.dropped is not None and found.blamed is not None:
+        reason, blamed = jnp.where(is_dropped, found.dropped, reason), jnp.where(is_dropped, found.blamed, blamed)
     if SkipReason.NONE in found.checks and found.state_updates:
         can_write = not plan.config.skip.nonfinite or verdict.passes(
             verdict.of_writes(plan, found.state_updates, leaves)
@@ -128,7 +149,7 @@ def _update(
         applied=increment(state.applied, accepted),
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips, reason != 0)),
     )
-    seen = metrics.Observed(step, state, counted, accepted, reason, new.changes, new.leaves, found.state)
+    seen = metrics.Observed(step, state, counted, accepted, reason, blamed, new.changes, new.leaves, found.state)
     report = metrics.compute(plan, seen)
     changes = _deltas(plan, leaves, new) if request.wants_changes else {}
     return Outcome(placing.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report

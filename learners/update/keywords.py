@@ -45,7 +45,9 @@ def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:
     return tuple(static.items()), {name: value for name, value in keywords.items() if name not in static}
 
 
-def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replicas.Axes) -> dict[str, jax.Array]:
+def read_inputs(
+    plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replicas.Axes, hook_reads: bool
+) -> dict[str, jax.Array]:
     """The value of each of the config's inputs. Replicas take their mean, so that they stay alike."""
     defaults = plan.config.inputs
     if not isinstance(given, Mapping | None):
@@ -53,7 +55,7 @@ def read_inputs(plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replica
     for name, value in (given or {}).items():
         if name not in defaults:
             raise ConfigError(f"{plan.config.source}: `inputs` declares no '{name}'. {suggest(name, defaults)}")
-        if name not in _inputs_in_use(plan.config):
+        if not hook_reads and name not in _inputs_in_use(plan.config):
             raise ConfigError(
                 f"{plan.config.source}: nothing reads the input '{name}'. Write {{input: {name}}} where it belongs."
             )

@@ -1,17 +1,19 @@
 """The scalars that every update reports. Their names depend on the plan alone."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from learners.arrays import codec
 from learners.arrays.numerics import Condition, is_inexact, norm
-from learners.gradients import accumulation, stages_of
+from learners.config.calls import Clock, Varying, find_varying
+from learners.gradients import accumulation, blame, stages_of
 from learners.gradients.stage import StageState
-from learners.parts import parts_of
+from learners.parts import averages, parts_of
 from learners.plan import Flat, Plan
 from learners.state import STORED_FIELDS, State
 from learners.update.verdict import Step
@@ -28,6 +30,7 @@ class Observed(NamedTuple):
     after: State
     accepted: Condition
     skip_reason: jax.Array
+    blamed: jax.Array
     changes: Flat
     leaves: Flat
     of_stages: StageState
@@ -50,6 +53,34 @@ def names(plan: Plan) -> list[str]:
     return found
 
 
+def further_names(plan: Plan) -> list[str]:
+    """Those that a TrainState holds as far as the loss's own leave room."""
+    return [*blame.METRICS, *_scheduled(plan)]
+
+
+@functools.lru_cache(maxsize=32)
+def _scheduled(plan: Plan) -> dict[str, Callable[[State, Clock], ArrayLike]]:
+    """The hyperparameters that vary, apart from the rates. Each is read as the step from that state reads it."""
+
+    def of_learner(name: str, value: Varying, state: State, clock: Clock) -> ArrayLike:
+        return value.at(clock._replace(step=state.learners[name].clock))
+
+    def of_average(name: str, state: State, clock: Clock) -> ArrayLike:
+        return averages.decay(plan.config.averages[name], state.averages[name], clock)
+
+    found: dict[str, Callable[[State, Clock], ArrayLike]] = {}
+    for name in plan.owned:
+        values = {place: x for place, x in find_varying(plan.config.learners[name]) if "learning_rate" not in place}
+        short = {place: place.rpartition(".")[2] if place.startswith("optimizer.") else place for place in values}
+        for place, value in values.items():
+            is_unique = list(short.values()).count(short[place]) == 1
+            found[f"{name}/{short[place] if is_unique else place}"] = functools.partial(of_learner, name, value)
+    for name in plan.averaged:
+        if isinstance(plan.config.averages[name].decay, Varying):
+            found[f"averages/{name}/decay"] = functools.partial(of_average, name)
+    return found
+
+
 def _norms(plan: Plan) -> list[str]:
     """The last two cost another pass over memory."""
     return ["grad_norm", *(name for name in ("update_norm", "param_norm") if getattr(plan.config.metrics, name))]
@@ -61,6 +92,7 @@ def compute(plan: Plan, seen: Observed) -> Metrics:
         "grad_norm": seen.step.total_norm,
         "skipped": jnp.int32(seen.skip_reason != 0),
         "skip_reason": seen.skip_reason,
+        **dict(zip(blame.METRICS, jnp.unstack(seen.blamed), strict=True)),
         "consecutive_skips": seen.after.consecutive_skips,
         "total_skips": seen.after.step - seen.after.applied - waited,
         "updated": jnp.int32(seen.accepted),
@@ -70,6 +102,8 @@ def compute(plan: Plan, seen: Observed) -> Metrics:
         found |= stage.metrics(plan.config, seen.of_stages[stage.name])
     for learner in plan.owned:
         found |= {f"{learner}/{name}": value for name, value in _of_learner(plan, learner, seen)}
+    for name, read in _scheduled(plan).items():
+        found[name] = jnp.asarray(read(seen.before, seen.step.clock), plan.real)
     return {name: x.astype(plan.real) if is_inexact(x) else x for name, x in found.items()}
 
 

@@ -1,5 +1,6 @@
 """The verdict on a step: one for all learners, from norms that are already known and from the step's scalars."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,9 +16,11 @@ from learners.config.calls import (
     find_varying,
     value_at,
 )
-from learners.gradients.stage import Check, Gradients, in_order
+from learners.gradients.blame import LOSS, Suspect
+from learners.gradients.stage import Check, Gradients
 from learners.parts import averages, parts_of
 from learners.parts.base import Context
+from learners.parts.spike import LossSpike
 from learners.plan import Flat, Plan
 from learners.state import SkipReason, State
 from learners.update import overflow
@@ -43,7 +46,7 @@ def passes(checks: list[Check]) -> Condition:
 
 
 def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: Step) -> list[Check]:
-    """What can be checked before any learner runs."""
+    """What can be checked before any learner runs, and concerns them all."""
     skip, checks = plan.config.skip, list[Check](found.checks.items())
     if skip.nonfinite:
         checks.append((SkipReason.GRADIENT, all_of(jnp.isfinite(step.total_norm), finite(found.statistics))))
@@ -51,13 +54,23 @@ def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: St
         checks.append((SkipReason.HYPERPARAMETER, all_of(*_hyperparameters(plan, state, step))))
     if skip.max_norm is not None:
         checks.append((SkipReason.NORM, step.total_norm <= value_at(skip.max_norm, step.clock)))
+    return checks
+
+
+def of_learners(plan: Plan, state: State, step: Step) -> dict[Suspect, list[Check]]:
+    """The same for each one."""
+    config, checks = plan.config, defaultdict[Suspect, list[Check]](list)
     for name, context in step.contexts.items():
-        links = plan.config.learners[name].optimizer.walk()
-        if skip.nonfinite and any(link.traits.needs_loss is not False for link in links):
-            checks.append((SkipReason.LOSS, finite(context.keywords.get("value"))))
+        if config.skip.nonfinite:
+            own = config.learners[name], config.skip.spike, *(part.shared_settings() for part in parts_of(plan, name))
+            is_usable = all_of(_usable(own, context.clock), overflow.is_moderate(plan, name, context.clock))
+            checks[Suspect(name)].append((SkipReason.HYPERPARAMETER, _if(context.running, is_usable)))
+            if any(link.traits.needs_loss is not False for link in config.learners[name].optimizer.walk()):
+                checks[Suspect(name)].append((SkipReason.LOSS, finite(context.keywords.get("value"))))
         for part in parts_of(plan, name):
-            checks += part.checks(part.state_in(state.learners[name]), context)
-    return in_order(checks)
+            suspect = Suspect(name, LOSS if isinstance(part, LossSpike) else None)
+            checks[suspect] += part.checks(part.state_in(state.learners[name]), context)
+    return checks
 
 
 def of_writes(plan: Plan, written: Flat, leaves: Flat) -> list[Check]:
@@ -82,9 +95,6 @@ def _hyperparameters(plan: Plan, state: State, step: Step) -> Iterator[Condition
     yield finite(step.clock.inputs)
     yield _usable({key: value for key, value in config if key not in _READ_AT_OWN_CLOCK}, step.clock)
     yield _usable({"max_norm": config.skip.max_norm}, step.clock)
-    for name, context in step.contexts.items():
-        own = config.learners[name], config.skip.spike, *(part.shared_settings() for part in parts_of(plan, name))
-        yield _if(context.running, all_of(_usable(own, context.clock), overflow.is_moderate(plan, name, context.clock)))
     for name, average in state.averages.items():
         ticks = averages.ticks(plan, name, {learner: x.running for learner, x in step.contexts.items()})
         yield _if(ticks, _usable(config.averages[name], step.clock._replace(step=average.clock)))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from learners.checkpoint.arguments import regexes
 from learners.checkpoint.manifest import Read, Record
 from learners.checkpoint.storage import hosts
-from learners.config.selector import fullmatch, read_regex
+from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, ConfigError, listing
 
 Transform = Callable[[str, np.ndarray], np.ndarray]
@@ -27,13 +28,6 @@ class Source(NamedTuple):
     read: Read
     """It need not cast."""
     is_ours: bool = False
-
-
-def regexes(name: str, given: str | Iterable[str]) -> list[str]:
-    try:
-        return list(map(read_regex, [given] if isinstance(given, str) else given))
-    except ValueError as error:
-        raise ConfigError(f"{name}: {error}") from None
 
 
 class Transpose(NamedTuple):

@@ -14,7 +14,8 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from learners.adapters.views import ModelView
-from learners.checkpoint import arguments, assembly
+from learners.checkpoint import arguments, assembly, growth
+from learners.checkpoint.arguments import regexes
 from learners.checkpoint.assembly import Wanted
 from learners.checkpoint.manifest import Request
 from learners.checkpoint.renaming import Rename
@@ -27,7 +28,7 @@ from learners.variables import deferred, unseeded
 from learners.variables.binding import Binding
 from learners.variables.containers import Variables, type_of
 from learners.weights import sources
-from learners.weights.conversion import Source, Transform, Transpose, regexes
+from learners.weights.conversion import Source, Transform, Transpose
 from learners.weights.converted import Converted
 from learners.weights.experts import Gathered, Inner, Stacks, bind_stacks
 from learners.weights.names import without_numbers
@@ -45,6 +46,7 @@ class Conversion(NamedTuple):
     transform: Transform | Transpose | None = None
     allow_missing: Allowed = False
     allow_unused: Allowed = False
+    grow: str | Sequence[str] = ()
     inner: Mapping[Key, Inner] = {}
     """What `stacks` says beyond the layers."""
 
@@ -55,12 +57,14 @@ def load_variables(
     *,
     average: str | None = None,
     slow: bool = False,
+    ema_width: float | None = None,
     step: int | None = None,
     rename: Rename | None = None,
     transform: Transform | None = None,
     stacks: Stacks | None = None,
     allow_missing: Allowed = False,
     allow_unused: Allowed | None = None,
+    grow: str | Sequence[str] = (),
 ) -> PyTree:
     """Reads weights straight into their shards. With several hosts, all call it.
 
@@ -70,6 +74,7 @@ def load_variables(
             Or a function that builds them. Then only what is not stored is ever computed.
         average: reads this average instead, and the live weights of leaves that it does not cover.
         slow: reads lookahead's slow weights and schedule-free's evaluation weights instead.
+        ema_width: rebuilds a power EMA of this width instead, from those in all stored steps up to `step`.
         step: by default the newest sound one.
         rename: maps regexes for stored paths to the model's paths, or to None to discard them. Or a function of a path.
             A list of paths splits or copies a tensor, and a tuple of regexes joins several.
@@ -77,6 +82,7 @@ def load_variables(
         stacks: as in a config. Numbered layers fill a stack without it, if their shapes show along which axis.
         allow_missing: True, or regexes for the leaves that may be missing or have another shape. They stay as given.
         allow_unused: True, or regexes for the stored weights that may be left over. By default, only a Checkpointer's.
+        grow: regexes for the leaves that may be larger than stored. Their new part stays as given.
 
     Returns:
         Variables like `variables_like`, or a new NNX model.
@@ -88,7 +94,7 @@ def load_variables(
         >>> learners.load_variables("old.safetensors", like, rename={"weight": "kernel"})["params"]["kernel"].tolist()
         [1.0, 1.0]
     """
-    step, choice = arguments.count("step", step, least=0), Choice(average, slow)
+    step, choice = arguments.count("step", step, least=0), Choice(average, slow, ema_width)
     is_function = inspect.isroutine(variables_like) or isinstance(variables_like, functools.partial)
     like: PyTree = variables_like
     if is_function:  # only a jitted function's own method tells its `out_shardings`
@@ -107,7 +113,7 @@ def load_variables(
 
     def load(source: Source) -> Flat:
         unused = source.is_ours if allow_unused is None else allow_unused
-        conversion = Conversion(rename, transform, allow_missing, unused, inner)
+        conversion = Conversion(rename, transform, allow_missing, unused, grow, inner)
         leaves, notes = convert(source, binding, conversion, first_values)
         if notes:
             _log.info("Loaded %s, but for:%s", directory, bullets(notes))
@@ -151,6 +157,8 @@ def convert(
     records, wanted, missing = gathered.records, {}, []
     # A stack of another depth is a variable of another shape, and not some layers too few or too many.
     misfits = {x.key: x for x in records if x.key in plan.variables and x.size != plan.variables[x.key].size}
+    patterns = regexes("grow", conversion.grow)
+    grown = {key: x.shape for key, x in misfits.items() if growth.has_grown(patterns, plan.variables[key], x)}
     stored = Stored([record for record in records if record.key not in misfits], plan)
     may_miss, may_stay = (_predicate(name, getattr(conversion, name)) for name in ("allow_missing", "allow_unused"))
     # A source may also hold collections that this model does not have, such as the fields of a TrainState.
@@ -158,7 +166,8 @@ def convert(
     unused = {slot.leaf: x for slot, x in stored.by_slot.items() if slot.leaf and slot.leaf[0] in counted} | misfits
     for key, (members, axis) in (_members(stored, plan) | {key: ([key], None) for key in misfits}).items():
         variable, spans = plan.variables[key], []
-        shape = variable.shape if axis is None else without_axis(variable.shape, axis)
+        like = growth.as_stored(variable, grown.get(key, variable.shape), shardings[key])
+        shape = like.shape if axis is None else without_axis(like.shape, axis)
         for member in members:
             record, why = unused.pop(member, None), f"missing, {type_name(shape, variable.dtype)}"
             problem = conflict(record, shape, variable.dtype, [jnp.integer]) if record else why
@@ -168,7 +177,7 @@ def convert(
                 if problem
                 else []
             )
-        wanted[key] = Wanted(jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=shardings[key]), spans, axis)
+        wanted[key] = Wanted(like, spans, axis)
     left = []
     for key, record in unused.items():
         whole = stored.origins[record].record if record in stored.origins else record
@@ -186,8 +195,8 @@ def convert(
         raise CheckpointError(
             f"The stored weights do not fit the variables:{''.join(bullets(kind, 12) for kind in problems if kind)}\n"
             "Map names with `rename` and layouts with `transform`. `allow_missing` lets a new head or an adapter keep "
-            "its first values, and `allow_unused` passes over stored weights. `learners train` has them as --rename, "
-            "--transpose, --allow-missing and --allow-unused."
+            "its first values, `allow_unused` passes over stored weights, and `grow` lets a leaf be larger. "
+            "`learners train` has them as --rename, --transpose, --allow-missing, --allow-unused and --grow."
         )
     if not any(used.values()):
         raise CheckpointError(
@@ -196,6 +205,8 @@ def convert(
         )
     wanted = {key: each for key, each in wanted.items() if used[key]}
     leaves = assembly.assemble(gathered.read, wanted, first_values(assembly.lacking(wanted)))
+    for key, given in first_values(grown.keys() & wanted.keys()).items():
+        leaves[key] = growth.filled_up(leaves[key], given, shardings[key])
     return leaves, [text for text, _ in missing + left]
 
 

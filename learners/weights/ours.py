@@ -19,13 +19,15 @@ from learners.errors import CheckpointError, suggest
 from learners.parts.master import MasterWeights
 from learners.state import Slot
 from learners.weights.conversion import Source
+from learners.weights.posthoc import Mixture
 
 
 class Choice(NamedTuple):
-    """Which weights to read. The live ones, if neither is set."""
+    """Which weights to read. The live ones, if none is set."""
 
     average: str | None = None
     slow: bool = False
+    ema_width: float | None = None
 
 
 class _Other(NamedTuple):
@@ -40,7 +42,8 @@ class _Other(NamedTuple):
 def source(store: Store, step: Folder, choice: Choice) -> Source:
     """The axes of a batched run count as part of each shape."""
     stored, others = Stored(store.manifest(step).records), defaultdict(list)
-    for other in _others(stored, *choice):
+    mixture = None if choice.ema_width is None else Mixture(store, step, choice.ema_width)
+    for other in _others(stored, mixture.average if mixture else choice.average, choice.slow):
         first = other.records[0]
         others[(first.key[0], first.layers.variable) if first.layers else first.key].append(other)
     live = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable and x.key[0] != FIELDS}
@@ -65,7 +68,8 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
                 (whole,) = store.read(step, [Request(variable, dtype, sharding)])
             master = stored.of_leaf(Slot(MasterWeights.name, leaf=first.key)) if compute else None
             wanted = [master, *records] if master else records
-            arrays = store.read(step, [Request(x, x.type, _sharding(x, variable, sharding)) for x in wanted])
+            requests = [Request(x, x.type, _sharding(x, variable, sharding)) for x in wanted]
+            arrays = list(map(mixture.read, requests)) if mixture else store.read(step, requests)
             if compute:
                 for _ in first.batch:
                     compute = jax.vmap(compute)

@@ -31,8 +31,8 @@ def checkpoint_directory(directory: Directory) -> str:
 
 def using(source: Directory, step: int | None, choice: Choice, use: Callable[[Source], T]) -> T:
     """`use` of the stored weights. If a Checkpointer's newest step proves damaged, it starts again on an older."""
-    if choice.average is not None and choice.slow:
-        raise CheckpointError("Ask for either an average or the slow weights.")
+    if (choice.average is not None) + choice.slow + (choice.ema_width is not None) > 1:
+        raise CheckpointError("Ask for either an average or the slow weights, or else for an `ema_width`.")
     path = resolve(source)
     if (own := _own(path, step, lambda store, step: [use(ours.source(store, step, choice))])) is not None:
         return own[0]

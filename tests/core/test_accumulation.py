@@ -235,7 +235,7 @@ def test_a_hook_is_not_given_one_calls_aux_for_a_groups():
         learner.step(
             lambda v, *_: learners.Loss(v["params"]["w"], aux={"n": jnp.ones(2)}),
             *(variables, learner.init(variables)),
-            after_update=lambda variables, aux: None,
+            after_update=lambda variables, aux: {"params": {"w": aux["n"][0]}},
         )
 
 

@@ -22,11 +22,13 @@ class Block(nnx.Module):
         self.query, self.key, self.value, self.out = (nnx.Linear(width, width, rngs=rngs) for _ in range(4))
         self.up, self.down = nnx.Linear(width, 4 * width, rngs=rngs), nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Also each head's largest attention logit. A compiler drops that work if nothing reads it."""
         h = self.attn_norm(x)
         q, k, v = (layer(h).reshape(*x.shape[:2], -1, HEAD_SIZE) for layer in (self.query, self.key, self.value))
+        logits = jnp.tril(jnp.einsum("bqhd,bkhd->bhqk", *jax.lax.stop_gradient((q, k)))) / HEAD_SIZE**0.5
         x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-        return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
+        return x + self.down(nnx.relu(self.up(self.mlp_norm(x)))), logits.max((0, 2, 3))
 
 
 class Transformer(nnx.Module):
@@ -38,19 +40,42 @@ class Transformer(nnx.Module):
         self.norm, self.head = nnx.RMSNorm(width, rngs=rngs), nnx.Linear(width, 256, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.with_attention(tokens)[0]
+
+    def with_attention(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The logits of the next bytes, and the largest attention logits by (layer, head)."""
         x = self.embed(tokens) + self.position(jnp.arange(tokens.shape[1])[None])
         if isinstance(self.blocks, Block):
-            x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.blocks)
+            x, largest = nnx.scan(lambda x, block: block(x))(x, self.blocks)
         else:
+            largest = []
             for block in self.blocks:
-                x = block(x)
-        return self.head(self.norm(x))
+                x, own = block(x)
+                largest.append(own)
+        return self.head(self.norm(x)), jnp.asarray(largest)
 
 
 def loss(model: Transformer, windows: jax.Array) -> learners.Loss:
-    logits, targets = model(windows[:, :-1]), windows[:, 1:]
+    return dataclasses.replace(loss_with_attention(model, windows), aux={}, reduce={})
+
+
+def loss_with_attention(model: Transformer, windows: jax.Array) -> learners.Loss:
+    (logits, largest), targets = model.with_attention(windows[:, :-1]), windows[:, 1:]
     value = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets))
-    return learners.Loss(value, metrics={"accuracy": jnp.mean(logits.argmax(-1) == targets)})
+    metrics = {"accuracy": jnp.mean(logits.argmax(-1) == targets)}
+    return learners.Loss(value, metrics=metrics, aux={"largest": largest}, reduce={"largest": "max"})
+
+
+def qk_clip(variables: Any, aux: dict[str, jax.Array], *, inputs: dict[str, jax.Array]) -> None:
+    """Scales down each head whose logits exceed the input `qk_clip`, if the config has one (Kimi Team 2025)."""
+    if "qk_clip" not in inputs:
+        return
+    factors = jnp.sqrt(inputs["qk_clip"] / jnp.maximum(aux["largest"], inputs["qk_clip"])).repeat(HEAD_SIZE, -1)
+    blocks = variables["blocks"]
+    for block, factor in [(blocks, factors)] if "query" in blocks else zip(blocks.values(), factors, strict=True):
+        for name in ("query", "key"):
+            block[name]["kernel"][...] *= factor[..., None, :]
+            block[name]["bias"][...] *= factor
 
 
 def evaluate(model: Transformer, windows: jax.Array) -> dict[str, Any]:
@@ -78,7 +103,8 @@ def task(data: str | None = None, batch_size: int = 16) -> learners.Task:
 
     return learners.Task(
         init=lambda key: Transformer(nnx.Rngs(key)),
-        loss=loss,
+        loss=loss_with_attention,
+        after_update=qk_clip,
         batch_size=batch_size,
         batch=batch,
         evaluate=evaluate,

@@ -20,6 +20,7 @@ from learners.plan import PyTree
 
 _NEXT, _LAST = "next record", "last batch"
 """A digest of one row is saved, to show whether a position still holds when batches are made in another way."""
+_PASSED = "batches passed over"
 
 
 class Changes(NamedTuple):
@@ -48,6 +49,10 @@ class Feed(abc.ABC):
     def first_batches(self, count: int) -> Iterator[PyTree]:
         """Those that a new run starts with. Only for after the last step."""
 
+    def position_as_of(self, step: int) -> dict[str, Any]:
+        """The same, for an earlier step to go on from."""
+        return self.position()
+
     def has_ended(self) -> bool:
         return False
 
@@ -71,7 +76,7 @@ class _Steps(Feed):
         self._last: PyTree = None
 
     def seek(self, step: int, extra: Mapping[str, Any], changes: Changes) -> None:
-        self._step, self._passed_over = step, extra.get("batches passed over", 0)
+        self._step, self._passed_over = step, extra.get(_PASSED, 0)
         count, old, size = step + self._passed_over, changes.old_batch_size, self._job.task.batch_size
         if old == size or _LAST not in extra:
             return
@@ -97,7 +102,10 @@ class _Steps(Feed):
         shards = [x.addressable_shards[0] for x in jax.tree.leaves(self._last)]
         row = range(self._job.task.batch_size)[shards[0].index[0]][-1] if shards else 0
         last = hosts.on_first(lambda: [row, _digest([np.asarray(shard.data)[-1:] for shard in shards])])
-        return {_LAST: last} | ({"batches passed over": self._passed_over} if self._passed_over else {})
+        return ({_LAST: last} if shards else {}) | ({_PASSED: self._passed_over} if self._passed_over else {})
+
+    def position_as_of(self, step: int) -> dict[str, Any]:
+        return self.position() | {_PASSED: self._passed_over + self._step - step}
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
         return map(self._job.batch, range(count))

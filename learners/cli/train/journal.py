@@ -7,7 +7,7 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import jax
 from learners.checkpoint.storage.files import Disk, Files, unused_name
 from learners.cli.sources import say
 from learners.errors import CheckpointError, MissingExtra, missing_extra
+from learners.gradients import blame
 from learners.jobs.job import Task
 from learners.state import SkipReason
 from learners.update.metrics import Metrics
@@ -52,15 +53,26 @@ def set_aside(workdir: Files, after: int) -> None:
         workdir.write(unused_name(workdir, "metrics.rolled-back", ".jsonl"), _encoded(lines))
 
 
-def cut(workdir: Files, after: int) -> None:
-    workdir.write(_NAME, _encoded(line for line in read(workdir) if line["step"] <= after))
+def cut(workdir: Files, after: int, decision: Mapping[str, Any] | None = None) -> None:
+    """A recovery adds its line, and moves back those of earlier ones that it would cut."""
+    lines = read(workdir)
+    moved = [line | {"step": after} for line in lines if "recovery" in line and line["step"] > after]
+    kept = [line for line in lines if line["step"] <= after]
+    workdir.write(_NAME, _encoded([*kept, *moved, dict(decision)] if decision else kept))
+
+
+def note_recovery(workdir: Files, decision: Mapping[str, Any]) -> None:
+    """Once, however often the run is started before its next save."""
+    if dict(decision) not in read(workdir):
+        set_aside(workdir, after=decision["step"])
+        cut(workdir, decision["step"], decision)
 
 
 class Journal:
     """Forgets what was logged after `resumed_at`, since those steps are about to be taken again."""
 
-    def __init__(self, workdir: Files, resumed_at: int, tensorboard: bool) -> None:
-        self._workdir = workdir
+    def __init__(self, workdir: Files, resumed_at: int, tensorboard: bool, rollbacks: Sequence[int] = ()) -> None:
+        self._workdir, self._rollbacks = workdir, rollbacks
         self._events: Any = _event_writer(workdir, resumed_at) if tensorboard else None
         self.lines = [line for line in read(workdir) if line["step"] <= resumed_at]
         self._content = bytearray(_encoded(self.lines))
@@ -111,7 +123,7 @@ class Journal:
 
             if self.lines:
                 picture = io.BytesIO()
-                plots.run(self.lines, picture)
+                plots.run(self.lines, picture, self._rollbacks)
                 self._workdir.write("metrics.png", picture.getvalue())
 
 
@@ -129,6 +141,11 @@ def _event_writer(workdir: Files, resumed_at: int) -> Any:
 
 def on_host(metrics: Metrics) -> dict[str, float]:
     return {name: value.item() for name, value in jax.device_get(metrics).items()}
+
+
+def without_culprits(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Their codes mean nothing to a reader."""
+    return {name: value for name, value in metrics.items() if name not in blame.METRICS}
 
 
 def reason_of(metrics: Mapping[str, float]) -> str:
@@ -166,7 +183,8 @@ class Progress:
         if self._journal is None:
             return
         if metrics["skip_reason"]:
-            say(f"Step {step} was skipped (reason: {reason_of(metrics)}).")
+            say(f"Step {step} was skipped (reason: {reason_of(metrics)}). {blame.sentence(metrics)}")
+        metrics = without_culprits(metrics)
         self._journal.write(step, metrics)
         try:
             if self._task.on_log:

@@ -19,17 +19,20 @@ from rich.console import Console
 from learners.arrays import codec
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import open_directory
+from learners.checkpoint.storage.files import Files, open_directory
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
 from learners.cli import sources
 from learners.cli.options import Training
 from learners.cli.sources import say
-from learners.cli.train import feeds, journal, resuming, workers
+from learners.cli.train import feeds, journal, recovery, resuming, workers
 from learners.cli.train.evaluation import Evaluator, Scores
 from learners.cli.train.journal import Journal, Progress, on_host, reason_of
+from learners.cli.train.recovery import Recovery
+from learners.config.cooldown import cooled
 from learners.config.load import load_config
+from learners.divergence import Watchdog
 from learners.errors import ConfigError, suggest
 from learners.gradients import loss_scale
 from learners.jobs.job import Job
@@ -37,7 +40,11 @@ from learners.learner import CompositeLearner
 from learners.plan import Plan, PyTree
 from learners.reports import render
 from learners.state import SkipReason
+from learners.update.metrics import Metrics
 from learners.variables.containers import Variables
+from learners.weights.sources import checkpoint_directory
+
+_JUDGE_EVERY = 10
 
 
 def train(options: Training) -> int:
@@ -45,8 +52,10 @@ def train(options: Training) -> int:
     mesh = sources.start_devices(options)
     task = sources.task(options.task, options.data, options.batch_size)  # the config may name what this registers
     config = load_config(options.config, options.overrides or ())
-    updates, inputs = sources.updates(config, options.steps), sources.inputs(config, options.input or ())
-    job = Job(task, CompositeLearner(config), mesh, inputs)
+    updates = options.cooldown or sources.updates(config, options.steps)
+    job = Job(task, CompositeLearner(config), mesh, sources.inputs(config, options.input or ()))
+    if options.cooldown:
+        cooled(config, 0, options.cooldown)  # refuses a learner without a rate, before anything is written
     say(job.learner.explain(job.shapes), "")
     with contextlib.ExitStack() as stack:
         return _Run(job, options, updates, stack).to_the_end()
@@ -56,6 +65,8 @@ class _Run:
     def __init__(self, job: Job, options: Training, updates: int, stack: contextlib.ExitStack) -> None:
         self._job, self._options, self._updates, self._stack = job, options, updates, stack
         self._workdir = open_directory(options.workdir or sources.default_workdir(options.config, options.task))
+        if options.branch_from:
+            _check_apart(options.branch_from, self._workdir)
         stack.enter_context(workers.ending_them(job.task.stream))
         self._feed = feeds.feed_for(job, options.restart_stream)
         self._signals = stack.enter_context(_caught_signals(self._feed.on_signal))
@@ -64,7 +75,7 @@ class _Run:
         self._best_metric = Retention(best=self._keep_best).metric
 
         directory = self._workdir.path("checkpoints")
-        store = Store(directory)
+        self._store = store = Store(directory)
         self._has_saved = store.latest() is not None
         if not self._has_saved:
             hosts.on_first(lambda: journal.check_not_orphaned(self._workdir))
@@ -81,12 +92,42 @@ class _Run:
         )
         self._keep = options.keep
         self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
-        start = resuming.start(job, options, updates, self._workdir, self._checkpointer, self._feed)
-        self._variables, self._state, self._extra, self._metrics_before = start
         self._journal: Journal | None = None
+        self._start()
+        branch, learner = self._extra.get("branch", {}), job.learner
+        if branch.get("cooldown"):
+            self._updates = branch["updates"] + branch["cooldown"]
+            learner = CompositeLearner(cooled(learner.config, branch["updates"], branch["cooldown"]))
+        self._train_step = job.step(options.seed, learner)
+        if not self._has_saved and (options.recover or branch):  # a step to go back to, whatever the trunk does next
+            self._checkpointer.save(self._variables, self._state, extra=self._extra | self._feed.position())
+            self._checkpointer.wait()
+
+    def _start(self) -> None:
+        options = self._options
+        start = resuming.start(self._job, options, self._updates, self._workdir, self._checkpointer, self._feed)
+        self._variables, self._state, self._extra, self._metrics_before = start
+        self._first = int(self._state.step)
+        fields = {"sound_step": self._first, **self._extra.pop(recovery.WATCHDOG, {}), "max_skips": options.max_skips}
+        self._watchdog = Watchdog(**fields) if options.recover else None
+        self._unwatched: list[tuple[int, Metrics]] = []
 
     def to_the_end(self) -> int:
-        options, first, updates = self._options, int(self._state.step), int(self._state.applied)
+        self._stack.callback(self._close_journal)
+        while (status := self._until_it_diverges()) is None:
+            self._close_journal()
+            self._variables = self._state = None  # type: ignore[assignment]  # makes room for the restored ones
+            self._start()
+        return status
+
+    def _close_journal(self) -> None:
+        closing, self._journal = self._journal, None
+        if closing:
+            closing.close()
+
+    def _until_it_diverges(self) -> int | None:
+        """The exit status, or None once a recovery is decided."""
+        options, first, updates = self._options, self._first, int(self._state.applied)
         idle = first - updates  # the calls that made no update, as far as the loop has seen them
         self._evaluator.set_aside_final_models(after=first)
         if updates >= self._updates or (first and self._feed.has_ended()):
@@ -96,10 +137,10 @@ class _Run:
             say(f"{self._workdir.root} is already at step {first}. {advice}, or choose another --workdir.")
             return 0
         if jax.process_index() == 0:
-            self._journal = Journal(self._workdir, first, options.tensorboard)
-            self._stack.callback(self._journal.close)
+            rollbacks = [self._extra["rollback"]["step"]] if "rollback" in self._extra else []
+            self._journal = Journal(self._workdir, first, options.tensorboard, rollbacks)
 
-        train_step = self._job.step(options.seed)
+        train_step = self._train_step
         report = Progress(self._job.task, self._journal, first)
         with _progress_bar() as bar:
             line = bar.add_task("", total=self._updates, completed=updates, loss="")
@@ -113,9 +154,12 @@ class _Run:
                 evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
                 stop_signal = 0 if last else _agreed_signal(self._signals, sync=logging)
+                # These steps do not depend on where the run was started, so nor does the outcome.
+                judging = self._watchdog is not None and (saving or last or _is_due(step, _JUDGE_EVERY))
+                self._unwatched += [(step, on_device)] if self._watchdog else []
                 if not logging:
                     report.unlogged(step, on_device)
-                if not (logging or saving or stop_signal or step == first + 1):
+                if not (logging or saving or judging or stop_signal or step == first + 1):
                     continue  # without waiting for the device
 
                 metrics, finished_at = on_host(on_device), time.perf_counter()
@@ -128,9 +172,9 @@ class _Run:
                 if logging:
                     report.log(step, metrics, finished_at)
                 stopping, saving = last or bool(stop_signal), saving or (evaluating and self._is_best(metrics))
-                problem = _diverged_by_skips(self._job.plan, metrics, options.max_skips, stopping)
-                if saving or stopping:
-                    problem = problem or _diverged_weights(self._job.plan, self._variables)
+                problem = self._problem(metrics, judging, saving, stopping)
+                if problem and judging and self._decide_to_recover(step, problem):
+                    return None
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
@@ -149,6 +193,42 @@ class _Run:
         say(f"Step {step}: loss {metrics['loss']:.4f}. Metrics and checkpoints are in {self._workdir.root}.")
         _show(scores)
         return 0
+
+    def _problem(self, metrics: Mapping[str, float], judging: bool, saving: bool, stopping: bool) -> str | None:
+        """Why the run has diverged, if it has."""
+        plan, watchdog, problem = self._job.plan, self._watchdog, None
+        for step, each in jax.device_get(self._unwatched):
+            if watchdog and not loss_scale.is_settling(plan.config, each):
+                watchdog.has_diverged(step, each)
+        self._unwatched.clear()
+        if watchdog is None or judging or stopping:
+            problem = _diverged_by_skips(plan, metrics, self._options.max_skips, stopping)
+        if watchdog and judging:
+            problem = problem or watchdog.problem
+        return problem or (_diverged_weights(plan, self._variables) if saving or stopping else None)
+
+    def _decide_to_recover(self, step: int, problem: str) -> bool:
+        assert self._watchdog is not None
+        self._checkpointer.wait()
+        number, limit = self._extra.get(recovery.COUNT, 0) + 1, self._options.recover
+        found = recovery.step_to_go_back_to(self._store, self._watchdog.sound_step, Recovery.read(self._workdir))
+        if number > limit or found is None:
+            say(
+                f"All {limit} of --recover are used up."
+                if number > limit
+                else "No stored step lies before the trouble."
+            )
+            return False
+        if self._journal:
+            self._journal.flush()
+        back_to, is_proven = found
+        position = self._feed.position_as_of(back_to)
+        Recovery(number, problem, step, back_to, is_proven, position, self._extra.get("rollback")).write(self._workdir)
+        say(
+            f"Diverged at step {step}: {problem}. Recovery {number} of {limit}: going back to step {back_to}, "
+            f"and passing over the {step - back_to} batches since."
+        )
+        return True
 
     @property
     def _ranks_by_evaluation(self) -> bool:
@@ -176,16 +256,18 @@ class _Run:
     def _save(self, metrics: Mapping[str, float], stopping: bool) -> None:
         if self._journal:
             self._journal.flush()
-        # A skip may be the start of a divergence, so then the steps before it stay.
-        keep = None if metrics["consecutive_skips"] else self._options.keep
+        # A skip or an odd loss may be the start of a divergence, so then the steps before it stay.
+        is_in_doubt = self._watchdog is not None and self._watchdog.sound_step < int(self._state.step)
+        keep = None if metrics["consecutive_skips"] or is_in_doubt else self._options.keep
         if keep != self._keep:
             self._checkpointer.close()
             self._keep, self._checkpointer = keep, self._stack.enter_context(self._new_checkpointer(keep=keep))
         if self._best_metric and self._is_best(metrics):
             self._extra["best"] = {self._best_metric: metrics[self._best_metric]}
-        self._checkpointer.save(
-            self._variables, self._state, extra=self._extra | self._feed.position(), metrics=metrics
+        extra = (
+            self._extra | self._feed.position() | ({recovery.WATCHDOG: vars(self._watchdog)} if self._watchdog else {})
         )
+        self._checkpointer.save(self._variables, self._state, extra=extra, metrics=journal.without_culprits(metrics))
         if stopping or not self._has_saved:
             self._checkpointer.wait()
         if self._journal and not self._has_saved:
@@ -201,6 +283,11 @@ class _Run:
             file=sys.stderr,
         )
         return 1
+
+
+def _check_apart(trunk: str, workdir: Files) -> None:
+    if Store(checkpoint_directory(trunk)).files.identity == Store(workdir.path("checkpoints")).files.identity:
+        raise ConfigError(f"--branch-from never writes to {trunk}. Give the branch a --workdir of its own.")
 
 
 def _is_due(step: int, period: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Where a run starts: afresh, from stored weights, from its newest step, or from an older one."""
+"""Where a run starts: afresh, from stored weights, from its newest step, from an older one, or from another run."""
 
 import contextlib
 import functools
@@ -10,13 +10,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restored
+from learners.checkpoint.manifest import Manifest
+from learners.checkpoint.restoring import Restoring
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.store import Found, Store
 from learners.cli.options import Training, renames
 from learners.cli.sources import say
-from learners.cli.train import journal
+from learners.cli.train import journal, recovery
 from learners.cli.train.feeds import Changes, Feed
+from learners.cli.train.recovery import Recovery
 from learners.errors import CheckpointError, ConfigError, bullets, listing
 from learners.jobs.job import Job
 from learners.plan import PyTree
@@ -33,48 +36,126 @@ class Start(NamedTuple):
     variables: PyTree
     state: LearnerState
     extra: dict[str, Any]
-    """To save with each step: the run's `settings`, its last `rollback`, and its `best` score."""
+    """To save with each step: the run's `settings`, its last `rollback`, its `branch`, its `best` score and more."""
     metrics_before: Mapping[str, float | None] | None = None
     """Those of the restored step, if the settings or the config have changed since."""
 
 
 def start(job: Job, options: Training, updates: int, workdir: Files, checkpointer: Checkpointer, feed: Feed) -> Start:
     store, settings = Store(workdir.path("checkpoints")), _settings(job, options)
-    if options.from_step is None and store.latest() is None:
+    if store.latest() is None and (options.from_step is None or options.branch_from):
+        recovery.forget(workdir)
+        if options.branch_from:
+            return _branched(job, options, options.branch_from, settings, feed)
         variables = job.create(options.seed) if options.init_from is None else _loaded(job, options, options.init_from)
         return Start(variables, job.learner.init(variables), {"settings": settings})
 
-    config = json.loads(json.dumps(job.learner.config.to_dict()))
     passing_over = {"passes over": options.skip_batches} if options.skip_batches else {}
-    rollback = _rollback(options.from_step, {"settings": settings, "config": config, **passing_over})
-    rolling_back = rollback is not None and _is_pending(rollback, store)
-    restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
+    run = {"settings": settings, "config": _plain_config(job), **passing_over}
+    rollback = None if options.branch_from else _rollback(options.from_step, run)
+    decided = _recovery_under_way(workdir, store, rollback)
+    rolling_back = not decided and rollback is not None and _is_pending(rollback, store)
+    step = decided.back_to if decided else options.from_step if rolling_back else None
+    restored = _restore(job, options, checkpointer, step)
     if rolling_back and restored.state.applied > updates:
         raise ConfigError(f"--from-step {restored.step} lies beyond the step to stop at, {updates}. Raise --steps.")
     stored = store.manifest(restored.step)
-    before = stored.extra if isinstance(stored.extra, dict) else {}
-    feed.seek(restored.step, before, _changes_of_data(before.get("settings", settings), settings))
-    if rolling_back and options.skip_batches:
-        feed.pass_over(options.skip_batches)
-        say(f"Passed over {options.skip_batches} batches.")
+    before = _extra(stored) | (decided.position if decided else {})
+    _check_branch(options, before.get("branch"), workdir)
+    _seek(feed, restored.step, before, settings, options.skip_batches if rolling_back else 0)
 
-    if rolling_back and store.steps(lambda step: step > restored.step, limit=1):
-        hosts.on_first(lambda: journal.set_aside(workdir, after=restored.step))
-        say(f"Rolled back. Set aside: {listing(checkpointer.rollback(restored.step))}.")
-        hosts.on_first(lambda: journal.cut(workdir, after=restored.step))
-    changes = [*_differences(before.get("settings", settings), settings), *_differences(stored.config, config)]
+    if decided:
+        checkpointer.rollback(restored.step)
+        hosts.on_first(lambda: journal.note_recovery(workdir, decided.line))
+        before |= {recovery.COUNT: decided.number, "rollback": decided.rollback}
+    elif rolling_back:
+        recovery.forget(workdir)
+        if store.steps(lambda step: step > restored.step, limit=1):
+            hosts.on_first(lambda: journal.set_aside(workdir, after=restored.step))
+            say(f"Rolled back. Set aside: {listing(checkpointer.rollback(restored.step))}.")
+            hosts.on_first(lambda: journal.cut(workdir, after=restored.step))
+    has_changed = _tell_changes(job, stored, settings)
+    extra = {key: before.get(key) for key in ("best", "branch", recovery.COUNT)}
+    extra |= {"settings": settings, "rollback": rollback or before.get("rollback")}
+    # With other data or another loss, the earlier level says nothing.
+    watched = {} if has_changed else before.get(recovery.WATCHDOG, {})
+    # The last try puts up with more, since nothing could follow it.
+    extra[recovery.WATCHDOG] = watched | ({"is_retry": decided.number < options.recover} if decided else {})
+    extra = {key: value for key, value in extra.items() if value is not None}
+    return Start(restored.variables, restored.state, extra, stored.metrics if has_changed else None)
+
+
+def _plain_config(job: Job) -> Any:
+    return json.loads(json.dumps(job.learner.config.to_dict()))
+
+
+def _extra(manifest: Manifest) -> dict[str, Any]:
+    return manifest.extra if isinstance(manifest.extra, dict) else {}
+
+
+def _seek(feed: Feed, step: int, before: Mapping[str, Any], settings: Mapping[str, Any], passing_over: int) -> None:
+    feed.seek(step, before, _changes_of_data(before.get("settings", settings), settings))
+    if passing_over:
+        feed.pass_over(passing_over)
+        say(f"Passed over {passing_over} batches.")
+
+
+def _tell_changes(job: Job, stored: Manifest, settings: Mapping[str, Any]) -> bool:
+    changes = list(_differences(_extra(stored).get("settings", settings), settings))
+    changes += _differences(stored.config, _plain_config(job))
     if changes:
         say("This differs from the run that saved it:", *(f"  {change}" for change in changes))
-    extra = {"settings": settings, "rollback": rollback or before.get("rollback"), "best": before.get("best")}
-    extra = {key: value for key, value in extra.items() if value is not None}
-    return Start(restored.variables, restored.state, extra, stored.metrics if changes else None)
+    return bool(changes)
+
+
+def _recovery_under_way(workdir: Files, store: Store, rollback: Mapping[str, Any] | None) -> Recovery | None:
+    """A new --from-step overrules it."""
+    decided = Recovery.read(workdir)
+    if decided is None or rollback not in (None, decided.rollback):
+        return None
+    newest = _extra(store.find(None, store.manifest).result)
+    return decided if newest.get(recovery.COUNT, 0) < decided.number else None
+
+
+class _Onlooker(Checkpointer):
+    """Reads a directory that belongs to another run, and leaves even its damaged steps where they are."""
+
+    def _note(self, found: Found[Any], restoring: Restoring) -> None:
+        for cause in found.damaged.values():
+            say(f"{cause} Falling back to step {found.step}.")
+
+
+def _branched(job: Job, options: Training, trunk: str, settings: dict[str, Any], feed: Feed) -> Start:
+    store = Store(sources.checkpoint_directory(trunk))
+
+    def load(step: int) -> tuple[Manifest, Restored]:  # the trunk may remove the step meanwhile
+        return store.manifest(step), _restore(job, options, _Onlooker(store.directory, job.learner), step)
+
+    stored, restored = store.read_only(options.from_step, load)
+    _seek(feed, restored.step, _extra(stored), settings, options.skip_batches)
+    branch = {"step": restored.step, "updates": int(restored.state.applied), "cooldown": options.cooldown}
+    extra = {"settings": settings, "branch": branch}
+    has_changed = _tell_changes(job, stored, settings)
+    if recovery.WATCHDOG in _extra(stored) and not has_changed:
+        extra[recovery.WATCHDOG] = _extra(stored)[recovery.WATCHDOG]
+    return Start(restored.variables, restored.state, extra, stored.metrics if has_changed else None)
+
+
+def _check_branch(options: Training, branch: Mapping[str, Any] | None, workdir: Files) -> None:
+    """A branch resumes by the command that started it."""
+    if options.branch_from is None:
+        return
+    if branch is None or options.from_step not in (None, branch["step"]) or options.cooldown != branch["cooldown"]:
+        held = f"a branch from step {branch['step']}, with a --cooldown of {branch['cooldown']}" if branch else "a run"
+        raise CheckpointError(f"--branch-from: {workdir.root} already holds {held}. Choose another --workdir.")
 
 
 def _loaded(job: Job, options: Training, source: str) -> PyTree:
     """Only what the source lacks is initialised."""
     first_values = functools.partial(job.first_values, options.seed)
     transform = Transpose(options.transpose) if options.transpose else None
-    conversion = Conversion(renames(options.rename), transform, options.allow_missing or (), options.allow_unused or ())
+    allowed = options.allow_missing or (), options.allow_unused or (), options.grow or ()
+    conversion = Conversion(renames(options.rename), transform, *allowed)
     use = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
     leaves, notes = sources.using(source, None, Choice(), use)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
@@ -89,11 +170,11 @@ def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -
 
 
 def _restore(job: Job, options: Training, checkpointer: Checkpointer, step: int | None) -> Restored:
-    like = job.create(options.seed) if options.migrate else job.shapes
+    like = job.create(options.seed) if options.migrate or options.grow else job.shapes
     rename = renames(options.rename) if options.init_from is None else None  # or else it is for those weights
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RenamedBefore)
-        restored = checkpointer.restore(like, step, options.migrate, rename=rename)
+        restored = checkpointer.restore(like, step, options.migrate, rename=rename, grow=options.grow or ())
     for each in caught:
         if each.category is RenamedBefore:  # no cause for alarm: the same command is how one resumes
             say(each.message)
@@ -113,7 +194,7 @@ def _rollback(step: int | None, run: Mapping[str, Any]) -> dict[str, Any] | None
 
 def _is_pending(rollback: Mapping[str, Any], store: Store) -> bool:
     step, newest = rollback["step"], store.find(None, store.manifest).result
-    if isinstance(newest.extra, dict) and newest.extra.get("rollback") == rollback:
+    if _extra(newest).get("rollback") == rollback:
         say(f"The rollback to step {step} has been made before.")
         return False
     if not store.has(step):

@@ -1,0 +1,127 @@
+"""Leaves that are larger than stored, as when a vocabulary grows. They are read as stored, and then filled up."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, Sharding
+
+from learners.arrays import codec, placing
+from learners.arrays.codec import is_scaled
+from learners.checkpoint.assembly import first_values
+from learners.checkpoint.manifest import Record
+from learners.checkpoint.renaming import Rename
+from learners.checkpoint.stored import renamed
+from learners.config.schema import Config
+from learners.config.selector import fullmatch
+from learners.errors import CheckpointError
+from learners.parts import describe
+from learners.plan import Flat, Leaf, PyTree, Shape, label
+from learners.planning import blueprint, stacks
+from learners.planning.blueprint import Entry
+from learners.variables.binding import bind
+from learners.variables.state import LearnerState, arrays_of
+
+
+def has_grown(patterns: Sequence[str], variable: Leaf, record: Record) -> bool:
+    old, new = record.shape, variable.shape
+    is_larger = old != new and len(old) == len(new) and all(a <= b for a, b in zip(old, new, strict=True))
+    return is_larger and any(fullmatch(x, path) for x in patterns for path in (variable.path, *variable.facts.aliases))
+
+
+def as_stored(variable: Leaf, shape: Shape, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    """A variable in its smaller shape, which its mesh axes need not divide."""
+    try:
+        sharding.shard_shape(shape)
+    except ValueError:
+        assert isinstance(sharding, NamedSharding)
+        sharding = sharding.update(spec=jax.sharding.PartitionSpec())
+    return jax.ShapeDtypeStruct(shape, variable.dtype, sharding=sharding)
+
+
+def filled_up(stored: jax.Array, given: jax.Array, sharding: Sharding) -> jax.Array:
+    return placing.call_into(sharding, _with_corner, (), stored, given)
+
+
+def _with_corner(stored: jax.Array, given: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(given.astype(stored.dtype), stored, (0,) * stored.ndim)
+
+
+class Growth:
+    """Of a run's variables and state.
+
+    Attributes:
+        like: the variables in their stored shapes.
+        notes: a line for each that has grown.
+    """
+
+    def __init__(
+        self, config: Config, like: PyTree, records: Sequence[Record], rename: Rename, patterns: Sequence[str]
+    ) -> None:
+        self._binding = bind(config, like)
+        self._shardings, variables = self._binding.variable_shardings(), self._binding.plan.variables
+        stored = renamed([record for record in records if record.slot.is_variable], rename)
+        self._shapes = {
+            slot.leaf: record.shape
+            for slot, record in stored.items()
+            if slot.leaf in variables and not record.batch and has_grown(patterns, variables[slot.leaf], record)
+        }
+        smaller = {key: as_stored(variables[key], shape, self._shardings[key]) for key, shape in self._shapes.items()}
+        self.like = self._binding.variables.rebuild(smaller)
+        self.notes = [f"{label(key)}, grown from {list(shape)}" for key, shape in self._shapes.items()]
+
+    def __call__(self, leaves: Flat, state: LearnerState) -> tuple[Flat, LearnerState]:
+        """From what was restored into `like`."""
+        if not self._shapes:
+            return leaves, state
+        given = first_values(self._binding.variables.leaves, self._shardings, self._shapes)
+        leaves = leaves | {key: filled_up(leaves[key], x, self._shardings[key]) for key, x in given.items()}
+
+        twin = dataclasses.replace(self._binding.plan.unrolled, cohorts=state.plan.cohorts)
+        plan = dataclasses.replace(self._binding.plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+        binding, before, after = dataclasses.replace(self._binding, plan=plan), *map(blueprint.of, (state.plan, plan))
+        if [entry.slot for entry in before.entries] != [entry.slot for entry in after.entries]:
+            raise CheckpointError("grow: the config gives the larger leaves other state. Use `load_variables`.")
+
+        numbered, structure = jax.tree.flatten(after.assemble(range(len(after.entries))), is_leaf=is_scaled)
+        arrays = []
+        for indices, array in zip(numbered, jax.tree.leaves(arrays_of(state), is_leaf=is_scaled), strict=True):
+            index = codec.without_scales(indices)
+            old, new = before.entries[index], after.entries[index]
+            shardings = jax.tree.map(lambda x: after.entries[x].sharding(binding.replicated), indices)
+            if old.shape != new.shape:
+                assert new.slot.leaf is not None
+                leaf = plan.by_key[new.slot.leaf]
+                _check(old, new, state.plan.by_key[leaf.key], leaf)
+                if new.slot.of_average or new.copy_of:
+                    first = codec.take(plan, leaves, [leaf.key])[leaf.key]
+                else:
+                    (first,) = binding.first_values((index,), leaves)
+                static = new.role == "second_moment", leaf.axis_in(new.shape) if leaf.layers else None
+                array = placing.call_into(shardings, _grown_state, static, array, first)
+            arrays.append(jax.device_put(array, shardings))
+        return leaves, LearnerState(*jax.tree.unflatten(structure, arrays), plan)  # type: ignore[call-arg]
+
+
+def _check(old: Entry, new: Entry, old_leaf: Leaf, new_leaf: Leaf) -> None:
+    """State can follow only along the axes that it shares with its leaf."""
+    sizes = set(zip(old_leaf.shape, new_leaf.shape, strict=True))
+    follows = len(old.shape) == len(new.shape) and all(
+        a == b or (a, b) in sizes for a, b in zip(old.shape, new.shape, strict=True)
+    )
+    if not follows or new.role in ("factor", "split_factor"):
+        raise CheckpointError(
+            f"grow: {describe(new.slot)} cannot be filled up from {list(old.shape)} to {list(new.shape)}. "
+            "Take the weights alone, with `load_variables(..., grow=)` or --init-from."
+        )
+
+
+def _grown_state(is_second_moment: bool, layer_axis: int | None, stored: Any, first: jax.Array) -> Any:
+    values = codec.recode(layer_axis, None, 0, stored) if is_scaled(stored) else placing.fetch(stored)
+    first = jnp.zeros(first.shape, values.dtype) if is_scaled(stored) else placing.fetch(first)
+    if is_second_moment:  # from 0, and long after the bias correction, Adam would step by up to 6.5 times its rate
+        first = jnp.full(first.shape, values.max(initial=0))
+    whole = _with_corner(values, first)
+    return codec.recode(layer_axis, stored.codes.dtype, 0, whole) if is_scaled(stored) else whole

@@ -1,0 +1,64 @@
+"""A config whose rates fall from their values at one step to 0, on a line."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from learners.config.calls import Chain, Clock, Input, Link, Pairs, Scalar, Schedule, Varying
+from learners.config.schema import Config
+from learners.config.values import FINITE
+from learners.errors import ConfigError
+
+_RATES = ("learning_rate", "step_size", "step_size_fn")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cooled(Schedule):
+    """It keeps the arguments of the schedule, and so the peak that `independent_decay` goes by."""
+
+    start: int
+    steps: float
+
+    def at(self, clock: Clock) -> jax.Array:
+        share = jnp.clip(1 - (clock.step - self.start).astype(clock.dtype) / self.steps, 0, 1)
+        return share * super().at(clock._replace(step=jnp.full_like(clock.step, self.start)))
+
+
+def cooled(config: Config, start: int, steps: int) -> Config:
+    """Further factors on a rate, such as those of `lr_scales`, keep the values that they have at `start`."""
+
+    def falling(value: Scalar, steps: float = steps) -> Varying:
+        if isinstance(value, Input):
+            return dataclasses.replace(value, times=falling(value.times, steps))
+        if not isinstance(value, Schedule):
+            value = Schedule("constant_schedule", Pairs([("value", value)]), optax.constant_schedule, FINITE)
+        return _Cooled(value.name, value.arguments, value.factory, value.bounds, start, steps)
+
+    def held(value: Any) -> Any:
+        return falling(value, math.inf) if isinstance(value, Varying) else value
+
+    def of_chain(chain: Chain) -> Chain:
+        rated = [index for index, link in enumerate(chain.links) if link.gain is not None]
+        main = max(rated, key=lambda index: isinstance(chain.links[index].gain, Varying), default=None)
+        return Chain(tuple(of_link(link, falling if index == main else held) for index, link in enumerate(chain.links)))
+
+    def of_link(link: Link, change: Callable[[Any], Any]) -> Link:
+        # SAM's adversary is no rate of training.
+        inner = {name: of_chain(x) for name, x in link.arguments if isinstance(x, Chain) and name != "adv_optimizer"}
+        rates = {name: change(link.argument(name)) for name in _RATES if isinstance(link.argument(name), int | Scalar)}
+        return dataclasses.replace(link, arguments=Pairs((dict(link.arguments) | inner | rates).items()))
+
+    learners = {}
+    for name, learner in config.learners.items():
+        if all(link.gain is None for link in learner.optimizer.walk()):
+            raise ConfigError(f"--cooldown: learner '{name}' has no rate to lower. Give it a `learning_rate`.")
+        learners[name] = learner.model_copy(update={"optimizer": of_chain(learner.optimizer)})
+    scales = (
+        x.model_copy(update={"scale": held(x.scale), "layer_decay": held(x.layer_decay)}) for x in config.lr_scales
+    )
+    return config.model_copy(update={"learners": learners, "lr_scales": tuple(scales)})

@@ -1,0 +1,185 @@
+"""`--recover`, on a task that takes no time. `scripts/faults.py` does the same on the `text` task."""
+
+import dataclasses
+import json
+import math
+
+import numpy as np
+import pytest
+
+import learners
+from learners.cli.train import journal, recovery
+from learners.reports import plots
+from scripts import kill_and_resume
+from tests.cli.test_processes import free_address
+from tests.cli.test_resuming import lines
+from tests.helpers import sweep
+from tests.places import Place
+
+TASK = "tests.cli.test_recovery:task"
+TRAIN = f"train c.json --task {TASK} --steps 120 --save-every 20 --max-skips 12"
+CONFIG = {"rules": [{"learner": "all"}], "learners": {"all": {"optimizer": {"name": "sgd", "learning_rate": 0.005}}}}
+
+
+class Counter:
+    def __init__(self, rows):
+        self.rows, self.index = rows, 0
+
+    def __next__(self):
+        self.index += 1
+        return self.rows(self.index - 1, slice(None))
+
+    def get_state(self):
+        return self.index
+
+    def set_state(self, index):
+        self.index = index
+
+
+def task(data):
+    """It learns the mean of its rows. `data` is FIRST,COUNT,VALUE of the bad batches, and perhaps `stream`."""
+    first, count, value, *is_stream = data.split(",")
+
+    def batch(step, rows):
+        shift = float(value) if 0 <= step - int(first) < int(count) else 0
+        return np.float32(np.random.default_rng(step).normal(shift, size=(8, 16)))[rows]
+
+    def loss(variables, x, key):
+        return learners.Loss(((variables["params"]["w"] - x) ** 2).mean(), metrics={"first": x[0, 0]})
+
+    found = learners.Task(
+        init=lambda key: {"params": {"w": np.zeros((1, 1), np.float32)}}, loss=loss, batch_size=8, batch=batch
+    )
+    return dataclasses.replace(found, batch=None, stream=Counter(batch)) if is_stream else found
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path):
+    (tmp_path / "c.json").write_text(json.dumps(CONFIG))
+
+
+def decisions(workdir):
+    return [(x["recovery"], x["diverged_at"], x["back_to"]) for x in lines(workdir) if "recovery" in x]
+
+
+@sweep(
+    ("data", "expected", "passed_over"),
+    [
+        ("45,18,nan", [(1, 60, 40)], 20),
+        ("45,18,nan,stream", [(1, 60, 40)], 20),
+        ("50,3,100", [(1, 70, 40)], 30),  # three batches wreck the weights
+        ("50,24,3", [(1, 70, 40), (2, 60, 40)], 50),  # the first try has left four
+        ("3,15,nan", [(1, 20, 0)], 20),  # before the first periodic save
+        ("45,40,nan", [(1, 60, 40), (2, 60, 40)], 40),
+        ("40,38,nan", [(1, 60, 40), (2, 60, 20)], 60),  # nothing has shown step 40 to be sound
+    ],
+)
+def test_it_goes_back_and_passes_over_the_batches_since(data, expected, passed_over, command, tmp_path):
+    output, run = command(f"{TRAIN} --workdir run --data {data} --recover 2 --keep 2"), Place(tmp_path / "run")
+    assert decisions(run) == expected
+    assert "Recovery 1 of 2" in output
+    last = lines(run)[-1]
+    assert last["first"] == pytest.approx(task("0,0,0").batch(last["step"] - 1 + passed_over, slice(1))[0, 0])
+    assert (last["step"] - last["total_skips"], last["loss"] < 1.5) == (120, True)
+    assert [x["step"] for x in lines(run)] == sorted(x["step"] for x in lines(run))
+
+
+@pytest.mark.slow
+def test_it_stops_once_its_tries_are_used_up_and_a_restart_goes_on_counting(command, tmp_path):
+    train = f"{TRAIN} --workdir run --data 45,60,nan"
+    assert "Stopped at step 60" in command(f"{train} --recover 1", status=1)
+    assert "Stopped at step 60" in command(f"{train} --recover 1", status=1)
+    output = command(f"{train} --recover 5")
+    assert decisions(Place(tmp_path / "run")) == [(n, 60, 40) for n in (1, 2, 3)]
+    assert "(reason: gradient). The gradient is not finite, or its norm overflows, in w of learner 'all'." in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["50,3,100", "45,40,nan,stream"])
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [
+        (recovery.Recovery, "write", 1),
+        (learners.Checkpointer, "rollback", 1),
+        (journal, "set_aside", 1),
+        (journal, "cut", 1),
+        (journal.Journal, "__init__", 2),
+        (learners.Checkpointer, "save", 5),
+    ],
+)
+def test_a_kill_during_a_recovery_changes_nothing(data, owner, name, call, command, tmp_path, monkeypatch):
+    train, sound, calls = f"{TRAIN} --data {data} --recover 3", getattr(owner, name), []
+    command(f"{train} --workdir whole")
+
+    def dying(*args, **keywords):
+        calls.append(name)
+        if len(calls) == call:
+            raise OSError("killed")
+        return sound(*args, **keywords)
+
+    monkeypatch.setattr(owner, name, dying)
+    assert "killed" in command(f"{train} --workdir broken", status=2)
+    command(f"{train} --workdir broken")
+    assert lines(Place(tmp_path / "broken")) == lines(Place(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_a_rollback_by_hand_is_made_once_though_a_recovery_goes_back_to_its_step(command, tmp_path):
+    command(f"{TRAIN} --workdir run --data 0,0,0")
+    train = f"{TRAIN} --workdir run --data 45,18,nan --recover 1 --from-step 40"
+    assert command(train).count("Rolled back") == 1
+    assert "has been made before" in command(train)
+    assert decisions(Place(tmp_path / "run")) == [(1, 60, 40)]
+
+
+@pytest.mark.slow
+def test_two_processes_decide_alike(command, tmp_path):
+    options = f"--task {TASK} --data 50,3,100 --recover 1 --save-every 20".split()
+    cluster = ["--mesh", "data=2", "--simulate", "--coordinator", free_address(), "--num-processes", "2"]
+    hosts = [
+        kill_and_resume.start(tmp_path / "run", 120, *options, *cluster, "--process-id", x, config=tmp_path / "c.json")
+        for x in "01"
+    ]
+    try:
+        list(map(kill_and_resume.finish, hosts))
+    finally:
+        for host in hosts:
+            host.kill()
+    command(f"{TRAIN} --workdir one --data 50,3,100 --recover 1")
+    one, two = Place(tmp_path / "one"), Place(tmp_path / "run")
+    assert decisions(two) == decisions(one) == [(1, 70, 40)]
+    assert lines(two)[-1]["loss"] == pytest.approx(lines(one)[-1]["loss"], rel=1e-5)
+
+
+def verdict(losses):
+    watchdog = learners.Watchdog()
+    for step, loss in enumerate(losses, 1):
+        watchdog = learners.Watchdog(**json.loads(json.dumps(vars(watchdog), allow_nan=False)))
+        if watchdog.has_diverged(step, {"loss": loss, "consecutive_skips": 0}):
+            return step, watchdog.sound_step
+    return None
+
+
+def test_the_watchdog_on_curves():
+    rng, steps = np.random.default_rng(0), np.arange(600)
+    falling = 2 + 4 * np.exp(-steps / 40) + 0.05 * rng.normal(size=600)
+
+    def changed(start, stop, values):
+        return np.concatenate([falling[:start], np.broadcast_to(values, stop - start), falling[stop:]])
+
+    assert verdict(falling) is verdict(falling - 10) is verdict(np.ones(600)) is None
+    assert verdict(2.3 * np.exp(-steps / 20) + 0.01 * rng.lognormal(size=600)) is None
+    assert verdict(changed(300, 310, 9)) is None  # a spike that heals
+    assert verdict(changed(300, 600, 3)) == verdict(changed(300, 600, math.nan)) == (315, 300)
+    assert verdict(changed(300, 600, [0.1] * 30 + [5] * 270)) == (335, 300)
+    found, sound = verdict(falling + np.maximum(steps - 300, 0) / 400)
+    assert 300 < sound < 380 < found < 450
+
+
+def test_one_skipped_spike_does_not_flatten_the_picture(tmp_path):
+    records = [{"step": step, "loss": 1 / step, "grad_norm": 1.0, "skipped": 0} for step in range(1, 9)]
+    records[4] |= {"loss": 1e9, "grad_norm": 1e9, "skipped": 1}
+    figure = plots.run([*records, {"step": 3, "recovery": 1}], tmp_path / "metrics.png", rollbacks=[2])
+    for axes in figure.axes:
+        assert axes.get_ylim()[1] < 20
+        assert [[line[0][0] for line in marks.get_segments()] for marks in axes.collections] == [[5], [2, 3]]
