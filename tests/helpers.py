@@ -109,9 +109,14 @@ def is_split_as(array, spec):
     return array.sharding.is_equivalent_to(array.sharding.update(spec=spec), array.ndim)
 
 
+def of_a_good_step(compiled):
+    """Its text, less the search for the culprits of a skip."""
+    return "\n".join(line for line in compiled.as_text().splitlines() if "/blame/" not in line)
+
+
 def collectives(compiled):
     return re.findall(
-        r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(", compiled.as_text()
+        r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(", of_a_good_step(compiled)
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from learners.arrays import codec, placing
@@ -106,11 +107,9 @@ class Growth:
 
 
 def _check(old: Entry, new: Entry, old_leaf: Leaf, new_leaf: Leaf) -> None:
-    """State can follow only along the axes that it shares with its leaf."""
-    sizes = set(zip(old_leaf.shape, new_leaf.shape, strict=True))
-    follows = len(old.shape) == len(new.shape) and all(
-        a == b or (a, b) in sizes for a, b in zip(old.shape, new.shape, strict=True)
-    )
+    follows = len(old.shape) == len(new.shape) and all(a <= b for a, b in zip(old.shape, new.shape, strict=True))
+    if "adafactor" in new.slot.algorithm:  # it lays its two statistics along the longest axes, in their order
+        follows &= np.array_equal(np.argsort(old_leaf.layer_shape)[-2:], np.argsort(new_leaf.layer_shape)[-2:])
     if not follows or new.role in ("factor", "split_factor"):
         raise CheckpointError(
             f"grow: {describe(new.slot)} cannot be filled up from {list(old.shape)} to {list(new.shape)}. "

@@ -29,6 +29,11 @@ class _Cooled(Schedule):
         return share * super().at(clock._replace(step=jnp.full_like(clock.step, self.start)))
 
 
+def _has_rate(link: Link) -> bool:
+    """That of Rprop is only its first step size."""
+    return link.gain is not None and "learning_rate" not in link.traits.fixed_arguments
+
+
 def cooled(config: Config, start: int, steps: int) -> Config:
     """Further factors on a rate, such as those of `lr_scales`, keep the values that they have at `start`."""
 
@@ -43,8 +48,11 @@ def cooled(config: Config, start: int, steps: int) -> Config:
         return falling(value, math.inf) if isinstance(value, Varying) else value
 
     def of_chain(chain: Chain) -> Chain:
-        rated = [index for index, link in enumerate(chain.links) if link.gain is not None]
-        main = max(rated, key=lambda index: isinstance(chain.links[index].gain, Varying), default=None)
+        # A factor ahead of an optimizer may be normalised away.
+        rated = [
+            (link.argument("learning_rate") is not None, n) for n, link in enumerate(chain.links) if _has_rate(link)
+        ]
+        _, main = max(rated, default=(False, None))
         return Chain(tuple(of_link(link, falling if index == main else held) for index, link in enumerate(chain.links)))
 
     def of_link(link: Link, change: Callable[[Any], Any]) -> Link:
@@ -55,8 +63,8 @@ def cooled(config: Config, start: int, steps: int) -> Config:
 
     learners = {}
     for name, learner in config.learners.items():
-        if all(link.gain is None for link in learner.optimizer.walk()):
-            raise ConfigError(f"--cooldown: learner '{name}' has no rate to lower. Give it a `learning_rate`.")
+        if not any(map(_has_rate, learner.optimizer.walk())):
+            raise ConfigError(f"--cooldown: learner '{name}' has no rate to lower. Add a `scale` of 1 to its chain.")
         learners[name] = learner.model_copy(update={"optimizer": of_chain(learner.optimizer)})
     scales = (
         x.model_copy(update={"scale": held(x.scale), "layer_decay": held(x.layer_decay)}) for x in config.lr_scales

@@ -62,6 +62,7 @@ def nobody() -> jax.Array:
     return jnp.zeros(len(METRICS), jnp.int32)
 
 
+@jax.named_scope("blame")
 def find(
     call: Call, reason: jax.Array, grads: Flat, written: Flat, before: Flat, checks: Mapping[Suspect, list[Check]]
 ) -> jax.Array:

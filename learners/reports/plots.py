@@ -27,7 +27,7 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
     if suffix and suffix not in figure.canvas.get_supported_filetypes():
         raise ConfigError(f"{path}: '.{suffix}' is no format for a picture. Use .png, .svg or .pdf.")
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
-        lines = [axes.plot(*points, linewidth=1.3)[0] for points in curves.values()]
+        lines = [axes.plot(xs, ys, "o" if np.size(xs) == 1 else "-", linewidth=1.3)[0] for xs, ys in curves.values()]
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
         is_log = title in log and any(np.any(np.greater(ys, 0)) for _, ys in curves.values())
         axes.set(xlabel="step", yscale="log" if is_log else "linear")

@@ -1,5 +1,6 @@
 """A power EMA of any width, as a mixture of the stored ones (Karras et al. 2024, arXiv 2312.02696, section 3.2)."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ class Mixture:
                 "nothing to rebuild one from. Train with two, such as of the widths 0.05 and 0.1."
             )
         for number in store.steps(lambda number: number < last.step):
-            terms += _terms(store, number, store.manifest(number))
+            with _as_older_step():
+                terms += _terms(store, number, store.manifest(number))
         self._first, self.average = terms[0], terms[0].name
         self._averages_all = last.config["averages"][self.average].get("collections", "average") == "average"
         terms = [term for term in terms if _is_like(term, self._first)]
@@ -74,12 +76,19 @@ class Mixture:
         request = request._replace(dtype=wide(stored))
         total = first = self._store.read(self._first.step, [request])[0]
         for step, terms in self._by_step.items():
-            try:
+            with _as_older_step():
                 arrays = self._store.read(step, [request._replace(record=term.copies[key]) for term, _ in terms])
-            except Damaged as error:  # or the last step would be taken for the damaged one
-                raise CheckpointError(f"{error} Move that step away, to do without it.") from None
             total = total + sum(share * (array - first) for (_, share), array in zip(terms, arrays, strict=True))
         return total
+
+
+@contextlib.contextmanager
+def _as_older_step() -> Iterator[None]:
+    """Or the last step would be taken for the damaged one, and an earlier average returned."""
+    try:
+        yield
+    except Damaged as error:
+        raise CheckpointError(f"{error} Move that step away, to do without it.") from None
 
 
 def _terms(store: Store, step: Folder, manifest: Manifest) -> Iterator[_Term]:

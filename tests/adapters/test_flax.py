@@ -172,6 +172,7 @@ def test_train_state_is_flaxs_and_can_be_extended():
         "total_skips",
         "updated",
         *metrics.names(ts.opt_state.plan),
+        *metrics.further_names(ts.opt_state.plan),
     }
     last, inside = jax.lax.scan(lambda ts, x: (ts := ts.train_step(linen_loss, x), ts.metrics), ts, X[None])
     assert_close([last.metrics, jax.tree.map(jnp.squeeze, inside)], [expected, expected])

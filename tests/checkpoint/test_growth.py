@@ -145,6 +145,6 @@ def test_from_safetensors_and_what_cannot_grow(tmp_path):
 def test_state_that_cannot_follow_is_refused(optimizer, tmp_path):
     """Adafactor's two statistics would change places."""
     learner = single(optimizer | {"learning_rate": 0.1})
-    saved(tmp_path, learner, {"params": random_tree(w=(32, 36))}, 1)
+    saved(tmp_path, learner, {"params": random_tree(w=(36, 36))}, 1)
     with pytest.raises(learners.CheckpointError, match="cannot be filled up"):
         learners.Checkpointer(tmp_path, learner).restore({"params": random_tree(w=(40, 36))}, grow="w")

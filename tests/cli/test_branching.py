@@ -69,7 +69,9 @@ def test_a_branch_needs_a_workdir_of_its_own(command):
     for options, message in (
         ("--workdir trunk --branch-from ./trunk/checkpoints", "a --workdir of its own"),
         ("--workdir other --branch-from trunk", "already holds a run"),
-        ("--workdir branch --branch-from trunk --cooldown 3", "a branch from step 4, with a --cooldown of 2"),
+        ("--workdir branch --branch-from trunk --cooldown 3", "from step 4 of trunk, with a --cooldown of 2"),
+        ("--workdir branch --branch-from other --cooldown 2", "from step 4 of trunk"),
+        ("--workdir new --branch-from branch", "branch is a cooldown"),
         ("--workdir new --branch-from trunk --from-step 3", "no step 3"),
         ("--workdir new --branch-from nowhere", "no checkpoint in"),
         ("--workdir new --cooldown 2", "needs --branch-from"),
@@ -82,6 +84,7 @@ def test_a_branch_needs_a_workdir_of_its_own(command):
     [
         (SGD | {"learning_rate": RISING}, {"lr_scales": [{"scale": RISING}]}, 0.25),
         (SGD, {}, 1),
+        ([{"name": "scale", "step_size": 0.5}, {"name": "sign_sgd", "learning_rate": 2}], {}, 2),
         (SGD | {"learning_rate": {"input": "x", "times": RISING}}, {"inputs": {"x": 3}}, 1.5),
         ([{"name": "scale", "step_size": -2}, {"name": "scale_by_schedule", "step_size_fn": RISING}], {}, 1),
     ],
@@ -103,8 +106,9 @@ def test_an_independent_decay_cools_too_and_a_learner_without_a_rate_is_refused(
         state = learner.update(params(w=1), state, {"w": jnp.zeros(())})[1]
     found = learners.CompositeLearner(cooled(learner.config, 4, 2)).update(params(w=1), state, {"w": jnp.zeros(())})[0]
     assert_close(found, params(w=1 - 0.1 * 0.5 * 0.5))
-    with pytest.raises(learners.ConfigError, match="no rate to lower"):
-        cooled(single({"name": "lbfgs"}).config, 4, 2)
+    for optimizer in ({"name": "lbfgs"}, {"name": "rprop", "learning_rate": 0.1}):
+        with pytest.raises(learners.ConfigError, match="no rate to lower"):
+            cooled(single(optimizer).config, 4, 2)
 
 
 def vocabulary(data):

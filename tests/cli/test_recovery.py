@@ -133,6 +133,25 @@ def test_a_rollback_by_hand_is_made_once_though_a_recovery_goes_back_to_its_step
 
 
 @pytest.mark.slow
+def test_it_goes_back_past_a_damaged_step(command, tmp_path):
+    train, run = f"{TRAIN} --workdir run --data 50,3,100 --recover 1", Place(tmp_path / "run")
+    command(f"{train} --steps 60")
+    (run / "checkpoints/40").index_file().delete()
+    assert "Falling back to step 20" in command(train)
+    assert decisions(run) == [(1, 70, 20)]
+    assert lines(run)[-1]["first"] == pytest.approx(task("0,0,0").batch(119 + 50, slice(1))[0, 0])
+
+
+@pytest.mark.slow
+def test_a_signal_decides_no_recovery_and_other_first_weights_are_not_ignored(command, tmp_path):
+    train = "train default --task tests.cli.test_resuming:faulty --workdir run --steps 12 --recover 1"
+    assert "the last 2 steps were skipped" in command(f"{train} --data 9,10,!10", status=1)
+    assert "another --init-from or --seed" in command(f"{train} --data 9,10 --seed 1", status=2)
+    command(f"{train} --data 9,10")
+    assert decisions(Place(tmp_path / "run")) == []
+
+
+@pytest.mark.slow
 def test_two_processes_decide_alike(command, tmp_path):
     options = f"--task {TASK} --data 50,3,100 --recover 1 --save-every 20".split()
     cluster = ["--mesh", "data=2", "--simulate", "--coordinator", free_address(), "--num-processes", "2"]

@@ -151,7 +151,7 @@ def test_muon_with_the_manuals_qk_clip_caps_the_logits():
     variables = {"params": {"attention": {name: {"kernel": kernel} for name in ("query", "key")}, "norm": jnp.ones(2)}}
     axes = "[{reduction_axis: 0, output_axis: [1, 2]}]"
     overrides = ["rules[0].match=attention/.*", f"learners.matrices.optimizer.muon_weight_dimension_numbers={axes}"]
-    overrides += ["learners.rest.optimizer.mask=null", "microbatches=4"]
+    overrides += ["learners.rest.optimizer.mask=null", "microbatches=4", "inputs.qk_clip=100"]
     learner, x = (
         learners.CompositeLearner(learners.load_config("muon_clip", overrides)),
         random_tree(1, x=(4, 5, 4))["x"],

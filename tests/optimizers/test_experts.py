@@ -11,7 +11,18 @@ from jax.sharding import PartitionSpec as P
 
 from learners.optimizers import spread
 from scripts import workloads
-from tests.helpers import assert_close, both_meshes, mesh_of, put, random_like, random_tree, run, single, sweep
+from tests.helpers import (
+    assert_close,
+    both_meshes,
+    mesh_of,
+    of_a_good_step,
+    put,
+    random_like,
+    random_tree,
+    run,
+    single,
+    sweep,
+)
 
 AXES = {"muon_weight_dimension_numbers": {"reduction_axis": -2, "output_axis": -1}}
 LAYOUTS = {
@@ -33,7 +44,7 @@ LAYOUTS = {
 def exchanges(compiled):
     """The kind of each collective that moves more than a scalar."""
     pattern = r"= \(?\w+\[\d[^=]*? (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-    return re.findall(pattern, compiled.as_text())
+    return re.findall(pattern, of_a_good_step(compiled))
 
 
 @both_meshes

@@ -83,7 +83,10 @@ def test_what_cannot_be_rebuilt_is_refused(stored, tmp_path):
     shutil.copytree(stored / "1000", tmp_path / "few/1000")
     with learners.Checkpointer(tmp_path / "none", single()) as checkpointer:
         checkpointer.save(LIKE, single().init(LIKE))
+    shutil.copytree(stored, tmp_path / "damaged")
+    (tmp_path / "damaged/900/arrays/manifest.ocdbt").unlink()
     for source, keywords, message in (
+        (tmp_path / "damaged", {"ema_width": 0.075}, "900 is damaged.*Move that step away"),
         (tmp_path / "few", {"ema_width": 0.15}, "too few steps"),
         (stored, {"ema_width": 0.01}, "too few steps"),
         (stored, {"ema_width": 0.3}, "between 0 and 0.288"),

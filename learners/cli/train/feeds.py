@@ -49,9 +49,8 @@ class Feed(abc.ABC):
     def first_batches(self, count: int) -> Iterator[PyTree]:
         """Those that a new run starts with. Only for after the last step."""
 
-    def position_as_of(self, step: int) -> dict[str, Any]:
-        """The same, for an earlier step to go on from."""
-        return self.position()
+    def renumber(self, step: int) -> None:  # noqa: B027
+        """The next batch stays the same, and is that of the step after this one."""
 
     def has_ended(self) -> bool:
         return False
@@ -104,8 +103,8 @@ class _Steps(Feed):
         last = hosts.on_first(lambda: [row, _digest([np.asarray(shard.data)[-1:] for shard in shards])])
         return ({_LAST: last} if shards else {}) | ({_PASSED: self._passed_over} if self._passed_over else {})
 
-    def position_as_of(self, step: int) -> dict[str, Any]:
-        return self.position() | {_PASSED: self._passed_over + self._step - step}
+    def renumber(self, step: int) -> None:
+        self._step, self._passed_over = step, self._passed_over + self._step - step
 
     def first_batches(self, count: int) -> Iterator[PyTree]:
         return map(self._job.batch, range(count))

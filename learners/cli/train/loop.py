@@ -100,7 +100,8 @@ class _Run:
             learner = CompositeLearner(cooled(learner.config, branch["updates"], branch["cooldown"]))
         self._train_step = job.step(options.seed, learner)
         if not self._has_saved and (options.recover or branch):  # a step to go back to, whatever the trunk does next
-            self._checkpointer.save(self._variables, self._state, extra=self._extra | self._feed.position())
+            extra = self._extra | self._feed.position() | ({} if branch else resuming.origin(options))
+            self._checkpointer.save(self._variables, self._state, extra=extra)
             self._checkpointer.wait()
 
     def _start(self) -> None:
@@ -134,6 +135,7 @@ class _Run:
             if updates <= self._updates:  # it may have been killed before these were written
                 self._evaluator.save_final_models(self._variables, self._state)
             advice = "Raise --steps" if updates >= self._updates else "Its stream has ended. Make that longer"
+            advice = "Its cooldown has ended. Leave it" if self._extra.get("branch", {}).get("cooldown") else advice
             say(f"{self._workdir.root} is already at step {first}. {advice}, or choose another --workdir.")
             return 0
         if jax.process_index() == 0:
@@ -172,9 +174,12 @@ class _Run:
                 if logging:
                     report.log(step, metrics, finished_at)
                 stopping, saving = last or bool(stop_signal), saving or (evaluating and self._is_best(metrics))
-                problem = self._problem(metrics, judging, saving, stopping)
+                problem = self._problem(metrics, saving, last) if judging or not self._watchdog else None
                 if problem and judging and self._decide_to_recover(step, problem):
                     return None
+                if stop_signal and not problem:  # no cause for a recovery, which an unbroken run would not make
+                    self._watch()
+                    problem = self._unsound(metrics, saving=True, stopping=True)
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
@@ -194,18 +199,20 @@ class _Run:
         _show(scores)
         return 0
 
-    def _problem(self, metrics: Mapping[str, float], judging: bool, saving: bool, stopping: bool) -> str | None:
+    def _problem(self, metrics: Mapping[str, float], saving: bool, last: bool) -> str | None:
         """Why the run has diverged, if it has."""
-        plan, watchdog, problem = self._job.plan, self._watchdog, None
-        for step, each in jax.device_get(self._unwatched):
-            if watchdog and not loss_scale.is_settling(plan.config, each):
-                watchdog.has_diverged(step, each)
+        self._watch()
+        return self._unsound(metrics, saving or last, last) or (self._watchdog.problem if self._watchdog else None)
+
+    def _unsound(self, metrics: Mapping[str, float], saving: bool, stopping: bool) -> str | None:
+        problem = _diverged_by_skips(self._job.plan, metrics, self._options.max_skips, stopping)
+        return problem or (_diverged_weights(self._job.plan, self._variables) if saving else None)
+
+    def _watch(self) -> None:
+        for step, metrics in jax.device_get(self._unwatched):
+            if self._watchdog and not loss_scale.is_settling(self._job.plan.config, metrics):
+                self._watchdog.has_diverged(step, metrics)
         self._unwatched.clear()
-        if watchdog is None or judging or stopping:
-            problem = _diverged_by_skips(plan, metrics, self._options.max_skips, stopping)
-        if watchdog and judging:
-            problem = problem or watchdog.problem
-        return problem or (_diverged_weights(plan, self._variables) if saving or stopping else None)
 
     def _decide_to_recover(self, step: int, problem: str) -> bool:
         assert self._watchdog is not None
@@ -222,7 +229,7 @@ class _Run:
         if self._journal:
             self._journal.flush()
         back_to, is_proven = found
-        position = self._feed.position_as_of(back_to)
+        position = self._feed.position()
         Recovery(number, problem, step, back_to, is_proven, position, self._extra.get("rollback")).write(self._workdir)
         say(
             f"Diverged at step {step}: {problem}. Recovery {number} of {limit}: going back to step {back_to}, "

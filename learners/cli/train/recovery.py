@@ -22,7 +22,7 @@ class Recovery(NamedTuple):
     is_proven: bool
     """Whether a sound step has followed that one. If not, its own update may be the cause."""
     position: dict[str, Any]
-    """That of the data at the divergence, as the step `back_to` would store it."""
+    """That of the data at the divergence."""
     rollback: dict[str, Any] | None
     """The --from-step that the run had been through."""
 

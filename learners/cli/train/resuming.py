@@ -20,7 +20,7 @@ from learners.cli.sources import say
 from learners.cli.train import journal, recovery
 from learners.cli.train.feeds import Changes, Feed
 from learners.cli.train.recovery import Recovery
-from learners.errors import CheckpointError, ConfigError, bullets, listing
+from learners.errors import CheckpointError, ConfigError, Damaged, bullets, listing
 from learners.jobs.job import Job
 from learners.plan import PyTree
 from learners.variables.state import LearnerState
@@ -55,16 +55,24 @@ def start(job: Job, options: Training, updates: int, workdir: Files, checkpointe
     rollback = None if options.branch_from else _rollback(options.from_step, run)
     decided = _recovery_under_way(workdir, store, rollback)
     rolling_back = not decided and rollback is not None and _is_pending(rollback, store)
-    step = decided.back_to if decided else options.from_step if rolling_back else None
-    restored = _restore(job, options, checkpointer, step)
+    if decided:
+        decided, restored = _gone_back(job, options, checkpointer, workdir, decided)
+    else:
+        restored = _restore(job, options, checkpointer, options.from_step if rolling_back else None)
     if rolling_back and restored.state.applied > updates:
         raise ConfigError(f"--from-step {restored.step} lies beyond the step to stop at, {updates}. Raise --steps.")
     stored = store.manifest(restored.step)
     before = _extra(stored) | (decided.position if decided else {})
     _check_branch(options, before.get("branch"), workdir)
-    _seek(feed, restored.step, before, settings, options.skip_batches if rolling_back else 0)
+    if any(before.get(key, value) != value for key, value in origin(options).items()):
+        raise CheckpointError(
+            f"{workdir.root} holds the first weights of another --init-from or --seed. Choose another --workdir."
+        )
+    taken_at = decided.diverged_at if decided else restored.step
+    _seek(feed, taken_at, before, settings, options.skip_batches if rolling_back else 0)
 
     if decided:
+        feed.renumber(restored.step)
         checkpointer.rollback(restored.step)
         hosts.on_first(lambda: journal.note_recovery(workdir, decided.line))
         before |= {recovery.COUNT: decided.number, "rollback": decided.rollback}
@@ -83,6 +91,29 @@ def start(job: Job, options: Training, updates: int, workdir: Files, checkpointe
     extra[recovery.WATCHDOG] = watched | ({"is_retry": decided.number < options.recover} if decided else {})
     extra = {key: value for key, value in extra.items() if value is not None}
     return Start(restored.variables, restored.state, extra, stored.metrics if has_changed else None)
+
+
+def origin(options: Training) -> dict[str, Any]:
+    """For the `extra` of step 0, which a start that failed at once leaves behind."""
+    return {"origin": [options.init_from, options.seed]}
+
+
+def _gone_back(
+    job: Job, options: Training, checkpointer: Checkpointer, workdir: Files, decided: Recovery
+) -> tuple[Recovery, Restored]:
+    """Further than was decided, if that step proves damaged."""
+    try:
+        return decided, _restore(job, options, checkpointer, decided.back_to)
+    except Damaged as error:
+        older = Store(workdir.path("checkpoints")).steps(lambda step: step < decided.back_to, limit=1)
+        if not older:
+            raise CheckpointError(
+                f"{error} No older step is left to recover from. Name one with --from-step."
+            ) from None
+        say(f"{error} Falling back to step {older[0]}.")
+    further = decided._replace(back_to=older[0], is_proven=True)
+    further.write(workdir)
+    return _gone_back(job, options, checkpointer, workdir, further)
 
 
 def _plain_config(job: Job) -> Any:
@@ -132,8 +163,18 @@ def _branched(job: Job, options: Training, trunk: str, settings: dict[str, Any],
         return store.manifest(step), _restore(job, options, _Onlooker(store.directory, job.learner), step)
 
     stored, restored = store.read_only(options.from_step, load)
+    if _extra(stored).get("branch", {}).get("cooldown"):
+        raise CheckpointError(
+            f"--branch-from: {trunk} is a cooldown, and the config's rates are not those that it has reached. "
+            "Branch from its trunk, or take its weights with --init-from."
+        )
     _seek(feed, restored.step, _extra(stored), settings, options.skip_batches)
-    branch = {"step": restored.step, "updates": int(restored.state.applied), "cooldown": options.cooldown}
+    branch = {
+        "trunk": _trunk(options),
+        "step": restored.step,
+        "updates": int(restored.state.applied),
+        "cooldown": options.cooldown,
+    }
     extra = {"settings": settings, "branch": branch}
     has_changed = _tell_changes(job, stored, settings)
     if recovery.WATCHDOG in _extra(stored) and not has_changed:
@@ -141,13 +182,21 @@ def _branched(job: Job, options: Training, trunk: str, settings: dict[str, Any],
     return Start(restored.variables, restored.state, extra, stored.metrics if has_changed else None)
 
 
+def _trunk(options: Training) -> str | None:
+    return options.branch_from and options.branch_from.rstrip("/")
+
+
 def _check_branch(options: Training, branch: Mapping[str, Any] | None, workdir: Files) -> None:
-    """A branch resumes by the command that started it."""
+    """A branch resumes by the command that started it, or with none of its options."""
     if options.branch_from is None:
         return
-    if branch is None or options.from_step not in (None, branch["step"]) or options.cooldown != branch["cooldown"]:
-        held = f"a branch from step {branch['step']}, with a --cooldown of {branch['cooldown']}" if branch else "a run"
-        raise CheckpointError(f"--branch-from: {workdir.root} already holds {held}. Choose another --workdir.")
+    held = "a run"
+    if branch is not None:
+        trunk, step, cooldown = branch["trunk"], branch["step"], branch["cooldown"]
+        if (trunk, cooldown) == (_trunk(options), options.cooldown) and options.from_step in (None, step):
+            return
+        held = f"a branch from step {step} of {trunk}" + (f", with a --cooldown of {cooldown}" if cooldown else "")
+    raise CheckpointError(f"--branch-from: {workdir.root} already holds {held}. Choose another --workdir.")
 
 
 def _loaded(job: Job, options: Training, source: str) -> PyTree:
