@@ -1,6 +1,7 @@
 """Small pieces of arithmetic and control flow that the update shares."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -113,6 +114,16 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     total = jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32)
     # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
     return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+
+
+def each_norm(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The norm of each array. Small ones of one type share a kernel, since one for each is slow to compile."""
+    alike: dict[object, list[int]] = defaultdict(list)
+    for index, array in enumerate(arrays):
+        alike[jax.typeof(array) if array.size <= _SMALL else index].append(index)
+    squares = [jax.vmap(_squares)(jnp.stack([arrays[index] for index in own])) for own in alike.values()]
+    order = np.argsort([index for own in alike.values() for index in own])
+    return jnp.sqrt(jnp.concatenate(squares))[order] if squares else jnp.zeros(0)
 
 
 def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:

@@ -267,7 +267,7 @@ class LrScale(Selector):
 
 
 class Spike(Section):
-    watch: Annotated[tuple[Literal["grad_norm", "loss"], ...], pydantic.Field(min_length=1)] = ("grad_norm",)
+    watch: tuple[Literal["grad_norm", "loss"], ...] = ("grad_norm",)
     """What may not leap: each learner's gradient norm, the loss, or both."""
     deviations: Positive = 6.0
     """How many standard deviations above its running mean a watched value may lie."""
@@ -276,7 +276,10 @@ class Spike(Section):
     warmup_steps: StepNumber = 20
     """Updates to watch before any is judged."""
     patience: Period = 10
-    """After this many skips in a row, a high norm is taken for the new normal."""
+    """After this many skips in a row, a high value is taken for the new normal."""
+
+    def conflicts(self) -> list[tuple[str, str]]:
+        return [] if self.watch else [("watch", "names nothing. Write [grad_norm], [loss] or both, or `spike: false`.")]
 
 
 class Skip(Section):

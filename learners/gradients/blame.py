@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.arrays import codec, varying
-from learners.arrays.numerics import Condition, any_of, finite_where_changed, negate, norm
+from learners.arrays.numerics import Condition, any_of, each_norm, finite_where_changed, negate, norm
 from learners.errors import ConfigError, printable
 from learners.gradients.stage import Call, Check
 from learners.plan import Flat, Plan, label
@@ -69,11 +69,13 @@ def find(
     """The values of `METRICS`. It reads all gradients again, so call it in a branch that only a skip takes."""
     plan, failed = call.plan, {x: _has_failed(own, reason) for x, own in checks.items()}
     leaves = [plan.by_key[key] for key in plan.trained(call.only)]
+    stacked, plain = [leaf for leaf in leaves if leaf.layers], [leaf for leaf in leaves if not leaf.layers]
     grads = codec.take(plan, grads, plan.trained(call.only))
 
     # A score above 0 is blame, and the highest are named.
-    suspects = [Suspect(leaf.learner, label(member.key)) for leaf in leaves for member in leaf.members]
-    sizes = _joined([leaf.of_members(lambda x: norm([x]), grads[leaf.key]) for leaf in leaves])
+    suspects = [Suspect(leaf.learner, label(member.key)) for leaf in stacked + plain for member in leaf.members]
+    by_layer = [leaf.of_members(lambda x: norm([x]), grads[leaf.key]) for leaf in stacked]
+    sizes = _joined([*by_layer, each_norm([grads[leaf.key] for leaf in plain])])
     owners = np.array([call.only.index(str(x.learner)) for x in suspects], int)
     sizes = jnp.where(_joined([call.running[name] for name in call.only])[owners] > 0, sizes, 0)
     has_spiked = _joined([failed.get(Suspect(name), False) for name in call.only])[owners] > 0

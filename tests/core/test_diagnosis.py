@@ -102,6 +102,13 @@ def test_on_a_mesh(kind):
     assert found == f"{NOT_FINITE}blocks/4/w of learner 'body'."
 
 
+@both_meshes
+def test_a_dropped_call_with_leaves_of_one_shape_that_are_split_unlike(kind):
+    tree, specs = {name: jnp.ones((2, 2)) for name in "abc"}, {"a": P("x"), "b": P(None, "x"), "c": P("x")}
+    tree, spoilt = (put(x, mesh_of(kind, x=2), specs) for x in (tree, tree | {"c": tree["c"] * np.nan}))
+    assert told(single(accumulate=2), {"params": tree}, spoilt) == f"{NOT_FINITE}c of learner 'main'."
+
+
 @sweep("more", [{"accumulate": 2}, {}])
 def test_replicas_name_the_same_leaf(more):
     learner, variables = single(**more), params(a=0, b=0)
