@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.arrays.specs import axes_of, weight_spec, work_spec
 from learners.plan import Flat, Key, Leaf, Plan, PyTree
@@ -95,7 +95,7 @@ def move(array: jax.Array, space: object) -> jax.Array:
 
 def from_host(shape: tuple[int, ...], sharding: Sharding, shard: Callable[[Any], np.ndarray]) -> jax.Array:
     """`jax.make_array_from_callback`, which without a mesh would type an offloaded array as one on the device."""
-    if isinstance(sharding, SingleDeviceSharding):
+    if len(sharding.device_set) == 1:
         return jax.device_put(shard((slice(None),) * len(shape)), sharding)
     return jax.make_array_from_callback(shape, sharding, shard)
 

@@ -178,7 +178,6 @@ class _Run:
                 if problem and judging and self._decide_to_recover(step, problem):
                     return None
                 if stop_signal and not problem:  # no cause for a recovery, which an unbroken run would not make
-                    self._watch()
                     problem = self._unsound(metrics, saving=True, stopping=True)
                 if problem:
                     return self._give_up(step, problem)
@@ -263,6 +262,7 @@ class _Run:
     def _save(self, metrics: Mapping[str, float], stopping: bool) -> None:
         if self._journal:
             self._journal.flush()
+        self._watch()
         # A skip or an odd loss may be the start of a divergence, so then the steps before it stay.
         is_in_doubt = self._watchdog is not None and self._watchdog.sound_step < int(self._state.step)
         keep = None if metrics["consecutive_skips"] or is_in_doubt else self._options.keep
