@@ -169,6 +169,15 @@ class Stage(abc.ABC):
     """Wraps the stage inside it. It may change that one's arguments, call it several times, and change its result.
 
     Its state is kept for each learner, as a part's is. So `roles` is all that the rest of the library needs to know.
+    But unlike a part's, it is stored even on a skipped step, and for a learner that is not `running`. So a stage that
+    keeps gradients must keep a NaN out itself.
+
+    Weights and gradients are dicts by keys such as `("params", "head/kernel")`, and hold whole stacks. `call.by_leaf`
+    takes out the leaves that train, and `codec.put` puts changed ones back. A key of the schema's type `NonNegative`
+    takes a schedule: read it with `value_at(self.config.KEY, self.call.clock)`, and the verdict checks the value.
+
+    The outermost stage sees the whole batch, and gradients that are unscaled and the same on all replicas. A stage that
+    cannot do without the loss or a key raises a `ConfigError` where they are None, and sets `not_in_optax`.
     """
 
     name: ClassVar[str]

@@ -11,10 +11,14 @@ from learners.optimizers.traits import Role
 
 
 class Code(NamedTuple):
-    """Stores a matrix as small codes, with a float32 scale for each row: the largest size in that row."""
+    """Stores a matrix as small codes, with a float32 scale for each row: the largest size in that row.
+
+    The scale is never 0, an unsigned code gets no negative value, and the codec casts the result. A code for second
+    moments must not round a positive value to 0.
+    """
 
     dtype: np.dtype
-    """No two codes have the same. It tells a checkpoint's reader how to decode."""
+    """A checkpoint records only this. So no two codes have the same, and a released code never changes."""
     encode: Callable[[jax.Array, jax.Array, jax.Array | float], jax.Array]
     """`encode(values, scale, chance)`. To round stochastically, go up if the fraction exceeds `chance`, in (0, 1)."""
     decode: Callable[[jax.Array], jax.Array]

@@ -1,9 +1,9 @@
-# Tune on preferences, with a reference model
+"""DPO: tunes a scanned model on preferences, beside a frozen copy of itself.
 
-DPO compares a model with a frozen copy of itself. The copy goes in as `constants`. Each update is made from four calls, which
-count by their tokens.
+The copy goes in as `constants`, through the jitted function's arguments: by closure, its weights would become a part of
+the program. Each update is made from four calls, which count by their tokens.
+"""
 
-```python
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +51,3 @@ batches = np.random.default_rng(0).integers(16, size=(10, 4, 2, 6))
 for index, tokens in enumerate(batches):
     metrics = step(model, optimizer, reference, tokens, index == len(batches) - 1)
 assert optimizer.state.applied == 3  # from 4, 4 and 2 calls
-```
-
-Pass the reference into the jitted function, as here. By closure, its weights would become a part of the program.

@@ -1,8 +1,8 @@
-# Train complex weights
+"""A Fourier layer, with a complex factor for each of its lowest modes, learns to shift a signal.
 
-A Fourier layer keeps a complex factor for each of its lowest modes. This one learns to shift a signal.
+With plain optax you would conjugate the gradients first. Here the learner does.
+"""
 
-```python
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -32,6 +32,3 @@ step = nnx.jit(lambda model, optimizer, x: optimizer.train_step(model, loss_fn, 
 for _ in range(200):
     metrics = step(model, optimizer, x)
 assert metrics["loss"] < 1e-4
-```
-
-With plain optax you would conjugate the gradients first. Here [you do not](../gradients.md#complex-and-float64-weights).

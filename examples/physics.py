@@ -1,8 +1,9 @@
-# Go from Adam to L-BFGS in float64
+"""A physics-informed network in float64. Adam finds the basin, and L-BFGS the digits.
 
-A physics-informed network for u″ = −π² sin(πx), with u = 0 at both ends. Adam finds the basin, and L-BFGS the digits.
+It solves u'' = -pi² sin(pi x), with u = 0 at both ends. Flax makes float32 weights even under x64, unless it is given
+`param_dtype`.
+"""
 
-```python
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
@@ -33,7 +34,3 @@ def train(variables, optimizer, steps):
 rough = train(first, {"name": "adam", "learning_rate": 0.01}, 200)
 fine = train(rough, {"name": "lbfgs"}, 300)
 assert abs(u(fine, points[10]) - jnp.sin(jnp.pi * points[10])) < 1e-4
-```
-
-Flax makes float32 weights even under x64, unless you give `param_dtype`. [Gradients](../gradients.md#line-searches) says what a
-line search costs.
