@@ -26,9 +26,12 @@ from learners.variables.binding import bind
 from learners.variables.state import LearnerState, arrays_of
 
 
+def _fits_into(old: Shape, new: Shape) -> bool:
+    return len(old) == len(new) and all(a <= b for a, b in zip(old, new, strict=True))
+
+
 def has_grown(patterns: Sequence[str], variable: Leaf, record: Record) -> bool:
-    old, new = record.shape, variable.shape
-    is_larger = old != new and len(old) == len(new) and all(a <= b for a, b in zip(old, new, strict=True))
+    is_larger = record.shape != variable.shape and _fits_into(record.shape, variable.shape)
     return is_larger and any(fullmatch(x, path) for x in patterns for path in (variable.path, *variable.facts.aliases))
 
 
@@ -80,8 +83,7 @@ class Growth:
         given = first_values(self._binding.variables.leaves, self._shardings, self._shapes)
         leaves = leaves | {key: filled_up(leaves[key], x, self._shardings[key]) for key, x in given.items()}
 
-        twin = dataclasses.replace(self._binding.plan.unrolled, cohorts=state.plan.cohorts)
-        plan = dataclasses.replace(self._binding.plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+        plan = stacks.with_cohorts(self._binding.plan, state.plan.cohorts)
         binding, before, after = dataclasses.replace(self._binding, plan=plan), *map(blueprint.of, (state.plan, plan))
         if [entry.slot for entry in before.entries] != [entry.slot for entry in after.entries]:
             raise CheckpointError("grow: the config gives the larger leaves other state. Use `load_variables`.")
@@ -107,7 +109,7 @@ class Growth:
 
 
 def _check(old: Entry, new: Entry, old_leaf: Leaf, new_leaf: Leaf) -> None:
-    follows = len(old.shape) == len(new.shape) and all(a <= b for a, b in zip(old.shape, new.shape, strict=True))
+    follows = _fits_into(old.shape, new.shape)
     if "adafactor" in new.slot.algorithm:  # it lays its two statistics along the longest axes, in their order
         follows &= np.array_equal(np.argsort(old_leaf.layer_shape)[-2:], np.argsort(new_leaf.layer_shape)[-2:])
     if not follows or new.role in ("factor", "split_factor"):

@@ -52,8 +52,7 @@ class Restoring:
         plan = _with_stored_rows(binding.plan, records)
         types = {key: type_of(x) for key, x in self._given.items() if key not in plan.types} | plan.unrolled.types
         self._matching, self.not_repeated = _match_once(manifest, plan, types, rename)
-        self.report, twin = self._matching.report(), self._matching.plan
-        plan = dataclasses.replace(plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+        self.report, plan = self._matching.report(), stacks.with_cohorts(plan, self._matching.plan.cohorts)
         self._plan, self._binding = plan, dataclasses.replace(binding, plan=plan).with_copying_averages()
 
     @property

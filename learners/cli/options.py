@@ -14,7 +14,7 @@ def option(text: str, metavar: str | None = None, **limits: Any) -> Any:
 
 Config = Annotated[str, typer.Argument(help="A YAML, JSON or TOML file, or the name of a recipe such as `default`.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as vars.lr=1e-3.")]
-TaskName = Annotated[str | None, option("text (the default), text-scanned, digits, or module:function.", "TASK")]
+TaskName = Annotated[str | None, option("text (the default), text-scanned, digits, or module:function.", "NAME")]
 Data = Annotated[str | None, option("Passed to the task; for `text`, the file to learn.", "FILE")]
 BatchSize = Annotated[int | None, option("Passed to the task.", "N", min=1)]
 Weights = Annotated[

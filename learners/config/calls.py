@@ -19,6 +19,8 @@ LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments that are values of a schedule."""
 COUNTING = ("uniform_average", "power_ema")
 """The decays that count an average's snapshots."""
+GAINS = ("learning_rate", "step_size", "step_size_fn")
+"""The arguments that are factors on a whole update."""
 _STATE_TYPES = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
 _HALVES = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
 
@@ -237,7 +239,7 @@ class Link(Invocation):
     @property
     def gain(self) -> Scalar | None:
         """The factor that it puts on the whole update."""
-        factors = (self.argument(name) for name in ("learning_rate", "step_size", "step_size_fn"))
+        factors = (self.argument(name) for name in GAINS)
         return next((factor for factor in factors if isinstance(factor, int | Scalar)), None)
 
     @property

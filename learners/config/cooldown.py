@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import Chain, Clock, Input, Link, Pairs, Scalar, Schedule, Varying
+from learners.config.calls import GAINS, Chain, Clock, Input, Link, Pairs, Scalar, Schedule, Varying
 from learners.config.schema import Config
 from learners.config.values import FINITE
 from learners.errors import ConfigError
-
-_RATES = ("learning_rate", "step_size", "step_size_fn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,7 @@ def cooled(config: Config, start: int, steps: int) -> Config:
     def of_link(link: Link, change: Callable[[Any], Any]) -> Link:
         # SAM's adversary is no rate of training.
         inner = {name: of_chain(x) for name, x in link.arguments if isinstance(x, Chain) and name != "adv_optimizer"}
-        rates = {name: change(link.argument(name)) for name in _RATES if isinstance(link.argument(name), int | Scalar)}
+        rates = {name: change(link.argument(name)) for name in GAINS if isinstance(link.argument(name), int | Scalar)}
         return dataclasses.replace(link, arguments=Pairs((dict(link.arguments) | inner | rates).items()))
 
     learners = {}

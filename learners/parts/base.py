@@ -120,6 +120,8 @@ class Part(abc.ABC):
     """Whether its state does, or in an optax state the moments and counts. They then need no program to make them."""
     stays_finite: bool = False
     """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
+    checks_the_loss: ClassVar[bool] = False
+    """Whether a skip that it asks for is blamed on the loss, and not on its learner."""
     fetches_own_state: ClassVar[bool] = False
     """Whether `apply` takes offloaded state as it lies, to move it only on the steps that need it."""
     not_in_optax: ClassVar[str | None] = None

@@ -90,6 +90,7 @@ class LossSpike(Spike):
     """Each learner keeps its own statistics, since those that take turns have losses of their own."""
 
     name = "loss_spike"
+    checks_the_loss = True
 
     @staticmethod
     def wanted(config: schema.Config, options: schema.Learner) -> bool:

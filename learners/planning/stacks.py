@@ -10,7 +10,7 @@ from learners.config.schema import Config, Stack
 from learners.config.selector import fullmatch
 from learners.errors import ConfigError, listing, nearest
 from learners.parts import parts_of
-from learners.plan import Leaf, Plan, Position, label, with_axis, without_axis
+from learners.plan import Cohorts, Leaf, Plan, Position, label, with_axis, without_axis
 
 
 class Member(NamedTuple):
@@ -162,6 +162,12 @@ def join(twin: Plan) -> Plan:
         layers.sort(key=lambda layer: layer.position or ())
         leaves += (_span(tuple(alike)) for _, alike in itertools.groupby(layers, treatment))
     return dataclasses.replace(twin, leaves=tuple(sorted(leaves, key=lambda leaf: leaf.key)))
+
+
+def with_cohorts(plan: Plan, cohorts: tuple[Cohorts, ...]) -> Plan:
+    """Its spans also end where a cohort does."""
+    twin = dataclasses.replace(plan.unrolled, cohorts=cohorts)
+    return dataclasses.replace(plan, leaves=join(twin).leaves, cohorts=cohorts)
 
 
 def _span(layers: tuple[Leaf, ...]) -> Leaf:

@@ -20,7 +20,6 @@ from learners.gradients.blame import LOSS, Suspect
 from learners.gradients.stage import Check, Gradients
 from learners.parts import averages, parts_of
 from learners.parts.base import Context
-from learners.parts.spike import LossSpike
 from learners.plan import Flat, Plan
 from learners.state import SkipReason, State
 from learners.update import overflow
@@ -68,7 +67,7 @@ def of_learners(plan: Plan, state: State, step: Step) -> dict[Suspect, list[Chec
             if any(link.traits.needs_loss is not False for link in config.learners[name].optimizer.walk()):
                 checks[Suspect(name)].append((SkipReason.LOSS, finite(context.keywords.get("value"))))
         for part in parts_of(plan, name):
-            suspect = Suspect(name, LOSS if isinstance(part, LossSpike) else None)
+            suspect = Suspect(name, LOSS if part.checks_the_loss else None)
             checks[suspect] += part.checks(part.state_in(state.learners[name]), context)
     return checks
 

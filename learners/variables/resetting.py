@@ -1,6 +1,5 @@
 """`reset`: starts some of the state afresh, and copies an average into the live weights."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -106,8 +105,7 @@ def _with_cohorts(plan: Plan, learners: tuple[str, ...], selector: Selector) -> 
                 groups = cohorts.get((name, index), [tuple(chosen)])
                 parts = (tuple(x for x in group if chosen[x] == side) for group in groups for side in (False, True))
                 cohorts[name, index] = tuple(filter(None, parts))
-    twin = dataclasses.replace(twin, cohorts=tuple(Cohorts(*key, groups) for key, groups in sorted(cohorts.items())))
-    return dataclasses.replace(plan, leaves=stacks.join(twin).leaves, cohorts=twin.cohorts)
+    return stacks.with_cohorts(plan, tuple(Cohorts(*key, groups) for key, groups in sorted(cohorts.items())))
 
 
 def _regrouped(old: Plan, new: Plan, state: State) -> State:

@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
+import typer
 from safetensors.numpy import save_file
 
 import learners
+from learners.cli.main import app
 from learners.cli.tasks import digits
 from scripts import kill_and_resume
 
@@ -129,3 +131,10 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
 def test_a_mistake_gets_a_short_message(command, tmp_path, line, message):
     (tmp_path / "file").write_text("short")
     assert message in command(line, status=2)
+
+
+def test_no_option_has_its_own_name_as_placeholder():
+    """Typer 0.27 would then spell the option like the placeholder, as `--TASK`."""
+    for command in typer.main.get_command(app).commands.values():
+        for parameter in command.params:
+            assert (parameter.metavar or "").lower() != parameter.name

@@ -1,47 +1,33 @@
 """The training loop."""
 
 import contextlib
-import functools
 import itertools
-import math
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.experimental import multihost_utils
 from rich import progress
 from rich.console import Console
 
-from learners.arrays import codec
-from learners.checkpoint.checkpointer import Checkpointer
-from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files, open_directory
-from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
-from learners.checkpoint.storage.writer import Writer
 from learners.cli import sources
 from learners.cli.options import Training
 from learners.cli.sources import say
-from learners.cli.train import feeds, journal, recovery, resuming, workers
+from learners.cli.train import feeds, journal, recovery, resuming, settings, signals, workers
 from learners.cli.train.evaluation import Evaluator, Scores
-from learners.cli.train.journal import Journal, Progress, on_host, reason_of
+from learners.cli.train.journal import Journal, Progress, on_host
+from learners.cli.train.judge import Judge
 from learners.cli.train.recovery import Recovery
+from learners.cli.train.saving import Saver
 from learners.config.cooldown import cooled
 from learners.config.load import load_config
-from learners.divergence import Watchdog
 from learners.errors import ConfigError, suggest
-from learners.gradients import loss_scale
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
-from learners.plan import Plan, PyTree
 from learners.reports import render
-from learners.state import SkipReason
-from learners.update.metrics import Metrics
-from learners.variables.containers import Variables
 from learners.weights.sources import checkpoint_directory
 
 _JUDGE_EVERY = 10
@@ -69,29 +55,9 @@ class _Run:
             _check_apart(options.branch_from, self._workdir)
         stack.enter_context(workers.ending_them(job.task.stream))
         self._feed = feeds.feed_for(job, options.restart_stream)
-        self._signals = stack.enter_context(_caught_signals(self._feed.on_signal))
+        self._signals = stack.enter_context(signals.caught(self._feed.on_signal))
         self._evaluator = Evaluator(job, self._feed, self._workdir, options.seed)
-        self._keep_best = options.keep_best and _with_weights(options.keep_best)
-        self._best_metric = Retention(best=self._keep_best).metric
-
-        directory = self._workdir.path("checkpoints")
-        self._store = store = Store(directory)
-        self._has_saved = store.latest() is not None
-        if not self._has_saved:
-            hosts.on_first(lambda: journal.check_not_orphaned(self._workdir))
-        writer = stack.enter_context(contextlib.closing(Writer(store)))
-        writer.lock()  # before anything in the workdir is touched
-        self._new_checkpointer = functools.partial(
-            Checkpointer,
-            directory,
-            job.learner,
-            keep_every=options.keep_every,
-            keep_best=self._keep_best,
-            frozen=options.frozen,
-            timeout=options.save_timeout,
-        )
-        self._keep = options.keep
-        self._checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
+        self._saver = saver = Saver(job.learner, options, self._workdir, stack)  # before the workdir is touched
         self._journal: Journal | None = None
         self._start()
         branch, learner = self._extra.get("branch", {}), job.learner
@@ -99,19 +65,16 @@ class _Run:
             self._updates = branch["updates"] + branch["cooldown"]
             learner = CompositeLearner(cooled(learner.config, branch["updates"], branch["cooldown"]))
         self._train_step = job.step(options.seed, learner)
-        if not self._has_saved and (options.recover or branch):  # a step to go back to, whatever the trunk does next
+        if not saver.has_saved and (options.recover or branch):  # a step to go back to, whatever the trunk does next
             extra = self._extra | self._feed.position() | ({} if branch else resuming.origin(options))
-            self._checkpointer.save(self._variables, self._state, extra=extra)
-            self._checkpointer.wait()
+            saver.checkpointer.save(self._variables, self._state, extra=extra)
+            saver.checkpointer.wait()
 
     def _start(self) -> None:
-        options = self._options
-        start = resuming.start(self._job, options, self._updates, self._workdir, self._checkpointer, self._feed)
-        self._variables, self._state, self._extra, self._metrics_before = start
+        starter = resuming.Starter(self._job, self._options, self._workdir, self._saver.checkpointer, self._feed)
+        self._variables, self._state, self._extra, watched, self._metrics_before = starter.start(self._updates)
         self._first = int(self._state.step)
-        fields = {"sound_step": self._first, **self._extra.pop(recovery.WATCHDOG, {}), "max_skips": options.max_skips}
-        self._watchdog = Watchdog(**fields) if options.recover else None
-        self._unwatched: list[tuple[int, Metrics]] = []
+        self._judge = Judge(self._job.plan, self._options, self._first, watched)
 
     def to_the_end(self) -> int:
         self._stack.callback(self._close_journal)
@@ -142,7 +105,7 @@ class _Run:
             rollbacks = [self._extra["rollback"]["step"]] if "rollback" in self._extra else []
             self._journal = Journal(self._workdir, first, options.tensorboard, rollbacks)
 
-        train_step = self._train_step
+        train_step, saver, judge = self._train_step, self._saver, self._judge
         report = Progress(self._job.task, self._journal, first)
         with _progress_bar() as bar:
             line = bar.add_task("", total=self._updates, completed=updates, loss="")
@@ -153,12 +116,12 @@ class _Run:
                 bar.update(line, completed=step - idle)
                 last = step - idle >= self._updates or self._feed.has_ended()
                 saving = _is_due(step, options.save_every) or _is_due(step, options.keep_every)
-                evaluating = last or _is_due(step, options.eval_every) or (saving and self._ranks_by_evaluation)
+                evaluating = last or _is_due(step, options.eval_every) or (saving and saver.ranks_by_evaluation)
                 logging = evaluating or step == 1 or _is_due(step, options.log_every)
-                stop_signal = 0 if last else _agreed_signal(self._signals, sync=logging)
+                stop_signal = 0 if last else signals.agreed(self._signals, sync=logging)
                 # These steps do not depend on where the run was started, so nor does the outcome.
-                judging = self._watchdog is not None and (saving or last or _is_due(step, _JUDGE_EVERY))
-                self._unwatched += [(step, on_device)] if self._watchdog else []
+                judging = options.recover > 0 and (saving or last or _is_due(step, _JUDGE_EVERY))
+                judge.note(step, on_device)
                 if not logging:
                     report.unlogged(step, on_device)
                 if not (logging or saving or judging or stop_signal or step == first + 1):
@@ -173,12 +136,15 @@ class _Run:
                 metrics |= {f"eval/{name}/{key}": x for name, each in scores.items() for key, x in each.items()}
                 if logging:
                     report.log(step, metrics, finished_at)
-                stopping, saving = last or bool(stop_signal), saving or (evaluating and self._is_best(metrics))
-                problem = self._problem(metrics, saving, last) if judging or not self._watchdog else None
+                stopping = last or bool(stop_signal)
+                saving = saving or (evaluating and saver.is_best(metrics, self._extra))
+                problem = (
+                    judge.problem(self._variables, metrics, saving, last) if judging or not options.recover else None
+                )
                 if problem and judging and self._decide_to_recover(step, problem):
                     return None
                 if stop_signal and not problem:  # no cause for a recovery, which an unbroken run would not make
-                    problem = self._unsound(metrics, saving=True, stopping=True)
+                    problem = judge.unsound(self._variables, metrics, saving=True, stopping=True)
                 if problem:
                     return self._give_up(step, problem)
                 # In a run of skips nothing is learnt, and a save would only push a good step out.
@@ -198,26 +164,12 @@ class _Run:
         _show(scores)
         return 0
 
-    def _problem(self, metrics: Mapping[str, float], saving: bool, last: bool) -> str | None:
-        """Why the run has diverged, if it has."""
-        self._watch()
-        return self._unsound(metrics, saving or last, last) or (self._watchdog.problem if self._watchdog else None)
-
-    def _unsound(self, metrics: Mapping[str, float], saving: bool, stopping: bool) -> str | None:
-        problem = _diverged_by_skips(self._job.plan, metrics, self._options.max_skips, stopping)
-        return problem or (_diverged_weights(self._job.plan, self._variables) if saving else None)
-
-    def _watch(self) -> None:
-        for step, metrics in jax.device_get(self._unwatched):
-            if self._watchdog and not loss_scale.is_settling(self._job.plan.config, metrics):
-                self._watchdog.has_diverged(step, metrics)
-        self._unwatched.clear()
-
     def _decide_to_recover(self, step: int, problem: str) -> bool:
-        assert self._watchdog is not None
-        self._checkpointer.wait()
+        watchdog = self._judge.watchdog()
+        assert watchdog is not None
+        self._saver.checkpointer.wait()
         number, limit = self._extra.get(recovery.COUNT, 0) + 1, self._options.recover
-        found = recovery.step_to_go_back_to(self._store, self._watchdog.sound_step, Recovery.read(self._workdir))
+        found = recovery.step_to_go_back_to(self._saver.store, watchdog.sound_step, Recovery.read(self._workdir))
         if number > limit or found is None:
             say(
                 f"All {limit} of --recover are used up."
@@ -236,53 +188,36 @@ class _Run:
         )
         return True
 
-    @property
-    def _ranks_by_evaluation(self) -> bool:
-        return self._best_metric is not None and self._best_metric.startswith("eval/")
-
-    def _is_best(self, metrics: Mapping[str, float]) -> bool:
-        """Whether a held-out score beats those of all saved steps."""
-        ranking = Retention(best=self._keep_best if self._ranks_by_evaluation else None)
-        score, best = ranking.score(metrics), ranking.score(self._extra.get("best", {}))
-        return score is not None and math.isfinite(score) and (best is None or score < best)
-
     def _after_first_step(self, metrics: Mapping[str, float]) -> None:
         if "step" in metrics:
             raise ConfigError("The task has a metric named 'step', which metrics.jsonl needs for the step. Rename it.")
-        if self._best_metric is not None and self._best_metric not in metrics:
+        if (ranked := self._saver.metric) is not None and ranked not in metrics:
             names = [*metrics, *self._evaluator.metric_names()]
-            if self._best_metric not in names:
-                raise ConfigError(
-                    f"--keep-best: there is no metric '{self._best_metric}'. {suggest(self._best_metric, names)}"
-                )
+            if ranked not in names:
+                raise ConfigError(f"--keep-best: there is no metric '{ranked}'. {suggest(ranked, names)}")
         if self._metrics_before is not None:
             logged = self._journal.lines[-1] if self._journal and self._journal.lines else {}  # format 1 stores none
-            resuming.show_rates(self._metrics_before or logged, metrics)
+            settings.show_rates(self._metrics_before or logged, metrics)
 
     def _save(self, metrics: Mapping[str, float], stopping: bool) -> None:
         if self._journal:
             self._journal.flush()
-        self._watch()
+        saver, watchdog = self._saver, self._judge.watchdog()
         # A skip or an odd loss may be the start of a divergence, so then the steps before it stay.
-        is_in_doubt = self._watchdog is not None and self._watchdog.sound_step < int(self._state.step)
-        keep = None if metrics["consecutive_skips"] or is_in_doubt else self._options.keep
-        if keep != self._keep:
-            self._checkpointer.close()
-            self._keep, self._checkpointer = keep, self._stack.enter_context(self._new_checkpointer(keep=keep))
-        if self._best_metric and self._is_best(metrics):
-            self._extra["best"] = {self._best_metric: metrics[self._best_metric]}
-        extra = (
-            self._extra | self._feed.position() | ({recovery.WATCHDOG: vars(self._watchdog)} if self._watchdog else {})
-        )
-        self._checkpointer.save(self._variables, self._state, extra=extra, metrics=journal.without_culprits(metrics))
-        if stopping or not self._has_saved:
-            self._checkpointer.wait()
-        if self._journal and not self._has_saved:
+        is_in_doubt = watchdog is not None and watchdog.sound_step < int(self._state.step)
+        saver.keep_all(for_now=metrics["consecutive_skips"] > 0 or is_in_doubt)
+        if saver.metric and saver.is_best(metrics, self._extra):
+            self._extra["best"] = {saver.metric: metrics[saver.metric]}
+        extra = self._extra | self._feed.position() | ({recovery.WATCHDOG: vars(watchdog)} if watchdog else {})
+        saver.checkpointer.save(self._variables, self._state, extra=extra, metrics=journal.without_culprits(metrics))
+        if stopping or not saver.has_saved:
+            saver.checkpointer.wait()
+        if self._journal and not saver.has_saved:
             self._journal.note_saved()
-        self._has_saved = True
+        saver.has_saved = True
 
     def _give_up(self, step: int, problem: str) -> int:
-        saved = self._checkpointer.latest_step
+        saved = self._saver.checkpointer.latest_step
         checkpoint = "No checkpoint was written." if saved is None else f"The checkpoint of step {saved} is intact."
         print(
             f"Stopped at step {step}: {problem}. {checkpoint}\n"
@@ -301,12 +236,6 @@ def _is_due(step: int, period: int | None) -> bool:
     return period is not None and step % period == 0
 
 
-def _with_weights(metric: str) -> str:
-    """`eval/loss` is short for `eval/live/loss`."""
-    before, found, name = metric.partition("eval/")
-    return f"{before}eval/live/{name}" if found and before in ("", "min:", "max:") and "/" not in name else metric
-
-
 def _show(scores: Scores) -> None:
     if scores:
         rows = [[name, *(f"{value:.4f}" for value in each.values())] for name, each in scores.items()]
@@ -320,57 +249,3 @@ def _progress_bar() -> progress.Progress:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     return progress.Progress(*columns, "{task.fields[loss]}", console=Console(), disable=jax.process_index() != 0)
-
-
-_PASSING = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH, SkipReason.NONE)
-"""These end by themselves, and say nothing against the weights. NONE is for a good call that waits for its group."""
-
-
-def _diverged_by_skips(plan: Plan, metrics: Mapping[str, float], limit: int, stopping: bool) -> str | None:
-    """What is wrong, if anything. A run that is about to stop cannot wait for `limit`, and forgives only one skip."""
-    count, reason = int(metrics["consecutive_skips"]), SkipReason(int(metrics["skip_reason"]))
-    if loss_scale.is_settling(plan.config, metrics):
-        return None
-    if count < limit and not (stopping and count > 1 and reason not in _PASSING):
-        return None
-    if reason == SkipReason.NONE:
-        return f"the last {count} updates were skipped"
-    return (
-        f"the last {count} steps were skipped (reason: {reason_of(metrics)}; "
-        f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
-    )
-
-
-def _diverged_weights(plan: Plan, variables: PyTree) -> str | None:
-    """Only a config that switches the skip off can store such weights."""
-    if plan.config.skip.nonfinite:
-        return None
-    leaves = codec.take(plan, Variables(variables).leaves, (leaf.key for leaf in plan.leaves if leaf.learner))
-    bad = (path for (_, path), value in leaves.items() if not jnp.isfinite(value).all())
-    return next((f"{path} is not finite, and `skip.nonfinite` is off" for path in bad), None)
-
-
-@contextlib.contextmanager
-def _caught_signals(then: Callable[[], None]) -> Iterator[list[int]]:
-    """Notes the signals, for the loop to act on. A second Ctrl-C ends the process at once."""
-    numbers: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        numbers.append(number)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        then()
-
-    previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield numbers
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def _agreed_signal(numbers: list[int], sync: bool) -> int:
-    """The signal to stop for, or 0. Several hosts compare notes on logged steps, so that all stop at the same one."""
-    number = numbers[0] if numbers else 0
-    if jax.process_count() == 1:
-        return number
-    return int(multihost_utils.process_allgather(np.asarray(number)).max()) if sync else 0
