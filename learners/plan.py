@@ -187,8 +187,13 @@ class Leaf(NamedTuple):
         ones = (1,) * (len(shape) - 1)
         return np.reshape(values, with_axis(ones, self.axis_in(shape), -1) if self.layers else ())
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """Only a tied weight has several."""
+        return self.path, *self.facts.aliases
+
     def fits(self, selector: Selector) -> bool:
-        return selector.fits(self.collection, self.first_layer.path, len(self.layer_shape))
+        return selector.fits(self.collection, self.first_layer.paths, len(self.layer_shape))
 
 
 def by_collection(leaves: Mapping[Key, T]) -> dict[str, dict[str, T]]:

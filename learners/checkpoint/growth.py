@@ -32,7 +32,7 @@ def _fits_into(old: Shape, new: Shape) -> bool:
 
 def has_grown(patterns: Sequence[str], variable: Leaf, record: Record) -> bool:
     is_larger = record.shape != variable.shape and _fits_into(record.shape, variable.shape)
-    return is_larger and any(fullmatch(x, path) for x in patterns for path in (variable.path, *variable.facts.aliases))
+    return is_larger and any(fullmatch(x, path) for x in patterns for path in variable.paths)
 
 
 def as_stored(variable: Leaf, shape: Shape, sharding: Sharding) -> jax.ShapeDtypeStruct:

@@ -73,8 +73,13 @@ def traits_of_constraint(name: str) -> Traits:
 
 
 def traits_of(name: str) -> Traits:
-    """A name that this process has not registered, as in another program's checkpoint, gets the careful ones."""
-    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits.get(name, Traits())
+    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits[name]
+
+
+def traits_of_algorithm(algorithm: str) -> list[Traits]:
+    """Those of each optimizer whose state has this identity, such as `adam#2`. Another program's may have none."""
+    family = re.split("[(#]", algorithm)[0]
+    return [each for name in (*OPTIMIZERS, *_registered) if ((each := traits_of(name)).family or name) == family]
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NoReturn, Self
 
 import pydantic
@@ -128,12 +128,13 @@ class Selector(Section):
     optional: Boolean = False
     """Whether it may select no leaf."""
 
-    def fits(self, collection: str, path: str, ndim: int) -> bool:
+    def fits(self, collection: str, paths: Sequence[str], ndim: int) -> bool:
+        """A tied weight has several paths. One is enough to match it, or to exclude it."""
         return (
             self.collection in (None, collection)
             and (self.ndim is None or ndim in self.ndim)
-            and fullmatch(self.match, path) is not None
-            and (self.exclude is None or fullmatch(self.exclude, path) is None)
+            and any(fullmatch(self.match, path) for path in paths)
+            and not (self.exclude is not None and any(fullmatch(self.exclude, path) for path in paths))
         )
 
 

@@ -178,6 +178,11 @@ class Optimizer(Part):
     def evaluation_weights(slots: Sequence[Slot]) -> dict[Key, Formula]:
         # By the names of fields and not of optimizers, so that a registered wrapper is seen through.
         formulas, known = {}, set(slots)
+        declared = {
+            (algorithm, traits.evaluation_weights)
+            for algorithm in {slot.algorithm for slot in slots}
+            for traits in registry.traits_of_algorithm(algorithm)
+        }
         for slot in slots:
             if slot.leaf is None:
                 continue
@@ -187,7 +192,7 @@ class Optimizer(Part):
                 formulas[slot.leaf] = Formula((slot, b1), _schedule_free_weights)
             elif field == "cache" and phase in known:
                 formulas[slot.leaf] = Formula((slot, phase), _sam_iterate, is_iterate=True)
-            elif field == registry.traits_of(slot.algorithm.partition("(")[0].partition("#")[0]).evaluation_weights:
+            elif (slot.algorithm, field) in declared:
                 formulas[slot.leaf] = Formula((slot,))
         return formulas
 

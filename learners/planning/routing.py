@@ -48,11 +48,11 @@ def _own(config: Config, leaf: Leaf) -> Leaf:
 
 
 def _rules_by_path(config: Config, leaf: Leaf) -> dict[str, int]:
-    """The first rule that fits each of a leaf's paths. Only a tied weight has several."""
+    """The first rule that fits each of a leaf's paths."""
     found = {}
-    for path in (leaf.path, *leaf.facts.aliases):
+    for path in leaf.paths:
         for index, rule in enumerate(config.rules):
-            if rule.fits(leaf.collection, path, len(leaf.shape)):
+            if rule.fits(leaf.collection, [path], len(leaf.shape)):
                 found[path] = index
                 break
     return found
@@ -62,11 +62,11 @@ def _scale(config: Config, index: int, scale: LrScale, leaves: list[Leaf]) -> li
     # Frozen layers count too, so that freezing one does not change the rates of the others.
     layers = {leaf.key: 0 for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)}
     if scale.layer_decay is not None and scale.stack_axis is None:
-        for key in layers:
-            text = fullmatch(scale.match, key[1])["layer"]  # type: ignore[index]
+        for leaf in (leaf for leaf in leaves if leaf.key in layers):
+            text = next(found for path in leaf.paths if (found := fullmatch(scale.match, path)))["layer"]
             if not (text and text.isdecimal()):
-                _refuse(config, [f"lr_scales[{index}]: in {key[1]} the group `layer` is {text!r}, not a number."])
-            layers[key] = int(text)
+                _refuse(config, [f"lr_scales[{index}]: in {leaf.path} the group `layer` is {text!r}, not a number."])
+            layers[leaf.key] = int(text)
     last = max(layers.values(), default=0)
     depths = {key: last - layer for key, layer in layers.items()}
     if scale.stack_axis is not None:

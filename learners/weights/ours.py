@@ -15,7 +15,8 @@ from learners.checkpoint.assembly import Wanted, requests_for
 from learners.checkpoint.manifest import FIELDS, Record, Request
 from learners.checkpoint.storage.store import Folder, Store
 from learners.checkpoint.stored import Span, Stored
-from learners.errors import CheckpointError, suggest
+from learners.config import registry
+from learners.errors import CheckpointError, listing, suggest
 from learners.parts.master import MasterWeights
 from learners.state import Slot
 from learners.weights.conversion import Source
@@ -88,8 +89,20 @@ def _others(stored: Stored, average: str | None, slow: bool) -> Iterator[_Other]
         for slot, record in stored.by_slot.items():
             if slot.of_average and slot.owner == average and slot.leaf:
                 yield _Other([record])
-    for formula in parts.evaluation_weights(list(stored.by_slot)).values() if slow else ():
-        yield _Other([stored.by_slot[slot] for slot in formula.slots], formula.compute)
+    if slow:
+        formulas = parts.evaluation_weights(list(stored.by_slot))
+        _check_known({slot.algorithm for slot in stored.by_slot if slot.leaf and slot.leaf not in formulas} - {""})
+        for formula in formulas.values():
+            yield _Other([stored.by_slot[slot] for slot in formula.slots], formula.compute)
+
+
+def _check_known(algorithms: set[str]) -> None:
+    """Or the live weights would be returned in place of an optimizer's own."""
+    if unknown := sorted(name for name in algorithms if not registry.traits_of_algorithm(name)):
+        raise CheckpointError(
+            f"The run was trained with {listing(unknown)}, which may keep its own weights to evaluate. "
+            "`learners.register` it as that run did, and then call `load_variables(..., slow=True)`."
+        )
 
 
 def _sharding(record: Record, variable: Record, whole: Sharding | None) -> Sharding | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.renaming import Rename, Route, routes
-from learners.config.selector import Selection, fullmatch, read_selection
+from learners.config.selector import Selection, read_selection
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.plan import PARAMS, Key, Shape, with_axis, without_axis
 from learners.weights.experts import Inner
@@ -63,8 +63,7 @@ def named(
     for piece in given:
         collection = piece.record.key[0]
         paths = piece.path, *ties.get((collection, piece.path), ())
-        is_excluded = selector.exclude is not None and any(fullmatch(selector.exclude, path) for path in paths)
-        if not is_excluded and any(selector.fits(collection or PARAMS, path, len(piece.shape)) for path in paths):
+        if selector.fits(collection or PARAMS, paths, len(piece.shape)):
             for path in paths if isinstance(rename, Mapping) else paths[:1]:
                 by_path.setdefault(path, {})[collection] = piece
     if not by_path:

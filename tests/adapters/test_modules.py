@@ -136,6 +136,31 @@ def test_a_tied_weight_answers_to_each_of_its_paths(paths):
     assert model.lm_head.bias[...].tolist() == [-4] * 4
 
 
+@pytest.mark.parametrize("path", ["wte/embedding", "lm_head/kernel"])
+def test_every_selector_knows_both_paths_of_a_tied_weight(path):
+    decayed = {"name": "adamw", "learning_rate": 1.0, "weight_decay": 0.5}
+
+    def after_a_step(optimizer, gradient, **config):
+        model = Tied()
+        model.wte.embedding[...] = jnp.ones((4, 4))
+        learner = learners.Optimizer(model, single(optimizer, **config))
+        learner.train_step(model, lambda m, _: gradient * m.wte.embedding[...].sum(), None)
+        return float(learner.eval_model(model, average="target" if "averages" in config else None).wte.embedding[0, 0])
+
+    assert after_a_step(decayed | {"mask": {"exclude": path}}, 0) == 1
+    assert after_a_step(decayed | {"mask": {"match": f"{path}|.*/bias"}}, 0) == 0.5
+    assert after_a_step(SGD, 1, lr_scales=[{"match": f"{path}|.*/bias", "scale": 0.25}]) == 0.75
+    assert after_a_step(SGD, 1, averages={"target": {"match": f"{path}|.*/bias", "decay": 0.5}}) == 0.5
+
+
+def test_layer_decay_finds_the_layer_of_a_tied_weight_in_any_path():
+    layers = nnx.List([nnx.Dict(w=nnx.Param(jnp.zeros(()))) for _ in range(2)])
+    model = nnx.Dict(embed=layers[0].w, layers=layers)
+    learner = single(SGD, lr_scales=[{"match": r"layers/(?P<layer>\d+)/w", "layer_decay": 0.5}])
+    learners.Optimizer(model, learner).train_step(model, lambda m, _: sum(x.w[...] for x in m.layers), None)
+    assert [float(layer.w[...]) for layer in layers] == [-0.5, -1]
+
+
 def debiased_mean(collection, counter):
     """Haiku's ExponentialMovingAverage: evaluation reads `average`, which is made from `hidden`."""
 

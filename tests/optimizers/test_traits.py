@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
+from learners.config import registry
 from tests.helpers import (
     ADAM,
     SGD,
@@ -73,6 +74,23 @@ def test_declared_weights_take_state_updates_and_are_evaluated(tmp_path):
         assert_identical(weights, params(w=[[6.0]], v=[[3.0]]))
     with pytest.raises(learners.ConfigError, match="declared cannot read bias as matrices"):
         learner.init(params(bias=[1.0]))
+
+
+def test_evaluation_weights_are_found_under_a_family_and_never_guessed(tmp_path, monkeypatch):
+    learners.register("member", shampoo_like, family="shampoo", evaluation_weights="mean")
+    learner, variables = single({"name": "member"}), params(w=[[8.0]])
+    state = learner.init(variables)
+    for _ in range(2):
+        variables, state, _ = learner.update(variables, state, {"w": jnp.full((1, 1), 4.0)})
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(variables, state)
+    for weights in (learner.eval_variables(variables, state), learners.load_variables(tmp_path, variables, slow=True)):
+        assert_identical(weights, params(w=[[6.0]]))
+
+    monkeypatch.delitem(registry._registered, "member")  # as in another program
+    assert_identical(learners.load_variables(tmp_path, variables), params(w=[[0.0]]))
+    with pytest.raises(learners.CheckpointError, match="trained with shampoo, which may keep its own weights"):
+        learners.load_variables(tmp_path, variables, slow=True)
 
 
 def test_declared_traits_act_like_those_of_the_table(tmp_path):
