@@ -1,7 +1,7 @@
 """A scanned Llama, such as SmolLM2, as a task on a Grain stream. docs/fine-tuning.md has the commands.
 
 python -m scripts.smollm WORKDIR FOLDER compares the logits of the run's EMA with those that `transformers` computes
-from the export in FOLDER.
+from the export in FOLDER. That needs `torch` and `transformers`.
 """
 
 import functools
