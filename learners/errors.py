@@ -77,7 +77,7 @@ class MissingExtra(ImportError):
 
 
 def missing_extra(feature: str, extra: str) -> MissingExtra:
-    return MissingExtra(f"{feature} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'")
+    return MissingExtra(f"{feature} needs the `{extra}` extra. Run: pip install 'composite-learners[{extra}]'")
 
 
 class Damaged(CheckpointError):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from learners import __version__
 from learners.cli.options import (
     AsJson,
     BatchSize,
@@ -36,6 +37,18 @@ app = typer.Typer(
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_show_version)] = False,
+) -> None: ...
+
+
 @app.command(help=Training.__doc__)
 def train(**options: Any) -> None:
     from learners.cli.train import loop
@@ -57,7 +70,7 @@ def explain(
     plot: Annotated[str | None, option("Draws the schedules into this picture.", "FILE")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show who owns each parameter, what happens to it, and what its state costs."""
+    """Show who owns each parameter, and what its state costs."""
     from learners import CompositeLearner, Task, load_config
     from learners.cli import sources
     from learners.jobs.job import Job
@@ -86,7 +99,7 @@ def fit(
     weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compile for a TPU slice without having one, and report the memory per chip."""
+    """Report the memory per chip of a TPU slice, without having one."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # the TPU runtime is to compile, not to look for chips
     from learners import fit, load_config
     from learners.cli import sources
@@ -100,7 +113,7 @@ def inspect(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="A checkpoint directory, or a workdir.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show the steps, sizes, learners and config of a checkpoint directory."""
+    """Show a checkpoint directory's steps, learners and config."""
     from learners.cli import inspection
 
     _show(inspection.inspect(directory), as_json)

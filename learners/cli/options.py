@@ -13,7 +13,7 @@ def option(text: str, metavar: str | None = None, **limits: Any) -> Any:
 
 
 Config = Annotated[str, typer.Argument(help="A YAML, JSON or TOML file, or the name of a recipe such as `default`.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as vars.lr=1e-3.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as vars.lr=1e-3.")]
 TaskName = Annotated[str | None, option("text (the default), text-scanned, digits, or module:function.", "NAME")]
 Data = Annotated[str | None, option("Passed to the task; for `text`, the file to learn.", "FILE")]
 BatchSize = Annotated[int | None, option("Passed to the task.", "N", min=1)]
@@ -28,7 +28,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact cou
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """Train a task, and resume by itself if the workdir has a checkpoint."""
+    """Train a task, or resume the run in its workdir."""
 
     config: Config
     overrides: Overrides = None

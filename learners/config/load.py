@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -163,9 +163,9 @@ def _override(raw: dict[Any, Any], text: str) -> NamedMapping:
 def _context(raw: dict[Any, Any]) -> dict[str, Any]:
     """What the validators need to know about the rest of the config."""
 
-    def length(key: str) -> int | None:
+    def length(key: str, read: Callable[[object, int], int]) -> int | None:
         try:
-            return None if values.is_none(raw.get(key)) else values.integer(raw[key], least=1)
+            return None if values.is_none(raw.get(key)) else read(raw[key], 1)
         except ValueError:
             return 1000  # the key reports its own mistake; the durations that use it should not repeat it
 
@@ -177,8 +177,9 @@ def _context(raw: dict[Any, Any]) -> dict[str, Any]:
 
     learners, inputs = raw.get("learners"), raw.get("inputs")
     defaults = {name: default(value) for name, value in inputs.items()} if isinstance(inputs, dict) else {}
+    epoch = length("steps_per_epoch", values.integer)
     return {
-        "scope": values.Scope(length("total_steps"), length("steps_per_epoch"), defaults),
+        "scope": values.Scope(length("total_steps", values.Scope(steps_per_epoch=epoch).steps), epoch, defaults),
         "learners": [str(name) for name in learners] if isinstance(learners, dict) else [],
     }
 

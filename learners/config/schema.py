@@ -58,6 +58,12 @@ def _read_limit(raw: Any, scope: Scope) -> Scalar | None:
     return None if limit == math.inf else limit
 
 
+def _read_total(raw: object, scope: values.Scope) -> int:
+    if isinstance(raw, str) and "%" in raw:
+        raise ValueError("it is what `%` refers to. Give it in steps or in epochs.")
+    return scope.steps(raw, least=1)
+
+
 def _read_period(raw: Any, scope: Scope) -> Scalar:
     return read_scalar(raw, scope, values.NON_NEGATIVE) if isinstance(raw, Mapping) else scope.steps(raw, 1)
 
@@ -407,8 +413,8 @@ class Config(Section):
 
     vars: Annotated[dict[str, Any], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
     """Free values, to be used as ${vars.name}."""
-    total_steps: Count | None = None
-    """Lets a duration be written `5%`."""
+    total_steps: Annotated[int, _timed(_read_total, int | str)] | None = None
+    """Lets a duration be written `5%`. It may itself be `90 epochs`."""
     steps_per_epoch: Count | None = None
     """Lets a duration be written `2 epochs`."""
     inputs: Annotated[dict[str, Annotated[float, _number(values.FINITE)]], _FROZEN] = pydantic.Field(

@@ -92,11 +92,10 @@ class Section(pydantic.BaseModel):
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _read(cls, raw: Any, handler: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
-        if not isinstance(raw, Mapping):
-            raise ValueError(
-                f"expected a mapping with keys such as {', '.join(list(cls.model_fields)[:3])}; got {raw!r}."
-            )
         fields = cls.model_fields
+        if not isinstance(raw, Mapping):
+            likely = sorted(fields, key=lambda key: not fields[key].is_required())[:3]
+            raise ValueError(f"expected a mapping with keys such as {', '.join(likely)}; got {raw!r}.")
         problems: list[tuple[values.Location, str]] = [
             ((key,), values.unknown_key(key, fields)) for key in raw if key not in fields
         ]

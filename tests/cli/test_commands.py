@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import typer
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
 import learners
 from learners.cli.main import app
@@ -138,3 +139,7 @@ def test_no_option_has_its_own_name_as_placeholder():
     for command in typer.main.get_command(app).commands.values():
         for parameter in command.params:
             assert (parameter.metavar or "").lower() != parameter.name
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"{learners.__version__}\n"
