@@ -19,7 +19,7 @@ from learners.config.schema import Config
 from learners.config.selector import Selection
 from learners.errors import ConfigError, listing, suggest
 from learners.gradients import backward, blame, replicas, staged
-from learners.gradients.loss import Loss, as_loss
+from learners.gradients.loss import Loss, as_loss, refuse_mean_of_examples
 from learners.gradients.replicas import AxisName
 from learners.gradients.stage import Call, Gradients
 from learners.plan import RNGS, Flat, PyTree
@@ -28,7 +28,7 @@ from learners.update import composite, copies, keywords, sublearner
 from learners.update.metrics import Metrics
 from learners.variables import hooks, replication, resetting
 from learners.variables.binding import bind, replan
-from learners.variables.constants import given_to
+from learners.variables.constants import OWN_RNGS, given_to
 from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
 from learners.variables.hooks import AfterUpdate
 from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
@@ -172,8 +172,10 @@ class CompositeLearner:
         weights = {name: as_array(x) for name, x in view.leaves.items()}
 
         def objective(leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[jax.Array, Loss]:
-            with _noting_a_missing_key(key is None and not isinstance(variables, nnx.State)):
+            with _explaining_errors(is_nnx=isinstance(variables, nnx.State), has_key=key is not None):
                 loss = as_loss(loss_fn(view.rebuild(leaves), batch, key))
+            if call.splits_the_batch:
+                refuse_mean_of_examples(loss, batch, lambda rows: as_loss(loss_fn(view.rebuild(leaves), rows, key)))
             writes = read_state_updates(call.plan, leaves, loss.state_updates)
             return jnp.asarray(loss.value), dataclasses.replace(loss, state_updates=writes)
 
@@ -296,12 +298,16 @@ class CompositeLearner:
 
 
 @contextlib.contextmanager
-def _noting_a_missing_key(is_missing: bool) -> Iterator[None]:
-    """Flax and JAX complain of a key that is None, but cannot know where it should have come from."""
+def _explaining_errors(is_nnx: bool, has_key: bool) -> Iterator[None]:
+    """Python, Flax and JAX say what went wrong in a loss function, but cannot know how it was called."""
     try:
         yield
     except Exception as error:
-        if is_missing and re.search(r"(?i)\bp?rng", str(error)):
+        if isinstance(error, TypeError) and "positional argument" in str(error):
+            error.add_note("A loss is `loss_fn(variables, batch, key)`, or for an Optimizer `loss_fn(model, batch)`.")
+        elif is_nnx and "Cannot mutate RngCount" in str(error):
+            error.add_note(OWN_RNGS)
+        elif not (is_nnx or has_key) and re.search(r"(?i)\bp?rng", str(error)):
             error.add_note("The loss function's key is None. Pass `key=` to `step` or `train_step`.")
         raise
 

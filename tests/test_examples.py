@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
+import learners
 from tests.helpers import assert_close
 
 pytestmark = pytest.mark.slow
@@ -63,3 +64,36 @@ def test_dpo():
     for group in np.split(example["batches"], [4, 8]):
         optimizer.update(model, grad(model, reference, np.concatenate(group)))
     assert_close(nnx.state(example["model"]), nnx.state(model), 1e-4)
+
+
+def test_classifier(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    example = run("classifier")
+    tx = optax.sgd(optax.warmup_cosine_decay_schedule(0, 0.1, 10, 40), momentum=0.9, nesterov=True)
+
+    @jax.jit
+    def step(variables, state, batch):
+        def loss(params):
+            result = example["loss_fn"](variables | {"params": params}, batch, None)
+            return result.value, result.state_updates
+
+        grads, mutated = jax.vmap(jax.grad(loss, has_aux=True), None, axis_name="batch", axis_size=1)(
+            variables["params"]
+        )
+        grads, mutated = jax.tree.map(lambda x: x[0], (grads, mutated))
+        updates, state = tx.update(grads, state)
+        return mutated | {"params": optax.apply_updates(variables["params"], updates)}, state
+
+    variables = ema = example["model"].init(jax.random.key(0), np.ones((1, 4, 4, 3)), train=False)
+    state = tx.init(variables["params"])
+    for number in range(1, 41):
+        whole = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), example["batch_at"](number))
+        variables, state = step(variables, state, whole)
+        ema = optax.incremental_update(variables, ema, 0.1)
+    assert_close(example["state"].variables, variables, 1e-4)
+
+    capsys.readouterr()
+    (tmp_path / "checkpoints/40").rename(tmp_path / "lost")
+    run("classifier")
+    assert capsys.readouterr().out.startswith("step 40")
+    assert_close(learners.load_variables("ema.safetensors", variables), ema, 1e-4)

@@ -162,10 +162,13 @@ class TrainState(train_state.TrainState):
             apply_fn: usually `model.apply`. It is only kept for your own code.
             variables: all collections, as `model.init` returns them.
             shardings: is passed on to `learner.init`.
-            **fields: those that a subclass adds.
+            **fields: those that a subclass adds. A required one that is named like a collection starts as that.
         """
         errors.check_learner(learner)
         state = learner.init(variables, shardings=shardings)
+        own = (x for x in dataclasses.fields(cls) if x.name not in TrainState.__dataclass_fields__)
+        required = (x.name for x in own if x.default is x.default_factory is dataclasses.MISSING)
+        fields = {name: variables[name] for name in required if name in variables} | fields
         made = cls(
             step=jnp.copy(state.step),  # one buffer cannot be donated twice
             apply_fn=apply_fn,
@@ -190,7 +193,10 @@ class TrainState(train_state.TrainState):
     @property
     def metrics(self) -> dict[str, Any]:
         """The last step's metrics, as floats. Outside `jit`, reading them waits for that step."""
-        return self.packed_metrics.unpack(self.opt_state)
+        metrics, count = self.packed_metrics.unpack(self.opt_state), self.opt_state.step
+        if jnp.ndim(count) and isinstance(count, jax.Array) and not isinstance(count, jax.core.Tracer):
+            return dict(jax.device_put(metrics, count.sharding))  # as `pmap` returns them, for Flax's `get_metrics`
+        return metrics
 
     def apply_gradients(  # type: ignore[override]
         self,
@@ -254,7 +260,11 @@ class TrainState(train_state.TrainState):
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
         """All collections, with the weights to evaluate. See `CompositeLearner.eval_variables`."""
-        return self.tx.eval_variables(self.variables, self.opt_state, average=average)
+        variables = self.tx.eval_variables(self.variables, self.opt_state, average=average)
+        if "batch_stats" in variables or not jax.tree.leaves(getattr(self, "batch_stats", None)):
+            return variables
+        # Statistics that only a field holds have no average, but the model cannot be evaluated without them.
+        return type(variables)({**variables, "batch_stats": self.batch_stats})  # type: ignore[attr-defined]
 
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
         """This TrainState around other variables and another learner state, such as from `reset` or `adopt`.
@@ -297,7 +307,7 @@ def _unless_skipped(new: PyTree, old: PyTree, metrics: Mapping[str, ArrayLike]) 
     """For statistics that the learner does not hold. A NaN would stay in them for good."""
     if _leaf_paths(new) != _leaf_paths(old):
         return new
-    old = jax.tree.unflatten(jax.tree.structure(new), jax.tree.leaves(old))  # one may be a FrozenDict
+    old = jax.tree.unflatten(jax.tree.structure(new), map(jnp.asarray, jax.tree.leaves(old)))  # may be a FrozenDict
     accepted = jnp.logical_and(metrics["skipped"] == 0, finite_where_changed(new, old))
     return jax.tree.map(lambda after, before: jnp.where(accepted, after, before), new, old)
 

@@ -1,5 +1,6 @@
 """An optimizer for NNX models, which changes them in place."""
 
+import weakref
 from typing import Any, TypeVar
 
 import jax
@@ -16,12 +17,19 @@ from learners.learner import CompositeLearner, Names
 from learners.plan import FP8, PARAMS, Flat, Key, PyTree, by_collection
 from learners.update import keywords
 from learners.update.metrics import Metrics
-from learners.variables.constants import given_to
+from learners.variables.constants import OWN_RNGS, given_to
 from learners.variables.containers import EQUINOX_FIX, Variables, is_equinox
 from learners.variables.modules import find_ties, joined
 from learners.variables.state import LearnerState
 
 M = TypeVar("M", bound=nnx.Module)
+
+_eval_models = weakref.WeakValueDictionary[int, nnx.Module]()
+
+
+def is_eval_model(model: nnx.Module) -> bool:
+    """Whether `eval_model` has made it. Its statistics are then not those of the model that trains."""
+    return id(model) in _eval_models
 
 
 class _Arrays(nnx.OptState):
@@ -48,7 +56,9 @@ class _Arrays(nnx.OptState):
 
 
 class Optimizer(nnx.Pytree):
-    """Goes where `nnx.Optimizer` went, under `nnx.jit` or `jax.jit`. The config's rules take the place of `wrt`.
+    """Goes where `nnx.Optimizer` went, and the config's rules take the place of `wrt`.
+
+    Use it under `nnx.jit`; or under `jax.jit`, where the function must return the model and the optimizer.
 
     Args:
         model: it is not kept. Pass it to each method, which changes it in place.
@@ -143,8 +153,9 @@ class Optimizer(nnx.Pytree):
         """
         if not callable(loss_fn):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
-        if extra.get("key") is not None and keywords.is_read(self.state.plan, "key", {"key": extra["key"]}) is False:
-            raise TypeError("Unexpected keyword 'key'. An NNX model draws from its own `nnx.Rngs`.")
+        for name in ("key", "rngs"):
+            if extra.get(name) is not None and keywords.is_read(self.state.plan, name, {name: extra[name]}) is False:
+                raise TypeError(f"Unexpected keyword '{name}'. {OWN_RNGS}")
         view = self.view(model)
         loss = view.functional(given_to(loss_fn, extra.pop("constants", None)), self.state.plan)
         return self._commit(
@@ -157,6 +168,7 @@ class Optimizer(nnx.Pytree):
         """A new model with `learner.eval_variables`' weights, in the same mode as this one."""
         view = self.view(model)
         result: M = view.merge(self.learner.eval_variables(view.variables, self.state, average=average))
+        _eval_models[id(result)] = result
         return result
 
     def reset(

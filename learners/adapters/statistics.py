@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from learners.adapters.nnx import Optimizer
+from learners.adapters.nnx import Optimizer, is_eval_model
 from learners.adapters.views import ModelView
 from learners.arrays import codec
 from learners.arrays.numerics import norm, widen
@@ -32,10 +32,10 @@ def reestimate_batch_stats(
     Args:
         variables: Linen variables, for which new ones are returned; or an NNX model, changed in place and returned.
         forward: `forward(variables, batch)` runs the model in training mode. For Linen it returns the mutated
-            collections.
+            collections. It runs under `jit` on whole batches, so its layers take no `axis_name`.
         batches: pytrees of arrays, weighted by their numbers of rows.
         learner: leaves the statistics alone that its rules freeze. An `Optimizer` is also synced with the model,
-            so for a model from `eval_model` pass `optimizer.learner`.
+            unless that is from `eval_model`.
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
@@ -57,7 +57,7 @@ def reestimate_batch_stats(
         return nnx.state(model)
 
     view.write(_reestimate(view.variables, pure, batches, learner))
-    if isinstance(learner, Optimizer):
+    if isinstance(learner, Optimizer) and not is_eval_model(variables):
         learner.sync(variables)
     return variables
 

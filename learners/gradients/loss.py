@@ -1,5 +1,6 @@
 """What a loss function returns, and how its metrics and `aux` are combined over microbatches and replicas."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, get_args
@@ -66,7 +67,7 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
         raise ConfigError(
             f"A loss function returns a scalar or a `learners.Loss`, not a {type(result).__name__}. "
             "Pass anything else by name: Loss(value, state_updates=mutated, metrics={'accuracy': scalar}, "
-            "aux={'logits': array})."
+            "aux={'logits': array}, reduce={'logits': 'rows'})."
         )
     loss = result if isinstance(result, Loss) else Loss(result)
     if isinstance(loss.weight, Mapping):
@@ -98,6 +99,27 @@ def _check_aux(loss: Loss) -> None:
             raise ConfigError(f"reduce: there is no reduction {mode!r}. {suggest(mode, get_args(Reduction))}")
         if mode == "rows" and (name in loss.metrics or not all(map(jnp.ndim, jax.tree.leaves(loss.aux[name])))):
             raise ConfigError(f"reduce: '{name}' is a scalar, so it has no rows. Pass an array in `aux`.")
+
+
+def refuse_mean_of_examples(loss: Loss, batch: PyTree, loss_of: Callable[[PyTree], Loss]) -> None:
+    """The default reduction would average different examples' rows, such as their logits, and keep the shape."""
+    rows = next((jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)), None)
+
+    def having(rows: tuple[int, ...] | None, aux: Mapping[str, PyTree]) -> set[str]:
+        return {name for name, tree in aux.items() if any(jnp.shape(x)[:1] == rows for x in jax.tree.leaves(tree))}
+
+    names = having(rows, loss.aux) - loss.reduce.keys()
+    if not names or rows is None:
+        return
+    # A count for each of four experts may have four rows by chance. It keeps them in a batch of eight.
+    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]) if jnp.shape(x)[:1] == rows else x, batch)
+    with contextlib.suppress(TypeError, ValueError):  # a loss that is written for one size of batch leaves it open
+        names &= having((2 * rows[0],), jax.eval_shape(lambda: loss_of(twice).aux))
+    for name in sorted(names):
+        raise ConfigError(
+            f"aux: '{name}' has a row for each example, and its mean over microbatches or replicas would mix "
+            f"different ones. Say reduce={{'{name}': 'rows'}} to get all rows, or 'mean' if that is meant."
+        )
 
 
 Combine = Callable[[Reduction, jax.Array], jax.Array]

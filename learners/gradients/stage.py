@@ -105,6 +105,10 @@ class Call(NamedTuple):
         return self.clock._replace(step=self.state.learners[learner].clock)
 
     @property
+    def splits_the_batch(self) -> bool:
+        return self.plan.config.parts_of_a_batch[0] > 1 or any(jax.lax.axis_size(axis) > 1 for axis in self.axes)
+
+    @property
     def keeps_gradients_apart(self) -> bool:
         """Whether each replica accumulates its own. State that is typed as the same on all cannot hold those."""
         if self.plan.config.accumulate == 1 or not self.axes:

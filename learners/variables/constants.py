@@ -6,9 +6,15 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from learners.errors import ConfigError
 from learners.plan import PyTree
 
 T = TypeVar("T")
+
+OWN_RNGS = (
+    "An NNX model draws from its own `nnx.Rngs`. If its layers take them with each call, set `model.rngs = rngs` "
+    "before you make the Optimizer, and pass `model.rngs` in the loss."
+)
 
 
 def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
@@ -17,14 +23,18 @@ def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
         return loss_fn
 
     def fresh(node: Any) -> Any:
+        if isinstance(node, nnx.Rngs | nnx.RngStream):
+            raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {OWN_RNGS}")
         if isinstance(node, nnx.Module):
             graphdef, state = nnx.split(node)
             return nnx.merge(graphdef, jax.tree.map(fresh, state))
         return jax.lax.stop_gradient(node) if isinstance(node, jax.Array) else node
 
     def loss(*arguments: Any) -> T:
-        return loss_fn(
-            *arguments, constants=jax.tree.map(fresh, constants, is_leaf=lambda x: isinstance(x, nnx.Module))
-        )
+        return loss_fn(*arguments, constants=jax.tree.map(fresh, constants, is_leaf=_is_whole))
 
     return loss
+
+
+def _is_whole(node: object) -> bool:
+    return isinstance(node, nnx.Module | nnx.Rngs | nnx.RngStream)

@@ -73,6 +73,7 @@ class Variables:
             raise ConfigError(
                 f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."
                 + (f" {EQUINOX_FIX}" if is_equinox(tree) else "")
+                + (" Pass its `variables` or `eval_variables()`." if hasattr(tree, "collections") else "")
             )
         self.structure = jax.tree.structure(tree)
         self.leaves: dict[Key, Value] = {}
@@ -172,7 +173,8 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
     problems = [f"{label(key)}: no such variable" for key in given if key not in leaves]
     problems += _shape_problems({key: value for key, value in given.items() if key in leaves}, leaves)
     if problems:
-        raise ConfigError(f"The state updates must be a part of the variables, and differ:{bullets(problems)}")
+        form = "" if {x for x, _ in given} & {x for x, _ in leaves} else ", as in {'batch_stats': ...}"
+        raise ConfigError(f"The state updates must be a part of the variables{form}, and differ:{bullets(problems)}")
     allowed = [leaf.key for key in given if key[0] != RNGS for leaf in plan.within[key] if leaf.takes_state_updates]
     taken = codec.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
     return {key: as_array(value) for key, value in taken.items()}

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import linen, nnx
+from flax.training import common_utils
 
 import learners
 from tests.helpers import ADAM, assert_identical, single
@@ -144,3 +145,94 @@ def test_hints_for_configs(tmp_path):
     attention = {"params": {"query": {"kernel": jnp.ones((8, 2, 4))}}}
     with pytest.raises(learners.ConfigError, match=r"attention.*reduction_axis: 0, output_axis: \[1, 2\]"):
         single({"name": "muon", "learning_rate": 0.1}).init(attention)
+
+
+class WithStatistics(learners.TrainState):
+    batch_stats: dict
+
+
+def test_a_field_starts_as_its_collection():
+    variables = {"params": {"w": jnp.ones(())}, "batch_stats": {"mean": jnp.full((), 3.0)}}
+    ts = WithStatistics.create(apply_fn=None, variables=variables, learner=single())
+    assert ts.batch_stats == {"mean": 3}
+    step = jax.jit(lambda ts: ts.apply_gradients(grads={"w": 1.0}, batch_stats={"mean": 4.0}), donate_argnums=0)
+    ts = step(ts)
+    assert ts.batch_stats == ts.variables["batch_stats"] == {"mean": 4}
+
+
+def test_statistics_that_only_a_field_holds_are_evaluated_too():
+    learner = single(averages={"ema": {"decay": 0.5}})
+    ts = WithStatistics.create(apply_fn=None, variables={"params": {"w": 1.0}}, learner=learner, batch_stats={"m": 0.0})
+    ts = ts.apply_gradients(grads={"w": 1.0}, batch_stats={"m": 2.0})
+    assert ts.eval_variables(average="ema") == {"params": {"w": 0.5}, "batch_stats": {"m": 2}}
+
+
+def test_flaxs_get_metrics_reads_a_replicated_train_state():
+    ts = learners.TrainState.create(apply_fn=None, variables={"params": {"w": jnp.ones(())}}, learner=single())
+    step = jax.pmap(lambda ts, x: ts.train_step(lambda v, x, _: v["params"]["w"] * x, x, axis_name="b"), "b")
+    assert common_utils.get_metrics([step(twice(ts), jnp.array([1.0, 3.0])).metrics])["loss"].tolist() == [2]
+
+
+class Dropping(nnx.Module):
+    def __init__(self):
+        self.linear, self.dropout = nnx.Linear(16, 1, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)
+
+    def __call__(self, rngs):
+        return self.linear(self.dropout(jnp.ones(16), rngs=rngs)).sum()
+
+
+def test_rngs_that_are_passed_with_each_call():
+    model, plain, rngs = Dropping(), Dropping(), nnx.Rngs(1)
+    optimizer = learners.Optimizer(model, single())
+    for loss, keywords in [
+        (lambda model, _: model(rngs), {}),
+        (lambda model, _: model(None), {"rngs": rngs}),
+        (lambda model, _, constants: model(constants["rngs"]), {"constants": {"rngs": rngs}}),
+    ]:
+        with pytest.raises(Exception, match="set `model.rngs = rngs`"):
+            optimizer.train_step(model, loss, **keywords)
+
+    model.rngs = nnx.Rngs(1)
+    optimizer, peer = learners.Optimizer(model, single()), nnx.Optimizer(plain, optax.sgd(1.0), wrt=nnx.Param)
+    for _ in range(3):
+        optimizer.train_step(model, lambda model, _: model(model.rngs))
+        peer.update(plain, nnx.grad(Dropping.__call__)(plain, rngs))
+    assert_identical(model.linear.kernel[...], plain.linear.kernel[...])
+
+
+def test_statistics_of_an_eval_model_never_reach_the_live_one():
+    model, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), jnp.array([[1.0], [3.0]])
+    optimizer = learners.Optimizer(model, single())
+
+    def loss(model, x):
+        return model(x).sum()
+
+    def mean_after_a_skip():
+        assert optimizer.update(model, nnx.grad(loss)(model, x * jnp.nan))["skipped"]
+        return float(model.mean[0])
+
+    learners.reestimate_batch_stats(optimizer.eval_model(model), loss, [x], learner=optimizer)
+    assert mean_after_a_skip() == 0
+    learners.reestimate_batch_stats(model, loss, [x], learner=optimizer)
+    assert mean_after_a_skip() == pytest.approx(2)
+
+
+def test_slips_of_a_first_port(tmp_path):
+    ts = train_state(single())
+    with pytest.raises(TypeError, match=r"loss_fn\(variables, batch, key\)"):
+        ts.train_step(lambda variables, batch: 0.0, X)
+    with pytest.raises(learners.ConfigError, match=r"as in \{'batch_stats': "):
+        ts.train_step(lambda v, *_: learners.Loss(0.0, state_updates=v["batch_stats"]), X)
+    with pytest.raises(learners.ConfigError, match=r"Pass its `variables` or `eval_variables\(\)`"):
+        learners.export_variables(tmp_path / "model.safetensors", ts)
+    with pytest.raises(learners.ConfigError, match="keys such as decay"):
+        single(averages={"ema": 0.99})
+
+
+def test_the_length_of_a_run_in_epochs():
+    config = single(own={"start_step": "10%"}, total_steps="90 epochs", steps_per_epoch=20).config
+    assert (config.total_steps, config.learners["main"].start_step) == (1800, 180)
+    with pytest.raises(learners.ConfigError, match="total_steps: '90 epochs' needs `steps_per_epoch`"):
+        single(total_steps="90 epochs")
+    with pytest.raises(learners.ConfigError, match="total_steps: it is what `%` refers to"):
+        single(total_steps="50%")

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,3 +78,23 @@ def test_a_scanned_reference_model(jit):
     expected, optimizer = loss_fn(model, x, reference), learners.Optimizer(model, single(microbatches=2))
     step = jit(lambda model, optimizer, reference: optimizer.train_step(model, loss_fn, x, constants=reference))
     assert_close(step(model, optimizer, reference)["loss"], expected)
+
+
+@pytest.mark.parametrize("split", ["microbatches", "replicas"])
+def test_different_examples_are_never_averaged_by_default(split):
+    def aux_of(entry, **reduce):
+        def loss_fn(variables, x, key):
+            return learners.Loss(variables["params"]["w"], aux={"out": entry(x)}, reduce=reduce)
+
+        learner, variables, x = single(microbatches=1 + (split == "microbatches")), params(w=0), jnp.arange(4.0)
+        step = functools.partial(learner.step, loss_fn, variables, learner.init(variables))
+        if split == "microbatches":
+            return step(x)[2]["aux"]["out"].tolist()
+        return jax.vmap(lambda x: step(x, axis_name="b")[2], axis_name="b")(x.reshape(2, 2))["aux"]["out"][0].tolist()
+
+    for per_example in (lambda x: x, lambda x: x.reshape(2)):
+        with pytest.raises(learners.ConfigError, match="'out' has a row for each example"):
+            aux_of(per_example)
+    assert aux_of(lambda x: x, out="rows") == [0, 1, 2, 3]
+    assert aux_of(lambda x: x, out="mean") == ([0.5, 2.5] if split == "microbatches" else [1, 2])
+    assert aux_of(lambda x: jnp.full(2, x.sum())) == [3, 3]  # as many as the rows, by chance
