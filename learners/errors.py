@@ -77,7 +77,11 @@ class MissingExtra(ImportError):
 
 
 def missing_extra(feature: str, extra: str) -> MissingExtra:
-    return MissingExtra(f"{feature} needs the `{extra}` extra. Run: pip install 'composite-learners[{extra}]'")
+    # Never the bare name, which pip might look up in an index and find someone else's package under.
+    return MissingExtra(
+        f"{feature} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'. "
+        f"Or from its git URL or wheel: pip install 'composite-learners[{extra}] @ URL'"
+    )
 
 
 class Damaged(CheckpointError):

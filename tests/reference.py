@@ -1,4 +1,4 @@
-"""docs/config.md, steering.md and checkpoints.md as a short NumPy program, which shares no code with the library.
+"""The manual's rules for an update and a migration as a short NumPy program, which shares no code with the library.
 
 It knows the keys that `test_against_the_manual.py` draws. A new key belongs in both.
 """

@@ -1,4 +1,4 @@
-"""Builds the features that docs/architecture.md shows, in a copy of the package and from that page alone."""
+"""Builds the features that docs/architecture.md shows, in a copy of the package, as that page has them."""
 
 import os
 import re

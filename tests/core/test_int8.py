@@ -52,7 +52,7 @@ def moment(state, name, path="w"):
 
 
 def value_of(stored):
-    """The encoding of docs/checkpoint-format.md, for a leaf that is no stack."""
+    """The encoding of docs/memory.md, for a leaf that is no stack."""
     codes, scale = np.float64(stored.codes), np.float64(stored.scale)[..., None]
     return scale * (np.sign(codes) * (codes / 127) ** 4 if stored.codes.dtype == np.int8 else (codes / 255) ** 8)
 

@@ -63,7 +63,7 @@ def test_mistakes(monkeypatch):
     with pytest.raises(learners.ConfigError, match="v5e:16x16"):
         fit(single(), tpu="v5e-256")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"pip install 'composite-learners\[tpu\]'"):
+    with pytest.raises(ImportError, match=r"pip install '.\[tpu\]'"):
         fit(single())
 
 
