@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from learners import __version__
+import learners
 from learners.cli.options import (
     AsJson,
     BatchSize,
@@ -39,7 +39,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(__version__)
+        print(learners.__version__)
         raise typer.Exit
 
 
