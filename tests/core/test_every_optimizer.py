@@ -74,7 +74,8 @@ def test_no_optimizer_of_optax_is_missing():
 
 
 STEPS = 20
-NO_VECTORS, NO_SCALARS = {"muon"}, {"muon", "sm3", "scale_by_sm3"}
+# A trust ratio moves a scalar by its own size. It lands on 0 or an ulp beside it, and the ratio jumps at 0.
+NO_VECTORS, NO_SCALARS = {"muon"}, {"muon", "sm3", "scale_by_sm3", "scale_by_trust_ratio"}
 
 
 class Sweep:
