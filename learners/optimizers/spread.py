@@ -179,8 +179,13 @@ def _team(each: Function, local: list[Matrices], mesh: AbstractMesh, spec: Stack
         return _or_unchanged(_slice(results, 0, _length(blocks)), blocks)
 
     chunk = workers * _chunk_of(local[0], sharers)
+    if workers > 1:
+        return _Team(work, chunk, workers)
     # Where a chunk costs no collective, three of them need less memory than the whole.
-    return _Team(work, chunk if workers > 1 else min(chunk, max(1, count // 3)), workers)
+    most = min(chunk, max(1, count // 3))
+    # Best is one that leaves no rest, for which the XLA of jax 0.12 copies the whole stack twice.
+    even = (size for size in range(most, most // 2, -1) if all(_length(stack) % size == 0 for stack in local))
+    return _Team(work, next(even, most))
 
 
 def _all_at_once(team: _Team, local: list[jax.Array]) -> list[jax.Array]:
