@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from learners.weights.exporting import export_variables as export_variables
     from learners.weights.loading import load_variables as load_variables
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: JAX and Orbax take seconds to load, which `learners --help` should not wait for.
 _MODULES = {

@@ -76,7 +76,22 @@ CONFIGS = {
         "loss_scale": {"init": 8, "growth_period": 2},
         "averages": {"ema": {"decay": 0.9, "dtype": "bfloat16", "rounding": "stochastic"}},
     },
+    # Those of the third release. The record ends in the middle of a group.
+    "third": {
+        "rules": [{"match": "frozen", "update": "none"}, {"learner": "outer"}],
+        "learners": {
+            "outer": {"optimizer": ADAM, "lookahead": {"period": 2, "momentum": 0.5}, "rounding": "stochastic"}
+        },
+        "accumulate": 2,
+        "skip": {"spike": {"watch": ["grad_norm", "loss"]}},
+        "averages": {"power": {"decay": {"name": "power_ema", "width": 0.1}}},
+    },
+    "search": {
+        "rules": [{"match": "frozen|half", "update": "none"}, {"learner": "search"}],
+        "learners": {"search": {"optimizer": {"name": "lbfgs", "memory_size": 2}, "rounding": "stochastic"}},
+    },
 }
+ROUNDED_TO_NEAREST = ("90c2c92", "b602d72")  # the releases in which that was the default
 BATCH = jnp.array([[1.0, 2.0], [3.0, -1.0]])
 
 
@@ -146,7 +161,7 @@ def test_a_stored_train_state_opens_whole_and_trains_on(record, restore, tmp_pat
     assert contents(ts).items() >= expected["contents"].items()
     if restore is not by_checkpointer:  # which does not store the last step's metrics
         assert ts.metrics.items() >= expected["metrics"].items()
-    if "rounding" not in json.dumps(CONFIGS[record.name]):  # the steps that follow were taken under the old default
+    if record.parent.name in ROUNDED_TO_NEAREST and "rounding" not in json.dumps(CONFIGS[record.name]):
         nearest = [f"learners.{name}.rounding=nearest" for name in ts.learner.config.learners]
         ts = restore(tmp_path / "copy", create(record.name, overrides=nearest))
     later = three_steps_later(ts)
