@@ -25,12 +25,12 @@ def loss_fn(variables, points, key):
     return jnp.mean((curvature + jnp.pi**2 * jnp.sin(jnp.pi * points)) ** 2)
 
 
-def train(variables, optimizer, steps):
-    learner = learners.CompositeLearner({"rules": [{"learner": "all"}], "learners": {"all": {"optimizer": optimizer}}})
+def train(variables, options, steps):
+    learner = learners.CompositeLearner({"rules": [{"learner": "all"}], "learners": {"all": options}})
     ts = learners.TrainState.create(apply_fn=model.apply, variables=variables, learner=learner)
     return jax.lax.fori_loop(0, steps, lambda _, ts: ts.train_step(loss_fn, points), ts).variables
 
 
-rough = train(first, {"name": "adam", "learning_rate": 0.01}, 200)
-fine = train(rough, {"name": "lbfgs"}, 300)
+rough = train(first, {"optimizer": {"name": "adam", "learning_rate": 0.01}}, 200)
+fine = train(rough, {"optimizer": {"name": "lbfgs"}, "reuse_gradient": True}, 300)  # the points never change
 assert abs(u(fine, points[10]) - jnp.sin(jnp.pi * points[10])) < 1e-4

@@ -19,7 +19,7 @@ from learners.config.schema import Config
 from learners.config.selector import Selection
 from learners.errors import ConfigError, listing, suggest
 from learners.gradients import backward, blame, replicas, staged
-from learners.gradients.loss import Loss, as_loss, refuse_mean_of_examples
+from learners.gradients.loss import Loss, as_loss, require_reductions
 from learners.gradients.replicas import AxisName
 from learners.gradients.stage import Call, Gradients
 from learners.plan import RNGS, Flat, PyTree
@@ -175,7 +175,7 @@ class CompositeLearner:
             with _explaining_errors(is_nnx=isinstance(variables, nnx.State), has_key=key is not None):
                 loss = as_loss(loss_fn(view.rebuild(leaves), batch, key))
             if call.splits_the_batch:
-                refuse_mean_of_examples(loss, batch, lambda rows: as_loss(loss_fn(view.rebuild(leaves), rows, key)))
+                require_reductions(loss)
             writes = read_state_updates(call.plan, leaves, loss.state_updates)
             return jnp.asarray(loss.value), dataclasses.replace(loss, state_updates=writes)
 
@@ -364,7 +364,11 @@ def _apply(
     as_optax: bool = False,
 ) -> tuple[composite.Outcome, Metrics]:
     keywords.check(call.plan, call.only, extra, may_be_chained=as_optax)
+    if isinstance(extra.get("key"), jax.Array):  # replicas that drew other noise would drift apart
+        extra = extra | {"key": replicas.first_key(extra["key"], call.axes)}
     static, traced = keywords.split(extra)
+    if after_update and any(call.plan.config.learners[name].reuse_gradient for name in call.only):
+        raise ConfigError("`after_update` moves the weights from the last search's point. Take `reuse_gradient` out.")
     hook = None if after_update is None else hooks.flatten(after_update, view)
     request = composite.Request(call.only, static, as_optax, hook)
     # RNG state lies outside the plan, and advances whatever the verdict.

@@ -38,6 +38,15 @@ def norm(arrays):
     return float(np.sqrt(sum(np.sum(np.square(np.abs(x))) for x in arrays)))
 
 
+def threshold(seen, mean, variance):
+    return mean + 6 * max(np.sqrt(variance), 0.05 * mean)
+
+
+def observed(seen, mean, variance, new):
+    rate = max(0.01, 1 / (seen + 1))
+    return [seen + 1, mean + rate * (new - mean), (1 - rate) * (variance + 2 * rate * max(new - mean, 0) ** 2)]
+
+
 class Reference:
     """`weights` are the params by path. Whatever is missing from the dicts below starts afresh."""
 
@@ -76,6 +85,7 @@ class Reference:
 
     def migrate(self, config):
         """To a config with the same learners, whose leaves, lookahead and averages may differ."""
+        self._follow()
         old, self.config = copy.copy(self), config
         for name, options in config["learners"].items():
             if self.leaves(name) != old.leaves(name):
@@ -127,7 +137,8 @@ class Reference:
         groups = [self.groups.setdefault(name, []) for name in only]
         for group in () if dropped else groups:
             group.append((weight, grads))
-        is_full = not dropped and max(map(len, groups)) >= round(value(self.config["accumulate"], self.applied, {}))
+        size = round(value(self.config["accumulate"], self.applied, {}))
+        is_full = not dropped and max(map(len, groups)) >= size
         is_ready, drops = is_full or (flush and any(groups)), max(self.drops.get(name, 0) for name in only)
         if is_ready or not dropped:
             self.consecutive_skips = max(self.consecutive_skips - drops, 0)
@@ -135,14 +146,13 @@ class Reference:
         if is_ready:
             means = {}
             for name in only:
-                calls = self.groups.pop(name)
-                means |= {
-                    x: sum(w * g[x] for w, g in calls) / (sum(w for w, _ in calls) or 1) for x in self.leaves(name)
-                }
+                means |= self._means(name)
+                del self.groups[name]
             reason = self.update(means, {} if dropped else written, only, inputs)
             return dropped or reason
         self.step, self.consecutive_skips = self.step + 1, self.consecutive_skips + bool(dropped)
-        self._write({} if dropped else written)
+        self._follow()
+        self._write({} if dropped or self._is_doomed(only, size) else written)
         return dropped or "NONE"
 
     def _allowed(self, state_updates):
@@ -181,32 +191,57 @@ class Reference:
         return reason
 
     def _follow(self):
-        """Until the first update, averages that start as copies follow the weights."""
+        """Copies follow the weights until the first update: the run's for averages, and their learner's otherwise."""
         for name, average in self.config["averages"].items():
             if not self.applied and average.get("init") != "zeros":
                 self.averages[name]["copies"] = {path: self.weights[path] for path in self.covered(average)}
+        for path in self.slow:
+            if not self.learners[self.rule(path)["learner"]]["updates"]:
+                self.slow[path] = self.weights[path]
 
     def _verdict(self, norms, written):
         skip, total, spiking = self.config["skip"], norm(norms.values()), False
         if not np.isfinite(total):
             return "GRADIENT"
-        for name, own in norms.items() if "spike" in skip else ():
-            state = self.learners[name]
-            seen, mean, variance = state["spike"]
-            whole = state["clock"] == self.applied  # no accepted call has left it out
-            high = seen >= skip["spike"]["warmup_steps"] and own > mean + 6 * max(np.sqrt(variance), 0.05 * mean)
-            if high and (self.consecutive_skips if whole else state["spikes"]) < skip["spike"]["patience"]:
-                spiking, state["spikes"] = True, state["spikes"] + (not whole)
+        for name, own in norms.items():
+            if self._is_spike(self.learners[name], own):
+                spiking = True
+                self.learners[name]["spikes"] += 1
         if not all(np.isfinite(x).all() for x in written.values()):
             return "STATE_UPDATE"
         return "NORM" if total > skip["max_norm"] else "SPIKE" if spiking else "NONE"
 
+    def _is_high(self, state, own):
+        spike, (seen, mean, _) = self.config["skip"].get("spike"), state["spike"]
+        return bool(spike) and seen >= spike["warmup_steps"] and mean != 0 and own > threshold(*state["spike"])
+
+    def _is_spike(self, state, own):
+        return self._is_high(state, own) and state["spikes"] < self.config["skip"]["spike"]["patience"]
+
     def _observe(self, state, own):
-        seen, mean, variance = state["spike"]
-        seen = max(state["updates"], seen) if state["spikes"] else seen
-        rate = max(0.01, 1 / (seen + 1))
-        state["spike"] = [seen + 1, mean + rate * (own - mean), (1 - rate) * (variance + rate * (own - mean) ** 2)]
-        state["spikes"] = 0
+        if own == 0:
+            return
+        statistics = state["spike"]
+        if self._is_high(state, own):
+            statistics = [0, 0.0, 0.0]
+        elif state["spikes"]:
+            seen = max(state["updates"], self.config["skip"]["spike"]["warmup_steps"])
+            statistics = observed(seen, *statistics[1:], threshold(*statistics))
+        if statistics[1]:
+            own = min(own, max(threshold(*statistics), 11 * statistics[1]))
+        state["spike"], state["spikes"] = observed(*statistics, own), 0
+
+    def _is_doomed(self, only, size):
+        """Whether the calls so far are enough to have their group skipped."""
+        filled, norms = max(len(self.groups[name]) for name in only) / size, {}
+        for name in filter(self.runs, only):
+            norms[name] = filled * norm(self._means(name).values())
+        is_spike = any(self._is_spike(self.learners[name], own) for name, own in norms.items())
+        return is_spike or norm(norms.values()) > self.config["skip"]["max_norm"]
+
+    def _means(self, name):
+        calls = self.groups[name]
+        return {x: sum(w * g[x] for w, g in calls) / (sum(w for w, _ in calls) or 1) for x in self.leaves(name)}
 
     def _run(self, name, grads, clip):
         options, state = self.config["learners"][name], self.learners[name]
@@ -251,7 +286,10 @@ class Reference:
 
     def _average(self, average, state):
         state["t"] += 1
-        if state["t"] >= average["start_step"] and state["t"] % average["period"] == 0:
+        if state["t"] < average["start_step"] and average.get("before_start") != "hold":
+            state["copies"] = {path: self.weights[path] for path in state["copies"]}
+            state["weight"], state["snapshots"] = 1 - average["debias"], 0
+        elif state["t"] >= average["start_step"] and state["t"] % average["period"] == 0:
             state["snapshots"] += 1
             if counts(average):
                 share = 1 - (1 - 1 / state["snapshots"]) ** (average["decay"].get("exponent", 0) + 1)

@@ -88,18 +88,31 @@ class PackedMetrics(struct.PyTreeNode):
             del stored["loss"]
         reason, step = stored["skipped"], _as_read(state.step)
         waited = sum(_as_read(group.waited) for group in groups_of(state.learners))
-        derived = {
+        counts = {
             "skipped": reason != 0,
+            "skip_reason": reason,
+            "consecutive_skips": _as_read(state.consecutive_skips),
             "total_skips": step - _as_read(state.applied) - waited,
-            "updated": (reason == 0) & (step > 0),
         }
-        derived = {name: x.astype(values.dtype) for name, x in derived.items()}
-        return derived | stored | {"skip_reason": reason, "skipped": derived["skipped"]}
+        # After `create`, a restore or `with_state` nothing has been measured, and a loss of 0 would pass for the best.
+        is_blank = ~(values.any(axis=-1) | names.any())
+        where = jnp.where if isinstance(is_blank, jax.core.Tracer) else np.where
+        measured = {name: where(is_blank, np.nan, x)[()] for name, x in stored.items()}
+        metrics = {"updated": (reason == 0) & (step > 0)} | measured | counts
+        return {name: x.astype(values.dtype) for name, x in metrics.items()}
 
 
 def _as_read(array: ArrayLike) -> jax.Array | np.ndarray:
-    """On the host, unless it is traced."""
-    return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
+    """On the host, unless it is traced. Of members that are split between hosts, it gives this host's."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    values, is_here = np.zeros(array.shape, array.dtype), np.zeros(array.shape, bool)
+    for shard in array.addressable_shards:
+        values[shard.index] = shard.data
+        is_here[shard.index] = True
+    return values[np.ix_(*map(np.unique, is_here.nonzero()))]
 
 
 def _fixed_names(state: LearnerState) -> list[str]:
@@ -188,13 +201,17 @@ class TrainState(train_state.TrainState):
     @property
     def variables(self) -> PyTree:
         """All collections, ready for `apply_fn`."""
-        return type(self.collections)({**self.collections, PARAMS: self.params})
+        return self._with_field_statistics(learner_variables(self))
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The last step's metrics, as floats. Outside `jit`, reading them waits for that step."""
+        """The last step's metrics, as floats. Outside `jit`, reading them waits for that step.
+
+        They are NaN until a step has measured them. Of members that are split between hosts, they are this host's.
+        """
         metrics, count = self.packed_metrics.unpack(self.opt_state), self.opt_state.step
-        if jnp.ndim(count) and isinstance(count, jax.Array) and not isinstance(count, jax.core.Tracer):
+        is_concrete = isinstance(count, jax.Array) and not isinstance(count, jax.core.Tracer)
+        if is_concrete and jnp.ndim(count) and count.is_fully_addressable:
             return dict(jax.device_put(metrics, count.sharding))  # as `pmap` returns them, for Flax's `get_metrics`
         return metrics
 
@@ -219,11 +236,13 @@ class TrainState(train_state.TrainState):
         if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
             grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
         fields, extra = self._sort(kwargs)
+        given = learner_variables(self)
         variables, state, metrics = self.tx.update(
-            self.variables, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
+            given, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
         )
         if extra.get("value") is not None:
-            metrics["loss"] = replicas.mean(extra["value"], replicas.read(axis_name))
+            weight, axes = extra.get("weight", 1), replicas.read(axis_name)
+            metrics["loss"] = replicas.mean_loss(extra["value"], weight, axes, state.plan.real)
         written = self.collections if extra.get("after_update") else state_updates or {}
         untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in written}
         return self._after(variables, state, metrics, fields, untouched)
@@ -252,7 +271,7 @@ class TrainState(train_state.TrainState):
         """
         fields, extra = self._sort(kwargs)
         variables, state, metrics = self.tx.step(
-            loss_fn, self.variables, self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
+            loss_fn, learner_variables(self), self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
         )
         aux = metrics.pop("aux", {})
         stepped = self._after(variables, state, metrics, fields, untouched={})
@@ -260,10 +279,13 @@ class TrainState(train_state.TrainState):
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
         """All collections, with the weights to evaluate. See `CompositeLearner.eval_variables`."""
-        variables = self.tx.eval_variables(self.variables, self.opt_state, average=average)
+        variables = self.tx.eval_variables(learner_variables(self), self.opt_state, average=average)
+        return self._with_field_statistics(variables)
+
+    def _with_field_statistics(self, variables: PyTree) -> PyTree:
+        """The learner knows nothing of `batch_stats` that only a field holds, but the model needs them."""
         if "batch_stats" in variables or not jax.tree.leaves(getattr(self, "batch_stats", None)):
             return variables
-        # Statistics that only a field holds have no average, but the model cannot be evaluated without them.
         return type(variables)({**variables, "batch_stats": self.batch_stats})  # type: ignore[attr-defined]
 
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
@@ -297,6 +319,11 @@ class TrainState(train_state.TrainState):
         if "batch_stats" in fields and "batch_stats" not in self.collections:
             fields["batch_stats"] = _unless_skipped(fields["batch_stats"], self.batch_stats, metrics)  # type: ignore[attr-defined]
         return stepped.replace(**fields)
+
+
+def learner_variables(ts: TrainState) -> PyTree:
+    """The collections that its learner was made for."""
+    return type(ts.collections)({**ts.collections, PARAMS: ts.params})
 
 
 def _is_donated(value: ArrayLike) -> bool:

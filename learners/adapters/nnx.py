@@ -9,6 +9,7 @@ from flax import nnx
 from flax.core import spmd
 
 from learners import errors
+from learners.adapters import late_loads
 from learners.adapters.views import ModelLoss, ModelView
 from learners.config.selector import Selection
 from learners.errors import ConfigError
@@ -88,6 +89,7 @@ class Optimizer(nnx.Pytree):
         kept = Variables(statistics).leaves
         annotations = tuple((key, x.variable) for key, x in self.state.plan.annotations if key in kept and x.variable)
         self._accepted = _Arrays(statistics, annotations=annotations)
+        self._watch = nnx.static(late_loads.Watch(model, self))
 
     @property
     def state(self) -> LearnerState:
@@ -123,6 +125,8 @@ class Optimizer(nnx.Pytree):
         accepted = Variables(self._accepted.get_value()).leaves
         for key in self._only_read(model, accepted):  # they may have been loaded since the optimizer was made
             accepted[key] = jnp.where(self.state.step == 0, current.leaves[key], accepted[key])
+        loaded = self._watch.loaded()
+        late_loads.refuse([key for key in loaded if key in self.state.plan.frozen])
         writes = {key: current.leaves[key] for key in accepted}
         summed: Flat = {}
         for (collection, path), grad in Variables(grads, "gradients").leaves.items():
@@ -131,10 +135,12 @@ class Optimizer(nnx.Pytree):
         writes |= {key: grad for key, grad in summed.items() if key[0] == FP8}
         writes |= Variables(extra.pop("state_updates", None) or {}, "state updates").leaves
         grads, writes = by_collection(summed).get(PARAMS, {}), by_collection(writes)  # type: ignore[assignment]
-        result = self.learner.update(
+        variables, state, metrics = self.learner.update(
             current.rebuild(accepted), self.state, grads, state_updates=writes, only=only, axis_name=axis_name, **extra
         )
-        return self._commit(model, view, *result)
+        if loaded and (isinstance(metrics["skipped"], jax.core.Tracer) or metrics["skipped"]):
+            late_loads.refuse(loaded)
+        return self._commit(model, view, variables, state, metrics)
 
     def train_step(
         self,
@@ -185,6 +191,7 @@ class Optimizer(nnx.Pytree):
     def sync(self, model: nnx.Module) -> None:
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
         self._accepted.set_value(self._statistics(model))
+        self._watch.end()
 
     def _only_read(self, model: nnx.Module, statistics: Flat) -> list[Key]:
         """Those that a forward pass is not expected to write: frozen buffers, and BatchNorm's in evaluation mode."""

@@ -22,7 +22,7 @@ from learners.plan import PARAMS, Flat, Key, Plan, PyTree
 from learners.planning import blueprint
 from learners.variables.binding import Binding
 from learners.variables.containers import Value, Variables
-from learners.variables.state import LearnerState, assemble, partition_specs
+from learners.variables.state import LearnerState, assemble, caught_up, partition_specs
 
 
 def refuse_what_deltas_cannot_express(config: Config) -> None:
@@ -141,8 +141,9 @@ def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> Lear
                 Scaled._make(shardings), codec.recode, (axis, entry.dtype, 0), values[index]
             )
     wanted = tuple(index for index in range(len(abstract)) if index not in values)
-    values |= zip(wanted, binding.first_values(wanted), strict=True)
-    return assemble(plan, (values[index] for index in range(len(abstract))))
+    starting = binding.with_copying_averages() if step > 0 else binding
+    values |= zip(wanted, starting.first_values(wanted), strict=True)
+    return caught_up(assemble(plan, (values[index] for index in range(len(abstract)))), binding.variables.leaves)
 
 
 def _accumulated_steps(opt_state: optax.OptState) -> set[int]:

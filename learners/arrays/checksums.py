@@ -3,15 +3,13 @@
 A checksum is the sum, modulo 2³², of each word mixed with its position. The mix is invertible: no flipped bit hides.
 """
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from learners.arrays.placing import fetch, mesh_of, on_mesh
 
@@ -33,47 +31,6 @@ def start(arrays: Iterable[Array]) -> Callable[[], list[int]]:
     # the next training step wait for them. Its arrays can be viewed without a copy, and summed later.
     pending = [np.asarray(array) if _is_on_host(array) else _on_device(array) for array in arrays]
     return lambda: [_on_host(each) if isinstance(each, np.ndarray) else int(each) for each in pending]
-
-
-def of_all(arrays: Iterable[Any]) -> jax.Array:
-    """One for several arrays in their order, also under `jit`."""
-    total = jnp.uint32(0)
-    for array in arrays:
-        is_key = jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
-        total = _mix(total + _on_device(jax.random.key_data(array) if is_key else array) + np.uint32(_STRIDE))
-    return total
-
-
-def of_program(program: core.ClosedJaxpr) -> jax.Array:
-    """Of its operations, and of the arrays that it has closed over."""
-    contents = list(_contents(program))
-    text = "".join(x for x in contents if isinstance(x, str))
-    return of_all([np.uint32(zlib.crc32(text.encode())), *(x for x in contents if not isinstance(x, str))])
-
-
-def _contents(node: Any) -> Iterator[Any]:
-    """A program's arrays, and its operations as text. Printed whole, it would hide constants and show addresses."""
-    if isinstance(node, core.ClosedJaxpr):
-        yield from node.consts
-        node = node.jaxpr
-    if isinstance(node, core.Jaxpr):
-        numbers = {id(var): n for n, var in enumerate((*node.constvars, *node.invars))}
-
-        def operand(var: Any) -> Any:
-            if not isinstance(var, core.Literal):
-                return f"%{numbers[id(var)]} "
-            return var.val if isinstance(var.val, jax.Array) or np.ndim(var.val) else f"{np.asarray(var.val).item()!r} "
-
-        for equation in node.eqns:
-            yield from (equation.primitive.name, *map(operand, equation.invars))
-            yield from _contents(list(equation.params.values()))
-            numbers |= {id(var): len(numbers) + n for n, var in enumerate(equation.outvars)}
-        yield from map(operand, node.outvars)
-    elif isinstance(node, list | tuple):
-        for item in node:
-            yield from _contents(item)
-    elif isinstance(node, int | float | str | np.dtype):
-        yield f"{node} "
 
 
 def _is_on_host(array: Array) -> bool:

@@ -1,5 +1,7 @@
 """Inside `shard_map`, an array's type says along which mesh axes it varies. Branches and loops must keep that type."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -18,6 +20,16 @@ def manual_axes() -> tuple[str, ...]:
 def is_tracked() -> bool:
     """False under `pmap` and with `check_vma=False`, where no type varies."""
     return bool(manual_axes() and axes_of(jax.lax.axis_index(manual_axes()[0])))
+
+
+def is_unchecked() -> bool:
+    """Whether this is a `shard_map` over several devices with `check_vma=False`, and not a `pmap`."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    if is_tracked() or all(sizes[axis] == 1 for axis in manual_axes()):
+        return False
+    # JAX builds `pmap` on just such a `shard_map`, so only the callers tell them apart.
+    pmap_file = inspect.getfile(inspect.unwrap(jax.pmap))
+    return all(frame.f_code.co_filename != pmap_file for frame, _ in traceback.walk_stack(None))
 
 
 def axes_of(tree: PyTree) -> frozenset[str]:

@@ -177,7 +177,7 @@ def _context(raw: dict[Any, Any]) -> dict[str, Any]:
 
     learners, inputs = raw.get("learners"), raw.get("inputs")
     defaults = {name: default(value) for name, value in inputs.items()} if isinstance(inputs, dict) else {}
-    epoch = length("steps_per_epoch", values.integer)
+    epoch = length("updates_per_epoch", values.integer) or length("steps_per_epoch", values.integer)
     return {
         "scope": values.Scope(length("total_steps", values.Scope(steps_per_epoch=epoch).steps), epoch, defaults),
         "learners": [str(name) for name in learners] if isinstance(learners, dict) else [],

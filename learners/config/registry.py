@@ -76,10 +76,16 @@ def traits_of(name: str) -> Traits:
     return traits.built_in(name) if name in OPTIMIZERS else _registered_traits[name]
 
 
+def family_of(name: str) -> str:
+    """What an optimizer's state is known by. One that only another program has registered goes by its name."""
+    is_known = name in OPTIMIZERS or name in _registered
+    return (traits_of(name).family if is_known else None) or name
+
+
 def traits_of_algorithm(algorithm: str) -> list[Traits]:
     """Those of each optimizer whose state has this identity, such as `adam#2`. Another program's may have none."""
     family = re.split("[(#]", algorithm)[0]
-    return [each for name in (*OPTIMIZERS, *_registered) if ((each := traits_of(name)).family or name) == family]
+    return [traits_of(name) for name in (*OPTIMIZERS, *_registered) if family_of(name) == family]
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import trial, values
+from learners.config import pairs, trial, values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
 from learners.config.calls import Chain, Constraint, Scalar, counts_snapshots, to_plain
 from learners.config.references import escaped
@@ -193,6 +193,8 @@ class Learner(Section):
     kfac: Annotated[Kfac | None, pydantic.BeforeValidator(_switch)] = None
     independent_decay: Annotated[IndependentDecay | None, pydantic.BeforeValidator(_rate_alone)] = None
     """Weight decay that follows the learning rate's schedule, but not its size."""
+    reuse_gradient: Boolean = False
+    """Takes the gradient from the last line search. Only for a loss and a batch that are the same on every step."""
     start_step: StepNumber = 0
     """The first step on which it runs."""
     stop_step: Period | None = None
@@ -282,7 +284,7 @@ class Spike(Section):
     warmup_steps: StepNumber = 20
     """Updates to watch before any is judged."""
     patience: Period = 10
-    """After this many skips in a row, a high value is taken for the new normal."""
+    """After this many spikes in a row, a high value is taken for the new normal."""
 
     def conflicts(self) -> list[tuple[str, str]]:
         return [] if self.watch else [("watch", "names nothing. Write [grad_norm], [loss] or both, or `spike: false`.")]
@@ -348,8 +350,8 @@ class Average(Selector):
     """The first step on which the copy moves."""
     decay: Annotated[Scalar, reader(_read_decay, float | str | Named | InputReference)]
     """The weight of the old copy; 0 makes a hard copy."""
-    before_start: Literal["hold", "copy"] = "hold"
-    """Whether the copy waits for `start_step`, or tracks the live leaves until then."""
+    before_start: Literal["hold", "copy"] | None = None
+    """Whether the copy waits for `start_step`, or tracks the live leaves until then. It tracks unless `decay` is 0."""
     follows: LearnerName | None = None
     """Counts this learner's updates as its steps."""
     init: Literal["copy", "zeros"] = "copy"
@@ -364,6 +366,12 @@ class Average(Selector):
     """How the copy gets into a half-precision `dtype`."""
     offload: Offload = False
     """Keeps the copy in pinned host memory."""
+
+    @property
+    def tracks_until_start(self) -> bool:
+        """With a decay of 0, one that tracked would be the live weights for good."""
+        default = "hold" if self.decay == 0 else "copy"
+        return self.start_step > 1 and (self.before_start or default) == "copy"
 
     def conflicts(self) -> list[tuple[str, str]]:
         if self.before_start == "copy" and self.start_step == 0:
@@ -417,12 +425,14 @@ class Config(Section):
     """Lets a duration be written `5%`. It may itself be `90 epochs`."""
     steps_per_epoch: Count | None = None
     """Lets a duration be written `2 epochs`."""
+    updates_per_epoch: Count | None = None
+    """Takes the place of `steps_per_epoch` beside `accumulate`, where an update has several batches."""
     inputs: Annotated[dict[str, Annotated[float, _number(values.FINITE)]], _FROZEN] = pydantic.Field(
         default_factory=FrozenDict
     )
     """Hyperparameters that are given at run time, with their defaults. {input: NAME} reads one."""
-    stacks: tuple[Stack, ...] = ()
-    """Scanned layers, which selectors then see one by one, as in the unrolled model."""
+    stacks: tuple[Stack, ...] | None = None
+    """Scanned layers, which selectors then see one by one, as in the unrolled model. [] says that there are none."""
     rules: tuple[Rule, ...]
     """The first rule that fits a leaf owns it."""
     learners: Annotated[dict[str, Learner], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
@@ -448,21 +458,7 @@ class Config(Section):
     _source: str = "config"
 
     def conflicts(self) -> list[tuple[str, str]]:
-        found = []
-        if "live" in self.averages:
-            found.append(("averages", "`live` is the name of the model's own weights. Give the average another."))
-        searching = [
-            f"the line search of learner '{name}'" for name, x in self.learners.items() if x.optimizer.searches
-        ]
-        needy = [*searching, *(f"the K-FAC of learner '{name}'" for name, x in self.learners.items() if x.kfac)]
-        for what in [*needy, *(["`sam`"] if self.sam else [])] if self.accumulate != 1 else ():
-            found.append(("accumulate", f"{what} needs all rows of an update in one call. Use `microbatches`."))
-        if self.accumulate != 1 and any(x.workers for x in self.learners.values()):
-            cause = "a worker that drops a call would update later than the others, and miss their `lookahead`"
-            found.append(("accumulate", f"{cause}. Use `microbatches`."))
-        for what in searching if self.sam else ():
-            found.append(("sam", f"{what} needs the gradient of the loss itself. Leave one of the two out."))
-        return found
+        return list(pairs.conflicts(self))
 
     @property
     def parts_of_a_batch(self) -> tuple[int, int]:

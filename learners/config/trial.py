@@ -212,6 +212,26 @@ def _growing_decays(chain: Chain) -> Iterator[str]:
             )
 
 
+def decay_may_grow(chain: Chain) -> bool:
+    """Whether a weight decay may end up with the weights' own sign, as under a `scale` of -1 after AdamW."""
+    links = [link for link, _ in _unmasked(chain.links, mask=None)]
+    for index, link in enumerate(links):
+        decays = [each.weight_decay for each in link.walk() if each.weight_decay]
+        if not decays:
+            continue
+        factors = [later.argument(name) for later in links[index + 1 :] for name in _SIGNED_FACTORS]
+        has_unknown_sign = any(isinstance(x, Varying) and not _has_one_sign(x) for x in factors)
+        is_turned = sum(map(_descends, links[index:])) % 2 == 1
+        values = [value for decay in decays for value in _written(decay) if value]
+        if has_unknown_sign or any((value > 0) != is_turned for value in values or [1]):
+            return True
+    return False
+
+
+def _has_one_sign(value: Varying) -> bool:
+    return len({level > 0 for level in _written(value) if level}) == 1
+
+
 def _unmasked(links: Iterable[Link], mask: object) -> Iterator[tuple[Link, object]]:
     """Each with the mask of the `masked` that holds it."""
     for link in links:

@@ -200,7 +200,8 @@ class Scope:
         key = "total_steps" if unit == "%" else "steps_per_epoch"
         length: int | None = 1 if unit.startswith("step") else getattr(self, key)
         if length is None:
-            raise ValueError(f"'{text}' needs `{key}` at the top of the config.")
+            hint = "" if unit == "%" else " Beside `accumulate`, that key is `updates_per_epoch`."
+            raise ValueError(f"'{text}' needs `{key}` at the top of the config.{hint}")
         return length
 
 

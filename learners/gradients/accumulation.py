@@ -63,34 +63,36 @@ class Accumulation(Stage):
         if not groups:
             return found
         written = {name: x for name, x in found.state_updates.items() if name[0] != RNGS}
-        before, is_intact = codec.take(call.plan, weights, written), self._is_intact(groups)
-        checks = [(SkipReason.REPLICA, is_intact), *self._checks(found, written, before).items()]
-        dropped = first_reason(in_order(checks))
-        counts, grads = dropped == 0, {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
-        find = functools.partial(blame.find, call, dropped, grads, written, weights, {})
-        blamed = when(~counts, lambda _: find(), blame.nobody())
+        before = codec.take(call.plan, weights, written)
+        grads = {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
+        checks = [(SkipReason.REPLICA, self._is_intact(groups)), *self._checks(found, written, before).items()]
+        reason = first_reason(in_order(checks))
+
+        def drop(_: object) -> tuple[jax.Array, jax.Array]:
+            return reason, blame.find(call, reason, grads, written, weights, {})
+
+        # What all learners read comes out of a branch, or XLA would compute it again in each one's kernels.
+        dropped, blamed = when(reason != 0, drop, (jnp.int32(0), blame.nobody()))
+        counts = dropped == 0
+        is_intact = dropped != SkipReason.REPLICA
         if call.keeps_gradients_apart:
             grads = when(any_of(*(x.replica == _NEVER_APART for x in groups.values())), self._exchanged, grads)
 
         groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
         groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}
         calls = jnp.stack([group.calls for group in groups.values()])
-        # Not `>=`, so that a schedule that gives NaN is seen by the verdict.
-        is_full = ~(calls.max() < jnp.round(value_at(self.config.accumulate, call.clock)))
+        group_size = jnp.round(value_at(self.config.accumulate, call.clock))
+        is_full = ~(calls.max() < group_size)  # not `>=`, so that a schedule that gives NaN is seen by the verdict
         ready = (counts & is_full) | (call.flush & (calls.max() > 0))
         means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}
         if call.keeps_gradients_apart:
             means = when(ready, self._exchanged, means)
 
-        kept = {}
-        for index, (name, group) in enumerate(groups.items()):
-            own = _emptied(group, ready)._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
-            holder = jnp.where(own.calls > 0, self._replica, 0)
-            kept[name] = own._replace(
-                drops=jnp.where(counts | ready, 0, own.drops + 1),
-                replica=jnp.where(is_intact & (own.replica != _NEVER_APART), holder, _NEVER_APART),
-                waited=own.waited + (index == 0) * (jnp.int32(counts) - jnp.int32(ready)),
-            )
+        groups = {name: x._replace(mean={}) for name, x in groups.items()}
+        still_open = {name: self._after_call(name, x, counts, is_intact) for name, x in groups.items()}
+        kept = when(ready, self._after_update, still_open)
+        for name, group in state[self.name].items():
+            kept[name] = kept[name]._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
         written = {name: jnp.where(counts, x, before[name]) for name, x in written.items()}
         return found._replace(
             grads=means,
@@ -101,6 +103,7 @@ class Accumulation(Stage):
             checks={},
             value=None if found.loss is None else jnp.stack([x.loss for x in groups.values()])[calls.argmax()],
             dropped=dropped,
+            filled=jnp.where(ready, 1, calls.max() / group_size).astype(call.plan.real),
             blamed=blamed,
             forgiven=jnp.where(counts | ready, jnp.stack([x.drops for x in groups.values()]).max(), 0),
         )
@@ -120,11 +123,16 @@ class Accumulation(Stage):
 
     def _with_call(self, name: str, group: Group, grads: Flat, found: Gradients, counts: jax.Array) -> Group:
         weight = jnp.where(counts, found.weight, 0).astype(group.weight.dtype)
-        share = weight / jnp.where(counts, group.weight + weight, 1)
+        total = jnp.where(counts, group.weight + weight, 1)
+        is_heavier = weight > group.weight
+        lighter_share = jnp.where(is_heavier, group.weight, weight) / total
 
         def moved(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
             new = jnp.where(is_usable, new, 0)
-            mean = jnp.where(group.calls == 0, new, old + share * (new - old))
+            # From the heavier value towards the lighter one, which may be so large as to swallow the other's digits.
+            heavier = jnp.where(is_heavier, new, old)
+            lighter = jnp.where(is_heavier, old, new)
+            mean = jnp.where(group.calls == 0, new, heavier + lighter_share * (lighter - heavier))
             return jnp.where(counts, mean, jnp.where(group.calls == 0, 0, old)).astype(old.dtype)
 
         running = self.call.running[name]
@@ -134,6 +142,26 @@ class Accumulation(Stage):
             weight=group.weight + weight,
             calls=group.calls + counts,
         )
+
+    def _after_call(self, name: str, group: Group, counts: jax.Array, is_intact: jax.Array) -> Group:
+        """The group's counters, for a call that makes no update."""
+        holder = jnp.where(group.calls > 0, self._replica, 0)
+        return group._replace(
+            drops=jnp.where(counts, 0, group.drops + 1),
+            replica=jnp.where(is_intact & (group.replica != _NEVER_APART), holder, _NEVER_APART),
+            waited=group.waited + counts if name == self.call.only[0] else group.waited,
+        )
+
+    def _after_update(self, groups: dict[str, Group]) -> dict[str, Group]:
+        """Empties the groups. The call has not waited after all."""
+        return {
+            name: _emptied(group, True)._replace(
+                drops=jnp.zeros_like(group.drops),
+                replica=jnp.where(group.replica == _NEVER_APART, _NEVER_APART, jnp.zeros_like(group.replica)),
+                waited=group.waited - 1 if name == self.call.only[0] else group.waited,
+            )
+            for name, group in groups.items()
+        }
 
     def _exchanged(self, grads: Flat) -> Flat:
         return replicas.mean(grads, self.call.axes)
@@ -148,5 +176,5 @@ class Accumulation(Stage):
         return jax.lax.pmin(own, self.call.axes) if self.call.keeps_gradients_apart else own
 
 
-def _emptied(group: Group, condition: jax.Array) -> Group:
+def _emptied(group: Group, condition: Condition) -> Group:
     return group._replace(weight=jnp.where(condition, 0, group.weight), calls=jnp.where(condition, 0, group.calls))

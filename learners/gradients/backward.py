@@ -13,7 +13,7 @@ from learners.arrays.numerics import Condition, is_narrow, when, wide, widen
 from learners.errors import ConfigError, listing
 from learners.gradients.loss import Loss, Modes, Reported
 from learners.gradients.stage import Call, Compute, Gradients, Objective, StageState, Statistics
-from learners.plan import Flat, Key, PyTree
+from learners.plan import Flat, Key, PyTree, Shape
 
 T = TypeVar("T")
 
@@ -86,11 +86,17 @@ def _check_rows(reported: Reported, batch: PyTree) -> None:
     sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if getattr(x, "ndim", 0)})
     for name in (name for name, mode in reported.modes if mode == "rows" and sizes):
         for array in jax.tree.leaves(reported.aux[name]):
-            if len(array) not in sizes:
+            if not any(_has_examples_first(array.shape, rows) for rows in sizes):
                 raise ConfigError(
                     f"reduce: '{name}' has {len(array)} rows, but the batch that the loss got has {listing(sizes)}. "
                     "Put the axis of the examples first."
                 )
+
+
+def _has_examples_first(shape: Shape, rows: int) -> bool:
+    """Whether the first axis is that of the examples, or of their flattened tokens."""
+    may_be_time_major = rows > 1 and shape[1:2] == (rows,)
+    return shape[0] == rows or (rows > 0 and shape[0] % rows == 0 and not may_be_time_major)
 
 
 def _gradient_if(

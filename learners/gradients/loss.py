@@ -1,6 +1,5 @@
 """What a loss function returns, and how its metrics and `aux` are combined over microbatches and replicas."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, get_args
@@ -30,8 +29,8 @@ class Loss:
         metrics: scalars to report.
         aux: arrays of any shape. They come back as `metrics["aux"]`, and go to `after_update`.
         reduce: for the name of a metric or of an entry of `aux`, how it is combined over microbatches and replicas:
-            "mean" (by weight, the default), "row_mean" (by rows), "sum", "max", "min", or "rows" (one for each row of
-            the batch, in order).
+            "mean" (by weight), "row_mean" (by rows), "sum", "max", "min", or "rows" (the rows of the whole batch in
+            order, or its flattened tokens). A scalar is averaged by default, and an array must name its reduction.
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -101,25 +100,14 @@ def _check_aux(loss: Loss) -> None:
             raise ConfigError(f"reduce: '{name}' is a scalar, so it has no rows. Pass an array in `aux`.")
 
 
-def refuse_mean_of_examples(loss: Loss, batch: PyTree, loss_of: Callable[[PyTree], Loss]) -> None:
-    """The default reduction would average different examples' rows, such as their logits, and keep the shape."""
-    rows = next((jnp.shape(x)[:1] for x in jax.tree.leaves(batch) if jnp.ndim(x)), None)
-
-    def having(rows: tuple[int, ...] | None, aux: Mapping[str, PyTree]) -> set[str]:
-        return {name for name, tree in aux.items() if any(jnp.shape(x)[:1] == rows for x in jax.tree.leaves(tree))}
-
-    names = having(rows, loss.aux) - loss.reduce.keys()
-    if not names or rows is None:
-        return
-    # A count for each of four experts may have four rows by chance. It keeps them in a batch of eight.
-    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]) if jnp.shape(x)[:1] == rows else x, batch)
-    with contextlib.suppress(TypeError, ValueError):  # a loss that is written for one size of batch leaves it open
-        names &= having((2 * rows[0],), jax.eval_shape(lambda: loss_of(twice).aux))
-    for name in sorted(names):
-        raise ConfigError(
-            f"aux: '{name}' has a row for each example, and its mean over microbatches or replicas would mix "
-            f"different ones. Say reduce={{'{name}': 'rows'}} to get all rows, or 'mean' if that is meant."
-        )
+def require_reductions(loss: Loss) -> None:
+    """Refuses an array without a `reduce`. Its shape cannot tell whether a mean would mix different examples."""
+    for name, tree in loss.aux.items():
+        if name not in loss.reduce and any(map(jnp.ndim, jax.tree.leaves(tree))):
+            raise ConfigError(
+                f"aux: '{name}' is no scalar, so say how microbatches and replicas combine it. Pass "
+                f"reduce={{'{name}': 'rows'}} for the rows of all examples, or else 'mean', 'sum', 'max' or 'min'."
+            )
 
 
 Combine = Callable[[Reduction, jax.Array], jax.Array]
@@ -158,21 +146,21 @@ class Reported(NamedTuple):
         return Reported(each(self.metrics), each(self.aux), self.modes)
 
 
-def over_microbatches(reported: Reported, weights: jax.Array, group_size: int) -> Reported:
-    """Each array has one more axis in front, for the microbatches."""
+def over_microbatches(reported: Reported, weights: jax.Array, group_count: int) -> Reported:
+    """Each array has one more axis in front, for the microbatches. Each of those has so many groups of rows."""
 
     def combine(mode: Reduction, values: jax.Array) -> jax.Array:
         if mode == "rows":  # microbatch i took the groups i, i + count, ...
             count, rows, *rest = values.shape
-            groups = values.reshape(count, rows // group_size, group_size, *rest)
+            groups = values.reshape(count, group_count, rows // group_count, *rest)
             return groups.swapaxes(0, 1).reshape(count * rows, *rest)
         weight = jnp.expand_dims(weights, range(1, values.ndim))
         if mode == "mean":
-            return jnp.sum(_masked(weight != 0, mode, weight * values), axis=0) / jnp.sum(weights)
+            return jnp.sum(masked(weight != 0, mode, weight * values), axis=0) / jnp.sum(weights)
         if mode == "row_mean":
             return jnp.mean(values, axis=0, where=(weight != 0) | jnp.isfinite(values))
         reduce: Callable[..., jax.Array] = getattr(jnp, mode)
-        return reduce(_masked(weight != 0, mode, values), axis=0)
+        return reduce(masked(weight != 0, mode, values), axis=0)
 
     return reported.map(combine)
 
@@ -182,10 +170,10 @@ def over_replicas(reported: Reported, axes: tuple[str, ...], share: jax.Array | 
 
     def combine(mode: Reduction, value: jax.Array) -> jax.Array:
         if mode == "mean":
-            return jnp.asarray(lax.pmean(_masked(counts, mode, share * value), axes))
+            return weighted_mean(value, axes, share, counts)
         if mode == "row_mean":
             usable = jnp.logical_or(counts, jnp.isfinite(value)).astype(value.dtype)
-            return jnp.asarray(lax.psum(_masked(counts, "sum", value), axes) / lax.psum(usable, axes))
+            return jnp.asarray(lax.psum(masked(counts, "sum", value), axes) / lax.psum(usable, axes))
         number = lax.stop_gradient(value.astype(jnp.int32) if value.dtype == bool else value)
         if mode == "rows":
             # Unlike that of `all_gather`, the result of a sum is known to be the same everywhere.
@@ -193,12 +181,17 @@ def over_replicas(reported: Reported, axes: tuple[str, ...], share: jax.Array | 
             placed = lax.dynamic_update_slice_in_dim(whole, number, lax.axis_index(axes) * len(number), 0)
             return jnp.astype(lax.psum(placed, axes), value.dtype)
         collective = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}[mode]
-        return jnp.astype(collective(_masked(counts, mode, number), axes), value.dtype)
+        return jnp.astype(collective(masked(counts, mode, number), axes), value.dtype)
 
     return reported.map(combine)
 
 
-def _masked(counts: Condition, mode: Reduction, value: jax.Array) -> jax.Array:
+def weighted_mean(value: jax.Array, axes: tuple[str, ...], share: jax.Array | float, counts: Condition) -> jax.Array:
+    """The mean over replicas, each with its `share`. One that does not count may hold a NaN."""
+    return jnp.asarray(lax.pmean(masked(counts, "mean", share * value), axes))
+
+
+def masked(counts: Condition, mode: Reduction, value: jax.Array) -> jax.Array:
     """What has weight 0 is often 0 / 0. It gives way to the value that changes no result."""
     if counts is True:
         return value

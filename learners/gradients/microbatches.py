@@ -68,7 +68,10 @@ class Microbatches(Stage):
 
         start = self._nothing_yet(plan, weights, batch, state)
         count, group_size = self.config.parts_of_a_batch
-        numbered = jnp.arange(count), split(plan, batch)
+        parts = split(plan, batch)
+        numbered = jnp.arange(count), parts
+        own_rows = next((x.shape[1] for x in jax.tree.leaves(parts) if x.ndim > 1), group_size)
+        group_count = own_rows // group_size * jax.lax.axis_size(self.call.axes)  # on all replicas together
         if varying.is_tracked():
             first = jax.tree.map(lambda x: x[0], numbered)
             start = varying.as_loop_carry(lambda sums: microbatch(sums, first)[0], start)
@@ -83,7 +86,7 @@ class Microbatches(Stage):
             ready=True,
             statistics={name: x.normalize(sums.statistics[name], shares) for name, x in self.call.observers.items()},
             state_updates=codec.take(plan, sums.weights | sums.peaks, each.written),
-            reported=over_microbatches(each.reported, shares, group_size),
+            reported=over_microbatches(each.reported, shares, group_count),
             checks={reason: jnp.all(holds | (shares == 0)) for reason, holds in each.checks.items()},
         )
 

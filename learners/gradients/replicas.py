@@ -11,10 +11,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from learners.arrays import codec, varying
-from learners.arrays.numerics import Condition, is_inexact, when, widen
+from learners.arrays.numerics import Condition, any_of, is_inexact, negate, when, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing
-from learners.gradients.loss import Loss, is_known_to_count, over_replicas
+from learners.gradients.loss import Loss, is_known_to_count, masked, over_replicas, weighted_mean
 from learners.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.parts import parts_of
 from learners.plan import FP8, RNGS, Flat, Key, Plan, PyTree
@@ -73,7 +73,7 @@ class Agreement(Stage):
         # Typed as varying, or else `shard_map` would sum their gradients over the replicas at once.
         own = weights | varying.along(self.call.differentiated(weights), axes)
         found = self.inner(loss and weighed, own, batch, key, state)
-        counts = True if is_known_to_count(found.weight) else jnp.asarray(found.weight) != 0
+        counts = _counts(found.weight)
         share, grads = _share(found.weight, axes, real), _without_padding(found.grads, counts)
         if loss is None and counts is not True:
             grads = {name: (share * grad).astype(widen(grad).dtype) for name, grad in grads.items()}
@@ -84,6 +84,10 @@ class Agreement(Stage):
             state_updates=_agreed(self.call.plan, found.state_updates, weights, axes, counts),
             reported=over_replicas(found.reported, axes, share, counts),
         )
+
+
+def _counts(weight: ArrayLike) -> Condition:
+    return True if is_known_to_count(weight) else jnp.asarray(weight) != 0
 
 
 def _share(weight: ArrayLike, axes: Axes, dtype: DTypeLike) -> jax.Array | float:
@@ -100,28 +104,42 @@ def _without_padding(tree: T, counts: Condition) -> T:
     return result
 
 
-def mean(tree: T, axes: Axes, counts: Condition = True) -> T:
-    """In float32 at least."""
+def mean(tree: T, axes: Axes) -> T:
+    """The mean over the replicas, in float32 at least."""
     if not axes:
         return tree
-    result: T = lax.pmean(_without_padding(jax.tree.map(lambda x: widen(jnp.asarray(x)), tree), counts), axes)
+    result: T = lax.pmean(jax.tree.map(lambda x: widen(jnp.asarray(x)), tree), axes)
     return result
 
 
+def mean_loss(value: ArrayLike, weight: ArrayLike, axes: Axes, dtype: DTypeLike) -> jax.Array:
+    """The replicas' losses averaged by their weights, as `step` reports it."""
+    loss = jnp.asarray(value, dtype)
+    return weighted_mean(loss, axes, _share(weight, axes, dtype), _counts(weight)) if axes else loss
+
+
+def first_key(key: jax.Array, axes: Axes) -> jax.Array:
+    """The first replica's PRNG key, on all of them."""
+    if not axes:
+        return key
+    data = lax.psum(jnp.where(lax.axis_index(axes) == 0, jax.random.key_data(key), 0), axes)
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key)) if is_typed else data
+
+
 def _agreed(plan: Plan, state_updates: Flat, variables: Flat, axes: Axes, counts: Condition) -> Flat:
-    """The same state updates on all replicas. Only RNG state stays each replica's own."""
+    """The same state updates on all replicas, from those whose weight is not 0. RNG state stays each replica's own."""
     leaves = codec.take(plan, variables, state_updates)
 
     def combine(key: Key, value: jax.Array) -> jax.Array:
         if key[0] == RNGS or value is leaves[key] or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             return value
         if key[0] == FP8 or not is_inexact(value):
-            return lax.pmax(lax.stop_gradient(value), axes)
+            return lax.pmax(lax.stop_gradient(masked(counts, "max", value)), axes)
         # A mean of equal values may round, and a parameter that was only handed back would pass for a changed one.
-        unchanged = lax.pmin(jnp.all(value == leaves[key]), axes)
-        usable = jnp.logical_or(counts, jnp.isfinite(value))
-        share = 1.0 if counts is True else mean(usable.astype(plan.real), axes)
-        return jnp.where(unchanged, widen(leaves[key]), (mean(value, axes, counts) / share).astype(widen(value).dtype))
+        unchanged = lax.pmin(any_of(jnp.all(value == leaves[key]), negate(counts)), axes)
+        average = weighted_mean(widen(value), axes, _share(counts, axes, plan.real), counts)
+        return jnp.where(unchanged, widen(leaves[key]), average.astype(widen(value).dtype))
 
     return {key: combine(key, value) for key, value in state_updates.items()}
 
@@ -182,6 +200,8 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     axes = read(axis_name)
     if axis_name is not None and not axes:
         return
+    if axis_name is None and varying.is_unchecked():
+        _refuse_possible_shards(plan, grads)
     split = varying.axes_of(codec.holding(plan, leaves, grads)) - varying.axes_of(step)
     averaged = split & {*axes}
     if not averaged and not split & varying.axes_of(grads):
@@ -193,14 +213,26 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     )
     if averaged:
         raise ConfigError(f"{what}, so `axis_name` would average the gradients of different shards. {fix}")
+    if measure := _what_measures_whole_leaves(plan, grads):
+        raise ConfigError(f"{what}, so {measure} would measure each shard by itself. {fix}")
+    if plan.config.skip.nonfinite or plan.config.loss_scale is not None:
+        raise ConfigError(f"{what}, so a NaN would skip the step for its own shard alone. {fix}")
+
+
+def _refuse_possible_shards(plan: Plan, grads: Flat) -> None:
+    if measure := _what_measures_whole_leaves(plan, grads):
+        raise ConfigError(
+            f"Under `check_vma=False`, nothing tells whether the parameters are split. If they are, {measure} would "
+            "measure each shard by itself: call the update outside `shard_map`. If each device has whole parameters, "
+            "pass `axis_name`, or `axis_name=()` for gradients that need no averaging."
+        )
+
+
+def _what_measures_whole_leaves(plan: Plan, grads: Flat) -> str | None:
+    """The name of the first feature that would be wrong for one shard of these gradients."""
     given = [leaf for leaf in plan.leaves if leaf.key in grads or leaf.variable.key in grads]
     for name in sorted({leaf.learner for leaf in given if leaf.learner}):
         for part in parts_of(plan, name):
             if not part.elementwise:
-                raise ConfigError(
-                    f"{what}, so {part.what_is_not_elementwise()} would measure each shard by itself. {fix}"
-                )
-    if plan.config.skip.max_norm is not None:
-        raise ConfigError(f"{what}, so `skip.max_norm` would measure each shard by itself. {fix}")
-    if plan.config.skip.nonfinite or plan.config.loss_scale is not None:
-        raise ConfigError(f"{what}, so a NaN would skip the step for its own shard alone. {fix}")
+                return part.what_is_not_elementwise()
+    return None if plan.config.skip.max_norm is None else "`skip.max_norm`"

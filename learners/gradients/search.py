@@ -1,7 +1,4 @@
-"""Lends the loss to line searches, and takes the next step's gradient from the last point that one has tried.
-
-That gradient holds only for the very same loss, batch and weights. So a checksum of all three decides.
-"""
+"""Lends the loss to line searches. Under `reuse_gradient`, the gradient comes from the last point that one tried."""
 
 import functools
 from collections.abc import Callable
@@ -9,12 +6,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from learners.arrays import checksums, codec, placing
-from learners.arrays.numerics import all_of, negate, when, widen
+from learners.arrays import codec, placing
+from learners.arrays.numerics import when, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError
-from learners.gradients import microbatches
-from learners.gradients.loss import Loss, Modes, Reported
+from learners.gradients.loss import Modes, Reported
 from learners.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.parts import search
 from learners.parts.base import Lent
@@ -48,12 +44,11 @@ class Lending(Stage):
         def at(weights: Flat) -> Gradients:
             return self.inner(loss, weights, batch, key, state)
 
-        setting = self._checksum_of_loss(loss, weights, batch, key)
-        others = {name: self._checksum_of_others(name, weights, setting) for name in searching}
-        found = at(weights) if setting is None else self._recalled(at, weights, others, state)
+        reuses = self.config.learners[searching[0]].reuse_gradient  # it is then the only learner
+        found = self._reusing(searching[0], at, weights, state) if reuses else at(weights)
         functions = {name: jax.tree_util.Partial(self._loss_of(name, at, weights)) for name in searching}
         assert found.loss is not None
-        return found._replace(lent={name: Lent(functions[name], found.loss, others[name]) for name in searching})
+        return found._replace(lent={name: Lent(functions[name], found.loss) for name in searching})
 
     def _loss_of(self, learner: str, at: AtWeights, weights: Flat) -> Callable[[Flat], jax.Array]:
         """A function of one learner's leaves, whose derivative comes through the inner stages."""
@@ -84,56 +79,22 @@ class Lending(Stage):
 
         return value
 
-    def _checksum_of_loss(
-        self, loss: Objective, weights: Flat, batch: PyTree, key: jax.Array | None
-    ) -> jax.Array | None:
-        """Of the program and of all that it reads, but for the weights. None if a gradient alone would not do."""
-        call = self.call
-        if call.observers or call.fp8_scales or self.config.loss_scale is not None:
-            return None
-
-        def traced(chosen: Flat, weights: Flat, key: jax.Array | None) -> tuple[jax.Array, Loss]:
-            if self.config.parts_of_a_batch[0] == 1:
-                return loss(weights | chosen, batch, key)
-            return loss(weights | chosen, jax.tree.map(lambda x: x[0], microbatches.split(call.plan, batch)), key)
-
-        trace = jax.make_jaxpr(jax.grad(traced, has_aux=True), return_shape=True)  # with any custom derivatives
-        program, (_, result) = trace(call.differentiated(weights), weights, key)
-        used = {id(var) for equation in program.jaxpr.eqns for var in equation.invars}
-        reads_key = key is not None and id(program.jaxpr.invars[-1]) in used
-        reads_ref = any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in program.consts)
-        if reads_key or reads_ref or result.metrics or result.aux or result.state_updates:
-            return None
-        own = checksums.of_program(program)
-        if not call.axes:
-            return own
-        return jnp.asarray(jax.lax.psum(checksums.of_all([jax.lax.axis_index(call.axes), own]), call.axes))
-
-    def _checksum_of_others(self, learner: str, weights: Flat, setting: jax.Array | None) -> jax.Array:
-        if setting is None:
-            return jnp.uint32(0)
-        plan = self.call.plan
-        keys = [leaf.key for leaf in plan.leaves if leaf.learner != learner]
-        outside = [x for key, x in weights.items() if key not in plan.variables]
-        return checksums.of_all([setting, *codec.take(plan, weights, keys).values(), *outside])
-
-    def _recalled(self, at: AtWeights, weights: Flat, others: dict[str, jax.Array], state: StageState) -> Gradients:
-        """What a search has found at these weights, if one has."""
+    def _reusing(self, learner: str, at: AtWeights, weights: Flat, state: StageState) -> Gradients:
+        """The loss and the gradient that the last search has found, or new ones if there are none."""
         call, plan = self.call, self.call.plan
-        grads = {key: widen(jnp.zeros_like(x)) for key, x in call.by_leaf(weights).items()}
-        value, is_known = jnp.zeros((), plan.real), jnp.array(False)
-        for name, checksum in others.items():
-            last = search.last_point(plan, name, call.state.learners[name], weights, checksum)
-            if last is not None:
-                is_alone = all_of(*(negate(x) for other, x in call.running.items() if other != name))
-                value, grads = jnp.where(last.holds, last.value, value), grads | last.grads
-                is_known |= last.holds & is_alone
+        last = search.last_point(plan, learner, call.state.learners[learner])
 
-        def afresh(_: object) -> tuple[Flat, jax.Array, jax.Array]:
+        def compute(_: object) -> tuple[Flat, jax.Array, jax.Array]:
             found = at(weights)
             assert found.loss is not None
+            if found.state_updates or found.reported.aux or found.reported.metrics.keys() != {"loss"}:
+                raise ConfigError(
+                    f"{self.config.source}: learners.{learner}.reuse_gradient: the loss has state updates, metrics or "
+                    "`aux`, which only a new forward pass gives. Take the key out, or return the bare loss."
+                )
             return jax.tree.map(widen, call.by_leaf(found.grads)), found.loss, jnp.asarray(found.weight, plan.real)
 
-        known = placing.replicated((value.astype(plan.real), jnp.ones((), plan.real)), placing.mesh_of(weights))
-        grads, value, weight = when(~is_known, afresh, (grads, *known))
+        scalars = last.value.astype(plan.real), jnp.ones((), plan.real)
+        reused = last.grads, *placing.replicated(scalars, placing.mesh_of(weights))
+        grads, value, weight = when(~last.is_known, compute, reused)
         return Gradients(grads, weight, state, True, {}, {}, Reported({"loss": value}, {}, Modes()), {})

@@ -68,6 +68,8 @@ class Gradients(NamedTuple):
     """What `blame` found for that."""
     forgiven: jax.Array | None = None
     """How many of `consecutive_skips` were such calls, whose run this one ends."""
+    filled: jax.Array | None = None
+    """The share of the update's calls that have been made, if it has several."""
     lent: Mapping[str, Lent] = {}
     """For the learners that search along their update."""
 

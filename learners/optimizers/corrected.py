@@ -65,10 +65,19 @@ OPTIMIZERS = (
 
 
 Update = Callable[..., tuple[Any, Any]]
+_MOMENTS: dict[type, tuple[str, str]] = {
+    optax.ScaleByAdamState: ("mu", "nu"),
+    optax.ScaleByAmsgradState: ("mu", "nu"),
+    optax.contrib.ScaleByAdemamixState: ("m1", "nu"),
+    optax.contrib.DAdaptAdamWState: ("exp_avg", "exp_avg_sq"),
+    optax.contrib.MomoAdamState: ("exp_avg", "exp_avg_sq"),
+    optax.contrib.ProdigyState: ("exp_avg", "exp_avg_sq"),
+}
+"""The fields that hold Adam's two moments."""
 
 
 def within_adam_bound(update: Update, b1: jax.Array | float, b2: jax.Array | float) -> Update:
-    """Holds an update that starts with `scale_by_adam` to its usual bound, when the moments are stored coarsely.
+    """Holds an update with the moments of Adam to its usual bound, when the moments are stored coarsely.
 
     Among the lowest int8 codes, rounding errors add up until a second moment may be a hundredth of its true value. The
     first moment gives that away, since no gradients could have made both. The second is then raised until they could.
@@ -82,19 +91,55 @@ def within_adam_bound(update: Update, b1: jax.Array | float, b2: jax.Array | flo
     def raised(adam: Any, grads: optax.Updates) -> Any:
         count = optax.safe_increment(adam.count)
         factor = (1 - b2**count) / ((1 - b1**count) ** 2 * bound)
+        first, second = _MOMENTS[type(adam)]
+        if hasattr(adam, "estim_lr"):  # Prodigy and D-Adapt scale the gradients, so only the old moments are compared
+            grads = optax.tree.zeros_like(grads)
 
         def one(grad: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
             needed = factor * (b1 * mu + (1 - b1) * grad) ** 2 - (1 - b2) * grad**2
             return jnp.where(needed > b2 * nu, needed / jnp.maximum(b2, 1e-3), nu)
 
-        return adam._replace(nu=jax.tree.map(one, grads, adam.mu, adam.nu))
+        return adam._replace(**{second: jax.tree.map(one, grads, getattr(adam, first), getattr(adam, second))})
 
-    def bounded(grads: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[Any, Any]:
-        state = jax.tree.map(lambda node: raised(node, grads) if _is_adam(node) else node, state, is_leaf=_is_adam)
+    return _preceded_by(raised, update)
+
+
+def within_adamax_bound(update: Update, b1: jax.Array | float) -> Update:
+    """Holds Adamax's steps to its rate, when the moments are stored coarsely: no mean exceeds the largest gradient."""
+
+    def raised(adamax: Any, grads: optax.Updates) -> Any:
+        bias_correction = 1 - b1 ** optax.safe_increment(adamax.count)
+
+        def one(grad: jax.Array, mu: jax.Array, nu: jax.Array) -> jax.Array:
+            mean = (b1 * mu + (1 - b1) * grad) / bias_correction
+            return jnp.maximum(nu, abs(mean))
+
+        return adamax._replace(nu=jax.tree.map(one, grads, adamax.mu, adamax.nu))
+
+    return _preceded_by(raised, update)
+
+
+def _preceded_by(correct: Callable[[Any, optax.Updates], Any], update: Update) -> Update:
+    """An update that first corrects the part of its state that holds Adam's two moments."""
+
+    def has_moments(node: object) -> bool:
+        return type(node) in _MOMENTS
+
+    def corrected(grads: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple[Any, Any]:
+        state = jax.tree.map(lambda x: correct(x, grads) if has_moments(x) else x, state, is_leaf=has_moments)
         return update(grads, state, params)
 
-    return bounded
+    return corrected
 
 
-def _is_adam(node: object) -> bool:
-    return isinstance(node, optax.ScaleByAdamState)
+def with_noise_from(key: jax.Array, state: optax.OptState) -> optax.OptState:
+    """Mixes a key into the state of `add_noise`, which otherwise draws from the config's seed alone."""
+
+    def is_noise(node: object) -> bool:
+        return isinstance(node, optax.AddNoiseState)
+
+    def mixed(noise: Any) -> Any:
+        return noise._replace(rng_key=jax.random.fold_in(noise.rng_key, jax.random.bits(key, dtype=jnp.uint32)))
+
+    result: optax.OptState = jax.tree.map(lambda x: mixed(x) if is_noise(x) else x, state, is_leaf=is_noise)
+    return result

@@ -80,3 +80,8 @@ CODES = {code.dtype: code for by_role in STORAGE.values() for code in by_role.va
 
 def has_codes(state_dtype: str | None) -> bool:
     return state_dtype is not None and any(isinstance(form, Code) for form in STORAGE[state_dtype].values())
+
+
+def is_coarse(state_dtype: str | None) -> bool:
+    """Whether a moment that is small enough keeps none of its digits."""
+    return state_dtype == "float16" or has_codes(state_dtype)

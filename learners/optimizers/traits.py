@@ -86,7 +86,11 @@ class Traits:
     subtracts_moments: bool = False
     """It takes a variance as a difference of moments, which rounding could make negative."""
     has_adam_moments: bool = False
-    """It divides a running mean of the gradients by the root of that of their squares, in `ScaleByAdamState`."""
+    """It divides a running mean of the gradients by the root of that of their squares, as `scale_by_adam` does."""
+    unbounded_in: tuple[str, ...] = ()
+    """The values of `state_dtype` whose rounding errors make its steps several times too large."""
+    estimates_curvature: bool = False
+    """It learns from the differences between gradients, and so needs those of the loss itself."""
     bounds_weights: bool = False
     """It cuts the update short at a bound on the weights, which a larger step would cross."""
     searches: bool = False
@@ -147,7 +151,14 @@ _declare("polyak_sgd scale_by_polyak momo momo_adam reduce_on_plateau", needs_lo
 _declare("scale_by_backtracking_linesearch scale_by_zoom_linesearch", searches=True, couples_leaves=True)
 _declare("keep_params_nonnegative", bounds_weights=True)
 _declare("scale_by_stddev", subtracts_moments=True)
-_declare("adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb", has_adam_moments=True)
+_declare(
+    """adam adamw nadam nadamw scale_by_adam radam scale_by_radam lamb amsgrad scale_by_amsgrad optimistic_adam_v2
+    ademamix scale_by_ademamix dadapt_adamw momo_adam prodigy""",
+    has_adam_moments=True,
+)
+_declare("adabelief scale_by_belief simplified_ademamix scale_by_simplified_ademamix", unbounded_in=("int8",))
+_declare("ademamix scale_by_ademamix dadapt_adamw prodigy", unbounded_in=("float16",))
+_declare("lbfgs scale_by_lbfgs", estimates_curvature=True)
 _declare("rmsprop scale_by_rms scale_by_stddev yogi scale_by_yogi", seeds_moments=True)
 _declare("add_noise noisy_sgd", draws_noise=True)
 _declare("clip_by_global_norm muon normuon soap", stays_finite=True)
@@ -155,6 +166,8 @@ _declare(
     f"adabelief scale_by_belief adagrad scale_by_rss ademamix scale_by_ademamix lamb {_SCHEDULE_FREE}",
     finite_below=1e5,
 )
+# It stores the second moment after the bias correction, which may be 1e7 times the squared gradient.
+_declare("amsgrad scale_by_amsgrad", stays_finite=False, finite_below=1e15)
 # It divides by the root of a row's share of the mean square. For a row of zeros, 1e-30 / norm² must not underflow.
 _declare("adafactor scale_by_factored_rms", finite_below=8e3)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

@@ -85,7 +85,7 @@ def update(
     average, tick = plan.config.averages[name], ticks(plan, name, ran)
     t = increment(state.clock)
     due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
-    is_copying = average.before_start == "copy" and t < average.start_step
+    is_copying = average.tracks_until_start and t < average.start_step
     due = due | is_copying
 
     def move(state: AverageState) -> AverageState:
@@ -125,10 +125,12 @@ def _by_clock(
 ) -> tuple[jax.Array | float, jax.Array]:
     """The share of the live weights in the next copy, and the `weight` after that."""
     rate = 1 - decay(average, state, clock)
-    rate = rate if is_copying is False else jnp.where(is_copying, 1.0, rate)
     before = jnp.minimum(state.weight, 1)
     weight = before + rate * (1 - before)
-    return rate / jnp.where(weight > 0, weight, 1) if average.debias else rate, weight
+    share = rate / jnp.where(weight > 0, weight, 1) if average.debias else rate
+    if is_copying is False:
+        return share, weight
+    return jnp.where(is_copying, 1.0, share), jnp.where(is_copying, not average.debias, weight)
 
 
 def _by_count(

@@ -27,8 +27,6 @@ class Lent(NamedTuple):
     loss: Callable[[Flat], jax.Array]
     """Of that learner's leaves. It can be differentiated."""
     value: jax.Array
-    checksum: jax.Array
-    """Of all else that it depends on."""
 
 
 class Context(NamedTuple):
@@ -42,8 +40,6 @@ class Context(NamedTuple):
     """How often the learner has run before."""
     shared_clock: Clock
     """At which to read hyperparameters that all learners share."""
-    consecutive_skips: jax.Array
-    """Of the whole run. Any accepted call ends them, also one that leaves this learner out."""
     norm: jax.Array
     """Of the learner's gradients, before any clip."""
     total_norm: jax.Array
@@ -55,6 +51,8 @@ class Context(NamedTuple):
     grads: Flat
     """Of all learners, before any clip. `codec.take` gives a leaf's."""
     lent: Lent | None
+    filled: jax.Array | None
+    """Under `accumulate`, the share of the update's calls that have been made."""
 
 
 @dataclasses.dataclass(frozen=True)

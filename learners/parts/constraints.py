@@ -40,6 +40,8 @@ class Constraints(Part):
 
     def problems(self) -> Iterator[str]:
         tracker = self.options.optimizer.first_with("tracks_weights")
+        chain = self.options.optimizer
+        searcher = chain.first_with("estimates_curvature") or ("the line search" if chain.searches else None)
         for constraint in self.used:
             where = f"constraints[{self.plan.config.constraints.index(constraint)}]"
             by_shape = {leaf.shape: leaf for leaf in self.leaves if constraint in self.of_leaf.get(leaf.key, ())}
@@ -47,6 +49,12 @@ class Constraints(Part):
                 yield (
                     f"{where}: fits {next(iter(by_shape.values())).path}, but {tracker} (learner '{self.learner}') "
                     "keeps its own track of the weights, which a constraint would break. Use another optimizer there."
+                )
+            if searcher:
+                yield (
+                    f"{where}: fits {next(iter(by_shape.values())).path}, but {searcher} (learner '{self.learner}') "
+                    "knows nothing of constraints, and would miss the minimum. Use a first-order optimizer there, or "
+                    "build the constraint into the model."
                 )
             for leaf in by_shape.values():
                 fault = _fault(constraint, leaf, default_clock(self.plan.config.inputs))

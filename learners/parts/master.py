@@ -20,15 +20,16 @@ def of(learners: Iterable[SubState]) -> Flat:
     return {key: copy for own in learners for key, copy in by_key(getattr(own, MasterWeights.name)).items()}
 
 
+def merged(live: jax.Array, master: jax.Array) -> jax.Array:
+    """The master weights, but the live ones in each element that was set from outside."""
+    word = jnp.dtype(f"uint{8 * live.dtype.itemsize}")
+    agrees = master.astype(live.dtype).view(word) == live.view(word)  # between two floats, XLA may drop the cast
+    return jnp.where(agrees, master, live.astype(master.dtype))
+
+
 def with_digits(leaves: Flat, masters: Flat) -> Flat:
-    """The leaves, with the further digits of their master weights. An element that was set from outside has none."""
-
-    def one(live: jax.Array, master: jax.Array) -> jax.Array:
-        # By their bits. Between two floats, XLA may drop the cast.
-        word = jnp.dtype(f"uint{8 * live.dtype.itemsize}")
-        return jnp.where(master.astype(live.dtype).view(word) == live.view(word), master, live.astype(master.dtype))
-
-    return {key: one(x, placing.fetch(masters[key])) if key in masters else x for key, x in leaves.items()}
+    """The leaves, with the further digits of their master weights."""
+    return {key: merged(x, placing.fetch(masters[key])) if key in masters else x for key, x in leaves.items()}
 
 
 class MasterWeights(Part):

@@ -146,7 +146,7 @@ def _rows_and_columns(plan: Plan, link: Link, leaf: Leaf) -> tuple[tuple[int, ..
 
     def refuse(fix: str) -> ConfigError:
         where = f"{plan.config.source}: learners.{leaf.learner}.optimizer"
-        what = f"{layer.path}, of shape {layer.shape}"
+        what = f"{layer.path or 'the one array of `params`'}, of shape {layer.shape}"
         return ConfigError(f"{where}: {link.name} cannot read {what}, as matrices. {fix}")
 
     def normal(*axes: int) -> tuple[int, ...]:
@@ -156,7 +156,7 @@ def _rows_and_columns(plan: Plan, link: Link, leaf: Leaf) -> tuple[tuple[int, ..
         return tuple(axis % ndim for axis in axes)
 
     if ndim < 2:
-        raise refuse(VECTOR_FIX)
+        raise refuse(VECTOR_FIX if layer.path else "A vector or a scalar needs another optimizer, such as `adam`.")
     entries = link.argument("muon_weight_dimension_numbers") or ()
     entry = next((entry for entry in entries if leaf.path in plan.masks[entry]), None)
     if entry:

@@ -18,6 +18,7 @@ from learners.config import registry
 from learners.config.calls import Chain, Clock, Link, default_clock, value_at
 from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
+from learners.errors import ConfigError
 from learners.optimizers import corrected, storage, traits
 from learners.optimizers.traits import Role
 from learners.parts import matrices, search
@@ -145,6 +146,7 @@ class Optimizer(Part):
         return trees.restrict(self.plan, state, keys)
 
     def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
+        self._refuse_coarse_moments()
         # Leaves without elements are kept from optax, where a mean over them is NaN and a maximum an error.
         plan, context = self.plan, update.context
         weights = {key: weight for key, weight in update.weights.items() if weight.size}
@@ -159,6 +161,16 @@ class Optimizer(Part):
         # One of optax's gives a scalar an update of shape (1,).
         update = update.along({key: jnp.reshape(x, weights[key].shape) for key, x in flat.items()})
         return new if whole else trees.merge(state, [new]), update
+
+    def _refuse_coarse_moments(self) -> None:
+        """Not at `init`, since a state that was stored under this config must still open."""
+        state_dtype = self.options.state_dtype
+        for link in self.options.optimizer.walk():
+            if state_dtype in link.traits.unbounded_in:
+                raise ConfigError(
+                    f"{self.plan.config.source}: learners.{self.learner}.state_dtype: with moments in {state_dtype}, "
+                    f"{link.name} takes steps of many times its rate. Use bfloat16, and resume with `migrate=True`."
+                )
 
     def metrics(self) -> dict[str, Metric]:
         rate = self.options.optimizer.rate
@@ -245,7 +257,6 @@ def build_chain(
     """`keywords` are the caller's further ones, such as `value`. `lend` gives those of a line search."""
     cohorts = {each.link: each.groups for each in plan.cohorts if each.learner == learner}
     options = plan.config.learners[learner]
-    is_coarse = options.state_dtype == "float16" or storage.has_codes(options.state_dtype)
 
     def made(link: Link, plan: Plan) -> optax.GradientTransformation:
         def bind(each: Link) -> dict[str, Any]:
@@ -256,10 +267,8 @@ def build_chain(
 
         tx = link.build(clock, bind_wide)
         update = _searching(tx, plan, lend) if link.searches else _with_keywords(tx, link, keywords)
-        if is_coarse and link.traits.has_adam_moments:
-            update = corrected.within_adam_bound(
-                update, *(value_at(link.argument(name), clock) for name in ("b1", "b2"))
-            )
+        if storage.is_coarse(options.state_dtype):
+            update = _bounded(update, link, clock)
         return optax.GradientTransformation(lambda params: link.build(clock, bind).init(params), update)
 
     links = []
@@ -267,6 +276,16 @@ def build_chain(
         tx = trees.layerwise(plan, learner, link, functools.partial(made, link))
         links.append(_by_cohort(plan, tx, cohorts[index]) if index in cohorts else tx)
     return optax.chain(*links)
+
+
+def _bounded(update: corrected.Update, link: Link, clock: Clock) -> corrected.Update:
+    """Keeps the rounding errors of coarse moments from making huge steps, where the optimizer has a bound."""
+    if link.traits.has_adam_moments:
+        b1, b2 = link.argument("betas") or (link.argument("b1"), link.argument("b2"))
+        return corrected.within_adam_bound(update, value_at(b1, clock), value_at(b2, clock))
+    if link.traits.family == "adamax":
+        return corrected.within_adamax_bound(update, value_at(link.argument("b1"), clock))
+    return update
 
 
 def _bind(plan: Plan, link: Link) -> dict[str, Any]:
@@ -284,12 +303,14 @@ def _bind(plan: Plan, link: Link) -> dict[str, Any]:
 def _with_keywords(
     tx: optax.GradientTransformation, link: Link, keywords: Mapping[str, Any]
 ) -> Callable[..., tuple[PyTree, PyTree]]:
+    key = keywords.get("key")
     if link.built_in:  # some of optax's reject keywords that they have no use for
         needs_loss = any(each.traits.needs_loss for each in link.walk())
         keywords = {name: value for name, value in keywords.items() if name == "value" and needs_loss}
     open_to_keywords = optax.with_extra_args_support(tx)
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        state = state if key is None else corrected.with_noise_from(key, state)
         updates, state = open_to_keywords.update(grads, state, params, **keywords)
         if link.built_in and isinstance(state, optax.contrib.ScheduleFreeState) and link.argument("b1") is not None:
             # optax stores b1 once, but a resumed run may have another.

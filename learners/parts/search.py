@@ -1,23 +1,24 @@
-"""What a learner with a line search keeps beside optax's state: a checksum of the point at which the search ended."""
+"""What a line search needs from its learner: the loss as a function, and the point at which the last search ended."""
 
-import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from learners.arrays import checksums, codec, placing, trees
-from learners.arrays.numerics import widen
+from learners.arrays import codec, placing, trees
+from learners.arrays.numerics import is_narrow, widen
 from learners.config.schema import Config, Learner
-from learners.parts.base import Context, Part, Update
+from learners.errors import ConfigError
+from learners.parts.base import Context, Part
 from learners.plan import Flat, Plan, PyTree
 
 _STATES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
 class Search(Part):
-    """It follows the optimizer at once. Whatever moves the weights after that makes the checksum differ."""
+    """Its state is one unused number. Stored states have it, and plain Orbax restores only into their structure."""
 
     name = "search"
     roles = {"": "other"}
@@ -28,35 +29,37 @@ class Search(Part):
     def wanted(config: Config, options: Learner) -> bool:
         return options.optimizer.searches
 
+    def problems(self) -> Iterator[str]:
+        narrow = next((leaf for leaf in self.leaves if is_narrow(leaf.dtype)), None)
+        if narrow and self.options.reuse_gradient:
+            yield (
+                f"learners.{self.learner}.reuse_gradient: {narrow.path} is {narrow.dtype}, so rounding moves it away "
+                "from the point that the search has tried. Take the key out."
+            )
+
     def init(self, weights: Flat) -> jax.Array:
         return jnp.zeros((), jnp.uint32)
 
-    def apply(self, state: jax.Array, update: Update) -> tuple[jax.Array, Update]:
-        assert update.context.lent is not None
-        weights = jax.lax.optimization_barrier(update.new_weights)  # computed twice, they might round differently
-        return _checksum(weights, update.context.lent.checksum), dataclasses.replace(update, target=weights)
-
-
-def _checksum(leaves: Flat, of_the_rest: jax.Array) -> jax.Array:
-    return checksums.of_all([of_the_rest, *(widen(leaves[key]) for key in sorted(leaves))])
-
 
 class Point(NamedTuple):
+    """Where the last search has ended."""
+
     value: jax.Array
     grads: Flat
-    holds: jax.Array
-    """Whether it is that of these weights and this loss."""
+    is_known: jax.Array
+    """False before the first search, and after one that found no step."""
 
 
-def last_point(plan: Plan, learner: str, own: Any, weights: Flat, of_the_rest: jax.Array) -> Point | None:
-    """None if the search keeps no gradient."""
-    *_, last = [x for x in jax.tree.leaves(own.optimizer, is_leaf=_is_search) if _is_search(x)]
+def last_point(plan: Plan, learner: str, sub_state: Any) -> Point:
+    *_, last = [x for x in jax.tree.leaves(sub_state.optimizer, is_leaf=_is_search) if _is_search(x)]
     if last.grad is None:
-        return None
+        raise ConfigError(
+            f"{plan.config.source}: learners.{learner}.reuse_gradient: the line search keeps no gradient. "
+            "Give it `store_grad: true`."
+        )
     grads = placing.fetch(trees.unmasked(last.grad, plan.owned[learner]))
-    is_same = own.search == _checksum(codec.take(plan, weights, grads), of_the_rest)
     has_moved = jnp.isfinite(last.value) & (last.learning_rate > 0)  # or else its gradient may be another point's
-    return Point(last.value, {key: x.conj() for key, x in grads.items()}, is_same & has_moved)
+    return Point(last.value, {key: x.conj() for key, x in grads.items()}, has_moved)
 
 
 def _is_search(node: object) -> bool:

@@ -1,10 +1,19 @@
-"""Skips a step on which a learner's gradient norm, or the loss, leaps above those before it."""
+"""Skips a step on which a learner's gradient norm, or the loss, leaps above those before it.
+
+A value is a spike if it lies many deviations above the running mean. Three rules keep those statistics useful:
+
+- Only values above the mean count as deviation, so a high start or a falling loss does not hide later spikes.
+- A series of spikes counts as one value at the threshold. Rare spikes then leave almost no trace, while high values
+  that keep coming, as with sparse rewards, raise the threshold until they pass.
+- After `patience` spikes in a row the level has changed, and the statistics start again.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from learners.arrays.numerics import Condition, counter, increment
 from learners.config import schema
@@ -16,23 +25,24 @@ from learners.state import SkipReason
 
 # A constant norm has no variance, and must not make rounding noise look like a spike.
 _LEAST_RELATIVE_DEVIATION = 0.05
+# The warm-up skips nothing, so an outlier there is cut to a gap of this many times the mean.
+_LARGEST_RELATIVE_GAP = 10
 
 
 class SpikeState(NamedTuple):
-    """Running statistics of a learner's accepted gradient norms."""
+    """Running statistics of a learner's gradient norms, or of its losses."""
 
     seen: jax.Array
-    """How many norms they cover; or, if it is negative, `own_spikes`.
+    """How many values they cover. If it is negative, it counts the spikes in a row instead.
 
-    A learner that takes turns under `only=` has to count its spikes itself, since the others' accepted steps end the
-    run's count of skips. A field for that would keep plain Orbax from restoring what earlier releases stored.
+    A field for those would keep plain Orbax from restoring what earlier releases stored.
     """
     mean: jax.Array
     variance: jax.Array
+    """Twice the mean square of the gaps above the mean. For symmetric noise, that is the usual variance."""
 
     @property
-    def own_spikes(self) -> jax.Array:
-        """In a row."""
+    def spikes_in_a_row(self) -> jax.Array:
         return jnp.maximum(-self.seen, 0)
 
 
@@ -47,8 +57,9 @@ class Spike(Part):
     def wanted(config: schema.Config, options: schema.Learner) -> bool:
         return config.skip.spike is not None and "grad_norm" in config.skip.spike.watch
 
-    def watched(self, context: Context) -> jax.Array:
-        return context.norm
+    def watched(self, state: SpikeState, context: Context) -> jax.Array:
+        """The value to judge. A group of `accumulate` that is not yet full counts by its share."""
+        return context.norm if context.filled is None else context.filled * context.norm
 
     @property
     def settings(self) -> schema.Spike:
@@ -62,28 +73,49 @@ class Spike(Part):
         yield SkipReason.GRADIENT, jnp.isfinite(context.total_norm)
         yield SkipReason.SPIKE, ~self._is_spike(state, context)
 
-    def _is_spike(self, state: SpikeState, context: Context) -> jax.Array:
-        deviation = jnp.maximum(jnp.sqrt(state.variance), _LEAST_RELATIVE_DEVIATION * abs(state.mean))
-        threshold = state.mean + value_at(self.settings.deviations, context.clock) * deviation
-        warmed_up = ((state.seen >= self.settings.warmup_steps) | (state.own_spikes > 0)) & (state.mean != 0)
-        skips = jnp.where(_was_ever_left_out(context), state.own_spikes, context.consecutive_skips)
-        # Skipped steps teach the statistics nothing, so without patience a lasting rise would end the run.
-        is_high = (context.norm > 0) & (self.watched(context) > threshold)  # the norm is 0 if no update is due
-        return warmed_up & is_high & (skips < self.settings.patience)
-
     def after_verdict(self, state: SpikeState, context: Context) -> SpikeState:
-        spiked = _was_ever_left_out(context) & self._is_spike(state, context) & jnp.isfinite(context.total_norm)
-        return state._replace(seen=jnp.where(spiked, -(state.own_spikes + 1), state.seen))
+        is_spike = self._is_spike(state, context) & jnp.isfinite(context.total_norm)
+        return state._replace(seen=jnp.where(is_spike, -(state.spikes_in_a_row + 1), state.seen))
 
     def apply(self, state: SpikeState, update: Update) -> tuple[SpikeState, Update]:
         context = update.context
-        # Spikes have overwritten the count. They come only after the warm-up, and each update has added one norm.
-        recounted = jnp.maximum(context.updates, self.settings.warmup_steps)
-        seen = increment(jnp.where(state.own_spikes > 0, recounted, state.seen))
+        value = self.watched(state, context)
+
+        # Spikes have overwritten the count. They come only after the warm-up, and each update has added one value.
+        recounted = state._replace(seen=jnp.maximum(context.updates, self.settings.warmup_steps))
+        with_spikes = self._with_value(recounted, self._threshold(state, context), context)
+        before = optax.tree.where(state.spikes_in_a_row > 0, with_spikes, state)
+
+        has_new_level = self._is_high(state, context)  # a high value gets here only once the patience is used up
+        before = optax.tree.where(has_new_level, optax.tree.zeros_like(state), before)
+
+        limit = before.mean + _LARGEST_RELATIVE_GAP * abs(before.mean)
+        limit = jnp.maximum(limit, self._threshold(before, context))
+        value = jnp.where(before.mean == 0, value, jnp.minimum(value, limit))
+        after = self._with_value(before, value, context)
+        # A gradient of 0, as from a batch without a reward, says nothing about the size of the others.
+        return optax.tree.where(context.norm > 0, after, state), update
+
+    def _threshold(self, state: SpikeState, context: Context) -> jax.Array:
+        deviation = jnp.maximum(jnp.sqrt(state.variance), _LEAST_RELATIVE_DEVIATION * abs(state.mean))
+        return state.mean + value_at(self.settings.deviations, context.clock) * deviation
+
+    def _is_high(self, state: SpikeState, context: Context) -> jax.Array:
+        is_warmed_up = (state.seen >= self.settings.warmup_steps) | (state.spikes_in_a_row > 0)
+        can_judge = is_warmed_up & (state.mean != 0) & (context.norm > 0)  # the norm is 0 if no update is due
+        return can_judge & (self.watched(state, context) > self._threshold(state, context))
+
+    def _is_spike(self, state: SpikeState, context: Context) -> jax.Array:
+        return self._is_high(state, context) & (state.spikes_in_a_row < self.settings.patience)
+
+    def _with_value(self, state: SpikeState, value: jax.Array, context: Context) -> SpikeState:
+        seen = increment(state.seen)
         # A plain mean at first, so that the statistics need no start value.
         rate = jnp.maximum(1 - value_at(self.settings.decay, context.clock), 1 / seen.astype(self.plan.real))
-        gap = self.watched(context) - state.mean
-        return SpikeState(seen, state.mean + rate * gap, (1 - rate) * (state.variance + rate * gap * gap)), update
+        gap = value - state.mean
+        rise = jnp.maximum(gap, 0)
+        variance = (1 - rate) * state.variance + 2 * rate * (1 - rate) * rise * rise
+        return SpikeState(seen, state.mean + rate * gap, variance)
 
 
 class LossSpike(Spike):
@@ -96,16 +128,12 @@ class LossSpike(Spike):
     def wanted(config: schema.Config, options: schema.Learner) -> bool:
         return config.skip.spike is not None and "loss" in config.skip.spike.watch
 
-    def watched(self, context: Context) -> jax.Array:
+    def watched(self, state: SpikeState, context: Context) -> jax.Array:
         if context.keywords.get("value") is None:
             raise ConfigError("`skip.spike.watch` needs the loss. Pass `value=loss`, or call `step`.")
-        return jnp.asarray(context.keywords["value"], self.plan.real)
+        loss = jnp.asarray(context.keywords["value"], self.plan.real)
+        return loss if context.filled is None else context.filled * loss + (1 - context.filled) * state.mean
 
     def checks(self, state: SpikeState, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
-        yield SkipReason.LOSS, jnp.isfinite(self.watched(context) ** 2)  # the variance squares it
+        yield SkipReason.LOSS, jnp.isfinite(self.watched(state, context) ** 2)  # the variance squares it
         yield from super().checks(state, context)
-
-
-def _was_ever_left_out(context: Context) -> jax.Array:
-    """Whether `only=` has ever left this learner out. The run's count of skips then says nothing about it."""
-    return context.clock.step != context.shared_clock.step

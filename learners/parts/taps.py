@@ -122,6 +122,10 @@ class _Interpreter(NamedTuple):
             return outputs, []  # such as a weight penalty in the loss
         layer = _dense if name == "dot_general" else _conv
         rows = None if tags[0] or kernel.layer_axis is not None else layer(params, *(array.shape for array in args))
+        if rows is None and "transpose(jvp" in str(equation.source_info.name_stack):
+            raise ConfigError(
+                f"K-FAC cannot serve {path}: the loss holds a derivative of its layer, as by the input. {_FIX}"
+            )
         if rows is None:
             raise ConfigError(f"K-FAC cannot serve {path}: its layer is grouped, stacked or transposed. {_FIX}")
         if varying.axes_of(result) - varying.axes_of(self.probes[path].moments):

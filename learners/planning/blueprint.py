@@ -68,7 +68,7 @@ class Blueprint(NamedTuple):
     def by_slot(self, state: State) -> dict[Slot, jax.Array]:
         return dict(zip((entry.slot for entry in self.entries), jax.tree.leaves(state), strict=True))
 
-    def map(self, function: Callable[[Entry, jax.Array], jax.Array], state: State) -> State:
+    def map(self, function: Callable[[Entry, jax.Array], PyTree], state: State) -> State:
         return self.assemble(map(function, self.entries, jax.tree.leaves(state)))
 
 

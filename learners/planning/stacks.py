@@ -32,7 +32,7 @@ def find(config: Config, variables: Sequence[Leaf]) -> dict[str, list[Member]]:
     """The variables under each prefix. The first entry that fits a variable applies."""
     found: dict[str, list[Member]] = defaultdict(list)
     for variable in variables:
-        for index, stack in enumerate(config.stacks):
+        for index, stack in enumerate(config.stacks or ()):
             prefix = prefix_of(stack, variable)
             if prefix is not None:
                 found[prefix].append(Member(variable, index, stack.axis))
@@ -93,7 +93,8 @@ def unroll(config: Config, variables: Sequence[Leaf]) -> list[Leaf]:
     if problems:
         raise ConfigError(listing((f"{config.source}: {problem}" for problem in problems), 20, "\n"))
     for prefix, members in found.items():
-        if prefix not in stacks and has_one_depth(members) and not config.stacks[members[0].entry].optional:
+        is_optional = config.stacks and config.stacks[members[0].entry].optional
+        if prefix not in stacks and has_one_depth(members) and not is_optional:
             raise ConfigError(
                 f"{config.source}: stacks[{members[0].entry}]: {prefix} holds numbered layers. If the model is "
                 f"unrolled, say `optional: true`. If each of them is a stack, match '{prefix}/\\d+'."
@@ -108,7 +109,7 @@ def unroll(config: Config, variables: Sequence[Leaf]) -> list[Leaf]:
 
 def _unused_entries(config: Config, variables: Sequence[Leaf], found: dict[str, list[Member]]) -> Iterator[str]:
     used = {member.entry for members in found.values() for member in members}
-    for index, stack in enumerate(config.stacks):
+    for index, stack in enumerate(config.stacks or ()):
         if index in used or stack.optional:
             continue
         taken = [label(variable.key) for variable in variables if prefix_of(stack, variable) is not None]

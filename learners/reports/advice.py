@@ -86,7 +86,7 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
     if for_matrices and embeddings:
         yield f"{for_matrices.capitalize()} gets an embedding or output layer ({_some(embeddings)}). Adam suits these."
     if not learner.workers and any(other.workers for other in plan.config.learners.values()):
-        yield "has no `lookahead.axis_name`, so DiLoCo's workers never share its leaves."
+        yield "has no `lookahead.axis_name`, so a step beside DiLoCo's other learners is refused."
     if plan.config.total_steps and learner.start_step >= plan.config.total_steps:
         yield f"starts at step {learner.start_step}, which is not before `total_steps`."
 

@@ -52,6 +52,9 @@ class Outcome(NamedTuple):
 _Judged = tuple[Outcome, jax.Array]
 """With those to blame for a skip."""
 
+_BAD_BATCH = (SkipReason.STATE_UPDATE, SkipReason.NORM, SkipReason.SPIKE)
+"""The checks that a call must pass to write its state updates, while its group of `accumulate` is not yet full."""
+
 
 def update(
     call: Call, request: Request, variables: Flat, found: Gradients, keywords: Mapping[str, PyTree]
@@ -112,7 +115,7 @@ def _update(
             checks.append(_rehearse(plan, name, step, inputs_pass, if_skipped, agree))
         own[Suspect(name)].append(checks[-1])
     is_dropped = found.dropped is not None and found.dropped != 0
-    of_loss = functools.partial(overwrites.of_loss, plan, found.state_updates, leaves, is_dropped)
+    of_loss = functools.partial(overwrites.of_loss, plan, request.only, found.state_updates, leaves, is_dropped)
     optimize = functools.partial(_optimize, plan, step, trials, of_loss)
 
     # The hook has a say too, so it gets a preview. The compiler computes only as much of that as it reads.
@@ -139,9 +142,7 @@ def _update(
     if found.dropped is not None and found.blamed is not None:
         reason, blamed = jnp.where(is_dropped, found.dropped, reason), jnp.where(is_dropped, found.blamed, blamed)
     if SkipReason.NONE in found.checks and found.state_updates:
-        can_write = not plan.config.skip.nonfinite or verdict.passes(
-            verdict.of_writes(plan, found.state_updates, leaves)
-        )
+        can_write = verdict.passes([check for check in checks if check[0] in _BAD_BATCH])
         is_waiting = all_of(~found.checks[SkipReason.NONE], reason == 0, can_write)
         new = when(is_waiting, functools.partial(_overwrite, plan, of_loss()), new)
     counted = new.state._replace(
@@ -174,13 +175,13 @@ def _measure(call: Call, found: Gradients, keywords: Mapping[str, Any]) -> Step:
             running=running[name],
             updates=state.learners[name].updates,
             shared_clock=step.clock,
-            consecutive_skips=state.consecutive_skips,
             norm=norms[name],
             total_norm=step.total_norm,
             statistics={part: seen for (learner, part), seen in found.statistics.items() if learner == name},
             keywords=keywords,
             grads=grads,
             lent=found.lent.get(name),
+            filled=found.filled,
         )
     return step
 
@@ -193,7 +194,7 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
             context = context._replace(norm=jnp.where(found.checks[SkipReason.NONE], context.norm, 0))
         learners[name] = sublearner.after_verdict(plan, name, context, learners[name], found.state)
     state = blueprint.offload_state(plan, state._replace(learners=learners))
-    state = copies.following(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
+    state = copies.up_to_date(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
     tracked = request.only if request.wants_changes or plan.config.metrics.update_norm else ()
     return Outcome(leaves, state, no_changes(codec.take(plan, leaves, plan.trained(tracked))))
 

@@ -1,6 +1,6 @@
-"""Copies of the weights: how they start, and which of them are the weights to evaluate.
+"""Copies of the weights: how they keep up with weights that are set from outside, and which are the ones to evaluate.
 
-Until the first update, whatever starts from the weights follows them. So weights may be loaded after `init`.
+Users may load or change weights after `init`. So whatever reads or stores a copy first calls `up_to_date`.
 """
 
 import functools
@@ -18,7 +18,7 @@ from learners.parts.base import Formula
 from learners.parts.optimizer import reads_inputs
 from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint
-from learners.state import AverageState, State, SubState
+from learners.state import CLOCK, COUNTER, AverageState, Slot, State, SubState
 
 T = TypeVar("T")
 
@@ -29,8 +29,16 @@ def start_from_weights(plan: Plan) -> list[bool]:
     return reads_inputs(blueprint.first_state.trace(plan, blueprint.moving_shapes(plan)).jaxpr.jaxpr)
 
 
-def following(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition] | None = None) -> State:
-    """The state with these leaves in its copies: the averages', and those of all learners or of the `running` ones."""
+def up_to_date(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition] | None = None) -> State:
+    """Brings every copy of the weights up to date with the live ones.
+
+    - Averages start from the live weights until the run's first update.
+    - A learner's copies, such as slow weights or schedule-free's, do so until that learner's first update.
+    - Master weights take every element that no longer rounds to the live one.
+
+    A step passes the learners that are `running`, and only their copies are touched. It merges master weights where it
+    reads them, which saves a pass over them.
+    """
     learners = dict.fromkeys(plan.owned, True) if running is None else running
     from_weights = blueprint.of(plan).assemble(start_from_weights(plan))
     shapes = blueprint.moving_shapes(plan)
@@ -45,10 +53,29 @@ def following(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Cond
     def first_averages(leaves: Flat) -> dict[str, AverageState]:
         return {name: averages.init(plan, name, codec.take(plan, leaves, shapes)) for name in plan.averaged}
 
-    return state._replace(
+    def merge_master(entry: blueprint.Entry, copy: jax.Array) -> jax.Array:
+        return _merged_master(plan, entry, leaves, copy) if _is_master(entry) else copy
+
+    state = state._replace(
         learners=state.learners | {name: of_learner(name) for name in learners},
         averages=_afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages),
     )
+    return blueprint.of(plan).map(merge_master, state) if running is None else state
+
+
+def updates_slot(copy: Slot) -> Slot:
+    """The counter that is 0 for as long as this copy starts from the live weights."""
+    return Slot(COUNTER, name="applied") if copy.of_average else Slot(CLOCK, copy.owner, "updates")
+
+
+def _is_master(entry: blueprint.Entry) -> bool:
+    return entry.slot.kind == master.MasterWeights.name
+
+
+def _merged_master(plan: Plan, entry: blueprint.Entry, leaves: Flat, copy: jax.Array) -> jax.Array:
+    assert entry.slot.leaf is not None
+    (live,) = codec.take(plan, leaves, [entry.slot.leaf]).values()
+    return placing.store(master.merged(live, placing.fetch(copy)), copy)
 
 
 def _afresh_if(condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree) -> T:
@@ -72,16 +99,64 @@ def _afresh_if(condition: Condition, first: Callable[[Flat], T], leaves: Flat, o
     return result
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def caught_up(plan: Plan, leaves: Flat, state: State) -> State:
-    """`following` outside an update, for code that is about to read the copies."""
+    """`up_to_date` outside a step, also for a state that `vmap` has batched. Only stale arrays are made anew."""
+    if not any(start_from_weights(plan)):
+        return state
+    flags = _find_stale(plan, leaves, state)
+    is_traced = any(isinstance(flag, jax.core.Tracer) for flag in flags.values())
+    stale = tuple(index for index, flag in flags.items() if is_traced or flag)
+    arrays = dict(enumerate(jax.tree.leaves(state)))
+    if stale:
+        arrays |= zip(stale, _refresh(plan, stale, leaves, state), strict=True)
+    return blueprint.of(plan).assemble(arrays.values())
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _find_stale(plan: Plan, leaves: Flat, state: State) -> dict[int, jax.Array]:
+    """For the index of each copy among the blueprint's entries, whether `up_to_date` may change it."""
     mesh = placing.mesh_of((leaves, state))
     plan = placing.seen_from(plan, mesh)
 
-    def follow(leaves: Flat, state: State) -> State:
-        return blueprint.constrain_state(plan, following(plan, leaves, state))
+    def of_member(leaves: Flat, state: State) -> dict[int, jax.Array]:
+        arrays, flags = blueprint.of(plan).by_slot(state), {}
+        for index, entry in enumerate(blueprint.of(plan).entries):
+            if _is_master(entry):
+                copy = placing.fetch(arrays[entry.slot])
+                flags[index] = jnp.any(_merged_master(plan, entry, leaves, copy) != copy)
+            elif start_from_weights(plan)[index]:
+                flags[index] = arrays[updates_slot(entry.slot)] == 0
+        return flags
 
-    return placing.on_mesh(mesh, follow, leaves, state, out_specs=lambda: placing.type_specs(state))
+    def of_any_member(leaves: Flat, state: State) -> dict[int, jax.Array]:
+        return {index: flag.any() for index, flag in _map_members(of_member, plan, leaves, state).items()}
+
+    return placing.on_mesh(mesh, of_any_member, leaves, state, out_specs=jax.sharding.PartitionSpec)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _refresh(plan: Plan, indices: tuple[int, ...], leaves: Flat, state: State) -> list[jax.Array]:
+    mesh = placing.mesh_of((leaves, state))
+    plan = placing.seen_from(plan, mesh)
+
+    def chosen(state: State) -> list[jax.Array]:
+        arrays = jax.tree.leaves(state)
+        return [arrays[index] for index in indices]
+
+    def of_member(leaves: Flat, state: State) -> list[jax.Array]:
+        return chosen(blueprint.constrain_state(plan, up_to_date(plan, leaves, state)))
+
+    of_all_members = functools.partial(_map_members, of_member, plan)
+    return placing.on_mesh(mesh, of_all_members, leaves, state, out_specs=lambda: placing.type_specs(chosen(state)))
+
+
+def _map_members(function: Callable[[Flat, State], T], plan: Plan, leaves: Flat, state: State) -> T:
+    """Maps a function over the axes that `vmap` has added to the state. The members may share some arrays."""
+    leaf_axes = {key: None if jnp.shape(x) == plan.variables[key].shape else 0 for key, x in leaves.items()}
+    state_axes = blueprint.of(plan).map(lambda entry, x: None if jnp.shape(x) == entry.shape else 0, state)
+    for _ in jnp.shape(state.step):
+        function = jax.vmap(function, (leaf_axes, state_axes))
+    return function(leaves, state)
 
 
 @functools.lru_cache(maxsize=32)
@@ -106,7 +181,7 @@ def to_evaluate(plan: Plan, average: str | None, leaves: Flat, state: State) -> 
     keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
 
     def gather(leaves: Flat, state: State) -> Flat:
-        state = following(plan, leaves, state)
+        state = up_to_date(plan, leaves, state)
         if average is None:
             found = compute(plan, formulas(plan), leaves, state)
         else:

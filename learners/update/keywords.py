@@ -101,12 +101,14 @@ def _likely_fix(plan: Plan, name: str) -> str | None:
 
 
 def is_read(plan: Plan, name: str, keywords: Mapping[str, Any]) -> bool | None:
-    """Whether an optimizer reads one of these keywords. Only a registered one can. None if that cannot be told.
+    """Whether an optimizer reads one of these keywords, or None if that cannot be told.
 
     An optax chain takes any keyword, so its signature does not tell. But an update that reads an array fails if it
     is given something else.
     """
     chains = {learner: plan.config.learners[learner].optimizer for learner in plan.owned}
+    if name == "key" and any(chain.first_with("draws_noise") for chain in chains.values()):
+        return True
     registered = [learner for learner, each in chains.items() if not all(link.built_in for link in each.links)]
     static, traced = split(keywords)
     if not registered or name not in traced or not jax.tree.leaves(traced[name]):

@@ -8,18 +8,31 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from learners.arrays import codec
 from learners.arrays.numerics import Condition, all_of, norm
-from learners.config.calls import Clock, Input, Link, Scalar, Schedule, Varying, constant, largest_named, value_at
+from learners.config import trial
+from learners.config.calls import (
+    Clock,
+    Input,
+    Link,
+    Scalar,
+    Schedule,
+    Varying,
+    constant,
+    find_inputs,
+    largest_named,
+    value_at,
+)
 from learners.parts import parts_of, scales
 from learners.parts.base import Context
-from learners.plan import Flat, Plan
+from learners.plan import Flat, Leaf, Plan
 from learners.planning import blueprint
 
 # Accepted gradients are below 2e19, and it takes an update of 1e31 to push a float32 weight over the edge.
@@ -42,21 +55,47 @@ _SAFE_CHOICES: dict[str, tuple[object, ...]] = {
 }
 
 
-def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> tuple[Any, Any]:
-    """A learner's largest rate, and its weight decay."""
-    links = list(plan.config.learners[learner].optimizer.walk())
-    rate = scales.largest(plan.config, plan.owned[learner], read)
-    rate *= math.prod(abs(read(link.gain)) for link in links if link.gain is not None)
-    return rate, sum(abs(read(link.weight_decay or 0)) for link in links)
+class _Sizes(NamedTuple):
+    rate: Any
+    """The largest among some leaves, with their scales."""
+    weight_decay: Any
+
+
+def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> list[_Sizes]:
+    """One for each group of leaves that the same weight decays reach."""
+    chain = plan.config.learners[learner].optimizer
+    gain = math.prod(abs(read(link.gain)) for link in chain.walk() if link.gain is not None)
+    groups: dict[tuple[Scalar, ...], list[Leaf]] = defaultdict(list)
+    for leaf in plan.owned[learner]:
+        groups[tuple(_weight_decays(plan, chain.links, leaf))].append(leaf)
+    sizes = []
+    for decays, leaves in groups.items():
+        rate = gain * scales.largest(plan.config, leaves, read)
+        sizes.append(_Sizes(rate, sum(abs(read(decay)) for decay in decays)))
+    return sizes
+
+
+def _weight_decays(plan: Plan, links: Iterable[Link], leaf: Leaf) -> Iterator[Scalar]:
+    for link in links:
+        masks = () if link.is_registered else link.masks().values()
+        if all(leaf.path in plan.masks[selector] for selector in masks):
+            yield from [link.weight_decay] if link.weight_decay else []
+            yield from _weight_decays(plan, link.nested(), leaf)
+
+
+def _sizes_read_inputs(plan: Plan, learner: str) -> bool:
+    links = plan.config.learners[learner].optimizer.walk()
+    values = [value for link in links for value in (link.gain, link.weight_decay)]
+    return any(find_inputs((*values, *scales.Scales(plan, learner).shared_settings())))
 
 
 def is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
     """What `needs_check` asks of the config's numbers, for this step's values of schedules and inputs."""
     is_checked, conditions = needs_check(plan, learner), list[Condition]()
-    if clock.inputs or not is_checked:
-        rate, decay = _sizes(plan, learner, lambda value: value_at(value, clock))
-        if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
-            conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
+    if not is_checked or _sizes_read_inputs(plan, learner):
+        for rate, decay in _sizes(plan, learner, lambda value: value_at(value, clock)):
+            if isinstance(rate * decay, jax.Array):  # up to 2, a decay that overshoots still shrinks the weights
+                conditions.append((rate <= _LARGEST_RATE) & (rate * decay <= 2))
     for link in () if is_checked else plan.config.learners[learner].optimizer.walk():
         decays = () if link.is_registered else map(link.argument, _DECAYS)
         conditions += [each.at(clock) <= _LARGEST_DECAY for each in decays if isinstance(each, Varying)]
@@ -66,12 +105,14 @@ def is_moderate(plan: Plan, learner: str, clock: Clock) -> Condition:
 @functools.lru_cache(maxsize=256)
 def needs_check(plan: Plan, learner: str) -> bool:
     """Whether its results do. That follows from traits and the config's numbers; the rest is for `is_moderate`."""
-    rate, decay = _sizes(plan, learner, largest_named)
+    chain, sizes = plan.config.learners[learner].optimizer, _sizes(plan, learner, largest_named)
     return plan.config.skip.nonfinite and (
         not all(part.stays_finite for part in parts_of(plan, learner))
-        or _is_unsafe(list(plan.config.learners[learner].optimizer.walk()))
-        or rate > _LARGEST_RATE
-        or max(rate, 1) * decay > 1  # a decay that overshoots multiplies the weights on every step
+        or _is_unsafe(list(chain.walk()))
+        or any(rate > _LARGEST_RATE for rate, _ in sizes)
+        # A decay that overshoots, or has the wrong sign, multiplies the weights on every step.
+        or any(max(rate, 1) * decay > 1 for rate, decay in sizes)
+        or trial.decay_may_grow(chain)
         or _has_short_range(plan, learner)
     )
 
@@ -120,6 +161,8 @@ def _has_unsafe_arguments(link: Link) -> bool:
 def _least_eps(link: Link) -> float:
     if link.name == "adafactor":  # it is added to the squares
         return 1e-30
+    if link.traits.wants_matrices:  # it is all that divides a matrix whose squares underflow
+        return _LEAST_EPS_ALONE
     b2, momenta = link.argument("b2"), [largest_named(link.argument(name) or 0) for name in ("b1", "b3")]
     return _LEAST_EPS_ALONE if b2 is not None and max(momenta) ** 2 > constant(b2, otherwise=0) else _LEAST_EPS
 

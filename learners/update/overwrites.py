@@ -1,7 +1,7 @@
 """State updates: new values from the loss or from `after_update`, which take the place of the optimizers' results."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -29,14 +29,25 @@ class Writes(NamedTuple):
 NOTHING = Writes({}, {}, {})
 
 
-def of_loss(plan: Plan, state_updates: Flat, before: Flat, is_dropped: Condition) -> Writes:
-    # Linen's `mutable=True` hands every parameter back. Taken as state updates, they would undo all training.
-    trained = [leaf.key for leaf in plan.leaves if leaf.learner and leaf.takes_state_updates]
-    handed_back = codec.take(plan, before, trained if state_updates.keys() >= {*trained} else [])
-    unchanged: dict[Key, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in handed_back.items()}
+def of_loss(plan: Plan, only: tuple[str, ...], state_updates: Flat, before: Flat, is_dropped: Condition) -> Writes:
+    """The loss's state updates. A parameter that it has only handed back keeps the optimizer's result."""
+    old_values = codec.take(plan, before, in_whole_modules(plan, only, state_updates))
+    unchanged: dict[Key, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in old_values.items()}
     if is_dropped is not False:
         unchanged = {key: any_of(is_dropped, unchanged.get(key, False)) for key in state_updates}
     return Writes(state_updates, unchanged, {})
+
+
+def in_whole_modules(plan: Plan, learners: Iterable[str], state_updates: Flat) -> list[Key]:
+    """The parameters among the state updates that come with all that these learners train in their module.
+
+    That is how Linen's `mutable=True` hands parameters back. A leaf that comes alone is meant, whatever its value.
+    """
+    absent = [plan.by_key[key] for key in plan.trained(learners) if key not in state_updates]
+    absent_paths = [leaf.variable.keys for leaf in absent if leaf.takes_state_updates]
+    incomplete_modules = {path[:length] for path in absent_paths for length in range(len(path))}
+    written = [leaf for leaf in plan.leaves if leaf.key in state_updates]
+    return [leaf.key for leaf in written if leaf.learner and leaf.variable.keys[:-1] not in incomplete_modules]
 
 
 def of_hook(

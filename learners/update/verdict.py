@@ -1,5 +1,6 @@
 """The verdict on a step: one for all learners, from norms that are already known and from the step's scalars."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from learners.update import overflow
 _LIMITS = ("clip_global_norm", "max_norm", "kl_clip", "max_delta")  # infinity switches these off
 _READ_AT_OWN_CLOCK = ("learners", "lr_scales", "constraints", "skip", "averages")
 _MARGIN = 1e-6
+_ROOM_TO_ROUND = 0.99  # a running mean of squares at the very end of their type's range may round to infinity
 
 
 class Step(NamedTuple):
@@ -48,11 +50,14 @@ def of_inputs(plan: Plan, leaves: Flat, state: State, found: Gradients, step: St
     """What can be checked before any learner runs, and concerns them all."""
     skip, checks = plan.config.skip, list[Check](found.checks.items())
     if skip.nonfinite:
-        checks.append((SkipReason.GRADIENT, all_of(jnp.isfinite(step.total_norm), finite(found.statistics))))
+        largest = _ROOM_TO_ROUND * math.sqrt(jnp.finfo(plan.real).max)
+        checks.append((SkipReason.GRADIENT, all_of(step.total_norm <= largest, finite(found.statistics))))
         checks += of_writes(plan, found.state_updates, leaves)
         checks.append((SkipReason.HYPERPARAMETER, all_of(*_hyperparameters(plan, state, step))))
     if skip.max_norm is not None:
-        checks.append((SkipReason.NORM, step.total_norm <= value_at(skip.max_norm, step.clock)))
+        # The mean of a few calls is noisier than their group's, so it counts only by its share.
+        norm = step.total_norm if found.filled is None else found.filled * step.total_norm
+        checks.append((SkipReason.NORM, norm <= value_at(skip.max_norm, step.clock)))
     return checks
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from learners.arrays.numerics import Condition, any_of, when
-from learners.errors import ConfigError
+from learners.errors import ConfigError, listing
 from learners.parts.lookahead import Lookahead
 from learners.plan import Plan
 from learners.state import State
@@ -22,6 +22,7 @@ Agree = Callable[[Condition], Condition]
 
 
 def agreement(plan: Plan, step: Step, state: State) -> Agree:
+    _refuse_unshared_learners(plan)
     due: list[Condition] = []
     axes: set[str] = set()
     for name, context in step.contexts.items():
@@ -35,6 +36,17 @@ def agreement(plan: Plan, step: Step, state: State) -> Agree:
         return when(any_of(*due), on_all, jnp.asarray(condition)) if due and condition is not True else condition
 
     return agree
+
+
+def _refuse_unshared_learners(plan: Plan) -> None:
+    """Not at `init`, since a state that was stored under this config must still open."""
+    axes = {name: {*plan.config.learners[name].workers} for name in plan.owned}
+    all_axes = sorted(set().union(*axes.values()))
+    for name in (name for name, own in axes.items() if len(own) < len(all_axes)):
+        raise ConfigError(
+            f"{plan.config.source}: learners.{name}: it never syncs along {listing(all_axes)}, as other learners do, "
+            "so its leaves would drift apart between the workers. Give it their `lookahead`, with its `axis_name`."
+        )
 
 
 def _bound_axes(plan: Plan, learner: str) -> tuple[str, ...]:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.core.meta import AxisMetadata
+from jax.experimental.sparse import JAXSparse
 
 from learners.arrays import codec
 from learners.arrays.trees import names
 from learners.errors import ConfigError, bullets, listing
 from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
+from learners.update import overwrites
 from learners.variables.state import LearnerState
 
 _PLAIN_ARRAYS = "arrays"
@@ -157,6 +159,7 @@ def type_of(value: Value) -> tuple[Shape, np.dtype]:
 
 def read_grads(plan: Plan, grads: PyTree, only: tuple[str, ...]) -> Flat:
     """The gradients of the included learners' variables. Those of others may be absent, and are ignored."""
+    _refuse_sparse(grads)
     given = Variables({PARAMS: grads}, "gradients").leaves
     wanted = dict.fromkeys(leaf.variable.key for name in only for leaf in plan.owned[name])
     problems = [f"{label(key)}: no such parameter" for key in given if key not in plan.variables]
@@ -165,6 +168,13 @@ def read_grads(plan: Plan, grads: PyTree, only: tuple[str, ...]) -> Flat:
     if problems:
         raise ConfigError(f"The gradients must be shaped like variables['params'], and differ:{bullets(problems)}")
     return {key: given[key] for key in wanted}
+
+
+def _refuse_sparse(grads: PyTree) -> None:
+    for path, node in jax.tree.leaves_with_path(grads, is_leaf=lambda node: isinstance(node, JAXSparse)):
+        if isinstance(node, JAXSparse):
+            name = label((PARAMS, "/".join(names(path))))
+            raise ConfigError(f"The gradient of {name} is a sparse {type(node).__name__} array. Pass its `todense()`.")
 
 
 def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
@@ -177,7 +187,10 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
         raise ConfigError(f"The state updates must be a part of the variables{form}, and differ:{bullets(problems)}")
     allowed = [leaf.key for key in given if key[0] != RNGS for leaf in plan.within[key] if leaf.takes_state_updates]
     taken = codec.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
-    return {key: as_array(value) for key, value in taken.items()}
+    same = {leaf.key for key in given if given[key] is leaves[key] for leaf in plan.within.get(key, ()) if leaf.learner}
+    # The update tells by its value whether a parameter of a whole module was only handed back. A lone one goes here.
+    lone = same - {*overwrites.in_whole_modules(plan, plan.owned, taken)}
+    return {key: as_array(value) for key, value in taken.items() if key not in lone}
 
 
 def as_array(value: Value) -> jax.Array:

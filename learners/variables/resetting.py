@@ -69,6 +69,10 @@ def _check_trackers(plan: Plan, learners: Sequence[str], average: str, selector:
     with_copies = {e.slot.owner for e in blueprint.of(plan).entries if e.role == "weights" and e.slot.algorithm}
     written = {leaf.learner for leaf in plan.unrolled.averaged[average] if leaf.fits(selector)}
     for name in learners:
+        if name in written and plan.config.learners[name].reuse_gradient:
+            raise ConfigError(
+                f"weights_from: learner '{name}' would reuse the old weights' gradient. Reset it in the same call."
+            )
         tracker = plan.config.learners[name].optimizer.first_with("tracks_weights")
         if tracker and name in written and name not in with_copies:
             raise ConfigError(
@@ -197,7 +201,7 @@ def _take_average(plan: Plan, name: str, selector: Selector, leaves: Flat, state
     plan = placing.seen_from(plan, mesh)
 
     def copy(leaves: Flat, state: State) -> tuple[Flat, State]:
-        state = copies.following(plan, leaves, state)
+        state = copies.up_to_date(plan, leaves, state)
         average = averages.copies(state.averages[name])
 
         def write(key: Key, old: jax.Array) -> jax.Array:

@@ -15,9 +15,10 @@ from jax.tree_util import GetAttrKey
 
 from learners.arrays import specs
 from learners.arrays.specs import axes_of
-from learners.plan import Layout, Plan, PyTree, Shape
+from learners.plan import Flat, Layout, Plan, PyTree, Shape
 from learners.planning import blueprint
 from learners.state import AverageState, State, SubState
+from learners.update import copies
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -122,6 +123,11 @@ def with_arrays(state: LearnerState, arrays: State) -> LearnerState:
     """The reverse of `arrays_of`."""
     structure = jax.tree.structure(State(*state.tree_flatten()[0]))
     return LearnerState(*jax.tree.unflatten(structure, jax.tree.leaves(arrays)), state.plan)  # type: ignore[call-arg]
+
+
+def caught_up(state: LearnerState, leaves: Flat) -> LearnerState:
+    """The state, with its copies of the weights brought up to date with these variables."""
+    return with_arrays(state, copies.caught_up(state.plan, state.plan.moving(leaves), arrays_of(state)))
 
 
 def assemble(plan: Plan, leaves: Iterable[PyTree]) -> LearnerState:

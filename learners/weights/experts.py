@@ -54,13 +54,14 @@ def inner_stack(entries: Sequence[Stack], collection: str, layers: Layers, ndim:
 def bind_stacks(given: Stacks | None, tree: PyTree) -> tuple[Binding, dict[Key, Inner]]:
     """The inner stacks come beside the binding, by their variables."""
     config, inner = frozen_config(given), {}
+    declared = config.stacks or ()
     for prefix, members in stacks.find(config, Variables(tree).shapes() if given else ()).items():
         for variable, _, axis in () if stacks.is_unrolled(prefix, members) else members:
             layers = Layers(variable.path, prefix, axis, 0)
-            if found := inner_stack(config.stacks, variable.collection, layers, len(variable.shape) - 1):
+            if found := inner_stack(declared, variable.collection, layers, len(variable.shape) - 1):
                 inner[variable.key] = found
     used = {found.entry for found in inner.values()}
-    entries = (x.model_copy(update={"optional": True}) if n in used else x for n, x in enumerate(config.stacks))
+    entries = (x.model_copy(update={"optional": True}) if n in used else x for n, x in enumerate(declared))
     return bind(config.model_copy(update={"stacks": tuple(entries)}), tree), inner
 
 

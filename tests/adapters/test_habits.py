@@ -236,3 +236,17 @@ def test_the_length_of_a_run_in_epochs():
         single(total_steps="90 epochs")
     with pytest.raises(learners.ConfigError, match="total_steps: it is what `%` refers to"):
         single(total_steps="50%")
+
+
+def test_metrics_that_no_step_has_measured_are_nan(tmp_path):
+    new = learners.TrainState.create(apply_fn=None, variables={"params": {"w": jnp.ones(())}}, learner=single())
+    ts = new.train_step(lambda v, *_: 3 * v["params"]["w"])
+    assert ts.metrics["loss"] == 3
+    ts = ts.train_step(lambda v, *_: jnp.nan * v["params"]["w"])
+    with learners.Checkpointer(tmp_path, ts.learner) as checkpointer:
+        checkpointer.save(ts)
+        restored = checkpointer.restore(new).train_state
+    for blank in (restored, ts.with_state(ts.variables, ts.opt_state)):
+        for metrics in (blank.metrics, jax.jit(lambda ts: ts.metrics)(blank)):
+            assert jnp.isnan(metrics["loss"]) and jnp.isnan(metrics["grad_norm"])
+            assert (metrics["consecutive_skips"], metrics["total_skips"]) == (1, 1)

@@ -40,7 +40,7 @@ def loss_fn(variables, rows, key):
         errors.mean(),
         metrics={"largest": errors.max(), "least": errors.min()},
         aux={"errors": errors, "load": load, "mean": {"of": jnp.stack([rows.mean()] * 3)}, "high": rows > 100},
-        reduce={"largest": "max", "least": "min", "errors": "rows", "load": "sum", "high": "rows"},
+        reduce={"largest": "max", "least": "min", "errors": "rows", "load": "sum", "mean": "mean", "high": "rows"},
     )
 
 

@@ -1,4 +1,4 @@
-"""Random configs against a NumPy model of the manual, through skips, `only=`, a restore and a migration.
+"""Random configs against a NumPy model of the manual, through skips, `only=`, loads, a restore and a migration.
 
 LEARNERS_SEEDS=200 with -m '' tries more of them.
 """
@@ -60,6 +60,7 @@ def draw_constraint(rng):
 
 def draw_average(rng):
     timing = {"period": rng.choice([1, 1, 3]), "start_step": rng.choice([0, 4]), "debias": rng.random() < 0.5}
+    timing |= {"before_start": "hold"} if rng.random() < 0.5 else {}
     follows = {"follows": rng.choice("xy")} if rng.random() < 0.3 else {}
     decay = rng.choice([setting(rng, 0, 0.9)] * 2 + [{"name": "uniform_average"}, {"name": "power_ema", "exponent": 2}])
     return {**selector(rng), "decay": decay, "init": rng.choice(["copy", "zeros"]), **timing, **follows}
@@ -118,7 +119,11 @@ def train(rng, learner, variables, state, reference, steps=16):
     update = jax.jit(learner.update, static_argnames="only")
     for x in jax.tree.leaves(state):
         assert (x.sharding.memory_kind == "pinned_host") == (jax.typeof(x).memory_space == jax.memory.Space.Host)
-    for _ in range(steps):
+    for index in range(steps):
+        if rng.random() < (0.5 if index < 2 else 0.05):  # weights are loaded
+            loaded = {path: np.float32(numbers.normal(size=shape)) for path, shape in SHAPES.items()}
+            variables = {"params": loaded}
+            reference.weights = {path: np.float64(x) for path, x in loaded.items()}
         only, level = rng.choice(calls), level * rng.choice([1] * 9 + [20])
         size = rng.choice([1] * 8 + [1e3, np.nan])
         grads = {path: np.float32(level * size * numbers.normal(size=shape)) for path, shape in SHAPES.items()}
@@ -152,6 +157,9 @@ def test_a_random_run_follows_the_manual(seed, tmp_path):
     learner, reference = learners.CompositeLearner(config), Reference(config, variables["params"])
     with learners.Checkpointer(tmp_path, learner) as checkpointer:
         checkpointer.save(*train(rng, learner, variables, learner.init(variables), reference))
+    for average in (None, *reference.averages):
+        found = learners.load_variables(tmp_path, variables, average=average)["params"]
+        assert_close(found, reference.evaluation_weights(average), 2e-3)
 
     migrate = seed % 4 != 0
     if migrate:

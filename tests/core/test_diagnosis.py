@@ -152,16 +152,16 @@ def test_a_watched_loss_may_not_leap(level):
     def reasons(watch):
         learner = single(skip={"spike": {"watch": watch, "warmup_steps": 3, "patience": 2}})
         carry, found = (params(w=0), learner.init(params(w=0))), []
-        for rise, gradient in [(0, 1)] * 3 + [(5, 1), (0, 1), (0, 50), (-5, 1), (np.nan, 1)] + [(90, 1)] * 2:
+        for rise, gradient in [(0, 1)] * 3 + [(5, 1), (0, 1), (0, 50), (-5, 1), (np.nan, 1)] + [(90, 1)] * 3:
             *carry, metrics = learner.update(*carry, {"w": jnp.float32(gradient)}, value=jnp.float32(level + rise))
             found.append(learner.explain_skip(metrics) if metrics["skipped"] else None)
         return found[3:]
 
     of_loss, of_norm = (f"There is a spike, in {what} of learner 'main'." for what in ("the loss", "w"))
     nan = "The loss is not finite, in the loss of learner 'main'."
-    assert reasons(["grad_norm"]) == [None, None, of_norm, None, None, None, None]
-    assert reasons(["loss"]) == [of_loss, None, None, None, nan, of_loss, None]
-    assert reasons(["grad_norm", "loss"]) == [of_loss, None, of_norm, None, nan, of_loss, None]
+    assert reasons(["grad_norm"]) == [None, None, of_norm, None, None, None, None, None]
+    assert reasons(["loss"]) == [of_loss, None, None, None, nan, of_loss, of_loss, None]
+    assert reasons(["grad_norm", "loss"]) == [of_loss, None, of_norm, None, nan, of_loss, of_loss, None]
 
 
 def test_watching_the_loss_needs_it_and_survives_a_resume(tmp_path):

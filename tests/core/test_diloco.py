@@ -169,6 +169,25 @@ def test_each_workers_model_may_be_split(name, kind):
     assert_close(split[0], carry[0], 1e-4)
 
 
+@pytest.mark.slow
+def test_the_error_shows_how_to_resume_with_more_workers(tmp_path):
+    learner = single(SGD, DILOCO)
+    step, four = program("vmap", learner)
+    two = jax.tree.map(lambda x: x[:2], four)
+    for _ in range(3):
+        two = step(*two, jnp.array([1.0, 3.0]))[:2]
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(*two)
+        with pytest.raises(learners.CheckpointError, match="restore the stored number first") as error:
+            checkpointer.restore(four[0])
+        restored = checkpointer.restore(two[0])
+    four = eval(str(error.value).rpartition("them: ")[2].rstrip("."), {"jax": jax, "jnp": jnp, "restored": restored})
+    for _ in range(3):
+        four = step(*four, jnp.array([0.0, 1.0, 3.0, 4.0]))[:2]
+        two = step(*two, jnp.array([1.0, 3.0]))[:2]
+    assert_close(four[0]["params"]["w"][3], two[0]["params"]["w"][0])
+
+
 def test_explain_names_a_learner_that_is_never_shared():
     both = {"shared": {"optimizer": SGD, **DILOCO}, "own": {"optimizer": SGD}}
     rules = [{"match": "a", "learner": "shared"}, {"learner": "own"}]

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NEED_FUNCTIONS = {"stateless", "stateless_with_tree_map", "conditionally_mask", "conditionally_transform"}
 NEED_FUNCTIONS |= {"measure_with_ema", "snapshot"}
-ELSEWHERE = {"normuon", "soap", "scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
+ELSEWHERE = {"normuon", "soap", "zero_nans", "scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
 NAMES = sorted(registry.OPTIMIZERS.keys() - registry.REFUSED.keys() - NEED_FUNCTIONS - ELSEWHERE)
 QUICK = ["adam", "lamb", "noisy_sgd", "schedule_free_adamw"]
 
@@ -202,6 +202,10 @@ def test_every_optimizer(name):
     if trial.why_not_narrowed(learner.config.learners["main"].optimizer):
         with pytest.raises(learners.ConfigError, match="int8 cannot be used"):
             case.learner(state_dtype="int8")
+        return
+    if "int8" in case.traits.unbounded_in:
+        with pytest.raises(learners.ConfigError, match="many times its rate"):
+            case.ours(case.learner(state_dtype="int8"))(ones, ones)
         return
     (coarse, coarse_state), _ = case.ours(case.learner(state_dtype="int8"))(ones, ones)
     found, exact = (np.asarray(x) - case.own["a"] for x in (coarse["params"]["a"], weights["a"][-1]))

@@ -111,3 +111,34 @@ def test_an_update_with_copies_can_be_differentiated():
         return learner.eval_variables(*new, average="ema")["params"]["w"]
 
     assert jax.grad(jax.jit(average), (0, 1))(3.0, 2.0) == (1, -SGD["learning_rate"] * 0.5 * 0.25)
+
+
+@sweep("transform", [nnx.jit, lambda step: step], ids=["jit", "eager"])
+@pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "skipped"])
+def test_update_never_puts_back_statistics_from_before_a_load(is_frozen, transform):
+    rules = [{"match": "norm/.*", "update": "none"}] * is_frozen + [{"learner": "main"}]
+    model = NnxNet()
+    optimizer = learners.Optimizer(model, single(ADAM, rules=rules))
+    nnx.update(model, {"norm": {"mean": jnp.full(6, 5.0), "var": jnp.full(6, 9.0)}})
+
+    @transform
+    def step(model, optimizer):
+        grads = jax.tree.map(lambda x: x if is_frozen else x * jnp.nan, nnx.grad(nnx_loss)(model, X))
+        optimizer.update(model, grads)
+
+    with pytest.raises(learners.ConfigError, match=r"norm/mean seem to have been loaded .* `optimizer.sync\(model\)`"):
+        step(model, optimizer)
+    nnx.update(model, {"norm": {"mean": jnp.full(6, 5.0), "var": jnp.full(6, 9.0)}})
+    optimizer.sync(model)
+    step(model, optimizer)
+    assert_identical(as_linen(model)["batch_stats"], {"norm": {"mean": jnp.full(6, 5.0), "var": jnp.full(6, 9.0)}})
+
+
+@sweep("batch", [X, X + 10, 128 + 50 * X, 1e4 * X, X * jnp.nan], ids=range(5))
+def test_a_forward_pass_is_not_taken_for_a_load(batch):
+    model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    optimizer = learners.Optimizer(
+        model, single(ADAM, rules=[{"match": "mean|var", "update": "none"}, {"learner": "main"}])
+    )
+    optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
+    assert_identical(as_linen(model)["batch_stats"], {"mean": jnp.zeros(4), "var": jnp.ones(4)})

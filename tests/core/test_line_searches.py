@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 
 LBFGS = {"name": "lbfgs"}
+REUSE = {"reuse_gradient": True}
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 TREE = random_tree(layers=(2, 4, 8), bias=(8,))
 
@@ -68,12 +69,13 @@ def counting(seen):
     return counted
 
 
-def test_lbfgs_takes_optaxs_steps_with_as_many_evaluations():
+@sweep("reuse", [True, False])
+def test_lbfgs_takes_optaxs_steps_with_as_many_evaluations(reuse):
     mine, theirs = [], []
-    learner = single(LBFGS, rules=[{"match": "base", "update": "none"}, {"learner": "main"}])
+    learner = single(LBFGS, {"reuse_gradient": reuse}, rules=[{"match": "base", "update": "none"}, {"learner": "main"}])
     variables = {"params": TREE | {"base": jnp.ones(3)}}
     found, _ = ours(learner, variables, [X] * 6, lambda v, x, key: counting(mine)(v["params"], x))
-    expected = with_optax(optax.lbfgs(), counting(theirs), TREE, [X] * 6, reuse=True)
+    expected = with_optax(optax.lbfgs(), counting(theirs), TREE, [X] * 6, reuse)
     assert_close(found["params"], expected | {"base": jnp.ones(3)}, 1e-3)
     jax.effects_barrier()
     assert len(mine) == len(theirs) > 6
@@ -102,26 +104,6 @@ def test_a_new_batch_gets_a_new_gradient(optimizer, tx, config):
     assert_close(found["params"], with_optax(tx, objective, TREE, batches), 1e-3)
 
 
-@sweep("change", ["closure", "jitted closure", "number", "weights", "key", "closed key"], quick=[])
-def test_nothing_stale_is_taken_for_the_gradient(change):
-    def loss_at(version):
-        own_key = jax.random.key(version)
-        data, factor = X * (version if "closure" in change else 1), version if change == "number" else 1
-
-        def loss(variables, _, key):
-            keys = {"key": key, "closed key": own_key}
-            noise = jax.random.normal(keys[change], data.shape) if change in keys else 0
-            return factor * objective(variables["params"], data + noise)
-
-        return jax.jit(loss) if change == "jitted closure" else loss
-
-    learner = single(LBFGS)
-    variables, state = ours(learner, {"params": TREE}, [None], loss_at(1))
-    variables = jax.tree.map(jnp.negative, variables) if change == "weights" else variables
-    metrics = jax.jit(lambda *run: learner.step(loss_at(2), *run, key=jax.random.key(0))[2])(variables, state)
-    assert_close(metrics["loss"], loss_at(2)(variables, None, jax.random.fold_in(jax.random.key(0), 1)))
-
-
 @pytest.mark.slow
 def test_beside_another_learner_it_searches_along_its_own_leaves():
     rules = [{"match": "bias", "learner": "other"}, {"learner": "main"}]
@@ -146,7 +128,7 @@ def test_beside_another_learner_it_searches_along_its_own_leaves():
 @pytest.mark.slow
 @both_meshes
 def test_on_a_mesh_and_through_a_checkpoint(kind, tmp_path):
-    learner, mesh = single(LBFGS, sharding={"state_axes": ["d"]}), mesh_of(kind, d=2, x=4)
+    learner, mesh = single(LBFGS, REUSE, sharding={"state_axes": ["d"]}), mesh_of(kind, d=2, x=4)
     variables, x = (
         put({"params": TREE}, mesh, {"params": {"layers": P(None, None, "x"), "bias": P("x")}}),
         put(X, mesh, P("d")),
@@ -186,7 +168,9 @@ def test_complex_weights_take_the_steps_of_their_two_parts(backtracks):
         return jnp.sum(abs(z * x - 1 - 2j) ** 4)
 
     z, x = jnp.array([1 + 1j, -0.5j, 2]), jnp.array([1j, 2, 1 - 1j])
-    found, _ = ours(single(optimizer), {"params": {"z": z}}, [x] * 4, lambda v, x, key: function(v["params"]["z"], x))
+    found, _ = ours(
+        single(optimizer, REUSE), {"params": {"z": z}}, [x] * 4, lambda v, x, key: function(v["params"]["z"], x)
+    )
     parts = with_optax(tx, lambda p, x: function(p[0] + 1j * p[1], x), (z.real, z.imag), [x] * 4)
     assert_close((found["params"]["z"].real, found["params"]["z"].imag), parts, 1e-3)
 
@@ -204,14 +188,45 @@ def test_where_a_search_cannot_work():
             call()
 
 
-@pytest.mark.slow
-def test_a_custom_derivative_or_a_ref_that_changes_is_seen():
-    def loss_with(factor):
-        passed = jax.custom_vjp(lambda x: x)
-        passed.defvjp(lambda x: (x, None), lambda _, grad: (factor * grad,))
-        return lambda variables, x, key: passed(objective(variables["params"], x))
+def test_a_loss_that_reads_its_data_through_a_callback_gets_this_steps():
+    data = [X]
 
-    learner, ref = single(LBFGS), jax.new_ref(jnp.ones(()))
-    run = ours(learner, {"params": TREE}, [X], loss_with(1))
-    assert jax.jit(lambda *run: learner.step(loss_with(0), *run, X)[2])(*run)["grad_norm"] == 0
-    assert_close(ours(learner, {"params": TREE}, [X], lambda v, x, key: ref[...] * loss_fn(v, x, key))[0], run[0])
+    def loss(variables, _, key):
+        return objective(
+            variables["params"], jax.pure_callback(lambda: data[0], jax.ShapeDtypeStruct(X.shape, X.dtype))
+        )
+
+    learner = single(LBFGS)
+    step = jax.jit(lambda *run: learner.step(loss, *run))
+    variables, state, _ = jax.block_until_ready(step({"params": TREE}, learner.init({"params": TREE})))
+    data[0] = -3 * X
+    assert_close(step(variables, state)[2]["loss"], objective(variables["params"], -3 * X))
+
+
+@pytest.mark.parametrize("optimizer", [LBFGS, LBFGS | {"linesearch": None, "learning_rate": 0.1}])
+def test_lbfgs_takes_no_constraint_and_no_clip(optimizer):
+    with pytest.raises(learners.ConfigError, match="lbfgs .* knows nothing of constraints"):
+        single(optimizer, constraints=[{"name": "clip", "min": 0}]).init(params(w=[0, 0]))
+    clip = {"clip_global_norm": 1}
+    for config in (clip, {"own": clip}, {"optimizer": [{"name": "clip_by_global_norm", "max_norm": 1}, optimizer]}):
+        with pytest.raises(learners.ConfigError, match="stalls if `clip.*` changes them. Take the clip out"):
+            single(**{"optimizer": optimizer} | config)
+
+
+def test_where_the_last_gradient_would_be_stale():
+    def step(learner, loss=loss_fn, dtype=jnp.float32, **options):
+        variables = optax.tree.cast({"params": TREE}, dtype)
+        jax.eval_shape(lambda: learner.step(loss, variables, learner.init(variables), X, **options))
+
+    learner, variables = single(LBFGS, REUSE, averages={"ema": {"decay": 0.5}}), {"params": TREE}
+    for call, message in (
+        (lambda: single(SGD, REUSE), "no effect without a line search"),
+        (lambda: single(LBFGS, REUSE | {"lookahead": True}), "beside `lookahead`, each step needs a new gradient"),
+        (lambda: step(single([SGD, BACKTRACKING], REUSE)), "store_grad: true"),
+        (lambda: step(learner, dtype=jnp.bfloat16), "rounding moves it"),
+        (lambda: step(learner, lambda *x: learners.Loss(loss_fn(*x), metrics={"n": 1})), "only a new forward pass"),
+        (lambda: step(learner, after_update=lambda v, aux: None), "`after_update` moves the weights"),
+        (lambda: learner.reset(variables, learner.init(variables), (), weights_from="ema"), "in the same call"),
+    ):
+        with pytest.raises(learners.ConfigError, match=message):
+            call()

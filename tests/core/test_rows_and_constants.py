@@ -92,9 +92,7 @@ def test_different_examples_are_never_averaged_by_default(split):
             return step(x)[2]["aux"]["out"].tolist()
         return jax.vmap(lambda x: step(x, axis_name="b")[2], axis_name="b")(x.reshape(2, 2))["aux"]["out"][0].tolist()
 
-    for per_example in (lambda x: x, lambda x: x.reshape(2)):
-        with pytest.raises(learners.ConfigError, match="'out' has a row for each example"):
-            aux_of(per_example)
+    with pytest.raises(learners.ConfigError, match="'out' is no scalar"):
+        aux_of(lambda x: x)
     assert aux_of(lambda x: x, out="rows") == [0, 1, 2, 3]
     assert aux_of(lambda x: x, out="mean") == ([0.5, 2.5] if split == "microbatches" else [1, 2])
-    assert aux_of(lambda x: jnp.full(2, x.sum())) == [3, 3]  # as many as the rows, by chance

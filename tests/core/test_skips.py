@@ -75,7 +75,10 @@ def test_a_skip_says_why_and_is_counted(reason, config, gradient, loss):
     for found in (metrics, after.metrics):
         assert (found["skip_reason"], found["skipped"], found["total_skips"]) == (reason, bool(reason), total)
     if reason:
-        assert_identical((after.variables, after.opt_state.learners), (before.variables, before.opt_state.learners))
+        ours, expected = (x.opt_state.learners["main"] for x in (after, before))
+        if reason is SkipReason.SPIKE:  # it counts its spikes
+            expected = expected._replace(spike=expected.spike._replace(seen=jnp.int32(-1)))
+        assert_identical((after.variables, ours), (before.variables, expected))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +233,7 @@ def test_a_lasting_rise_under_alternating_calls_costs_patience_skips(only):
 
     (_, state), alternating = skips(["sgd"])
     assert alternating.tolist() == skips([])[1].tolist() == [0] * 10 + [1, 0] + [1] * 3 + [0] * 17
-    assert state.learners["risky"].spike.seen == 28
+    assert state.learners["risky"].spike == (17, 9, 0)  # the statistics of the new level
 
 
 def test_counters_stay_at_the_largest_integer():

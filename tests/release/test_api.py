@@ -108,7 +108,8 @@ def config_keys():
     for section, definition in {"Config": schema, **schema["$defs"]}.items():
         for key, field in definition["properties"].items():
             yield f"{section}.{key} = {field.get('default')!r}"
-            yield from (f"{section}.{key}: {choice}" for choice in field.get("enum", ()))
+            choices = [choice for each in (field, *field.get("anyOf", ())) for choice in each.get("enum", ())]
+            yield from (f"{section}.{key}: {choice}" for choice in choices)
     yield from (f"name: {name}" for name in sorted({*registry.OPTIMIZERS, *registry.SCHEDULES} - {*registry.REFUSED}))
     for name in ("muon", "multi_step", "ema_warmup", "uniform_average", "power_ema"):
         factory = (registry.OPTIMIZERS | registry.SCHEDULES)[name]

@@ -1,0 +1,86 @@
+"""Finds a scanned stack that the config does not name, where that would mislead a selector with `ndim`.
+
+Each leaf of a stack has one more axis than its layer. So `ndim: 2` would pick the norms' scales, and miss the kernels.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from learners.config.schema import Config
+from learners.config.selector import Selector
+from learners.plan import PARAMS, Leaf
+from learners.planning import stacks
+
+_VECTOR = re.compile(r"(.*/)?(scale|bias|gamma|beta|b|\w*norm\w*(/w|/weight)?)", re.IGNORECASE)
+_LAYERS = re.compile(r"(.*/)?(\w*layers|\w*blocks|Scan\w+)")
+_USUAL_AXES = (0, 1)  # Flax's, and MaxText's
+
+
+def problems(config: Config, variables: Sequence[Leaf], leaves: Sequence[Leaf]) -> Iterator[str]:
+    """`leaves` are the variables with their rules. A config that has named the model's stacks is trusted."""
+    if config.stacks == () or stacks.find(config, variables):
+        return
+    for prefix, members in _modules(leaves).items():
+        misread = next((leaf for leaf in members if _is_misread(config, leaf)), None)
+        axis = None if misread is None else _axis_of_layers(prefix, members)
+        if misread is not None and axis is not None:
+            pattern = re.escape(prefix) or "[^/]+"
+            yield (
+                f"stacks: {misread.path}, of shape {misread.shape}, looks like {misread.shape[axis]} scanned layers, "
+                f"so a selector with `ndim` would count one axis too many. Add `stacks: [{{match: '{pattern}', axis: "
+                f"{axis}}}]`; or `stacks: []`, if `ndim` is meant for the arrays as they are."
+            )
+            return
+
+
+def _modules(leaves: Sequence[Leaf]) -> dict[str, list[Leaf]]:
+    """The parameters under each prefix, outer prefixes first. The whole model comes last, as it has no name."""
+    modules: dict[str, list[Leaf]] = defaultdict(list)
+    params = [leaf for leaf in leaves if leaf.collection == PARAMS]
+    for leaf in params:
+        for prefix in leaf.prefixes[:-1]:
+            modules[prefix].append(leaf)
+    return modules | {"": params}
+
+
+def _is_misread(config: Config, leaf: Leaf) -> bool:
+    """Whether a selector that reaches the leaf would decide otherwise for one axis fewer."""
+    ndim = len(leaf.shape)
+    return any(
+        selector.fits(PARAMS, leaf.paths, ndim) != selector.fits(PARAMS, leaf.paths, ndim - 1)
+        for selector in _selectors(config, leaf)
+        if selector.ndim is not None
+    )
+
+
+def _selectors(config: Config, leaf: Leaf) -> Iterator[Selector]:
+    yield from config.rules if leaf.rule is None else config.rules[: leaf.rule + 1]
+    if not leaf.frozen:
+        yield from config.averages.values()
+    if leaf.learner:
+        learner = config.learners[leaf.learner]
+        yield from learner.optimizer.selectors()
+        yield from [learner.independent_decay] if learner.independent_decay else []
+        yield from config.lr_scales
+        yield from (constraint.selector for constraint in config.constraints)
+
+
+def _axis_of_layers(prefix: str, members: Sequence[Leaf]) -> int | None:
+    """The axis that all members share, if their shapes and names look like a stack's."""
+    ranks = [len(leaf.shape) for leaf in members]
+    is_numbered = any(re.match(r"(\w+_)?\d+/", leaf.path.removeprefix(f"{prefix}/")) for leaf in members)
+    has_telling_name = _LAYERS.fullmatch(prefix) and not is_numbered and 3 in ranks
+    if min(ranks) < 2 or max(ranks) < 3 or not (has_telling_name or _has_stacked_vector(members)):
+        return None
+    return next((axis for axis in _USUAL_AXES if len({leaf.shape[axis] for leaf in members}) == 1), None)
+
+
+def _has_stacked_vector(members: Sequence[Leaf]) -> bool:
+    """A bias with the last axes of its kernel does not count: attention has such a one for its heads."""
+    shapes = {leaf.path: leaf.shape for leaf in members}
+    for leaf in members:
+        kernel = shapes.get(leaf.path.removesuffix("bias") + "kernel", ())
+        if len(leaf.shape) == 2 and _VECTOR.fullmatch(leaf.path) and kernel[-2:] != leaf.shape:
+            return True
+    return False
