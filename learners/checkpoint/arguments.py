@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from learners.checkpoint.storage.retention import has_direction
 from learners.config.selector import read_regex
 from learners.errors import CheckpointError, ConfigError
 
@@ -35,6 +36,8 @@ def seconds(name: str, value: Any) -> float:
 def metric_name(name: str, value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value not in ("", "min:", "max:")):
         raise CheckpointError(f"`{name}` must name a metric, as in 'eval/loss' or 'max:accuracy'; got {_shown(value)}.")
+    if value is not None and not has_direction(value):
+        raise CheckpointError(f"`{name}` must say which way is better. Write 'max:{value}' or 'min:{value}'.")
     return value
 
 

@@ -13,14 +13,15 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from learners.adapters.linen import TrainState
+from learners.adapters.linen import TrainState, learner_variables
 from learners.adapters.nnx import Optimizer
 from learners.adapters.views import ModelView
 from learners.arrays.checksums import checksums
 from learners.checkpoint import arguments, extras, snapshot, stale
 from learners.checkpoint.growth import Growth
-from learners.checkpoint.manifest import FIELDS, Manifest
+from learners.checkpoint.manifest import FIELDS, Manifest, Read
 from learners.checkpoint.matching import MigrationReport
+from learners.checkpoint.refreshing import refreshing
 from learners.checkpoint.restoring import Restoring
 from learners.checkpoint.storage import hosts, retention, writer
 from learners.checkpoint.storage.files import Directory
@@ -30,7 +31,7 @@ from learners.errors import CheckpointError, Damaged, listing
 from learners.learner import CompositeLearner
 from learners.plan import Flat, PyTree
 from learners.variables import unseeded
-from learners.variables.state import LearnerState
+from learners.variables.state import LearnerState, caught_up
 
 _log = logging.getLogger("learners")
 
@@ -89,8 +90,8 @@ class Checkpointer:
     Args:
         keep: how many of the last steps to keep. By default all stay.
         keep_every: steps whose number is a multiple of this stay for good.
-        keep_best: the name of one of `save`'s metrics. The step with the lowest value stays, or with `max:` before
-            the name, that with the highest. A later run goes on with it, unless it names another.
+        keep_best: one of `save`'s metrics, as in "min:error" or "max:accuracy". The best step by it stays. A name
+            that ends in `loss` needs no `min:`. A later run goes on with it, unless it names another.
         frozen: "once" stores frozen weights apart from the steps, and again only if they change.
         timeout: the seconds after which a save counts as failed.
 
@@ -155,7 +156,9 @@ class Checkpointer:
     def best_step(self) -> int | None:
         """The best step by `keep_best`, this run's or an earlier one's. None if no step has that metric."""
         summaries = retention.readable(self._store, self.steps)
-        return self._retention.continuing(summaries).best_of(summaries)
+        ranking = self._retention.continuing(summaries)
+        arguments.metric_name("keep_best", ranking.best)
+        return ranking.best_of(summaries)
 
     def _stored_metric(self) -> str | None:
         """Each save passes it on, so the newest manifest that can be read has it. On this host."""
@@ -188,13 +191,14 @@ class Checkpointer:
         does the `rollback` to that.
 
         Args:
-            extra: JSON data and arrays, such as the position in a data set, or a PRNG key.
+            extra: JSON data and arrays, such as the position in a data set, or a PRNG key. All hosts pass the same.
             metrics: numbers for `keep_best`. Saving the same step again adds to them, and rolls nothing back.
             step: the number to save under, by default the TrainState's or the state's `step`.
         """
         step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
         parts = extras.split(extra)
         run = snapshot.take(variables, state, parts.arrays)
+        snapshot.check_hosts_agree(run, parts.data)
         step = run.step if step is None else step
         config, is_milestone = self._learner.config.to_dict(), self._retention.is_milestone(step)
 
@@ -309,14 +313,15 @@ class Checkpointer:
         patterns = arguments.regexes("grow", grow)
         self.wait()
         train_state = variables_like if isinstance(variables_like, TrainState) else None
-        like, model = train_state.variables if train_state else variables_like, None
+        like, model = learner_variables(train_state) if train_state else variables_like, None
         if isinstance(variables_like, nnx.Module):
             model = optimizer.view(variables_like) if optimizer else ModelView(variables_like)
             like = model.described()
         fields = snapshot.fields_of(train_state)
 
         def load(step: int) -> tuple[Manifest, Restoring, Flat, LearnerState, Any]:
-            manifest, read = self._store.manifest(step), functools.partial(self._store.read, step)
+            manifest = self._store.manifest(step)
+            read: Read = functools.partial(self._store.read, step)
             config = self._learner.config
             growth = Growth(config, like, manifest.records, rename or {}, patterns) if patterns else None
             restoring = Restoring(config, growth.like if growth else like, fields.leaves, manifest, rename or {})
@@ -325,9 +330,12 @@ class Checkpointer:
                     f"{self._store.path(step)} does not fit this model and config. Restoring it with `migrate=True` "
                     f"(`--migrate` in `learners train`) would do this:\n{restoring.report}"
                 )
+            if restoring.report.changed:
+                read = refreshing(read, manifest)
             leaves, extra = restoring.leaves(read), extras.join(manifest, read, restoring.replicated)
             state = stale.with_counts(restoring.state(read, leaves), manifest.config)
-            state = stale.with_tally(state, manifest.records, read) if restoring.report.changed else state
+            if restoring.report.changed:
+                state = caught_up(stale.with_tally(state, manifest.records, read), leaves)
             if growth:
                 leaves, state = growth(leaves, state)
                 restoring.report.moved += growth.notes

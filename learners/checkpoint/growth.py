@@ -123,6 +123,12 @@ def _grown_state(is_second_moment: bool, layer_axis: int | None, stored: Any, fi
     values = codec.recode(layer_axis, None, 0, stored) if is_scaled(stored) else placing.fetch(stored)
     first = jnp.zeros(first.shape, values.dtype) if is_scaled(stored) else placing.fetch(first)
     if is_second_moment:  # from 0, and long after the bias correction, Adam would step by up to 6.5 times its rate
-        first = jnp.full(first.shape, values.max(initial=0))
+        first = jnp.full(first.shape, _typical(values))
     whole = _with_corner(values, first)
     return codec.recode(layer_axis, stored.codes.dtype, 0, whole) if is_scaled(stored) else whole
+
+
+def _typical(second_moments: jax.Array) -> jax.Array:
+    """The value with the mean root. The largest one, a frequent token's, would hold rare new tokens still."""
+    roots = jnp.sqrt(second_moments.astype(jnp.float32))
+    return jnp.mean(roots) ** 2 if roots.size else jnp.zeros(())

@@ -165,7 +165,9 @@ def _member(key: Key, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
         raise CheckpointError(
             f"The checkpoint is batched, as by `vmap`, with the leading axes {list(batch)}, but {label(key)} has the "
             f"shape {list(shape)}. Give `variables_like` for all members; `jax.eval_shape` of their `init` is enough. "
-            "After `pmap`, `replicate` them; or `unreplicate` before you save."
+            "After `pmap`, `replicate` them; or `unreplicate` before you save. For another number of members, "
+            "such as DiLoCo's workers, restore the stored number first, and then pick or repeat them: "
+            "jax.tree.map(lambda x: x[jnp.array([0, 1, 0, 1])], (restored.variables, restored.state))."
         )
     own = own_sharding(value)
     spec = tuple(own.spec)[len(batch) :] if isinstance(own, NamedSharding) else ()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,21 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.adapters.linen import TrainState
+from learners.adapters.linen import TrainState, learner_variables
 from learners.adapters.nnx import Optimizer
-from learners.arrays.checksums import Array
-from learners.checkpoint.manifest import FIELDS, Layers, Record
+from learners.arrays.checksums import Array, checksums
+from learners.checkpoint.manifest import EXTRA, FIELDS, Layers, Record
 from learners.checkpoint.matching import variable_slot
-from learners.errors import CheckpointError
+from learners.checkpoint.storage import hosts
+from learners.errors import CheckpointError, listing
 from learners.gradients.accumulation import groups_of
-from learners.parts import matrices
+from learners.parts import describe, matrices
 from learners.plan import Flat, Key, Plan, PyTree, Shape
 from learners.planning import blueprint
 from learners.state import Slot
-from learners.update import copies
 from learners.variables import replication
 from learners.variables.containers import Variables, as_array, type_of
-from learners.variables.state import LearnerState, arrays_of, with_arrays
+from learners.variables.state import LearnerState, arrays_of, caught_up
 
 
 class Snapshot(NamedTuple):
@@ -59,7 +61,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     if isinstance(variables, TrainState):
         if not isinstance(state, LearnerState | None):
             raise TypeError(f"A TrainState holds its own state. To number the checkpoint, pass step={state!r:.20}.")
-        variables, state, fields = variables.variables, variables.opt_state, fields_of(variables).leaves
+        variables, state, fields = learner_variables(variables), variables.opt_state, fields_of(variables).leaves
     elif isinstance(state, Optimizer):
         variables, state = state.view(variables).variables, state.state
     if not isinstance(state, LearnerState):
@@ -78,8 +80,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     one_member = Variables(view.rebuild(members)) if members else view
     one_member.check(plan)
     replication.check_arrays(plan, state, view.leaves)
-    if not batch and any(copies.start_from_weights(plan)) and state.applied == 0:
-        state = with_arrays(state, copies.caught_up(plan, plan.moving(view.leaves), arrays_of(state)))
+    state = caught_up(state, view.leaves)
 
     rows: list[tuple[Slot, Array, Shape]] = []
     for key, value in (view.leaves | fields).items():
@@ -94,6 +95,25 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     records = tuple(record._replace(sides=matrices.sides(plan, record.slot)) for record in records)
     values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
     return Snapshot(state, records, values, state.step if counter is None else counter)
+
+
+def check_hosts_agree(run: Snapshot, extra: Any) -> None:
+    """Refuses values that each host holds for itself, if they differ. Only process 0's would be stored."""
+    if jax.process_count() == 1:
+        return
+    pairs = zip(run.records, run.values, strict=True)
+    local = {record.slot: x for record, x in pairs if isinstance(x, np.ndarray) or x.is_fully_addressable}
+    names = [slot.name if slot.kind == EXTRA else describe(slot) for slot in local]
+    sums = dict(zip(names, checksums(local.values()), strict=True))
+    sums["extra"] = zlib.crc32(json.dumps(extra, sort_keys=True).encode())
+    first, *others = hosts.from_all(sums)
+    differing = sorted({name for other in others for name, _ in first.items() ^ other.items()})
+    if differing:
+        raise CheckpointError(
+            f"The hosts hold different values for {listing(differing, separator='; ')}, and a restore would give all "
+            "of them process 0's. Gather each host's own with `jax.experimental.multihost_utils.process_allgather`, or "
+            "after `pmap` make global arrays with its `host_local_array_to_global_array`."
+        )
 
 
 def with_layers(plan: Plan, record: Record) -> Record:

@@ -1,10 +1,13 @@
 """Stored state whose names and shapes still fit, but which means something else under the new config."""
 
+import functools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from learners.checkpoint.manifest import Read, Record, Request
 from learners.checkpoint.stored import Stored
+from learners.config import registry
 from learners.config.calls import COUNTING, counts_snapshots
 from learners.gradients.accumulation import Accumulation, groups_of
 from learners.parts import averages, matrices
@@ -12,6 +15,9 @@ from learners.plan import Plan
 from learners.planning import blueprint
 from learners.state import Slot
 from learners.variables.state import LearnerState, arrays_of
+
+_FACTORS = ("scale", "scale_by_learning_rate", "scale_by_schedule", "sgd")
+_KEEPS_SIZE = re.compile(r".*clip.*|add_.*|zero_nans|identity|centralize|masked|trace|ema")
 
 
 def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> Iterator[tuple[Slot, str]]:
@@ -23,6 +29,38 @@ def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> Iterator[
                 yield slot, "`debias` cannot take the first value out of a stored average"
         elif _is_turned(stored, plan, slot):
             yield slot, "its rows and columns lie along other axes"
+        elif _has_other_input(stored, plan, slot, old_config):
+            yield slot, "the links before it now scale its input otherwise"
+
+
+def _has_other_input(stored: Stored, plan: Plan, slot: Slot, old_config: Mapping[str, Any]) -> bool:
+    """Whether a link's state sums up values of another size, as when a momentum has moved behind the rate."""
+    record = stored.of_leaf(slot) if slot.leaf and slot.algorithm else None
+    old_learner = record and old_config.get("learners", {}).get(record.slot.owner)
+    if not old_learner:
+        return False
+    old_links = old_learner["optimizer"] if isinstance(old_learner["optimizer"], list) else [old_learner["optimizer"]]
+    old_names = tuple(link["name"] for link in old_links)
+    new_names = tuple(link.name for link in plan.config.learners[slot.owner].optimizer.links)
+    return _scalers_before(old_names, slot.algorithm) != _scalers_before(new_names, slot.algorithm)
+
+
+@functools.cache
+def _scalers_before(names: tuple[str, ...], algorithm: str) -> frozenset[str]:
+    """What changes the size of the updates ahead of the link with this state. All plain factors count as one kind."""
+    families = list(map(registry.family_of, names))
+    own = [index for index, family in enumerate(families) if family == re.split("[(#]", algorithm)[0]]
+    occurrence = 1 if "(" in algorithm else int(algorithm.partition("#")[2] or 1)
+    position = own[occurrence - 1] if occurrence <= len(own) else 0
+    scalers = set()
+    for name, family in zip(names[:position], families, strict=False):
+        if _KEEPS_SIZE.fullmatch(name):
+            continue
+        if name in _FACTORS or not name.startswith("scale_by_"):  # a whole optimizer ends in its rate
+            scalers.add("factor")
+        if name not in _FACTORS:
+            scalers.add(family)
+    return frozenset(scalers)
 
 
 def _counts(average: Mapping[str, Any]) -> bool:

@@ -44,7 +44,7 @@ class Training:
     keep: Annotated[int | None, option("Keeps only the last N checkpoints.", "N", min=1)] = None
     keep_every: Annotated[int | None, option("Also saves every Nth step, and keeps it for good.", "N", min=1)] = None
     keep_best: Annotated[
-        str | None, option("Also keeps the lowest, as in eval/live/loss; or the highest, after max:.", "METRIC")
+        str | None, option("Also keeps the best step, as by eval/loss or max:eval/accuracy.", "METRIC")
     ] = None
     frozen: Annotated[
         Literal["each_step", "once"], option("How often frozen weights are stored.", "each_step|once")

@@ -1,6 +1,6 @@
 """Stored weights of any format, and what may be done to them on their way in or out."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from learners.checkpoint.manifest import Read, Record
 from learners.checkpoint.storage import hosts
 from learners.config.selector import fullmatch
 from learners.errors import CheckpointError, ConfigError, listing
+from learners.plan import Key
 
 Transform = Callable[[str, np.ndarray], np.ndarray]
 NO_COLLECTION = ""
@@ -28,6 +29,8 @@ class Source(NamedTuple):
     read: Read
     """It need not cast."""
     is_ours: bool = False
+    batch_axes: Mapping[Key, int] = {}
+    """For the variables of a batched run, how many leading axes `vmap` or `pmap` has added."""
 
 
 class Transpose(NamedTuple):

@@ -59,6 +59,23 @@ class Converted:
                 meanings = [names.meaning(collection, path) for path in route.targets]
                 for meaning, recipe in zip(meanings, self._recipes_for(route, parts, meanings), strict=True):
                     self._add(meaning, recipe)
+        if callable(transform):
+            self._refuse_memory()
+
+    def _refuse_memory(self) -> None:
+        """Refuses a transform that remembers tensors. It is tried on ones, and gets the real ones in any order."""
+        recipes = [recipe for own in self._recipes.values() for recipe in own]
+        calls = [(recipe.path, part) for recipe in recipes for part in recipe.parts]
+        samples = []
+        for path, part in calls:
+            samples.append(self._tried(path, part).flat[:1].tobytes())
+            self._tried(path, part, value=2)  # what it remembers of this one now differs from the next round's
+        for (path, part), sample in zip(calls, samples, strict=True):
+            if self._tried(path, part).flat[:1].tobytes() != sample:
+                raise CheckpointError(
+                    f"`transform` gives different results for the same {path}, so it depends on earlier calls. It must "
+                    "be a function of its two arguments. To combine tensors, read the others beforehand, or load both."
+                )
 
     def _recipes_for(self, route: Route, parts: tuple[Record, ...], meanings: Sequence[Meaning]) -> list[_Recipe]:
         """The model's shapes tell along which axis, and where, a fused tensor comes apart or together."""
@@ -111,9 +128,9 @@ class Converted:
     def _changes(self, recipe: _Recipe) -> bool:
         return self._transform is not None or len(recipe.parts) > 1 or recipe.cut is not None
 
-    def _tried(self, path: str, record: Record) -> np.ndarray:
-        """The transform of ones, which take no memory."""
-        return self._transformed(path, np.broadcast_to(np.ones((), record.type), record.shape))
+    def _tried(self, path: str, record: Record, value: int = 1) -> np.ndarray:
+        """The transform of an array that is filled with one value, and so takes no memory."""
+        return self._transformed(path, np.broadcast_to(np.full((), value, record.type), record.shape))
 
     def check_scales(self, used: Collection[Key], as_numbers: Iterable[Key]) -> None:
         """Refuses codes that would be taken for numbers, unless their scales are used or `transform` scales them."""

@@ -21,9 +21,9 @@ from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
 from learners.config.selector import Selection
 from learners.errors import CheckpointError, listing
-from learners.plan import RNGS, Key, PyTree
+from learners.plan import PARAMS, RNGS, Key, PyTree
 from learners.variables.containers import Value
-from learners.weights import conversion, experts, safetensors, sources, tensors
+from learners.weights import conversion, experts, replicas, safetensors, sources, tensors
 from learners.weights.conversion import Source, Transform, Transpose, as_function, cast
 from learners.weights.experts import Stacks
 from learners.weights.ours import Choice
@@ -88,6 +88,7 @@ def export_variables(
         if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
             record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
             pieces += tensors.pieces(snapshot.with_layers(plan, record), inner.get(key))
+    replicas.refuse_replicated([leaves[key] for key in plan.variables if key[0] == PARAMS])
     ties = {leaf.key: leaf.facts.aliases for leaf in plan.unrolled.leaves}
 
     def read(record: Record, number: int | None) -> np.ndarray:
@@ -105,9 +106,10 @@ def export_stored(
     directory: str, path: str, step: int | None, choice: Choice, unroll: bool, inner: Stacks, export: Export
 ) -> int:
     """`learners export`. It needs no model and no mesh, and returns the number of files."""
-    entries = experts.frozen_config(inner).stacks
+    entries = experts.frozen_config(inner).stacks or ()
 
     def write_all(source: Source) -> int:
+        source = replicas.unreplicated(source)
         if unroll and not any(record.layers for record in source.records):
             raise CheckpointError(f"--unroll: {directory} was saved by no config with `stacks`. Leave the option out.")
         weights = [x if unroll else x._replace(layers=None) for x in source.records if x.key[0] != RNGS and not x.prng]

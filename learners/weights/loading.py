@@ -56,14 +56,14 @@ def load_variables(
     variables_like: PyTree | Callable[[], PyTree],
     *,
     average: str | None = None,
-    slow: bool = False,
+    slow: bool | None = None,
     ema_width: float | None = None,
     step: int | None = None,
     rename: Rename | None = None,
     transform: Transform | None = None,
     stacks: Stacks | None = None,
     allow_missing: Allowed = False,
-    allow_unused: Allowed | None = None,
+    allow_unused: Allowed = False,
     grow: str | Sequence[str] = (),
 ) -> PyTree:
     """Reads weights straight into their shards. With several hosts, all call it.
@@ -73,7 +73,8 @@ def load_variables(
         variables_like: gives the structure, dtypes and shardings, and may be abstract. An NNX model gives a new model.
             Or a function that builds them. Then only what is not stored is ever computed.
         average: reads this average instead, and the live weights of leaves that it does not cover.
-        slow: reads lookahead's slow weights and schedule-free's evaluation weights instead.
+        slow: by default a Checkpointer's step gives what `eval_variables` gives, such as lookahead's slow weights or
+            schedule-free's average. False asks for the live weights. With True, any other format is an error.
         ema_width: rebuilds a power EMA of this width instead, from those in all stored steps up to `step`.
         step: by default the newest sound one.
         rename: maps regexes for stored paths to the model's paths, or to None to discard them. Or a function of a path.
@@ -81,7 +82,7 @@ def load_variables(
         transform: `transform(path, array)` may transpose or reshape each stored NumPy array. It gets the new path.
         stacks: as in a config. Numbered layers fill a stack without it, if their shapes show along which axis.
         allow_missing: True, or regexes for the leaves that may be missing or have another shape. They stay as given.
-        allow_unused: True, or regexes for the stored weights that may be left over. By default, only a Checkpointer's.
+        allow_unused: True, or regexes for the stored weights that may be left over.
         grow: regexes for the leaves that may be larger than stored. Their new part stays as given.
 
     Returns:
@@ -112,12 +113,11 @@ def load_variables(
         return traced | assembly.first_values(view.leaves, shardings, [key for key in keys if key not in traced])
 
     def load(source: Source) -> Flat:
-        unused = source.is_ours if allow_unused is None else allow_unused
-        conversion = Conversion(rename, transform, allow_missing, unused, grow, inner)
+        conversion = Conversion(rename, transform, allow_missing, allow_unused, grow, inner)
         leaves, notes = convert(source, binding, conversion, first_values)
         if notes:
             _log.info("Loaded %s, but for:%s", directory, bullets(notes))
-        is_as_saved = source.is_ours and unused is True and not (rename or transform or stacks or allow_missing)
+        is_as_saved = source.is_ours and not (rename or transform or stacks or allow_missing)
         return leaves | (_rng_state(source, binding) if is_as_saved else {})
 
     with jax.ensure_compile_time_eval():  # a task's `init` runs under `jit`

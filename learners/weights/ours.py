@@ -1,5 +1,6 @@
 """Reading weights out of one of our checkpoints, without its config and without its optimizer state."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,25 +10,28 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners import parts
+from learners.adapters.statistics import STATISTICS
 from learners.arrays import codec
 from learners.arrays.numerics import widen
 from learners.checkpoint.assembly import Wanted, requests_for
 from learners.checkpoint.manifest import FIELDS, Record, Request
+from learners.checkpoint.refreshing import layers_of, refreshing
 from learners.checkpoint.storage.store import Folder, Store
 from learners.checkpoint.stored import Span, Stored
 from learners.config import registry
 from learners.errors import CheckpointError, listing, suggest
 from learners.parts.master import MasterWeights
+from learners.plan import Key
 from learners.state import Slot
 from learners.weights.conversion import Source
 from learners.weights.posthoc import Mixture
 
 
 class Choice(NamedTuple):
-    """Which weights to read. The live ones, if none is set."""
+    """Which weights to read. By default, those that `eval_variables` gives."""
 
     average: str | None = None
-    slow: bool = False
+    slow: bool | None = None
     ema_width: float | None = None
 
 
@@ -42,22 +46,30 @@ class _Other(NamedTuple):
 
 def source(store: Store, step: Folder, choice: Choice) -> Source:
     """The axes of a batched run count as part of each shape."""
-    stored, others = Stored(store.manifest(step).records), defaultdict(list)
+    manifest = store.manifest(step)
+    stored, others = Stored(manifest.records), defaultdict(list)
+    read_stored = refreshing(functools.partial(store.read, step), manifest)
     mixture = None if choice.ema_width is None else Mixture(store, step, choice.ema_width)
-    for other in _others(stored, mixture.average if mixture else choice.average, choice.slow):
+    average = mixture.average if mixture else choice.average
+    for other in _others(stored, average, slow=average is None and choice.slow is not False):
         first = other.records[0]
         others[(first.key[0], first.layers.variable) if first.layers else first.key].append(other)
-    live = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable and x.key[0] != FIELDS}
+    live = _variables(stored)
 
-    def described(record: Record) -> Record:
+    def described(key: Key, record: Record) -> Record:
+        record = record._replace(slot=record.slot._replace(leaf=key))
         copies = [other.records[0] for other in others[record.key] if other.compute is None]
-        types = [x.type for x in (record, *copies)]  # an average may be wider
+        is_asked_for = average is not None or choice.slow
+        types = [x.type for x in (record, *copies)] if is_asked_for else [record.type]  # a copy may be wider
         dtype, layers = max(types, key=lambda dtype: dtype.itemsize), None if record.batch else record.layers
         return record._replace(shape=record.batch + record.shape, batch=(), dtype=str(dtype), layers=layers)
 
+    def as_stored(request: Request) -> Request:
+        return request._replace(record=live[request.record.key])
+
     def read(requests: Sequence[Request]) -> list[Any]:
         plain = [x for x in requests if not others[x.record.key]]
-        arrays = dict(zip(plain, store.read(step, plain), strict=True))
+        arrays = dict(zip(plain, store.read(step, list(map(as_stored, plain))), strict=True))
         return [arrays[x] if x in arrays else replaced(x) for x in requests]
 
     def replaced(request: Request) -> Any:
@@ -70,15 +82,29 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
             master = stored.of_leaf(Slot(MasterWeights.name, leaf=first.key)) if compute else None
             wanted = [master, *records] if master else records
             requests = [Request(x, x.type, _sharding(x, variable, sharding)) for x in wanted]
-            arrays = list(map(mixture.read, requests)) if mixture else store.read(step, requests)
+            arrays = list(map(mixture.read, requests)) if mixture else read_stored(requests)
             if compute:
                 for _ in first.batch:
                     compute = jax.vmap(compute)
-                arrays = [compute(*map(widen, arrays if master else [_layers_of(whole, first, variable), *arrays]))]
+                arrays = [compute(*map(widen, arrays if master else [layers_of(whole, first, variable), *arrays]))]
             whole = _with_layers(whole, arrays[0].astype(dtype), first, variable)
         return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
 
-    return Source(list(map(described, live.values())), read, is_ours=True)
+    records = [described(key, record) for key, record in live.items()]
+    return Source(records, read, is_ours=True, batch_axes={key: len(x.batch) for key, x in live.items() if x.batch})
+
+
+def _variables(stored: Stored) -> dict[Key, Record]:
+    """The model's variables. Of a TrainState's further fields, only `batch_stats` may be some."""
+    records = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable}
+    variables = {key: record for key, record in records.items() if key[0] != FIELDS}
+    if any(collection == STATISTICS for collection, _ in variables):
+        return variables
+    for (collection, path), record in records.items():
+        field, _, rest = path.partition("/")
+        if (collection, field) == (FIELDS, STATISTICS):
+            variables[STATISTICS, rest] = record
+    return variables
 
 
 def _others(stored: Stored, average: str | None, slow: bool) -> Iterator[_Other]:
@@ -101,7 +127,7 @@ def _check_known(algorithms: set[str]) -> None:
     if unknown := sorted(name for name in algorithms if not registry.traits_of_algorithm(name)):
         raise CheckpointError(
             f"The run was trained with {listing(unknown)}, which may keep its own weights to evaluate. "
-            "`learners.register` it as that run did, and then call `load_variables(..., slow=True)`."
+            "First `learners.register` it as that run did. Or ask for the live weights, with `slow=False` or --no-slow."
         )
 
 
@@ -113,13 +139,6 @@ def _sharding(record: Record, variable: Record, whole: Sharding | None) -> Shard
         return whole.update(spec=PartitionSpec())
     like = jax.ShapeDtypeStruct(variable.batch + variable.shape, variable.type, sharding=whole)
     return requests_for(Span(record, record.layers.axis), Wanted(like, [], record.layers.axis))[0].sharding
-
-
-def _layers_of(whole: Any, record: Record, variable: Record) -> Any:
-    if record.key == variable.key or record.layers is None:
-        return whole
-    axis = record.layers.axis
-    return codec.slice_layers(whole, record.layers.start, record.shape[axis], len(record.batch) + axis)
 
 
 def _with_layers(whole: Any, layers: Any, record: Record, variable: Record) -> Any:

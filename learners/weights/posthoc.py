@@ -1,8 +1,9 @@
 """A power EMA of any width, as a mixture of the stored ones (Karras et al. 2024, arXiv 2312.02696, section 3.2)."""
 
 import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ class Mixture:
         except ValueError as error:
             raise CheckpointError(f"ema_width: {error}.") from None
         self._store, last = store, store.manifest(step)
-        terms = list(_terms(store, step, last))
+        terms, manifests = list(_terms(store, step, last)), [last]
         if not terms:
             raise CheckpointError(
                 f"{store.path(step)} holds no average with `decay: {{name: power_ema}}` that has begun, so there is "
@@ -51,7 +52,9 @@ class Mixture:
             )
         for number in store.steps(lambda number: number < last.step):
             with _as_older_step():
-                terms += _terms(store, number, store.manifest(number))
+                manifests.append(store.manifest(number))
+                terms += _terms(store, number, manifests[-1])
+        _check_unchanged(manifests)
         self._first, self.average = terms[0], terms[0].name
         self._averages_all = last.config["averages"][self.average].get("collections", "average") == "average"
         terms = [term for term in terms if _is_like(term, self._first)]
@@ -94,16 +97,36 @@ def _as_older_step() -> Iterator[None]:
 def _terms(store: Store, step: Folder, manifest: Manifest) -> Iterator[_Term]:
     stored = Stored(manifest.records).by_slot
     for name, average in manifest.config.get("averages", {}).items():
-        decay, period = average["decay"], average.get("period", 1)
-        if not isinstance(decay, dict) or decay.get("name") != "power_ema":
+        exponent, period = _exponent(average), average.get("period", 1)
+        if exponent is None:
             continue
         counts = [stored[Slot(AVERAGE, name, field)] for field in ("clock", "weight")]
         clock, weight = (x.flat[0] for x in store.read(step, [Request(x, x.type, None) for x in counts]))
         taken = int(averages.snapshots(AverageState(clock, weight, {}), period, average.get("start_step", 0)))
-        exponent = decay["exponent"] if decay.get("width") is None else power_ema_exponent(decay["width"])
         copies = {slot.leaf: x for slot, x in stored.items() if slot.of_average and slot.owner == name and slot.leaf}
         if taken:
             yield _Term(step, name, exponent, taken, (period, int(clock) // period - taken), copies)
+
+
+def _check_unchanged(manifests: Sequence[Manifest]) -> None:
+    """An average whose decay was changed at a resume weighs the run by no profile that its config tells."""
+    ordered = sorted(manifests, key=lambda manifest: manifest.step)
+    for before, after in itertools.pairwise(ordered):
+        for name, new in after.config.get("averages", {}).items():
+            old = before.config.get("averages", {}).get(name, new)
+            if _exponent(new) not in (None, _exponent(old)):
+                raise CheckpointError(
+                    f"ema_width: the average '{name}' got another `decay` after step {before.step}, so its "
+                    f"later copies have no one width. Pass step={before.step}, or load a stored average by its name."
+                )
+
+
+def _exponent(average: Mapping[str, Any]) -> float | None:
+    """None if it is no power EMA."""
+    decay = average["decay"]
+    if not isinstance(decay, dict) or decay.get("name") != "power_ema":
+        return None
+    return float(decay["exponent"] if decay.get("width") is None else power_ema_exponent(decay["width"]))
 
 
 def _is_like(term: _Term, first: _Term) -> bool:

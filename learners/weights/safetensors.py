@@ -9,6 +9,7 @@ import math
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -27,7 +28,7 @@ from learners.errors import CheckpointError, failing_as, listing
 from learners.weights.conversion import NO_COLLECTION, Source, placed
 
 SUFFIX, INDEX = ".safetensors", ".index.json"
-_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.safetensors")
 _TYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{"F16": "float16", "F32": "float32", "F64": "float64", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
@@ -96,11 +97,23 @@ def _model_in(folder: Files) -> list[str]:
     shards = {shard for index in indices for shard in (_weight_map(folder, index) or {}).values()}
     models = indices + [file for file in files if file not in shards and not _SHARD.fullmatch(file)]
     usual = [name for name in models if name.removesuffix(INDEX) == f"model{SUFFIX}"]
-    if not indices:
-        return usual if usual and any(map(_SHARD.fullmatch, files)) else files
+    if not indices and not usual:
+        _check_all_shards(folder, files)
+        return files
     if len(usual or models) > 1:
         raise CheckpointError(f"{folder.root} holds several models: {listing(usual or models)}. Name one of them.")
     return usual or models
+
+
+def _check_all_shards(folder: Files, files: Sequence[str]) -> None:
+    """Without an index, only their names tell that shards are missing."""
+    shards = filter(None, map(_SHARD.fullmatch, files))
+    for (stem, count), found in Counter((shard["stem"], int(shard["count"])) for shard in shards).items():
+        if found < count:
+            raise CheckpointError(
+                f"{folder.root} holds only {found} of the {count} shards of {stem}, as after an export or a download "
+                "that failed. Write or fetch them again, or name one file."
+            )
 
 
 def _parted(path: str) -> tuple[Files, str]:
@@ -190,7 +203,9 @@ def write(path: str, shards: Iterable[Mapping[str, np.ndarray]], count: int) -> 
             places |= dict.fromkeys(named, file)
             size += sum(array.nbytes for array in named.values())
             del arrays, named  # before the next shard is read
-        folder.delete(name + INDEX)  # or for a moment it would name a mix of old and new shards
+        # Until the last shard is in place, the folder must not pass for a whole model of old and new ones.
+        for file in [name + INDEX, *files[1:]]:
+            folder.delete(file)
         for file in files:
             folder.replace(file + UNFINISHED, file)
     finally:

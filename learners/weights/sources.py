@@ -31,7 +31,7 @@ def checkpoint_directory(directory: Directory) -> str:
 
 def using(source: Directory, step: int | None, choice: Choice, use: Callable[[Source], T]) -> T:
     """`use` of the stored weights. If a Checkpointer's newest step proves damaged, it starts again on an older."""
-    if (choice.average is not None) + choice.slow + (choice.ema_width is not None) > 1:
+    if (choice.average is not None) + bool(choice.slow) + (choice.ema_width is not None) > 1:
         raise CheckpointError("Ask for either an average or the slow weights, or else for an `ema_width`.")
     path = resolve(source)
     if (own := _own(path, step, lambda store, step: [use(ours.source(store, step, choice))])) is not None:
@@ -42,7 +42,7 @@ def using(source: Directory, step: int | None, choice: Choice, use: Callable[[So
     found = found or orbax.find(checkpoint_directory(path), step)
     if found is None:
         raise CheckpointError(f"There is no checkpoint in {path}, and no safetensors file.")
-    if choice != Choice():
+    if choice.average is not None or choice.slow or choice.ema_width is not None:
         raise CheckpointError(f"{path} was not written by a Checkpointer, so it has no averages and no slow weights.")
     return use(found)
 

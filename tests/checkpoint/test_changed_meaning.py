@@ -84,3 +84,24 @@ def test_snapshots_that_were_not_counted_go_by_the_stored_period(tmp_path):
     assert_close(new.eval_variables(*count_up(new, variables, restored.state, 1000), average="swa"), params(w=1418.18))
     with pytest.raises(learners.ConfigError, match="Give `period` to the average alone"):
         single(averages={"swa": {"decay": {"name": "uniform_average", "period": 5}}})
+
+
+RATE, TRACE = {"name": "scale_by_learning_rate", "learning_rate": 1e-3}, {"name": "trace", "decay": 0.9}
+MOMENTUM = {"name": "sgd", "learning_rate": 1e-3, "momentum": 0.9}
+
+
+@sweep(
+    ("old", "new"),
+    [(MOMENTUM, [RATE, TRACE]), ([RATE, TRACE], MOMENTUM), ([{"name": "scale_by_rms"}, MOMENTUM], MOMENTUM)],
+)
+def test_a_momentum_of_other_values_starts_afresh(old, new, tmp_path):
+    with pytest.raises(learners.CheckpointError, match="the links before it now scale its input otherwise"):
+        resumed(tmp_path, single(old), single(new), params(w=0))
+    restored = learners.Checkpointer(tmp_path, single(new)).restore(params(w=0), migrate=True)
+    assert_close(single(new).update(params(w=0), restored.state, {"w": 1.0})[0], params(w=-1e-3), 1e-7)
+
+
+def test_a_momentum_of_the_same_values_is_kept(tmp_path):
+    new = single([{"name": "clip", "max_delta": 9}, TRACE, RATE])
+    variables, state, restored = resumed(tmp_path, single(MOMENTUM), new, params(w=0))
+    assert_close(run(new, variables, 1, restored.state)[0], run(single(MOMENTUM), variables, 1, state)[0], 1e-7)

@@ -175,12 +175,12 @@ def test_load_variables_reads_no_optimizer_state(tmp_path, monkeypatch):
         "read",
         lambda self, step, wishes: kinds.update(w[0].slot.kind for w in wishes) or read(self, step, wishes),
     )
-    assert_identical(learners.load_variables(tmp_path, VARIABLES), variables)
+    assert_identical(learners.load_variables(tmp_path, VARIABLES, slow=False), variables)
     assert_identical(
         learners.load_variables(tmp_path, VARIABLES, average="ema"),
         LEARNER.eval_variables(variables, state, average="ema"),
     )
-    assert kinds == {"variable", "average"}
+    assert kinds == {"variable", "average", "counter"}
     assert_close(
         learners.load_variables(tmp_path, VARIABLES, slow=True), LEARNER.eval_variables(variables, state), 1e-6
     )

@@ -148,3 +148,25 @@ def test_state_that_cannot_follow_is_refused(optimizer, tmp_path):
     saved(tmp_path, learner, {"params": random_tree(w=(36, 36))}, 1)
     with pytest.raises(learners.CheckpointError, match="cannot be filled up"):
         learners.Checkpointer(tmp_path, learner).restore({"params": random_tree(w=(40, 36))}, grow="w")
+
+
+@pytest.mark.slow
+def test_rare_new_tokens_learn_as_under_a_new_adam(tmp_path):
+    learner, targets = single(ADAM | {"learning_rate": 0.01}), random_tree(rows=(1020, 8))["rows"]
+
+    def train(variables, state, steps):
+        zipf = 1 / np.arange(1, len(variables["params"]["embed"]) + 1)
+        tokens = np.random.default_rng(steps).choice(len(zipf), (steps, 64), p=zipf / zipf.sum())
+
+        def loss_fn(variables, tokens, key):
+            return jnp.mean((variables["params"]["embed"][tokens] - targets[tokens]) ** 2)
+
+        return jax.lax.scan(lambda run, x: (learner.step(loss_fn, *run, x)[:2], None), (variables, state), tokens)[0]
+
+    small = {"params": {"embed": jnp.zeros((1000, 8))}}
+    with learners.Checkpointer(tmp_path, learner) as checkpointer:
+        checkpointer.save(*train(small, learner.init(small), 300))
+        grown = checkpointer.restore({"params": {"embed": jnp.zeros((1020, 8))}}, grow="embed")
+    ends = [train(grown.variables, state, 1000)[0] for state in (grown.state, learner.init(grown.variables))]
+    ours, new_adam = (np.mean((end["params"]["embed"] - targets)[1000:] ** 2) for end in ends)
+    assert ours < 1.2 * new_adam < 0.5

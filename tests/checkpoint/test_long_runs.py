@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import pytest
 
 import learners
+from learners.checkpoint import arguments
 from tests.helpers import assert_identical, params, run, single, sweep
-from tests.places import LEARNER, LIKE, at, save, w_of
+from tests.places import LEARNER, LIKE, at, in_the_bucket, save, w_of
 
 
 def test_a_rollback_sets_later_steps_aside_and_a_restart_resumes_the_new_line(place, caplog):
@@ -195,3 +196,41 @@ def test_a_step_that_was_scored_later_rolls_nothing_back_and_stays_the_best(tmp_
             checkpointer.save(restored.variables, restored.state, metrics={"loss": restored.step})
         assert checkpointer.steps == [10, 20, 30]
     assert (save(tmp_path, 40), save(tmp_path, 50, keep=1)) == ([10, 20, 30, 40], [10, 50])
+
+
+def test_keep_best_must_say_which_way_is_better(tmp_path):
+    with pytest.raises(learners.CheckpointError, match="Write 'max:val_accuracy' or 'min:val_accuracy'"):
+        learners.Checkpointer(tmp_path, LEARNER, keep=1, keep_best="val_accuracy")
+    with learners.Checkpointer(tmp_path, LEARNER, keep=1, keep_best="max:val_accuracy") as checkpointer:
+        for step, accuracy in enumerate([0.31, 0.74, 0.92, 0.88]):
+            checkpointer.save(*at(step), metrics={"val_accuracy": accuracy})
+        assert checkpointer.steps == [2, 3]
+
+
+def test_an_inherited_metric_without_a_direction_removes_nothing(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:  # as release 0.1.0 allowed
+        patch.setattr(arguments, "has_direction", lambda metric: True)
+        with learners.Checkpointer(tmp_path, LEARNER, keep_best="accuracy") as checkpointer:
+            checkpointer.save(*at(1), metrics={"accuracy": 0.3})
+            checkpointer.save(*at(2), metrics={"accuracy": 0.9})
+    with learners.Checkpointer(tmp_path, LEARNER, keep=1) as checkpointer:
+        checkpointer.save(*at(3), metrics={"accuracy": 0.8})
+        with pytest.warns(match="No step is removed until `keep_best` says which way is better"):
+            assert checkpointer.steps == [1, 2, 3]
+        with pytest.raises(learners.CheckpointError, match="max:accuracy"):
+            _ = checkpointer.best_step
+
+
+@pytest.mark.cloud
+def test_a_bucket_that_cannot_copy_still_rolls_back_and_exports(monkeypatch):
+    async def refuse(*args, **kwargs):
+        raise NotImplementedError("Server-side copy involving Zonal buckets is not supported.")
+
+    place = in_the_bucket()
+    monkeypatch.setattr(type(place.system), "_cp_file", refuse)
+    save(place, 10, 20)
+    with learners.Checkpointer(place, LEARNER) as checkpointer:
+        assert checkpointer.rollback(10) == ["20.rolled-back"]
+    assert (w_of(place), w_of(place / "20.rolled-back")) == (10, 20)
+    learners.export_variables(f"{place.root}/out/model.safetensors", at(7)[0])
+    assert w_of(place / "out") == 7

@@ -157,3 +157,39 @@ def test_two_hosts_export_together_and_each_loads_its_shard(tmp_path):
     results = [re.findall("RESULT (.*)", out) for out, _ in outputs]
     assert results == [["[0.0, 1.0, 2.0]"], ["[3.0, 4.0, 5.0]"]], outputs
     assert load_file(tmp_path / "model-00001-of-00002.safetensors")["a"].tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+EACH_HOSTS_OWN = """
+from flax import jax_utils
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec as P
+from tests.helpers import mesh_of, params, single
+
+host, mesh = jax.process_index(), mesh_of(x=2)
+ts = jax_utils.replicate(learners.TrainState.create(apply_fn=None, variables=params(w=0), learner=single()))
+step = jax.pmap(lambda ts, x: ts.train_step(lambda v, x, _: (v["params"]["w"] + 1) * x, x, axis_name=()), "x")
+ts = step(ts, np.float32([1 + host]))
+with learners.Checkpointer(sys.argv[1], single()) as checkpointer:
+    def attempt(*run, **options):
+        try:
+            checkpointer.save(*run, **options)
+        except learners.CheckpointError as error:
+            print("RESULT", str(error).partition(",")[0])
+
+    attempt(ts)
+    whole = multihost_utils.host_local_array_to_global_array(ts, mesh, P("x"))
+    print("RESULT", whole.metrics["loss"].tolist())
+    attempt(whole, extra={"position": 100 + host})
+    attempt(whole, extra={"buffer": np.full(2, host)})
+    attempt(whole, extra={"positions": multihost_utils.process_allgather(100 + host)})
+    restored = checkpointer.restore(whole)
+print("RESULT", restored.variables["params"]["w"].addressable_data(0).tolist(), restored.extra["positions"][host])
+"""
+
+
+@pytest.mark.slow
+def test_what_each_host_holds_for_itself_is_stored_whole_or_refused(tmp_path):
+    refusals = [f"The hosts hold different values for {name}" for name in ("w", "extra", "extra['buffer']")]
+    for host, (output, errors) in enumerate(on_two_hosts(EACH_HOSTS_OWN, tmp_path)):
+        expected = [refusals[0], f"[{1.0 + host}]", *refusals[1:], f"[{-1.0 - host}] {100 + host}"]
+        assert re.findall("RESULT (.*)", output) == expected, errors

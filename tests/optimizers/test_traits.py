@@ -88,9 +88,9 @@ def test_evaluation_weights_are_found_under_a_family_and_never_guessed(tmp_path,
         assert_identical(weights, params(w=[[6.0]]))
 
     monkeypatch.delitem(registry._registered, "member")  # as in another program
-    assert_identical(learners.load_variables(tmp_path, variables), params(w=[[0.0]]))
+    assert_identical(learners.load_variables(tmp_path, variables, slow=False), params(w=[[0.0]]))
     with pytest.raises(learners.CheckpointError, match="trained with shampoo, which may keep its own weights"):
-        learners.load_variables(tmp_path, variables, slow=True)
+        learners.load_variables(tmp_path, variables)
 
 
 def test_declared_traits_act_like_those_of_the_table(tmp_path):

@@ -82,12 +82,12 @@ def test_the_command_writes_live_slow_and_averaged_layers(axis, command, tmp_pat
             f"layers.{n}.kernel": np.asarray(layer["kernel"]).T for n, layer in variables["params"]["layers"].items()
         }
 
-    options = {"": unrolled[0], "--slow": twin.eval_variables(*unrolled)}
+    options = {"--no-slow": unrolled[0], "--slow": twin.eval_variables(*unrolled), "": twin.eval_variables(*unrolled)}
     options["--average ema"] = twin.eval_variables(*unrolled, average="ema")
     for option, expected in options.items():
         command(f"export run out.safetensors {option} --unroll --select .*/kernel --transpose .*")
         assert_close(load_file("out.safetensors"), kernels(expected))
-    command("export run out.safetensors --step 3")
+    command("export run out.safetensors --step 3 --no-slow")
     assert_identical(learners.load_variables("out.safetensors", scanned[0]), scanned[0])
     learners.export_variables("out.safetensors", scanned[0], stacks=learner.config.stacks)
     assert_close(learners.load_variables("out.safetensors", unrolled[0]), unrolled[0])

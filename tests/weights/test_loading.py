@@ -284,7 +284,8 @@ def test_our_checkpoint_is_renamed_and_stacked(tmp_path):
         checkpointer.save(variables, state)
     expected = twins.stack_all(learner.eval_variables(variables, state, average="ema"))
     assert_identical(learners.load_variables(tmp_path, abstract(expected), average="ema"), expected)
-    renamed = learners.load_variables(tmp_path, params(out=np.zeros((6, 8))), rename={"head": "out"})
+    like = params(out=np.zeros((6, 8)))
+    renamed = learners.load_variables(tmp_path, like, rename={"head": "out"}, allow_unused="layers/.*")
     assert_identical(renamed, params(out=variables["params"]["head"]))
 
 

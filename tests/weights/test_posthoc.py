@@ -95,3 +95,17 @@ def test_what_cannot_be_rebuilt_is_refused(stored, tmp_path):
     ):
         with pytest.raises(learners.CheckpointError, match=message):
             learners.load_variables(source, LIKE, **keywords)
+
+
+def test_widths_that_were_changed_at_a_resume_are_refused(tmp_path):
+    state = learner_with(0.05, 0.1).init(LIKE)
+    for widths in ((0.05, 0.1), (0.05, 0.1), (0.2, 0.02)):
+        learner = learner_with(*widths)
+        for _ in range(20):
+            state = learner.update(LIKE, state, LIKE["params"])[1]
+        with learners.Checkpointer(tmp_path, learner) as checkpointer:
+            checkpointer.save(LIKE, state)
+    with pytest.raises(learners.CheckpointError, match="'w0' got another `decay` after step 40.* Pass step=40"):
+        learners.load_variables(tmp_path, LIKE, ema_width=0.05)
+    found = learners.load_variables(tmp_path, LIKE, ema_width=0.05, step=40)
+    assert found["params"]["blocks"]["w"][:, 0].tolist() == [1, 0, 0]

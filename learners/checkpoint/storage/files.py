@@ -222,9 +222,17 @@ class Bucket(_Root):
             self._system.rm_file(self.path(name))
 
     def replace(self, name: str, target: str) -> None:
-        with _as_os_errors():
-            self._system.cp_file(self.path(name), self.path(target))
+        self._copy([self.path(name)], [self.path(target)])
         self.delete(name)
+
+    def _copy(self, sources: list[str], targets: list[str]) -> None:
+        with _as_os_errors():
+            try:
+                self._system.copy(sources, targets, on_error="raise")
+            except NotImplementedError:  # a zonal bucket cannot copy, so the bytes pass through this host
+                for source, target in zip(sources, targets, strict=True):
+                    with self._system.open(source, "rb") as reader, self._system.open(target, "wb") as writer:
+                        shutil.copyfileobj(reader, writer)
 
     def begin(self, folder: str) -> str:
         self.write(folder + UNFINISHED, b"The folder of this name is being written or removed.\n")
@@ -237,10 +245,7 @@ class Bucket(_Root):
         self.begin(target)
         names = [name for name, _ in self.fingerprint(folder)]
         sources = [self.path(name) for name in names]
-        with _as_os_errors():
-            self._system.copy(
-                sources, [self.path(target + name.removeprefix(folder)) for name in names], on_error="raise"
-            )
+        self._copy(sources, [self.path(target + name.removeprefix(folder)) for name in names])
         self.commit(target)
         self.begin(folder)
         with _as_os_errors():

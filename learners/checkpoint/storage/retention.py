@@ -23,6 +23,11 @@ class Summary(NamedTuple):
     keep_best: str | None
 
 
+def has_direction(metric: str) -> bool:
+    """Whether the name of a metric tells if lower or higher values are better."""
+    return metric.startswith(("min:", "max:")) or metric.lower().endswith("loss")
+
+
 @dataclasses.dataclass(frozen=True)
 class Retention:
     last: int | None = None
@@ -53,7 +58,9 @@ class Retention:
         return -value if value is not None and str(self.best).startswith("max:") else value
 
     def misnamed(self, summaries: Iterable[Summary]) -> str | None:
-        """A warning, if the steps have metrics but never the one that ranks them."""
+        """A warning, if the steps cannot be ranked by this metric. An earlier run may have stored it."""
+        if self.best and not has_direction(self.best):
+            return f"No step is removed until `keep_best` says which way is better: 'max:{self.best}' or with 'min:'."
         names = sorted({name for summary in summaries for name in summary.metrics})
         if self.metric is None or not names or self.metric in names:
             return None

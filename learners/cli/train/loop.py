@@ -67,7 +67,7 @@ class _Run:
         self._train_step = job.step(options.seed, learner)
         if not saver.has_saved and (options.recover or branch):  # a step to go back to, whatever the trunk does next
             extra = self._extra | self._feed.position() | ({} if branch else resuming.origin(options))
-            saver.checkpointer.save(self._variables, self._state, extra=extra)
+            saver.save(self._variables, self._state, extra)
             saver.checkpointer.wait()
 
     def _start(self) -> None:
@@ -209,7 +209,7 @@ class _Run:
         if saver.metric and saver.is_best(metrics, self._extra):
             self._extra["best"] = {saver.metric: metrics[saver.metric]}
         extra = self._extra | self._feed.position() | ({recovery.WATCHDOG: vars(watchdog)} if watchdog else {})
-        saver.checkpointer.save(self._variables, self._state, extra=extra, metrics=journal.without_culprits(metrics))
+        saver.save(self._variables, self._state, extra, journal.without_culprits(metrics))
         if stopping or not saver.has_saved:
             saver.checkpointer.wait()
         if self._journal and not saver.has_saved:

@@ -233,6 +233,6 @@ def _loaded(job: Job, options: Training, source: str) -> PyTree:
     allowed = options.allow_missing or (), options.allow_unused or (), options.grow or ()
     conversion = Conversion(renames(options.rename), transform, *allowed)
     use = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
-    leaves, notes = sources.using(source, None, Choice(), use)
+    leaves, notes = sources.using(source, None, Choice(slow=False), use)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
     return job.binding.variables.rebuild(leaves | first_values(job.binding.variables.leaves.keys() - leaves.keys()))

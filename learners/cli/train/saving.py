@@ -15,6 +15,8 @@ from learners.checkpoint.storage.writer import Writer
 from learners.cli.options import Training
 from learners.cli.train import journal
 from learners.learner import CompositeLearner
+from learners.plan import PyTree
+from learners.variables.state import LearnerState
 
 
 class Saver:
@@ -44,6 +46,12 @@ class Saver:
         )
         self._keep = options.keep
         self.checkpointer = stack.enter_context(self._new_checkpointer(keep=self._keep))
+
+    def save(
+        self, variables: PyTree, state: LearnerState, extra: dict[str, Any], metrics: Mapping[str, float] | None = None
+    ) -> None:
+        """Saves a step with process 0's `extra`. The other hosts may know the same files by other paths."""
+        self.checkpointer.save(variables, state, extra=hosts.on_first(lambda: extra), metrics=metrics)
 
     def keep_all(self, for_now: bool) -> None:
         """Suspends --keep, or lets it apply again."""
