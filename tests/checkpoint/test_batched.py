@@ -139,14 +139,15 @@ def test_extra_keeps_arrays_and_keys_exactly(place):
     mesh, buffer = mesh_of(x=2), np.arange(6).reshape(2, 3) / 7
     arrays = {
         "buffer": buffer.copy(),
-        "frames": np.array([2**40], ">i8").astype(np.int64),
+        "frames": np.array([2**40], np.int64),
         "strided": np.arange(8, dtype=np.uint8)[::2],
         "none": np.zeros((0, 2), bool),
         "keys": [jax.random.key(1), jax.random.split(jax.random.key(2, impl="rbg")), jax.random.PRNGKey(3)],
         "split": put(jnp.ones((4, 2), jnp.bfloat16), mesh, P("x")),
     }
+    given = arrays | {"buffer": buffer, "frames": arrays["frames"].astype(">i8")}
     with learners.Checkpointer(place, LEARNER) as checkpointer:
-        checkpointer.save(*at(1), extra={"arrays": arrays | {"buffer": buffer}, "episode": jnp.int32(5), "x": (None,)})
+        checkpointer.save(*at(1), extra={"arrays": given, "episode": jnp.int32(5), "x": (None,)})
         buffer += 1  # while it is being written
         extra = checkpointer.restore(put(LIKE, mesh, P())).extra
         assert_identical(extra.pop("arrays")["split"], checkpointer.restore(LIKE).extra["arrays"]["split"])

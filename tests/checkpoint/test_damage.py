@@ -35,7 +35,7 @@ def test_a_damaged_step_is_set_aside_and_can_be_passed_again(place, how):
     save(place, 1, 2)
     spoil(place / "2", how)
     damaged = (place / "2").files()
-    with pytest.raises(learners.CheckpointError, match="damaged"):
+    with pytest.raises(learners.CheckpointError, match="/2 is damaged"):
         restore(place, step=2)
     with pytest.warns(RuntimeWarning, match="damaged.*set aside as 2.damaged. Falling back to step 1"):
         assert restore(place).variables["params"]["w"][0] == 1

@@ -47,10 +47,17 @@ def test_microbatches_equal_the_whole_batch(mask, calls):
 
 
 @pytest.mark.parametrize("count", [1, 4])
-@pytest.mark.parametrize("batch", [{"x": X.at[5].set(jnp.nan), "mask": jnp.ones(16)}, {"x": X, "mask": jnp.zeros(16)}])
-def test_a_nan_or_an_empty_batch_is_skipped(count, batch):
+@pytest.mark.parametrize(
+    ("batch", "reason"),
+    [
+        ({"x": X.at[5].set(jnp.nan), "mask": jnp.ones(16)}, learners.SkipReason.GRADIENT),
+        ({"x": X, "mask": jnp.zeros(16)}, learners.SkipReason.EMPTY_BATCH),
+    ],
+    ids=["nan", "empty"],
+)
+def test_a_nan_or_an_empty_batch_is_skipped(count, batch, reason):
     new, _, metrics = step(count, batch)
-    assert metrics["skipped"] == 1
+    assert (metrics["skipped"], metrics["skip_reason"]) == (1, reason)
     assert_identical(new, VARIABLES)
 
 

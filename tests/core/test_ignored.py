@@ -111,10 +111,10 @@ def test_a_config_cannot_be_changed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pattern", [r"(\w+/?)+/bias", r"(\w|\w\w|/)+(?<=x)"])
-def test_a_regex_that_backtracks_without_end_gets_an_error(pattern):
+def test_a_regex_that_backtracks_without_end_gets_an_error():
+    pattern = r"(\w|\w\w|/)+(?<=x)"
     variables = {"params": {"encoder_block_0/self_attention_layer/query_projection_matrix/kernel_12": jnp.ones(())}}
-    with pytest.raises(learners.ConfigError, match="given up after 2 seconds|matches no leaf"):
+    with pytest.raises(learners.ConfigError, match="given up after 2 seconds"):
         single(rules=[{"match": pattern, "update": "none"}, {"learner": "main"}]).init(variables)
 
 

@@ -161,10 +161,13 @@ def test_rows_of_zeros_short_rows_and_rare_rows(own):
 
 @pytest.mark.device
 def test_a_skipped_step_and_a_checked_result_leave_the_codes():
-    learner, variables = single(ADAM | {"eps": 0}, INT8), {"params": random_tree(w=(2, 4))}
-    state = learner.init(variables)
-    for gradient, reason in ((np.nan, learners.SkipReason.GRADIENT), (0.0, learners.SkipReason.RESULT)):
-        new, after, metrics = learner.update(variables, state, {"w": jnp.full((2, 4), gradient)})
+    usual, checked = single(ADAM, INT8), single(ADAM | {"eps": 0}, INT8)
+    variables, gradient = {"params": random_tree(w=(2, 4))}, jnp.arange(8.0).reshape(2, 4)
+    state = usual.update(variables, usual.init(variables), {"w": gradient})[1]
+    assert np.count_nonzero(moment(state, "mu").codes) == 7
+    # Without `eps`, the first element's update is 0 / 0.
+    for factor, reason in ((np.nan, learners.SkipReason.GRADIENT), (-1, learners.SkipReason.RESULT)):
+        new, after, metrics = checked.update(variables, state, {"w": factor * gradient})
         assert metrics["skip_reason"] == reason
         assert_identical((new, after.learners), (variables, state.learners))
 

@@ -1,5 +1,4 @@
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
+from learners.parts import taps
 from tests.helpers import (
     SGD,
     assert_close,
@@ -163,14 +163,27 @@ def test_refreshes_follow_scheduled_periods_in_one_compilation_and_across_a_rest
     assert periods == [4] * 6 + [2] * 4 + [1] * 3
 
 
-def test_off_steps_compute_neither_products_nor_decompositions():
-    learner = kfac()
-    text = (
-        jax.jit(lambda *args: learner.step(dense_loss, *args)).lower(DENSE, learner.init(DENSE), X).compile().as_text()
-    )
-    products = [line for line in text.splitlines() if re.search(r"= f32\[5,5\]\S* dot\(|custom-call.*eigh", line)]
-    assert len(products) >= 3
-    assert not [line for line in products if line in text[text.index("\nENTRY") :]]
+def test_off_steps_compute_neither_products_nor_decompositions(monkeypatch):
+    seen = set()
+
+    def noted(name, function):
+        def call(*arrays):
+            jax.debug.callback(lambda: seen.add(name))
+            return function(*arrays)
+
+        return call
+
+    monkeypatch.setattr(taps, "matmul", noted("product", taps.matmul))
+    monkeypatch.setattr(jnp.linalg, "eigh", noted("eigh", jnp.linalg.eigh))
+    learner = kfac(0.01, factor_period=2, inverse_period=3)
+    step = jax.jit(lambda *args: learner.step(dense_loss, *args))
+    variables, state, work = DENSE, learner.init(DENSE), []
+    for _ in range(4):
+        variables, state, _ = jax.block_until_ready(step(variables, state, X))
+        jax.effects_barrier()
+        work.append(sorted(seen))
+        seen.clear()
+    assert work == [["eigh", "product"], [], ["product"], ["eigh"]]
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ def test_blocked_householder(name):
 @pytest.mark.slow
 def test_a_large_factor_has_a_derivative():
     factor = np.float32(factors()["crowded"])
-    assert_close(jax.grad(lambda x: decompositions.eigh(x)[0].sum())(factor), np.eye(ROWS), 1e-3)
+    derivative = jax.grad(lambda x: decompositions.eigh(x)[0].sum())
+    assert_close(as_on_a_tpu(derivative, None)(factor), np.eye(ROWS), 1e-3)
 
 
 def mlp_loss(variables, x, key):
