@@ -72,13 +72,13 @@ def first_variables():
     return Scanned().init(jax.random.key(0), X)
 
 
-def twin_after(recipe, steps):
+def twin_after(recipe, steps, loss=unrolled_loss):
     def layers(tree, axis):
         return {"layers": {str(n): jax.tree.map(lambda x, n=n: x.take(n, axis), tree["layers"]) for n in range(4)}}
 
     variables = {name: layers(tree, AXES[name]) for name, tree in linen.unbox(first_variables()).items()}
     state = learners.TrainState.create(apply_fn=None, variables=variables, learner=learners.CompositeLearner(recipe))
-    step = jax.jit(lambda state: state.train_step(unrolled_loss, X))
+    step = jax.jit(lambda state: state.train_step(loss, X))
     for _ in range(steps):
         state = step(state)
     return {name: stack(tree, AXES[name]) for name, tree in state.variables.items()}
@@ -124,6 +124,11 @@ def test_a_whole_step_on_a_stack_that_is_split_along_its_layers(kind):
 
 @pytest.mark.slow
 def test_replicas_share_a_stack():
+    def mean_of_the_halves(variables, x, key):
+        a, b = (unrolled_loss(variables, half, key) for half in jnp.split(x, 2))
+        statistics = jax.tree.map(lambda a, b: (a + b) / 2, a.state_updates, b.state_updates)
+        return learners.Loss((a.value + b.value) / 2, state_updates=statistics)
+
     learner = learners.CompositeLearner(RECIPE | {"stacks": STACKS})
     state = learners.TrainState.create(apply_fn=None, variables=linen.unbox(first_variables()), learner=learner)
     step = jax.shard_map(
@@ -132,7 +137,7 @@ def test_replicas_share_a_stack():
         in_specs=(P(), P("x")),
         out_specs=P(),
     )
-    assert_close(jax.jit(step)(state, jnp.concatenate([X, X])).variables, twin_after(RECIPE, 1), 1e-4)
+    assert_close(jax.jit(step)(state, X).variables, twin_after(RECIPE, 1, mean_of_the_halves), 1e-4)
 
 
 def test_frozen_layers_keep_their_statistics_in_a_new_estimate():

@@ -25,7 +25,7 @@ from learners.cli.train import feeds, workers
 from learners.jobs.job import Job
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
-from tests.helpers import assert_identical, mesh_of, single, sweep
+from tests.helpers import assert_close, assert_identical, mesh_of, single, sweep
 
 TRAIN = "train lookahead --workdir run --log-every 1 --task tests.cli.test_streams:"
 HERE = "tests.cli.test_streams"
@@ -166,6 +166,11 @@ def test_final_statistics_come_from_the_start_of_the_stream(command):
         command(f"train default --steps 2 --workdir {task} --task {HERE}:{task}")
         found.append(learners.load_variables(f"{task}/final/ema", like))
     assert_identical(*found)
+    regression, key = kill_and_resume.task(), jax.random.key(0)
+    blank = found[0] | {"batch_stats": {"mean": jnp.zeros(8)}}  # from here, a pass leaves a tenth of its batch's mean
+    passes = [regression.loss(blank, regression.batch(step, slice(None)), key) for step in range(32)]
+    tenths = [each.state_updates["batch_stats"]["mean"] for each in passes]
+    assert_close(found[0]["batch_stats"]["mean"], 10 * np.mean(tenths, axis=0))
     for task in ("with_statistics", "with_statistics_by_step"):  # and they leave the saved position alone
         command(f"train default --steps 3 --workdir {task} --task {HERE}:{task}")
     assert_identical(*(learners.load_variables(task, like) for task in ("with_statistics", "with_statistics_by_step")))

@@ -161,8 +161,9 @@ def test_parameters_that_are_only_handed_back_still_train():
     def step(start, rows):
         return learner.step(loss_fn, *start, rows, axis_name="x")[0]
 
-    start = variables, learner.init(variables)
-    assert_close(on_replicas("pmap", step, start, X[:6], count=3), learner.step(loss_fn, *start, X[:6])[0])
+    found = on_replicas("pmap", step, (variables, learner.init(variables)), X[:6], count=3)
+    grads = jax.grad(lambda variables: module.apply(variables, X[:6]).mean())(variables)
+    assert_close(found, jax.tree.map(jnp.subtract, variables, grads))
 
 
 @pytest.mark.parametrize("way", ["pmap", "shard_map"])

@@ -244,7 +244,7 @@ def test_moments_never_outlive_their_basis(tmp_path):
 @pytest.mark.parametrize("axis_name", ["x", ()])
 @pytest.mark.slow
 def test_inside_shard_map(axis_name):
-    learner, tree = single(SOAP | {"max_factor_size": 300}), random_tree(w=(260, 3))
+    learner, tree = single(SOAP | {"max_factor_size": 300}), random_tree(w=(260, 260))
 
     def train(variables, grads):
         state = learner.init(variables)
@@ -252,12 +252,12 @@ def test_inside_shard_map(axis_name):
             variables, state, _ = learner.update(variables, state, {"w": grads[0, step]}, axis_name=axis_name)
         return variables["params"]["w"][None]
 
-    grads = jnp.stack([gradients(tree, 3)["w"]] * 2)
-    found = jax.jit(jax.shard_map(train, mesh=mesh_of(x=2), in_specs=(P(), P("x")), out_specs=P("x")))(
-        {"params": tree}, grads
-    )
-    assert_close(found[0], found[1])
-    assert 0.01 < jnp.abs(found[0] - tree["w"]).mean() < 0.1
+    grads = gradients(tree, 6)["w"].reshape(2, 3, 260, 260)
+    mapped = jax.shard_map(train, mesh=mesh_of(x=2), in_specs=(P(), P("x")), out_specs=P("x"))
+    found = np.asarray(jax.jit(mapped)({"params": tree}, grads))
+    for replica in range(2):
+        expected = by_the_paper(tree["w"], grads.mean(0) if axis_name else grads[replica])
+        assert np.linalg.norm(found[replica] - expected) < 0.1 * np.linalg.norm(expected - tree["w"])
 
 
 @pytest.mark.parametrize(
