@@ -68,9 +68,9 @@ def test_debias_turned_on_is_a_migration(tmp_path):
 def test_another_axis_and_another_name_turn_nothing(tmp_path):
     old, new = (single(ADAM, stacks=[{"match": name, "axis": x}]) for name, x in (("layers", 0), ("blocks", 1)))
     variables, *_ = resumed(tmp_path, old, old, {"params": {"layers": random_tree(w=(3, 3))}})
-    like = {"params": {"blocks": variables["params"]["layers"]}}
+    like = {"params": {"blocks": {"w": np.zeros((3, 3), np.float32)}}}
     restored = learners.Checkpointer(tmp_path, new).restore(like, migrate=True, rename={"layers(.*)": r"blocks\1"})
-    assert_identical(restored.variables, like)
+    assert_identical(restored.variables, {"params": {"blocks": variables["params"]["layers"]}})
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_awkward_trees_and_a_relative_directory(tmp_path, monkeypatch):
     }
     learner = single(ADAM, averages={"ema": {"decay": 0.5}})
     expected = saved("relative", learner=learner, variables=variables)[4]
-    restored = restore("relative", learner, variables)
+    restored = restore("relative", learner, jax.eval_shape(lambda: variables))
     assert jax.tree.structure(restored.variables) == jax.tree.structure(variables)
     assert_identical((restored.variables, restored.state), expected)
 

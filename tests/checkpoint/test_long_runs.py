@@ -1,5 +1,6 @@
 """Rollbacks, retention and frozen weights."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -181,11 +182,12 @@ def test_no_new_step_refers_to_frozen_weights_that_have_been_damaged(place):
 
 def test_shared_weights_can_be_unfrozen(tmp_path):
     save(tmp_path, 1, frozen="once")
+    zeros = jax.tree.map(jnp.zeros_like, LIKE)
     learner = single(averages={"ema": {"decay": 0.5}})
     with learners.Checkpointer(tmp_path, learner, keep=1, frozen="once") as checkpointer:
-        restored = checkpointer.restore(LIKE, migrate=True)
+        restored = checkpointer.restore(zeros, migrate=True)
         checkpointer.save(restored.variables, restored.state, step=2)
-    assert_identical(learners.load_variables(tmp_path, LIKE, average="ema"), at(1)[0])
+    assert_identical(learners.load_variables(tmp_path, zeros, average="ema"), at(1)[0])
     assert [path.name for path in tmp_path.iterdir()] == ["2"]
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file
 
@@ -25,7 +26,7 @@ def test_names_layouts_and_types(tmp_path):
 
 def test_an_nnx_model_comes_back(place):
     model = NnxNet()
-    model.head.bias[...] += 1
+    nnx.update(model, jax.tree.map(lambda x: x + 1, nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))))
     learners.export_variables(f"{place.root}/m.safetensors", model, max_shard_bytes=100)
     assert_identical(as_linen(learners.load_variables(place.root, NnxNet())), as_linen(model))
 

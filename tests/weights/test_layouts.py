@@ -152,7 +152,8 @@ def test_experts_fill_a_stack_of_layers_and_come_back(kind, layer_axis, stacks, 
     expected = {"params": {"layers": {"experts": {"wi": wi}, "router": router}}}
     expected = jax.tree.map(lambda x: np.moveaxis(x, 0, layer_axis), expected)
     spec = P("e", None, "x") if layer_axis else P(None, "e", "x")
-    like = put(expected, mesh_of(kind, e=2, x=2, y=2), {"params": {"layers": {"experts": spec, "router": P()}}})
+    blank = jax.tree.map(np.zeros_like, expected)
+    like = put(blank, mesh_of(kind, e=2, x=2, y=2), {"params": {"layers": {"experts": spec, "router": P()}}})
     loaded = learners.load_variables(tmp_path, like, rename=rename, transform=transposed, stacks=stacks)
     assert_identical(loaded, expected)
     assert is_split_as(loaded["params"]["layers"]["experts"]["wi"], spec)
