@@ -20,6 +20,8 @@ from safetensors.numpy import load_file
 
 import learners
 from learners.checkpoint import snapshot
+from learners.variables.containers import Variables
+from learners.variables.state import caught_up
 from tests.helpers import (
     ADAM,
     SGD,
@@ -110,6 +112,14 @@ def test_all_readers_agree_in_a_random_run(seed, command, monkeypatch):
         found = migrated(directory, wider, optax.tree.cast(variables, jnp.float32))
         for name, weights in (expected | {"new": variables}).items():
             assert_close(found[name], weights, tolerance)
+
+        # optax's state holds neither averages nor lookahead's slow weights, so those start from the live ones.
+        chains = [own.optimizer for own in caught_up(state, Variables(variables).leaves).learners.values()]
+        adopted = learner.adopt(variables, chains, step=int(state.applied))
+        assert_identical(learner.eval_variables(variables, adopted, average="ema"), variables)
+        for name, path in (("x", "a"), ("y", "b")):
+            source = variables if "lookahead" in config["learners"][name] else expected[None]
+            assert_close(learner.eval_variables(variables, adopted)["params"][path], source["params"][path], tolerance)
 
 
 IDLE = {"optimizer": SGD, "master_weights": True, "lookahead": True, "start_step": 5}
