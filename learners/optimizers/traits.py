@@ -166,8 +166,6 @@ _declare(
     f"adabelief scale_by_belief adagrad scale_by_rss ademamix scale_by_ademamix lamb {_SCHEDULE_FREE}",
     finite_below=1e5,
 )
-# It stores the second moment after the bias correction, which may be 1e7 times the squared gradient.
-_declare("amsgrad scale_by_amsgrad", stays_finite=False, finite_below=1e15)
 # It divides by the root of a row's share of the mean square. For a row of zeros, 1e-30 / norm² must not underflow.
 _declare("adafactor scale_by_factored_rms", finite_below=8e3)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

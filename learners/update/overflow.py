@@ -153,6 +153,8 @@ def _has_unsafe_arguments(link: Link) -> bool:
         or any(link.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
         or (alpha is not None and (_is_open_ended(alpha) or largest_named(alpha) > 100))
         or (link.traits.tracks_weights and link.argument("b1") < 0.1)  # schedule-free divides by it
+        # AMSGrad stores its second moment after the bias correction, which is exact only for a moderate, constant b2.
+        or (link.traits.family == "amsgrad" and constant(link.argument("b2"), otherwise=1) > 0.9999)
         # No rate may follow to scale these decays.
         or (link.name in ("add_decayed_weights", "adafactor") and _is_open_ended(link.weight_decay))
     )
