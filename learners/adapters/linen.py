@@ -97,8 +97,8 @@ class PackedMetrics(struct.PyTreeNode):
         # After `create`, a restore or `with_state` nothing has been measured, and a loss of 0 would pass for the best.
         is_blank = ~(values.any(axis=-1) | names.any())
         where = jnp.where if isinstance(is_blank, jax.core.Tracer) else np.where
-        measured = {name: where(is_blank, np.nan, x)[()] for name, x in stored.items()}
-        metrics = {"updated": (reason == 0) & (step > 0)} | measured | counts
+        measured = {name: where(is_blank, np.nan, x)[()] for name, x in stored.items() if name != "updated"}
+        metrics = {"updated": (reason == 0) & (step > 0)} | stored | measured | counts
         return {name: x.astype(values.dtype) for name, x in metrics.items()}
 
 
@@ -293,6 +293,10 @@ class TrainState(train_state.TrainState):
 
         `step` stays, unless the new state has counted steps of its own, as one from `adopt` has.
         """
+        planned = {collection for collection, _ in state.plan.variables}
+        if "batch_stats" in variables.keys() - planned and "batch_stats" not in self.collections:  # those of a field
+            fields = {"batch_stats": variables["batch_stats"]} | fields
+            variables = type(variables)({name: tree for name, tree in variables.items() if name != "batch_stats"})
         if "step" not in fields:
             own = self.opt_state.step
             if isinstance(own, jax.ShapeDtypeStruct) or _is_donated(own):

@@ -13,6 +13,7 @@ from learners.adapters import late_loads
 from learners.adapters.views import ModelLoss, ModelView
 from learners.config.selector import Selection
 from learners.errors import ConfigError
+from learners.gradients import replicas
 from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, Names
 from learners.plan import FP8, PARAMS, Flat, Key, PyTree, by_collection
@@ -123,10 +124,9 @@ class Optimizer(nnx.Pytree):
             )
         current = Variables(view.variables)
         accepted = Variables(self._accepted.get_value()).leaves
-        for key in self._only_read(model, accepted):  # they may have been loaded since the optimizer was made
-            accepted[key] = jnp.where(self.state.step == 0, current.leaves[key], accepted[key])
-        loaded = self._watch.loaded()
+        loaded = self._watch.loaded(model, self)
         late_loads.refuse([key for key in loaded if key in self.state.plan.frozen])
+        accepted |= self._with_late_loads(model, accepted, current.leaves, replicas.read(axis_name))
         writes = {key: current.leaves[key] for key in accepted}
         summed: Flat = {}
         for (collection, path), grad in Variables(grads, "gradients").leaves.items():
@@ -192,6 +192,16 @@ class Optimizer(nnx.Pytree):
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
         self._accepted.set_value(self._statistics(model))
         self._watch.end()
+
+    def _with_late_loads(self, model: nnx.Module, accepted: Flat, current: Flat, axes: replicas.Axes) -> Flat:
+        """The statistics to put back in the first step. They may have been loaded since the optimizer was made."""
+        is_first = self.state.step == 0
+        kept = {key: jnp.where(is_first, current[key], accepted[key]) for key in self._only_read(model, accepted)}
+        frozen = {key: x for key, x in accepted.items() if key in self.state.plan.frozen}
+        for key, is_loaded in late_loads.find(model, frozen).items():  # in a compiled step, no error can say so
+            common = replicas.mean(current[key], axes).astype(accepted[key].dtype)
+            kept[key] = jnp.where(is_first & jax.lax.pmax(is_loaded, axes), common, accepted[key])
+        return kept
 
     def _only_read(self, model: nnx.Module, statistics: Flat) -> list[Key]:
         """Those that a forward pass is not expected to write: frozen buffers, and BatchNorm's in evaluation mode."""

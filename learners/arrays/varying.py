@@ -22,14 +22,16 @@ def is_tracked() -> bool:
     return bool(manual_axes() and axes_of(jax.lax.axis_index(manual_axes()[0])))
 
 
-def is_unchecked() -> bool:
-    """Whether this is a `shard_map` over several devices with `check_vma=False`, and not a `pmap`."""
+def unchecked_axes() -> set[str]:
+    """The axes with several devices, under a `shard_map` with `check_vma=False` that is no `pmap`."""
     sizes = jax.sharding.get_abstract_mesh().shape
-    if is_tracked() or all(sizes[axis] == 1 for axis in manual_axes()):
-        return False
+    axes = {axis for axis in manual_axes() if sizes[axis] > 1}
+    if not axes or is_tracked():
+        return set()
     # JAX builds `pmap` on just such a `shard_map`, so only the callers tell them apart.
     pmap_file = inspect.getfile(inspect.unwrap(jax.pmap))
-    return all(frame.f_code.co_filename != pmap_file for frame, _ in traceback.walk_stack(None))
+    is_pmap = any(frame.f_code.co_filename == pmap_file for frame, _ in traceback.walk_stack(None))
+    return set() if is_pmap else axes
 
 
 def axes_of(tree: PyTree) -> frozenset[str]:

@@ -46,21 +46,21 @@ def _has_other_input(stored: Stored, plan: Plan, slot: Slot, old_config: Mapping
 
 
 @functools.cache
-def _scalers_before(names: tuple[str, ...], algorithm: str) -> frozenset[str]:
+def _scalers_before(names: tuple[str, ...], algorithm: str) -> list[str]:
     """What changes the size of the updates ahead of the link with this state. All plain factors count as one kind."""
     families = list(map(registry.family_of, names))
     own = [index for index, family in enumerate(families) if family == re.split("[(#]", algorithm)[0]]
     occurrence = 1 if "(" in algorithm else int(algorithm.partition("#")[2] or 1)
     position = own[occurrence - 1] if occurrence <= len(own) else 0
-    scalers = set()
+    scalers = []
     for name, family in zip(names[:position], families, strict=False):
         if _KEEPS_SIZE.fullmatch(name):
             continue
         if name in _FACTORS or not name.startswith("scale_by_"):  # a whole optimizer ends in its rate
-            scalers.add("factor")
+            scalers.append("factor")
         if name not in _FACTORS:
-            scalers.add(family)
-    return frozenset(scalers)
+            scalers.append(family)
+    return sorted(scalers)
 
 
 def _counts(average: Mapping[str, Any]) -> bool:

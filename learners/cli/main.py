@@ -125,7 +125,7 @@ def export(
     out: Annotated[str, typer.Argument(metavar="OUT.safetensors", help="A large model becomes shards beside it.")],
     step: Annotated[int | None, option("The newest by default.", "N", min=0)] = None,
     average: Annotated[str | None, option("Writes this average instead.", "NAME")] = None,
-    slow: Annotated[bool | None, typer.Option(help="The weights to evaluate (the default), or the live ones.")] = None,
+    slow: Annotated[bool | None, typer.Option(help="--no-slow writes the live weights, not those to evaluate.")] = None,
     ema_width: Annotated[float | None, option("Rebuilds a power EMA of this width instead.", "WIDTH")] = None,
     dtype: Annotated[str | None, option("For all floating-point arrays, such as bfloat16.", "TYPE")] = None,
     select: Annotated[str | None, option("Writes only the leaves with these paths.", "REGEX")] = None,

@@ -43,7 +43,7 @@ def _with_accumulation(config: "Config") -> Conflicts:
 
 
 def _with_curvature(config: "Config", name: str, learner: "Learner") -> Conflicts:
-    """L-BFGS takes the differences of clipped gradients for curvature, and stalls."""
+    """L-BFGS needs the true gradients, and must take its whole step."""
     links = learner.optimizer.links
     index = next((i for i, link in enumerate(links) if link.traits.estimates_curvature), None)
     if index is None:
@@ -54,6 +54,9 @@ def _with_curvature(config: "Config", name: str, learner: "Learner") -> Conflict
     for clip in clips:
         cause = f"{links[index].name} estimates the curvature from the gradients, and stalls if `{clip}` changes them"
         yield "learners", f"{name}: {cause}. Take the clip out."
+    if bound := learner.optimizer.first_with("bounds_weights"):
+        cause = f"{links[index].name} knows nothing of the bound that `{bound}` sets, and would miss the minimum"
+        yield "learners", f"{name}: {cause}. Use a first-order optimizer, or build the bound into the model."
 
 
 def _with_zero_nans(config: "Config", name: str, learner: "Learner") -> Conflicts:

@@ -213,7 +213,7 @@ def _growing_decays(chain: Chain) -> Iterator[str]:
 
 
 def decay_may_grow(chain: Chain) -> bool:
-    """Whether a weight decay may end up with the weights' own sign, as under a `scale` of -1 after AdamW."""
+    """Whether a weight decay may make the weights grow, as it does under a `scale` of -1 after AdamW."""
     links = [link for link, _ in _unmasked(chain.links, mask=None)]
     for index, link in enumerate(links):
         decays = [each.weight_decay for each in link.walk() if each.weight_decay]
@@ -223,7 +223,8 @@ def decay_may_grow(chain: Chain) -> bool:
         has_unknown_sign = any(isinstance(x, Varying) and not _has_one_sign(x) for x in factors)
         is_turned = sum(map(_descends, links[index:])) % 2 == 1
         values = [value for decay in decays for value in _written(decay) if value]
-        if has_unknown_sign or any((value > 0) != is_turned for value in values or [1]):
+        may_swing = sum(later.has_state for later in links[index + 1 :]) > 1  # as behind two momenta
+        if has_unknown_sign or may_swing or any((value > 0) != is_turned for value in values or [1]):
             return True
     return False
 

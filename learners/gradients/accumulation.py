@@ -76,7 +76,10 @@ class Accumulation(Stage):
         counts = dropped == 0
         is_intact = dropped != SkipReason.REPLICA
         if call.keeps_gradients_apart:
-            grads = when(any_of(*(x.replica == _NEVER_APART for x in groups.values())), self._exchanged, grads)
+            # The norm so far decides whether a call writes its state updates, so all replicas must see the same one.
+            is_judged = bool(written) and (self.config.skip.max_norm is not None or self.config.skip.spike is not None)
+            exchanges = any_of(is_judged, *(x.replica == _NEVER_APART for x in groups.values()))
+            grads = when(exchanges, self._exchanged, grads)
 
         groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
         groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}

@@ -95,7 +95,7 @@ def _check_rows(reported: Reported, batch: PyTree) -> None:
 
 def _has_examples_first(shape: Shape, rows: int) -> bool:
     """Whether the first axis is that of the examples, or of their flattened tokens."""
-    may_be_time_major = rows > 1 and shape[1:2] == (rows,)
+    may_be_time_major = shape[1:2] == (rows,)
     return shape[0] == rows or (rows > 0 and shape[0] % rows == 0 and not may_be_time_major)
 
 

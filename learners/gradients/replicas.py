@@ -200,7 +200,8 @@ def refuse_shards(plan: Plan, leaves: Flat, step: jax.Array, grads: Flat, axis_n
     axes = read(axis_name)
     if axis_name is not None and not axes:
         return
-    if axis_name is None and varying.is_unchecked():
+    workers = (axis for learner in plan.config.learners.values() for axis in learner.workers)
+    if varying.unchecked_axes() - {*axes, *workers}:
         _refuse_possible_shards(plan, grads)
     split = varying.axes_of(codec.holding(plan, leaves, grads)) - varying.axes_of(step)
     averaged = split & {*axes}
@@ -224,7 +225,7 @@ def _refuse_possible_shards(plan: Plan, grads: Flat) -> None:
         raise ConfigError(
             f"Under `check_vma=False`, nothing tells whether the parameters are split. If they are, {measure} would "
             "measure each shard by itself: call the update outside `shard_map`. If each device has whole parameters, "
-            "pass `axis_name`, or `axis_name=()` for gradients that need no averaging."
+            "name every axis in `axis_name`, pass `axis_name=()`, or set `check_vma=True`."
         )
 
 

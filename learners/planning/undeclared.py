@@ -12,7 +12,7 @@ from learners.config.selector import Selector
 from learners.plan import PARAMS, Leaf
 from learners.planning import stacks
 
-_VECTOR = re.compile(r"(.*/)?(scale|bias|gamma|beta|b|\w*norm\w*(/w|/weight)?)", re.IGNORECASE)
+_VECTOR = re.compile(r"(.*/)?(scale|bias|gamma|beta|b|(\w*norm\w*|ln_?\w*)(/w|/weight)?)", re.IGNORECASE)
 _LAYERS = re.compile(r"(.*/)?(\w*layers|\w*blocks|Scan\w+)")
 _USUAL_AXES = (0, 1)  # Flax's, and MaxText's
 
@@ -21,17 +21,22 @@ def problems(config: Config, variables: Sequence[Leaf], leaves: Sequence[Leaf]) 
     """`leaves` are the variables with their rules. A config that has named the model's stacks is trusted."""
     if config.stacks == () or stacks.find(config, variables):
         return
+    entries: list[str] = []
+    examples: list[Leaf] = []
+    covered: set[Leaf] = set()
     for prefix, members in _modules(leaves).items():
-        misread = next((leaf for leaf in members if _is_misread(config, leaf)), None)
-        axis = None if misread is None else _axis_of_layers(prefix, members)
-        if misread is not None and axis is not None:
-            pattern = re.escape(prefix) or "[^/]+"
-            yield (
-                f"stacks: {misread.path}, of shape {misread.shape}, looks like {misread.shape[axis]} scanned layers, "
-                f"so a selector with `ndim` would count one axis too many. Add `stacks: [{{match: '{pattern}', axis: "
-                f"{axis}}}]`; or `stacks: []`, if `ndim` is meant for the arrays as they are."
-            )
-            return
+        misread = [leaf for leaf in members if _is_misread(config, leaf)]
+        axis = _axis_of_layers(prefix, members) if misread and covered.isdisjoint(members) else None
+        if axis is not None:
+            entries.append(f"{{match: '{re.escape(prefix) or '[^/]+'}', axis: {axis}}}")
+            examples.append(misread[0])
+            covered.update(members)
+    if entries:
+        yield (
+            f"stacks: {examples[0].path}, of shape {examples[0].shape}, looks like a stack of scanned layers, so a "
+            f"selector with `ndim` would count one axis too many. Add `stacks: [{', '.join(entries)}]`; or "
+            "`stacks: []`, if `ndim` is meant for the arrays as they are."
+        )
 
 
 def _modules(leaves: Sequence[Leaf]) -> dict[str, list[Leaf]]:
@@ -69,11 +74,12 @@ def _selectors(config: Config, leaf: Leaf) -> Iterator[Selector]:
 def _axis_of_layers(prefix: str, members: Sequence[Leaf]) -> int | None:
     """The axis that all members share, if their shapes and names look like a stack's."""
     ranks = [len(leaf.shape) for leaf in members]
-    is_numbered = any(re.match(r"(\w+_)?\d+/", leaf.path.removeprefix(f"{prefix}/")) for leaf in members)
+    is_numbered = any(re.match(r"\w*\d/", leaf.path.removeprefix(f"{prefix}/")) for leaf in members)
     has_telling_name = _LAYERS.fullmatch(prefix) and not is_numbered and 3 in ranks
-    if min(ranks) < 2 or max(ranks) < 3 or not (has_telling_name or _has_stacked_vector(members)):
+    if min(ranks) < 1 or max(ranks) < 3 or not (has_telling_name or _has_stacked_vector(members)):
         return None
-    return next((axis for axis in _USUAL_AXES if len({leaf.shape[axis] for leaf in members}) == 1), None)
+    axes = [axis for axis in _USUAL_AXES if axis < min(ranks)]
+    return next((axis for axis in axes if len({leaf.shape[axis] for leaf in members}) == 1), None)
 
 
 def _has_stacked_vector(members: Sequence[Leaf]) -> bool:
@@ -81,6 +87,7 @@ def _has_stacked_vector(members: Sequence[Leaf]) -> bool:
     shapes = {leaf.path: leaf.shape for leaf in members}
     for leaf in members:
         kernel = shapes.get(leaf.path.removesuffix("bias") + "kernel", ())
-        if len(leaf.shape) == 2 and _VECTOR.fullmatch(leaf.path) and kernel[-2:] != leaf.shape:
+        is_matrix = len(leaf.shape) == 2 and leaf.shape[1] > 1  # Equinox's convolutions have a bias of one column
+        if is_matrix and _VECTOR.fullmatch(leaf.path) and kernel[-2:] != leaf.shape:
             return True
     return False

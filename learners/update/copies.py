@@ -74,7 +74,8 @@ def _is_master(entry: blueprint.Entry) -> bool:
 
 def _merged_master(plan: Plan, entry: blueprint.Entry, leaves: Flat, copy: jax.Array) -> jax.Array:
     assert entry.slot.leaf is not None
-    (live,) = codec.take(plan, leaves, [entry.slot.leaf]).values()
+    variable = placing.fetch(codec.holding(plan, leaves, [entry.slot.leaf]))
+    (live,) = codec.take(plan, variable, [entry.slot.leaf]).values()
     return placing.store(master.merged(live, placing.fetch(copy)), copy)
 
 
@@ -144,7 +145,8 @@ def _refresh(plan: Plan, indices: tuple[int, ...], leaves: Flat, state: State) -
         return [arrays[index] for index in indices]
 
     def of_member(leaves: Flat, state: State) -> list[jax.Array]:
-        return chosen(blueprint.constrain_state(plan, up_to_date(plan, leaves, state)))
+        fresh = up_to_date(plan, placing.fetch(leaves), state)
+        return chosen(blueprint.constrain_state(plan, fresh))
 
     of_all_members = functools.partial(_map_members, of_member, plan)
     return placing.on_mesh(mesh, of_all_members, leaves, state, out_specs=lambda: placing.type_specs(chosen(state)))

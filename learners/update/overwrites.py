@@ -31,23 +31,25 @@ NOTHING = Writes({}, {}, {})
 
 def of_loss(plan: Plan, only: tuple[str, ...], state_updates: Flat, before: Flat, is_dropped: Condition) -> Writes:
     """The loss's state updates. A parameter that it has only handed back keeps the optimizer's result."""
-    old_values = codec.take(plan, before, in_whole_modules(plan, only, state_updates))
+    old_values = codec.take(plan, before, may_be_handed_back(plan, only, state_updates))
     unchanged: dict[Key, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in old_values.items()}
     if is_dropped is not False:
         unchanged = {key: any_of(is_dropped, unchanged.get(key, False)) for key in state_updates}
     return Writes(state_updates, unchanged, {})
 
 
-def in_whole_modules(plan: Plan, learners: Iterable[str], state_updates: Flat) -> list[Key]:
-    """The parameters among the state updates that come with all that these learners train in their module.
+def may_be_handed_back(plan: Plan, learners: Iterable[str], state_updates: Flat) -> list[Key]:
+    """The parameters among the state updates that Linen's `mutable=True` could have put there.
 
-    That is how Linen's `mutable=True` hands parameters back. A leaf that comes alone is meant, whatever its value.
+    It returns whole modules. So a single parameter without the others of its module is meant, whatever its value.
     """
-    absent = [plan.by_key[key] for key in plan.trained(learners) if key not in state_updates]
-    absent_paths = [leaf.variable.keys for leaf in absent if leaf.takes_state_updates]
-    incomplete_modules = {path[:length] for path in absent_paths for length in range(len(path))}
-    written = [leaf for leaf in plan.leaves if leaf.key in state_updates]
-    return [leaf.key for leaf in written if leaf.learner and leaf.variable.keys[:-1] not in incomplete_modules]
+    written = [leaf for leaf in plan.leaves if leaf.learner and leaf.key in state_updates]
+    if len({leaf.variable.key for leaf in written}) == 1:
+        module = written[0].variable.keys[:-1]
+        others = (plan.by_key[key] for key in plan.trained(learners) if key not in state_updates)
+        if any(leaf.takes_state_updates and leaf.variable.keys[: len(module)] == module for leaf in others):
+            return []
+    return [leaf.key for leaf in written]
 
 
 def of_hook(

@@ -15,7 +15,6 @@ from learners.arrays import codec
 from learners.arrays.trees import names
 from learners.errors import ConfigError, bullets, listing
 from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
-from learners.update import overwrites
 from learners.variables.state import LearnerState
 
 _PLAIN_ARRAYS = "arrays"
@@ -187,10 +186,9 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
         raise ConfigError(f"The state updates must be a part of the variables{form}, and differ:{bullets(problems)}")
     allowed = [leaf.key for key in given if key[0] != RNGS for leaf in plan.within[key] if leaf.takes_state_updates]
     taken = codec.take(plan, given, [*allowed, *(key for key in given if key[0] == RNGS)])
-    same = {leaf.key for key in given if given[key] is leaves[key] for leaf in plan.within.get(key, ()) if leaf.learner}
-    # The update tells by its value whether a parameter of a whole module was only handed back. A lone one goes here.
-    lone = same - {*overwrites.in_whole_modules(plan, plan.owned, taken)}
-    return {key: as_array(value) for key, value in taken.items() if key not in lone}
+    if all(given[key] is leaves[key] for key in given if key[0] == PARAMS):  # handed back, with no need to compare
+        taken = {key: value for key, value in taken.items() if key[0] != PARAMS}
+    return {key: as_array(value) for key, value in taken.items()}
 
 
 def as_array(value: Value) -> jax.Array:

@@ -46,6 +46,13 @@ class FlatHook:
                     f"`after_update` writes {label(key)}, but rules[{leaf.rule}] says `update: {leaf.update}`, which "
                     "would drop that. Leave it out of the hook's result, or say `update: state` or `update: all`."
                 )
+        for key in taken:
+            learner = plan.by_key[key].learner
+            if learner and (name := plan.config.learners[learner].optimizer.first_with("estimates_curvature")):
+                raise ConfigError(
+                    f"`after_update` writes {label(key)}, but {name} knows nothing of that, and would miss the "
+                    "minimum. Use a first-order optimizer there, or build the change into the model."
+                )
         return taken
 
     def _by_key(self, tree: PyTree, is_nnx: bool) -> Flat:

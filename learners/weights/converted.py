@@ -1,5 +1,6 @@
 """Stored weights as a model would name and shape them: renamed, transformed, split or joined, and cast."""
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -66,15 +67,21 @@ class Converted:
         """Refuses a transform that remembers tensors. It is tried on ones, and gets the real ones in any order."""
         recipes = [recipe for own in self._recipes.values() for recipe in own]
         calls = [(recipe.path, part) for recipe in recipes for part in recipe.parts]
-        samples = []
+
+        def sample(path: str, part: Record, value: int = 1) -> bytes | None:
+            with contextlib.suppress(LookupError):  # it has used up something that it remembered
+                return self._tried(path, part, value).flat[:1].tobytes()
+            return None
+
+        first_round = []
         for path, part in calls:
-            samples.append(self._tried(path, part).flat[:1].tobytes())
-            self._tried(path, part, value=2)  # what it remembers of this one now differs from the next round's
-        for (path, part), sample in zip(calls, samples, strict=True):
-            if self._tried(path, part).flat[:1].tobytes() != sample:
+            first_round.append(sample(path, part))
+            sample(path, part, value=2)  # so that what it remembers differs between the rounds
+        for (path, part), first in zip(calls, first_round, strict=True):
+            if sample(path, part) != first:
                 raise CheckpointError(
                     f"`transform` gives different results for the same {path}, so it depends on earlier calls. It must "
-                    "be a function of its two arguments. To combine tensors, read the others beforehand, or load both."
+                    "be a function of its two arguments. To combine two tensors, load one of them beforehand."
                 )
 
     def _recipes_for(self, route: Route, parts: tuple[Record, ...], meanings: Sequence[Meaning]) -> list[_Recipe]:

@@ -91,7 +91,14 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
         return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
 
     records = [described(key, record) for key, record in live.items()]
-    return Source(records, read, is_ours=True, batch_axes={key: len(x.batch) for key, x in live.items() if x.batch})
+    return Source(records, read, is_ours=True, batch_axes=_batch_axes(live))
+
+
+def _batch_axes(variables: dict[Key, Record]) -> dict[Key, int]:
+    """A TrainState's fields are stored whole, so only their shapes show that they are batched."""
+    batch = max((record.batch for record in variables.values()), key=len, default=())
+    fields = {key for key, x in variables.items() if x.key[0] == FIELDS and x.shape[: len(batch)] == batch}
+    return {key: len(batch) for key, x in variables.items() if batch and (x.batch or key in fields)}
 
 
 def _variables(stored: Stored) -> dict[Key, Record]:

@@ -18,7 +18,7 @@ def refuse_replicated(params: Sequence[Value]) -> None:
     """Refuses parameters that each have a first axis with one equal slice on every device."""
     if params and all(map(_has_a_slice_on_each_device, params)) and all((x == x[:1]).all() for x in params):
         raise CheckpointError(
-            f"Every parameter has a first axis of {len(params[0])} equal copies, one for each device, as under `pmap`. "
+            "Every parameter has a first axis with a copy for each device, as under `pmap`. "
             "Export `flax.jax_utils.unreplicate(variables)`; or `jax.device_get(variables)`, to keep that axis."
         )
 

@@ -203,14 +203,15 @@ def write(path: str, shards: Iterable[Mapping[str, np.ndarray]], count: int) -> 
             places |= dict.fromkeys(named, file)
             size += sum(array.nbytes for array in named.values())
             del arrays, named  # before the next shard is read
-        # Until the last shard is in place, the folder must not pass for a whole model of old and new ones.
-        for file in [name + INDEX, *files[1:]]:
-            folder.delete(file)
-        for file in files:
-            folder.replace(file + UNFINISHED, file)
-    finally:
+    except BaseException:
         for file in files:
             folder.delete(file + UNFINISHED)
+        raise
+    folder.delete(name + INDEX)
+    if count > 1:  # until the last shard is in place, the folder must not pass for a whole model of old and new ones
+        folder.delete(files[-1])
+    for file in files:
+        folder.replace(file + UNFINISHED, file)
     if count > 1:
         folder.write(
             name + INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2).encode()

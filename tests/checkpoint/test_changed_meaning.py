@@ -101,6 +101,12 @@ def test_a_momentum_of_other_values_starts_afresh(old, new, tmp_path):
     assert_close(single(new).update(params(w=0), restored.state, {"w": 1.0})[0], params(w=-1e-3), 1e-7)
 
 
+def test_also_behind_a_second_factor(tmp_path):
+    half = {"name": "scale", "step_size": 0.5}
+    with pytest.raises(learners.CheckpointError, match="scale its input otherwise"):
+        resumed(tmp_path, single([half, TRACE, RATE]), single([half, RATE, TRACE]), params(w=0))
+
+
 def test_a_momentum_of_the_same_values_is_kept(tmp_path):
     new = single([{"name": "clip", "max_delta": 9}, TRACE, RATE])
     variables, state, restored = resumed(tmp_path, single(MOMENTUM), new, params(w=0))

@@ -126,7 +126,7 @@ def test_update_never_puts_back_statistics_from_before_a_load(is_frozen, transfo
         grads = jax.tree.map(lambda x: x if is_frozen else x * jnp.nan, nnx.grad(nnx_loss)(model, X))
         optimizer.update(model, grads)
 
-    with pytest.raises(learners.ConfigError, match=r"norm/mean seem to have been loaded .* `optimizer.sync\(model\)`"):
+    with pytest.raises(learners.ConfigError, match=r"norm/var seem to have been loaded .* `optimizer.sync\(model\)`"):
         step(model, optimizer)
     nnx.update(model, {"norm": {"mean": jnp.full(6, 5.0), "var": jnp.full(6, 9.0)}})
     optimizer.sync(model)
@@ -142,3 +142,16 @@ def test_a_forward_pass_is_not_taken_for_a_load(batch):
     )
     optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
     assert_identical(as_linen(model)["batch_stats"], {"mean": jnp.zeros(4), "var": jnp.ones(4)})
+
+
+def test_a_step_that_is_already_compiled_keeps_loaded_statistics():
+    learner = single(ADAM, rules=[{"match": "norm/.*", "update": "none"}, {"learner": "main"}])
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(nnx_loss)(model, X)))
+    first, second = NnxNet(), NnxNet()
+    step(first, learners.Optimizer(first, learner))
+    optimizer = learners.Optimizer(second, learner)
+    nnx.update(second, {"norm": {"mean": 5 * jnp.ones(6), "var": 9 * jnp.ones(6)}})
+    after_one_batch = 0.9 * 5 + 0.1 * second.stem(X).mean(0)
+    for _ in range(2):
+        step(second, optimizer)
+    np.testing.assert_allclose(second.norm.mean[...], after_one_batch, 1e-6)

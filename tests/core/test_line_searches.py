@@ -207,6 +207,11 @@ def test_a_loss_that_reads_its_data_through_a_callback_gets_this_steps():
 def test_lbfgs_takes_no_constraint_and_no_clip(optimizer):
     with pytest.raises(learners.ConfigError, match="lbfgs .* knows nothing of constraints"):
         single(optimizer, constraints=[{"name": "clip", "min": 0}]).init(params(w=[0, 0]))
+    with pytest.raises(learners.ConfigError, match="knows nothing of the bound"):
+        single([LBFGS | {"linesearch": None, "learning_rate": 0.1}, {"name": "keep_params_nonnegative"}])
+    learner, variables = single(optimizer), {"params": TREE}
+    with pytest.raises(learners.ConfigError, match="`after_update` writes bias, but lbfgs knows nothing of that"):
+        learner.step(loss_fn, variables, learner.init(variables), X, after_update=lambda v, _: jax.tree.map(abs, v))
     clip = {"clip_global_norm": 1}
     for config in (clip, {"own": clip}, {"optimizer": [{"name": "clip_by_global_norm", "max_norm": 1}, optimizer]}):
         with pytest.raises(learners.ConfigError, match="stalls if `clip.*` changes them. Take the clip out"):

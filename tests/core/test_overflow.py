@@ -47,6 +47,7 @@ def test_an_input_that_another_feature_reads_causes_no_skip():
     [
         [ADAMW, FLIP],
         [DECAY, SGD, FLIP],
+        [DECAY, {"name": "trace", "decay": 0.9}, SGD | {"momentum": 0.9}],
         [DECAY, {"name": "scale", "step_size": {"input": "u"}}],
         [{"name": "lion", "learning_rate": 0.1, "weight_decay": 0.1}, FLIP],
     ],

@@ -86,10 +86,11 @@ def test_an_unchecked_shard_map_may_not_clip_each_shard_alone():
         return learner.update(variables, learner.init(variables), {"w": grads}, **options)[0]["params"]["w"]
 
     def unchecked(function, spec):
-        return jax.jit(jax.shard_map(function, mesh=mesh_of(x=2), in_specs=spec, out_specs=spec, check_vma=False))
+        return jax.jit(jax.shard_map(function, mesh=mesh_of(x=2, y=2), in_specs=spec, out_specs=spec, check_vma=False))
 
-    with pytest.raises(learners.ConfigError, match="`clip_global_norm` would measure each shard by itself"):
-        unchecked(update, P("x"))(grads)
+    for function in (update, lambda x: update(x, axis_name="y")):
+        with pytest.raises(learners.ConfigError, match="`clip_global_norm` would measure each shard by itself"):
+            unchecked(function, P("x"))(grads)
     clipped = np.array([-0.6, -0.8])
     assert_close(unchecked(lambda x: update(x, axis_name=()), P())(grads), clipped)
     under_pmap = jax.pmap(lambda x: update(jax.lax.pmean(x, "x")), "x")(jax_utils.replicate(grads))
@@ -167,6 +168,8 @@ BY_RANK = {
         (shapes(embed=(9, 4), d__mlp__kernel=(8, 3, 4), d__norm__scale=(4, 3)), {"match": "d", "axis": 1}),
         (shapes(embed=(9, 4), body__kernel=(3, 4, 8), body__bias=(3, 8)), {"match": "body", "axis": 0}),
         (shapes(embed=(9, 4), layers__up=(3, 4, 8), layers__down=(3, 8, 4)), {"match": "layers", "axis": 0}),
+        (shapes(embed=(9, 4), layers__up=(3, 4, 8), layers__gate=(3,)), {"match": "layers", "axis": 0}),
+        (shapes(embed=(9, 4), h__up=(3, 4, 8), h__ln_1__weight=(3, 4)), {"match": "h", "axis": 0}),
         (shapes(kernel=(3, 4, 8), scale=(3, 4)), {"match": "[^/]+", "axis": 0}),
     ],
 )
@@ -186,10 +189,18 @@ def test_ndim_may_not_meet_an_undeclared_stack(variables, stack):
     assert ranks_under_muon([]) == {2}
 
 
+def test_the_error_names_every_stack():
+    variables = shapes(a__kernel=(3, 4, 8), a__scale=(3, 4), b__kernel=(2, 4, 8), b__scale=(2, 4))
+    with pytest.raises(learners.ConfigError, match=r"\[{match: 'a', axis: 0}, {match: 'b', axis: 0}\]"):
+        learners.CompositeLearner(BY_RANK).init(variables)
+
+
 def test_ordinary_layers_are_not_taken_for_a_stack():
     x, key = jnp.ones((1, 4, 4)), jax.random.key(0)
     layers = linen.SelfAttention(4, qkv_features=16), linen.Conv(4, (4,)), linen.DenseGeneral((4, 4))
-    for layer in (*layers, linen.Sequential([*layers[:2], linen.LayerNorm()])):
-        variables = jax.eval_shape(layer.init, key, x)
+    models = [jax.eval_shape(layer.init, key, x) for layer in (*layers, linen.Sequential([*layers[:2]]))]
+    models.append(shapes(conv__weight=(8, 4, 3), conv__bias=(8, 1)))
+    models.append(shapes(conv_layers__conv1__kernel=(3, 4, 8), conv_layers__conv2__kernel=(3, 8, 8)))
+    for variables in models:
         state = learners.CompositeLearner(BY_RANK).init(variables)
         assert optax.tree.size(state.learners["rest"]) > 0

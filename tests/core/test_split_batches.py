@@ -136,6 +136,33 @@ def test_a_lone_state_update_is_meant_even_if_it_changes_nothing():
     assert stepped(lambda v: v["params"]["a"]) == params(a=0, b=0)
 
 
+def test_a_network_may_lie_beside_other_parameters():
+    learner, variables = single(), params(position=1, kernel=1, temperature=1)
+
+    def loss_fn(v, *_):
+        network = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))(
+            {x: v["params"][x] for x in ("position", "kernel")}
+        )
+        return learners.Loss(sum(v["params"].values()), state_updates={"params": network})
+
+    assert learner.step(loss_fn, variables, learner.init(variables))[0] == params(position=0, kernel=0, temperature=0)
+
+
+@sweep(("batches", "variance"), [([17, 1, 1, 1], 36.75), ([1, 1e4, 1, 1, 1, 1], 0.5)])
+def test_replicas_judge_a_call_by_their_common_gradient(batches, variance):
+    learner = single(SGD | {"learning_rate": 0}, accumulate=2, skip={"max_norm": 5.5})
+    variables, devices = params(w=1) | {"stats": {"var": jnp.zeros(())}}, jax.devices("cpu")[:2]
+
+    def loss_fn(v, x, key):
+        return learners.Loss(v["params"]["w"] * x, state_updates={"stats": {"var": (v["stats"]["var"] + x * x) / 2}})
+
+    step = jax.pmap(lambda *run: learner.step(loss_fn, *run, axis_name="x")[:2], "x", devices=devices)
+    run = jax_utils.replicate((variables, learner.init(variables)), devices)
+    for batch in np.float32(batches).reshape(-1, 2):
+        run = step(*run, batch)
+    assert run[0]["stats"]["var"].tolist() == [variance] * 2
+
+
 def test_apply_gradients_reports_the_loss_by_weight():
     ts = learners.TrainState.create(apply_fn=None, variables=params(w=0), learner=single())
 

@@ -221,6 +221,8 @@ def test_statistics_that_only_a_field_holds_are_exported(command):
     learners.export_variables("direct.safetensors", ts.variables)
     for found in (exported(command, saved("run", ts.learner, ts))["params"], load_file("direct.safetensors")):
         assert {name: x.tolist() for name, x in found.items()} == {"w": [1], "norm.mean": [5]}
+    assert_identical(*(exported(command, x) for x in (saved("pmap", ts.learner, jax_utils.replicate(ts)), "run")))
+    assert ts.with_state(ts.variables, ts.opt_state).apply_gradients(grads=ts.params).params["w"] == 0
     assert_identical(learners.load_variables("run", optax.tree.zeros_like(ts.variables)), ts.variables)
     assert_identical(learners.Checkpointer("run", ts.learner).restore(ts).train_state.variables, ts.variables)
 
@@ -228,7 +230,7 @@ def test_statistics_that_only_a_field_holds_are_exported(command):
 def test_the_axis_of_devices_is_not_exported(command):
     variables, devices = params(w=[1, 2, 3]), jax.devices("cpu")[:2]
     replicated = jax_utils.replicate((variables, single().init(variables)), devices)
-    with pytest.raises(learners.CheckpointError, match="2 equal copies, one for each device.*unreplicate"):
+    with pytest.raises(learners.CheckpointError, match="a copy for each device.*unreplicate"):
         learners.export_variables("direct.safetensors", replicated[0])
     assert_identical(exported(command, saved("replicas", single(), *replicated)), variables)
 
@@ -236,3 +238,9 @@ def test_the_axis_of_devices_is_not_exported(command):
     assert_identical(exported(command, saved("sweep", single(), members, replicated[1])), members)
     learners.export_variables("split.safetensors", put(members, mesh_of(x=2), P("x")))
     assert_identical(load_file("split.safetensors"), members["params"])
+
+
+def test_weights_in_host_memory_are_saved(tmp_path):
+    learner, variables, state = late_run()
+    on_host = jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), (variables, state))
+    assert_identical(learners.load_variables(saved(tmp_path, learner, *on_host), SEVENS), SEVENS)

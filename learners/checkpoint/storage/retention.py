@@ -60,7 +60,7 @@ class Retention:
     def misnamed(self, summaries: Iterable[Summary]) -> str | None:
         """A warning, if the steps cannot be ranked by this metric. An earlier run may have stored it."""
         if self.best and not has_direction(self.best):
-            return f"No step is removed until `keep_best` says which way is better: 'max:{self.best}' or with 'min:'."
+            return f"No step is removed until `keep_best` says which way is better, as in 'max:{self.best}'."
         names = sorted({name for summary in summaries for name in summary.metrics})
         if self.metric is None or not names or self.metric in names:
             return None
