@@ -15,7 +15,7 @@ def route(config: Config, variables: Sequence[Leaf], cohorts: tuple[Cohorts, ...
     """`variables` are leaves of which only the collection, keys, shape, dtype and facts are read."""
     variables = [Leaf(*variable[:4], facts=variable.facts) for variable in variables]
     leaves = [_own(config, leaf) for leaf in sorted(stacks.unroll(config, variables), key=lambda leaf: leaf.key)]
-    _refuse(config, list(undeclared.problems(config, variables, leaves)))
+    _refuse(config, list(undeclared.problems(config, leaves)))
     _refuse(config, list(_rule_problems(config, leaves)))
     for index, scale in enumerate(config.lr_scales):
         leaves = _scale(config, index, scale, leaves)

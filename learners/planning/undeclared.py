@@ -8,34 +8,36 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from learners.config.schema import Config
-from learners.config.selector import Selector
+from learners.config.selector import Selector, fullmatch
 from learners.plan import PARAMS, Leaf
-from learners.planning import stacks
 
 _VECTOR = re.compile(r"(.*/)?(scale|bias|gamma|beta|b|(\w*norm\w*|ln_?\w*)(/w|/weight)?)", re.IGNORECASE)
 _LAYERS = re.compile(r"(.*/)?(\w*layers|\w*blocks|Scan\w+)")
 _USUAL_AXES = (0, 1)  # Flax's, and MaxText's
 
 
-def problems(config: Config, variables: Sequence[Leaf], leaves: Sequence[Leaf]) -> Iterator[str]:
-    """`leaves` are the variables with their rules. A config that has named the model's stacks is trusted."""
-    if config.stacks == () or stacks.find(config, variables):
+def problems(config: Config, leaves: Sequence[Leaf]) -> Iterator[str]:
+    """`leaves` have their rules. Those under a prefix that `stacks` names are trusted, even if it excludes them."""
+    if config.stacks == ():
         return
+    named = [stack.match for stack in config.stacks or ()]
+    covered = {leaf.key for leaf in leaves if any(fullmatch(x, prefix) for x in named for prefix in leaf.prefixes)}
+    escape = "give that entry `exclude: '.*'` and `optional: true`" if covered else "write `stacks: []`"
     entries: list[str] = []
     examples: list[Leaf] = []
-    covered: set[Leaf] = set()
     for prefix, members in _modules(leaves).items():
-        misread = [leaf for leaf in members if _is_misread(config, leaf)]
-        axis = _axis_of_layers(prefix, members) if misread and covered.isdisjoint(members) else None
-        if axis is not None:
+        keys = {leaf.key for leaf in members}
+        axis = _axis_of_layers(prefix, members) if covered.isdisjoint(keys) else None
+        misread = [] if axis is None else [leaf for leaf in members if _is_misread(config, leaf)]
+        if misread:
             entries.append(f"{{match: '{re.escape(prefix) or '[^/]+'}', axis: {axis}}}")
             examples.append(misread[0])
-            covered.update(members)
+            covered |= keys
     if entries:
         yield (
             f"stacks: {examples[0].path}, of shape {examples[0].shape}, looks like a stack of scanned layers, so a "
-            f"selector with `ndim` would count one axis too many. Add `stacks: [{', '.join(entries)}]`; or "
-            "`stacks: []`, if `ndim` is meant for the arrays as they are."
+            f"selector with `ndim` would count one axis too many. Add `stacks: [{', '.join(entries)}]`. "
+            f"If `ndim` is meant for the arrays as they are, {escape} instead."
         )
 
 

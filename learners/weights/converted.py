@@ -50,6 +50,10 @@ class Converted:
             stored.setdefault(record.key[1], {})[record.key[0]] = record
         found = [route for route in routes(stored, rename) if not any(path in rngs for path in route.targets)]
         self._transform = as_function(transform, [path for route in found for path in route.targets])
+        self._may_remember = callable(transform)
+        paths = [(old, new) for route in found for old in route.sources for new in route.targets]
+        calls = [(new, record) for old, new in paths for record in stored[old].values()]
+        self._poison(calls)
         self._recipes: dict[Key, list[_Recipe]] = {}
         """Several, if a tied weight is stored under several of its paths."""
         self.meanings: dict[Key, Meaning] = {}
@@ -60,29 +64,17 @@ class Converted:
                 meanings = [names.meaning(collection, path) for path in route.targets]
                 for meaning, recipe in zip(meanings, self._recipes_for(route, parts, meanings), strict=True):
                     self._add(meaning, recipe)
-        if callable(transform):
-            self._refuse_memory()
+        self._poison(calls)
 
-    def _refuse_memory(self) -> None:
-        """Refuses a transform that remembers tensors. It is tried on ones, and gets the real ones in any order."""
-        recipes = [recipe for own in self._recipes.values() for recipe in own]
-        calls = [(recipe.path, part) for recipe in recipes for part in recipe.parts]
+    def _poison(self, calls: Sequence[tuple[str, Record]]) -> None:
+        """Calls `transform` on NaNs, before and after it is tried on ones.
 
-        def sample(path: str, part: Record, value: int = 1) -> bytes | None:
-            with contextlib.suppress(LookupError):  # it has used up something that it remembered
-                return self._tried(path, part, value).flat[:1].tobytes()
-            return None
-
-        first_round = []
-        for path, part in calls:
-            first_round.append(sample(path, part))
-            sample(path, part, value=2)  # so that what it remembers differs between the rounds
-        for (path, part), first in zip(calls, first_round, strict=True):
-            if sample(path, part) != first:
-                raise CheckpointError(
-                    f"`transform` gives different results for the same {path}, so it depends on earlier calls. It must "
-                    "be a function of its two arguments. To combine two tensors, load one of them beforehand."
-                )
+        One that remembers a tensor for another would otherwise use those ones. Now its result shows that it does.
+        """
+        for path, record in calls if self._may_remember else ():
+            value = np.nan if jnp.issubdtype(record.type, jnp.inexact) else 1
+            with contextlib.suppress(Exception), np.errstate(all="ignore"):  # it need not be able to take NaNs
+                self._transformed(path, np.broadcast_to(np.full((), value, record.type), record.shape))
 
     def _recipes_for(self, route: Route, parts: tuple[Record, ...], meanings: Sequence[Meaning]) -> list[_Recipe]:
         """The model's shapes tell along which axis, and where, a fused tensor comes apart or together."""
@@ -135,9 +127,9 @@ class Converted:
     def _changes(self, recipe: _Recipe) -> bool:
         return self._transform is not None or len(recipe.parts) > 1 or recipe.cut is not None
 
-    def _tried(self, path: str, record: Record, value: int = 1) -> np.ndarray:
-        """The transform of an array that is filled with one value, and so takes no memory."""
-        return self._transformed(path, np.broadcast_to(np.full((), value, record.type), record.shape))
+    def _tried(self, path: str, record: Record) -> np.ndarray:
+        """The transform of ones, which take no memory."""
+        return self._transformed(path, np.broadcast_to(np.ones((), record.type), record.shape))
 
     def check_scales(self, used: Collection[Key], as_numbers: Iterable[Key]) -> None:
         """Refuses codes that would be taken for numbers, unless their scales are used or `transform` scales them."""
@@ -197,6 +189,12 @@ class Converted:
 
     def _made(self, recipe: _Recipe, stored: Sequence[np.ndarray]) -> np.ndarray:
         parts = [self._transformed(recipe.path, array) for array in stored]
+        for before, after in zip(stored, parts, strict=True) if self._may_remember else ():
+            if np.isnan(after).any() and not np.isnan(before).any():
+                raise CheckpointError(
+                    f"`transform` makes NaNs of {recipe.path}. If it remembers an earlier tensor, that was a trial "
+                    "value: it must be a function of its two arguments. To combine two tensors, load one beforehand."
+                )
         if recipe.cut:
             return np.split(parts[0], recipe.cut, recipe.axis)[1]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, recipe.axis)

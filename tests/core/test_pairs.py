@@ -193,6 +193,11 @@ def test_the_error_names_every_stack():
     variables = shapes(a__kernel=(3, 4, 8), a__scale=(3, 4), b__kernel=(2, 4, 8), b__scale=(2, 4))
     with pytest.raises(learners.ConfigError, match=r"\[{match: 'a', axis: 0}, {match: 'b', axis: 0}\]"):
         learners.CompositeLearner(BY_RANK).init(variables)
+    with pytest.raises(learners.ConfigError, match=r"\[{match: 'b', axis: 0}\].* give that entry `exclude"):
+        learners.CompositeLearner(BY_RANK | {"stacks": [{"match": "a"}]}).init(variables)
+    stacks = [{"match": "a"}, {"match": "b", "exclude": ".*", "optional": True}]
+    plan = learners.CompositeLearner(BY_RANK | {"stacks": stacks}).init(variables).plan
+    assert [leaf.path for leaf in plan.owned["matrices"]] == ["a/kernel", "b/scale"]
 
 
 def test_ordinary_layers_are_not_taken_for_a_stack():

@@ -38,16 +38,17 @@ def test_of_several_files_the_model_is_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("gain", ["g", "z"])
-def test_a_transform_may_not_remember_other_tensors(gain, tmp_path):
+@pytest.mark.parametrize("remember", [dict.__setitem__, dict.setdefault])
+def test_a_transform_may_not_remember_other_tensors(gain, remember, tmp_path):
     learners.export_variables(tmp_path / "model.safetensors", params(v=[3, 4], **{gain: 5}))
-    seen = {gain: 1}
+    seen = {}
 
     def folding(path, array):
-        seen[path] = array
-        return seen[gain] * array / np.linalg.norm(array)
+        remember(seen, path, array)
+        return seen.get(gain, 1) * array / np.linalg.norm(array)
 
     like = params(v=[0, 0])
-    with pytest.raises(learners.CheckpointError, match="depends on earlier calls"):
+    with pytest.raises(learners.CheckpointError, match="makes NaNs of v. If it remembers an earlier tensor"):
         learners.load_variables(tmp_path, like, transform=folding, allow_unused=gain)
     known = learners.load_variables(tmp_path, params(**{gain: 0}), allow_unused="v")["params"][gain]
     found = learners.load_variables(
