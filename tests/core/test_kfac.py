@@ -163,7 +163,9 @@ def test_refreshes_follow_scheduled_periods_in_one_compilation_and_across_a_rest
     assert periods == [4] * 6 + [2] * 4 + [1] * 3
 
 
-def test_off_steps_compute_neither_products_nor_decompositions(monkeypatch):
+def test_off_steps_compute_neither_products_nor_decompositions(monkeypatch, request):
+    jax.clear_caches()  # a trace from another test would lack the callbacks, and ours must not reach others
+    request.addfinalizer(jax.clear_caches)
     seen = set()
 
     def noted(name, function):
