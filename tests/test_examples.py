@@ -35,9 +35,8 @@ def test_physics():
 
     assert_close(example["rough"], train(example["first"], optax.adam(0.01), 200), 1e-10)
     # L-BFGS magnifies the last bit, so only its first steps can be compared.
-    assert_close(
-        example["train"](example["rough"], {"name": "lbfgs"}, 15), train(example["rough"], optax.lbfgs(), 15), 1e-8
-    )
+    ours = example["train"](example["rough"], {"optimizer": {"name": "lbfgs"}, "reuse_gradient": True}, 15)
+    assert_close(ours, train(example["rough"], optax.lbfgs(), 15), 1e-8)
     assert loss(example["fine"]) < 10 * loss(train(example["rough"], optax.lbfgs(), 300))
 
 
