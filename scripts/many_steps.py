@@ -54,9 +54,12 @@ def calls(directory, count, **options):
     return {"inspect": lambda: str(inspect(directory)), "resume": resume, "save": save}
 
 
-def requests_of(call):
+def requests_of(call, directory):
+    """Counts only those that name the directory, since other processes may use the same emulator."""
+    name = directory.rpartition("/")[2]
+
     def so_far():
-        with urllib.request.urlopen(f"{os.environ['STORAGE_EMULATOR_HOST']}/requests") as response:
+        with urllib.request.urlopen(f"{os.environ['STORAGE_EMULATOR_HOST']}/requests/{name}") as response:
             return int(response.read())
 
     before = so_far()
@@ -87,4 +90,5 @@ def many_steps():
         if "LEARNERS_BUCKET" in os.environ:
             root = f"{os.environ['LEARNERS_BUCKET']}/{uuid.uuid4().hex}"
             fill(root, count)
-            print("In the emulator, requests:", {name: requests_of(x) for name, x in calls(root, count).items()})
+            counts = {name: requests_of(call, root) for name, call in calls(root, count).items()}
+            print("In the emulator, requests:", counts)

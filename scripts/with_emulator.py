@@ -4,7 +4,8 @@ The emulator serves the bucket gs://bucket on 127.0.0.1. The command gets an emp
 lookup there, those for credentials too. Where the system allows it, both run in a network that has only loopback.
 
 `POST /faults` with {"method", "path", "status", "times", "delay"} spoils the next requests whose URL fits the regex
-`path`, and `GET /faults` says how many of each fault are left. `GET /requests` counts all other requests so far.
+`path`, and `GET /faults` says how many of each fault are left. `GET /requests/TEXT` counts the other requests
+so far whose URL holds TEXT.
 """
 
 import contextlib
@@ -47,7 +48,7 @@ class Server(http.server.ThreadingHTTPServer):
         storage = MemoryStorage(use_memory_fs=True)
         buckets.create_bucket(BUCKET, storage)
         super().__init__(("127.0.0.1", 0), functools.partial(Handler, storage))
-        self.faults, self.requests, self.lock = [], 0, threading.Lock()
+        self.faults, self.requests, self.lock = [], [], threading.Lock()
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):  # tests kill their clients
@@ -60,8 +61,9 @@ class Handler(server.RequestHandler):
             if self.command == "POST":
                 self.server.faults.append(json.loads(self.body()))
             return self.answer(200, self.server.faults)
-        if self.path == "/requests":
-            return self.answer(200, self.server.requests)
+        if self.path.startswith("/requests/"):
+            text = self.path.removeprefix("/requests/")
+            return self.answer(200, sum(text in url for url in self.server.requests))
         fault = self.next_fault()
         time.sleep(fault.get("delay", 0))
         # The emulator has no `moveTo`, and gcsfs would try again and again on the answer that it gives.
@@ -78,7 +80,7 @@ class Handler(server.RequestHandler):
 
     def next_fault(self):
         with self.server.lock:
-            self.server.requests += 1
+            self.server.requests.append(self.path)
             for fault in self.server.faults:
                 if fault["times"] and fault["method"] == self.command and re.search(fault["path"], unquote(self.path)):
                     fault["times"] -= 1

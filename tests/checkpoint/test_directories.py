@@ -41,8 +41,8 @@ def test_requests_do_not_grow_with_the_steps():
     for count in (6, 60):
         root = in_the_bucket().root
         many_steps.fill(root, count)
-        counts.append(sum(map(many_steps.requests_of, many_steps.calls(root, count).values())))
-    assert counts[1] < counts[0] + 20  # uploads and heartbeats vary a little
+        counts.append(sum(many_steps.requests_of(call, root) for call in many_steps.calls(root, count).values()))
+    assert 40 < counts[1] < counts[0] + 20  # uploads and heartbeats vary a little
 
 
 @pytest.mark.slow
