@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from learners.adapters.linen import TrainState as TrainState
     from learners.adapters.nnx import Optimizer as Optimizer
+    from learners.adapters.optax import metrics_of as metrics_of
     from learners.adapters.statistics import reestimate_batch_stats as reestimate_batch_stats
     from learners.checkpoint.checkpointer import Checkpointer as Checkpointer
     from learners.checkpoint.checkpointer import Restored as Restored
@@ -54,6 +55,7 @@ _MODULES = {
     "fit": "jobs.fit",
     "load_config": "config.load",
     "load_variables": "weights.loading",
+    "metrics_of": "adapters.optax",
     "periodic_incremental_update": "parts.averages",
     "reestimate_batch_stats": "adapters.statistics",
     "register": "config.registry",

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
 import jax
@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from learners.adapters import optax as optax_adapter
+from learners.adapters.optax import Transformation
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
 from learners.config.selector import Selection
@@ -21,20 +21,18 @@ from learners.errors import ConfigError, listing, suggest
 from learners.gradients import backward, blame, replicas, staged
 from learners.gradients.loss import Loss, as_loss, require_reductions
 from learners.gradients.replicas import AxisName
-from learners.gradients.stage import Call, Gradients
-from learners.plan import RNGS, Flat, PyTree
+from learners.plan import Flat, PyTree
 from learners.reports.explain import Explanation, explain
-from learners.update import composite, copies, keywords, sublearner
+from learners.update import copies, keywords, sublearner
 from learners.update.metrics import Metrics
-from learners.variables import hooks, replication, resetting
-from learners.variables.binding import bind, replan
+from learners.variables import resetting, stepping
+from learners.variables.binding import bind
 from learners.variables.constants import OWN_RNGS, given_to
-from learners.variables.containers import Variables, as_array, read_grads, read_state_updates
+from learners.variables.containers import as_array, read_state_updates
 from learners.variables.hooks import AfterUpdate
-from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable, with_arrays
+from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
+from learners.variables.stepping import Inputs, Names
 
-Inputs = Mapping[str, ArrayLike] | None
-Names = str | Iterable[str]
 LossFunction = Callable[..., Loss | jax.Array]
 
 _FOR_OPTIMIZERS = 2**31
@@ -129,10 +127,13 @@ class CompositeLearner:
         Returns:
             The new variables, the new state, and a dict of metrics.
         """
-        view, state = self._open(variables, state)
-        call = _call(state, only, axis_name, inputs, flush, after_update)
-        found = _from_gradients(call, view, grads, state_updates, axis_name, weight, extra, conjugate=True)
-        outcome, metrics = _apply(call, view, found, extra, after_update)
+        view, state = stepping.open_state(self._config, variables, state)
+        call = stepping.make_call(state, only, axis_name, inputs, flush, after_update)
+        value = extra.get("value")
+        found = stepping.from_gradients(call, view, grads, state_updates, axis_name, weight, value, conjugate=True)
+        if found.loss is not None:  # that of all replicas and accumulated calls
+            extra["value"] = found.loss
+        outcome, metrics = stepping.apply(call, view, found, extra, after_update)
         return view.rebuild(outcome.leaves), with_arrays(state, outcome.state), metrics
 
     def step(
@@ -166,9 +167,10 @@ class CompositeLearner:
         Returns:
             The new variables, the new state, and a dict of metrics that includes `loss`.
         """
-        view, state = self._open(variables, state)
+        view, state = stepping.open_state(self._config, variables, state)
         replicas.require_name(axis_name)
-        call, loss_fn = _call(state, only, axis_name, inputs, flush, after_update), given_to(loss_fn, constants)
+        call = stepping.make_call(state, only, axis_name, inputs, flush, after_update)
+        loss_fn = given_to(loss_fn, constants)
         weights = {name: as_array(x) for name, x in view.leaves.items()}
 
         def objective(leaves: Flat, batch: PyTree, key: jax.Array | None) -> tuple[jax.Array, Loss]:
@@ -188,7 +190,7 @@ class CompositeLearner:
         extra = {"value": found.loss, **extra}
         if key is not None and keywords.is_read(call.plan, "key", extra | {"key": key}):
             extra["key"] = jax.random.fold_in(jax.random.fold_in(key, _FOR_OPTIMIZERS), call.state.step)
-        outcome, metrics = _apply(call, view, found, extra, after_update)
+        outcome, metrics = stepping.apply(call, view, found, extra, after_update)
         taken = measured.keys() & metrics.keys()
         if taken:
             raise ConfigError(f"The learner already reports {listing(sorted(taken))}. Rename your own metric.")
@@ -200,7 +202,7 @@ class CompositeLearner:
 
         Leaves that have no such version are the live ones. All keep their dtypes and shardings.
         """
-        view, state = self._open(variables, state)
+        view, state = stepping.open_state(self._config, variables, state)
         if average is not None and average not in state.averages:
             raise ConfigError(
                 f"{self._config.source}: there is no average '{average}'. {suggest(average, state.averages)}"
@@ -236,7 +238,8 @@ class CompositeLearner:
             The new state. With `weights_from`, the new variables and the new state.
         """
         names = [learner] if isinstance(learner, str) else list(learner)
-        view, state = resetting.reset(*self._open(variables, state), names, select, weights_from)
+        view, state = stepping.open_state(self._config, variables, state)
+        view, state = resetting.reset(view, state, names, select, weights_from)
         return state if weights_from is None else (view.rebuild({}), state)
 
     def adopt(self, variables: PyTree, opt_state: optax.OptState, *, step: int | None = None) -> LearnerState:
@@ -244,37 +247,29 @@ class CompositeLearner:
 
         `step` is the number of updates made so far, and is needed only if the optax state does not count them.
         """
-        return optax_adapter.adopt(bind(self._config, variables), opt_state, step)
+        from learners.checkpoint.optax_state import adopt
 
-    def as_optax(self) -> optax.GradientTransformationExtraArgs:
-        """This learner as an optax transformation of `params`. Its state is a `LearnerState`."""
-        optax_adapter.refuse_what_deltas_cannot_express(self._config)
+        return adopt(bind(self._config, variables), opt_state, step)
 
-        def init(params: PyTree) -> LearnerState:
-            return optax_adapter.init(bind(self._config, {"params": params}))
+    def as_optax(self, *, max_skips: int | None = 50) -> optax.GradientTransformationExtraArgs:
+        """This learner as an optax transformation of `params`. Its state is a `LearnerState`.
 
-        def update(
-            grads: PyTree,
-            state: LearnerState,
-            params: PyTree = None,
-            *,
-            only: Names | None = None,
-            axis_name: AxisName = None,
-            inputs: Inputs = None,
-            weight: ArrayLike = 1,
-            flush: ArrayLike = False,
-            **extra: Any,
-        ) -> tuple[PyTree, LearnerState]:
-            if params is None:
-                raise ConfigError("This transformation needs the parameters: call `tx.update(grads, state, params)`.")
-            view, opened = self._open({"params": params}, state)
-            call = _call(opened, only, axis_name, inputs, flush, None)
-            found = _from_gradients(call, view, grads, None, axis_name, weight, extra, conjugate=False)
-            outcome, _ = _apply(call, view, found, extra, None, as_optax=True)
-            changes = view.rebuild(optax_adapter.complete(view.leaves, outcome.changes))["params"]
-            return changes, with_arrays(opened, outcome.state)
+        Args:
+            max_skips: a trainer does not see skipped steps, so a run that cannot go on gets NaN updates, as it would
+                from optax. That is from this many skips in a row for a value that is not finite, and at once if no
+                update has ever been made. The state stays sound. With None, a skip always gives updates of 0.
 
-        return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+        Example:
+            >>> import jax.numpy as jnp, learners, optax
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> tx = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}}).as_optax()
+            >>> params = {"w": jnp.ones(())}
+            >>> updates, opt_state = tx.update({"w": jnp.ones(())}, tx.init(params), params)
+            >>> float(optax.apply_updates(params, updates)["w"])
+            0.75
+        """
+        transformation = Transformation(self._config, max_skips)
+        return optax.GradientTransformationExtraArgs(transformation.init, transformation.update)  # type: ignore[arg-type]
 
     def explain(self, variables: PyTree) -> Explanation:
         """Says what this config does to these variables. Print it, show it in a notebook, or call `to_dict`."""
@@ -286,15 +281,6 @@ class CompositeLearner:
         It names up to three leaves or layers, and counts the others. Call it in the process that took the step.
         """
         return blame.sentence(metrics)
-
-    def _open(self, variables: PyTree, state: LearnerState) -> tuple[Variables, LearnerState]:
-        state, view = as_state(state), Variables(variables)
-        view.check(state.plan)
-        if state.plan.config != self._config:  # hyperparameters come from this learner, whoever made the state
-            plan = replan(self._config, state.plan)
-            state = assemble(plan, jax.tree.leaves(state, is_leaf=is_variable))
-        replication.check_arrays(state.plan, state, view.leaves)
-        return view, state
 
 
 @contextlib.contextmanager
@@ -310,70 +296,3 @@ def _explaining_errors(is_nnx: bool, has_key: bool) -> Iterator[None]:
         elif not (is_nnx or has_key) and re.search(r"(?i)\bp?rng", str(error)):
             error.add_note("The loss function's key is None. Pass `key=` to `step` or `train_step`.")
         raise
-
-
-def _call(
-    state: LearnerState,
-    only: Names | None,
-    axis_name: AxisName,
-    inputs: Inputs,
-    flush: ArrayLike,
-    hook: AfterUpdate | None,
-) -> Call:
-    plan, axes = state.plan, replicas.read(axis_name)
-    names = list(plan.owned) if only is None else [only] if isinstance(only, str) else list(only)
-    for name in names:
-        if name not in plan.config.learners:
-            raise ConfigError(f"There is no learner '{name}'. {suggest(name, plan.config.learners)}")
-    included = tuple(name for name in plan.owned if name in names)
-    if jnp.ndim(flush):
-        raise ConfigError("`flush` must be one boolean.")
-    ends = flush if isinstance(flush, bool) else jax.lax.pmax(jnp.asarray(flush, bool), axes)
-    values = keywords.read_inputs(plan, inputs, axes, hook_reads="inputs" in hooks.keywords_of(hook))
-    return Call(plan, arrays_of(state), included, axes, values, ends)
-
-
-def _from_gradients(
-    call: Call,
-    view: Variables,
-    grads: PyTree,
-    state_updates: PyTree,
-    axis_name: AxisName,
-    weight: ArrayLike,
-    extra: dict[str, Any],
-    conjugate: bool,
-) -> Gradients:
-    """Passes what the caller has computed through the stages. The loss in `extra` becomes that of the whole update."""
-    grads, written = read_grads(call.plan, grads, call.only), read_state_updates(call.plan, view.leaves, state_updates)
-    replicas.refuse_shards(call.plan, view.leaves, call.state.step, grads, axis_name)
-    replicas.refuse_summed_gradients(grads, call.axes)
-    replicas.refuse_own_state_updates(call.plan, written, axis_name)
-    compute = staged(call, backward.given(call, grads, written, weight, extra.get("value"), conjugate))
-    found = compute(None, view.leaves, None, None, sublearner.stage_state(call))
-    if found.loss is not None:
-        extra["value"] = found.loss
-    return found
-
-
-def _apply(
-    call: Call,
-    view: Variables,
-    found: Gradients,
-    extra: dict[str, Any],
-    after_update: AfterUpdate | None,
-    as_optax: bool = False,
-) -> tuple[composite.Outcome, Metrics]:
-    keywords.check(call.plan, call.only, extra, may_be_chained=as_optax)
-    if isinstance(extra.get("key"), jax.Array):  # replicas that drew other noise would drift apart
-        extra = extra | {"key": replicas.first_key(extra["key"], call.axes)}
-    static, traced = keywords.split(extra)
-    if after_update and any(call.plan.config.learners[name].reuse_gradient for name in call.only):
-        raise ConfigError("`after_update` moves the weights from the last search's point. Take `reuse_gradient` out.")
-    hook = None if after_update is None else hooks.flatten(after_update, view)
-    request = composite.Request(call.only, static, as_optax, hook)
-    # RNG state lies outside the plan, and advances whatever the verdict.
-    rngs = {key: value for key, value in found.state_updates.items() if key[0] == RNGS}
-    found = found._replace(state_updates={key: x for key, x in found.state_updates.items() if key not in rngs})
-    variables = view.leaves if hook else call.plan.moving(view.leaves)
-    outcome, metrics = composite.update(call, request, variables, found, traced)
-    return outcome._replace(leaves=outcome.leaves | rngs), metrics

@@ -1,31 +1,158 @@
-"""Working with plain optax: handing out deltas, and taking over an existing state."""
+"""A learner as an optax transformation, for trainers that own the loop."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import dataclasses
+import inspect
+from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
-from learners.arrays import codec, placing
-from learners.arrays.codec import Scaled, without_scales
+from learners.arrays.numerics import is_narrow
 from learners.config.schema import Config
-from learners.errors import ConfigError, bullets, listing
-from learners.gradients import stages_of
-from learners.parts import PARTS
-from learners.parts.optimizer import Optimizer
-from learners.plan import PARAMS, Flat, Key, Plan, PyTree
-from learners.planning import blueprint
-from learners.variables.binding import Binding
-from learners.variables.containers import Value, Variables
-from learners.variables.state import LearnerState, assemble, caught_up, partition_specs
+from learners.errors import ConfigError, bullets
+from learners.gradients import replicas, stages_of
+from learners.gradients.loss import Loss
+from learners.gradients.replicas import AxisName
+from learners.gradients.stage import Call, Gradients, Objective
+from learners.parts import PARTS, parts_of
+from learners.plan import PARAMS, Flat, Plan, PyTree, by_collection, label
+from learners.update import metrics
+from learners.update.deltas import Deltas, no_change
+from learners.update.metrics import Metrics
+from learners.variables import stepping
+from learners.variables.binding import bind
+from learners.variables.containers import Variables, is_equinox
+from learners.variables.state import (
+    LearnerState,
+    arrays_of,
+    as_state,
+    assemble,
+    partition_specs,
+    states_in,
+    with_arrays,
+)
+from learners.variables.stepping import Inputs, Names
 
 
-def refuse_what_deltas_cannot_express(config: Config) -> None:
+@dataclasses.dataclass(frozen=True)
+class Transformation:
+    """The `init` and `update` of `CompositeLearner.as_optax`."""
+
+    config: Config
+    max_skips: int | None
+
+    def __post_init__(self) -> None:
+        if self.max_skips is not None and (type(self.max_skips) is not int or self.max_skips < 1):
+            raise ConfigError(f"`max_skips` must be an integer of at least 1, or None; got {self.max_skips!r}.")
+        _refuse_what_updates_cannot_express(self.config)
+
+    def init(self, params: PyTree) -> LearnerState | optax.EmptyState:
+        # This is how optax asks which parts of a state are shaped like the parameters.
+        if type(params).__name__ == "_ParamsPlaceholder":
+            raise ConfigError(
+                "`optax.tree.map_params` cannot map over this state, since each learner holds only its own leaves. "
+                "For the state's shardings, take `learner.shardings({'params': params})[1]`."
+            )
+        params = _without_settings(params)
+        if not jax.tree.leaves(params):
+            return optax.EmptyState()
+        binding = bind(self.config, {PARAMS: params})
+        is_nnx = any(isinstance(binding.variables.boxes[key], nnx.Variable) for key in binding.plan.annotated)
+        return annotated(binding.init()) if is_nnx else binding.init()
+
+    def update(
+        self,
+        updates: PyTree,
+        state: LearnerState | optax.EmptyState,
+        params: PyTree = None,
+        *,
+        only: Names | None = None,
+        axis_name: AxisName = None,
+        inputs: Inputs = None,
+        weight: ArrayLike = 1,
+        flush: ArrayLike = False,
+        **extra: Any,
+    ) -> tuple[PyTree, LearnerState | optax.EmptyState]:
+        grads = Variables({PARAMS: updates}, "gradients")
+        if isinstance(state, optax.EmptyState) and not grads.leaves:
+            return updates, state
+        state = as_state(state)
+        if params is None:
+            given = grads
+            weights = _stand_ins(state.plan, grads.leaves, replicas.read(axis_name))
+        else:
+            given = Variables({PARAMS: params})
+            weights = {key: x for key, x in given.leaves.items() if key in state.plan.variables or key in grads.leaves}
+        view, state = stepping.open_state(self.config, by_collection(weights), state)
+        call = stepping.make_call(state, only, axis_name, inputs, flush, hook=None)
+        if params is None:
+            _refuse_readers_of_weights(call)
+
+        if any(self.config.learners[name].optimizer.searches for name in call.only):
+            call = call._replace(value_fn=_as_objective(_pop_value_fn(extra), given, weight))
+
+        def through_stages(grads: PyTree) -> Gradients:
+            value = extra.get("value")
+            return stepping.from_gradients(call, view, grads, None, axis_name, weight, value, conjugate=False)
+
+        found = through_stages(updates)
+        if found.lent and "grad" in extra:  # in a chain, the updates that reach us are no longer the gradient
+            slope = through_stages(extra["grad"]).grads
+            found = found._replace(lent={name: lent._replace(grads=slope) for name, lent in found.lent.items()})
+        if found.loss is not None:
+            extra["value"] = found.loss
+
+        outcome, _ = stepping.apply(call, view, found, extra, deltas=Deltas(self.max_skips))
+        still = {key: no_change(x) for key, x in weights.items() if key not in outcome.changes}
+        deltas = dict.fromkeys(given.leaves) | still | outcome.changes
+        return given.rebuild(deltas)[PARAMS], with_arrays(state, outcome.state)
+
+
+def metrics_of(opt_state: optax.OptState) -> Metrics:
+    """Finds a learner's state inside an optax state, and returns the metrics that need no gradient.
+
+    They are the counts `updates`, `total_skips` and `consecutive_skips`, and the rates and scheduled values of the last
+    update, named as `step` names them. A value that depends on an input is left out. It works under `jit`.
+
+    Args:
+        opt_state: the state of `as_optax()`, or any pytree around it: a chain's state, a TrainState or an optimizer.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, optax
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+        >>> tx, params = optax.chain(optax.clip(1), learner.as_optax()), {"w": jnp.ones(())}
+        >>> _, opt_state = tx.update(params, tx.init(params))
+        >>> {name: value.item() for name, value in learners.metrics_of(opt_state).items()}
+        {'a/learning_rate': 0.25, 'consecutive_skips': 0, 'total_skips': 0, 'updates': 1}
+    """
+    states = states_in(opt_state)
+    if not states:
+        raise ConfigError(
+            f"This {type(opt_state).__name__} holds no learner's state. Pass the state of `learner.as_optax()`, or of "
+            "a chain around it. In NNX that is `optimizer.opt_state`, and not `nnx.state(optimizer)`."
+        )
+    if len(states) > 1:
+        raise ConfigError(f"This optax state holds the states of {len(states)} learners. Pass the part with one.")
+    return dict(metrics.of_state(states[0].plan, arrays_of(states[0])))
+
+
+def annotated(state: LearnerState) -> LearnerState:
+    """Puts each split array into a variable with its annotation. NNX's sharding helpers look nowhere else."""
+
+    def annotate(array: jax.Array, spec: PartitionSpec) -> PyTree:
+        return nnx.Variable(array, out_sharding=tuple(spec), eager_sharding=False) if any(spec) else array
+
+    return assemble(state.plan, map(annotate, jax.tree.leaves(state), partition_specs(state.plan)))
+
+
+def _refuse_what_updates_cannot_express(config: Config) -> None:
     reasons = [
         f"rules[{index}].update: optax has no way to pass state updates"
         for index, rule in enumerate(config.rules)
@@ -38,152 +165,58 @@ def refuse_what_deltas_cannot_express(config: Config) -> None:
         raise ConfigError(f"{config.source}: `as_optax` cannot express:{bullets(reasons)}\nUse `update` or `step`.")
 
 
-def init(binding: Binding) -> LearnerState:
-    """For an annotated NNX model, the split arrays come in variables with their annotation, as optax's do.
+def _without_settings(params: PyTree) -> PyTree:
+    """Puts None for each leaf that is no weight. In an Equinox module a Python number is none, as a dropout rate."""
 
-    `nnx.Optimizer` and NNX's sharding helpers look for it nowhere else.
-    """
-    state, plan = binding.init(), binding.plan
-    if not any(isinstance(binding.variables.boxes[key], nnx.Variable) for key in plan.annotated):
-        return state
+    def keep_array(leaf: object) -> object:
+        return leaf if hasattr(leaf, "dtype") else None
 
-    def annotate(array: jax.Array, spec: PartitionSpec) -> PyTree:
-        return nnx.Variable(array, out_sharding=tuple(spec), eager_sharding=False) if any(spec) else array
+    def keep_weights(node: object) -> object:
+        return node if isinstance(node, Number) else jax.tree.map(keep_array, node)
 
-    return assemble(plan, map(annotate, jax.tree.leaves(state), partition_specs(plan)))
+    return jax.tree.map(keep_weights, params, is_leaf=is_equinox)
 
 
-def complete(params: Flat, deltas: Flat) -> Flat:
-    """A delta for every leaf. Those that stand still get -0.0, the only number that changes no bit of any other."""
-    return {key: deltas[key] if key in deltas else -jnp.zeros_like(value) for key, value in params.items()}
-
-
-# Injected hyperparameters and skip counters: the config takes their place.
-_NOT_STATE = ("InjectHyperparamsState", "InjectStatefulHyperparamsState", "ApplyIfFiniteState")
-_Name = tuple[str, str, Key | None, str]
-"""A state class, one of its fields, the parameter, and any keys below that."""
-
-
-def _arrays(plan: Plan, node: PyTree) -> Iterator[tuple[_Name, int, Value]]:
-    """The arrays of an optax state in pytree order, each with the identity of the state tuple that holds it."""
-
-    def is_state(node: object) -> bool:
-        return hasattr(node, "_fields") and not isinstance(node, optax.MaskedNode)
-
-    for holder in filter(is_state, jax.tree.leaves(node, is_leaf=is_state)):
-        if isinstance(holder, optax.MultiStepsState):
-            yield from _arrays(plan, holder.inner_opt_state)
-            continue
-        for field, value in zip(holder._fields, holder, strict=True):
-            if any(map(is_state, jax.tree.leaves(value, is_leaf=is_state))):
-                yield from _arrays(plan, value)
-                continue
-            view = Variables({PARAMS: value}, "optax state")
-            for key, array in view.leaves.items():
-                keys = view.keys[key]
-                prefixes = [(PARAMS, "/".join(keys[:stop])) for stop in range(len(keys), 0, -1)]
-                leaf = next((each for each in prefixes if each in plan.by_key or each in plan.variables), None)
-                rest = "/".join(keys[len(keys) - prefixes.index(leaf) :] if leaf else keys)
-                for each, part in _by_leaf(plan, leaf, array).items():
-                    yield (type(holder).__name__, field, each, rest), id(holder), part
-
-
-def _by_leaf(plan: Plan, key: Key | None, array: Value) -> Mapping[Any, Value]:
-    """Cuts state that optax keeps for a whole stack into that of its spans."""
-    if key is None or key in plan.by_key:
-        return {key: array}
-    keys = [leaf.key for leaf in plan.within[key]]
-    has_layers = np.shape(array) == plan.variables[key].shape
-    return codec.take(plan, {key: array}, keys) if has_layers else dict.fromkeys(keys, array)
-
-
-def adopt(binding: Binding, opt_state: optax.OptState, step: int | None) -> LearnerState:
-    plan, entries = binding.plan, blueprint.of(binding.plan).entries
-    theirs: dict[_Name, list[tuple[int, Value]]] = defaultdict(list)
-    for name, holder, array in _arrays(plan, opt_state):
-        theirs[name].append((holder, array))
-    accumulated = _accumulated_steps(opt_state)
-    if step is None:
-        counts = {int(x) for name, found in theirs.items() if name[1:3] == ("count", None) for _, x in found}
-        counts = counts or accumulated
-        if len(counts) != 1:
-            raise ConfigError(f"The optax state does not tell the step (it counts {sorted(counts)}). Pass `step=`.")
-        (step,) = counts
-
-    # With each array replaced by its index, our own state can be walked in the same way as theirs.
-    numbered = without_scales(blueprint.of(plan).assemble(range(len(entries))))
-    ours = [item for sub in numbered.learners.values() for item in _arrays(plan, getattr(sub, Optimizer.name))]
-    values, problems = _pair(ours, theirs)
-    problems += [
-        f"{_describe(name)} has no place in this config"
-        for name, left in theirs.items()
-        if left and name[0] not in _NOT_STATE and (plan.by_key[name[2]].learner if name[2] else name[3])
-    ]
-    abstract = binding.abstract_entries()
-    problems += [
-        f"{_describe(name)} has shape {np.shape(values[index])}, not {abstract[index].shape}"
-        for name, _, index in ours
-        if index in values and np.shape(values[index]) != abstract[index].shape
-    ]
-    if problems:
-        raise ConfigError(f"The optax state is not that of this config's optimizers:{bullets(problems)}")
-
-    for index, entry in enumerate(entries):
-        if entry.slot.name in ("step", "applied", "clock", "updates") and not entry.slot.algorithm:
-            values[index] = step
-    for index, value in list(values.items()):
-        entry, like = entries[index], abstract[index]
-        # A copy, so that donating our state leaves theirs alive.
-        values[index] = jax.device_put(jnp.array(value, jnp.float32 if entry.has_scale else like.dtype), like.sharding)
-        if entry.has_scale and entry.slot.leaf:
-            axis, shardings = plan.by_key[entry.slot.leaf].layer_axis, (like.sharding, abstract[index + 1].sharding)
-            values[index], values[index + 1] = placing.call_into(
-                Scaled._make(shardings), codec.recode, (axis, entry.dtype, 0), values[index]
-            )
-    wanted = tuple(index for index in range(len(abstract)) if index not in values)
-    starting = binding.with_copying_averages() if step > 0 else binding
-    values |= zip(wanted, starting.first_values(wanted), strict=True)
-    return caught_up(assemble(plan, (values[index] for index in range(len(abstract)))), binding.variables.leaves)
-
-
-def _accumulated_steps(opt_state: optax.OptState) -> set[int]:
-    """The updates that each `MultiSteps` has made. None of them may be in the middle of one."""
-
-    def is_wrapper(node: object) -> bool:
-        return isinstance(node, optax.MultiStepsState)
-
-    wrappers = list(filter(is_wrapper, jax.tree.leaves(opt_state, is_leaf=is_wrapper)))
-    for wrapper in wrappers:
-        if int(wrapper.mini_step):
-            raise ConfigError(
-                f"`MultiSteps` holds the gradients of {int(wrapper.mini_step)} calls, which would be lost. Adopt its "
-                "state right after an update; or pass its `inner_opt_state` to drop them."
-            )
-    return {int(wrapper.gradient_step) for wrapper in wrappers}
-
-
-def _pair(
-    ours: list[tuple[_Name, int, int]], theirs: dict[_Name, list[tuple[int, Value]]]
-) -> tuple[dict[int, Value], list[str]]:
-    """Their array for each of our indices. Arrays that belong to a parameter are taken out of `theirs`."""
-    values, problems = {}, []
-    donors: dict[int, set[int]] = defaultdict(set)
-    for name, holder, index in sorted(ours, key=lambda item: item[0][2] is None):
-        if name[2] is not None:
-            found = [theirs[name].pop(0)] if theirs[name] else []
-            donors[holder].update(donor for donor, _ in found)
-        else:  # a count belongs to the tuples that gave the moments beside it
-            found = [(donor, x) for donor, x in theirs[name] if donor in donors[holder] or not donors[holder]]
-        if not found:
-            problems.append(f"{_describe(name)} is missing")
-        elif any(not np.array_equal(x, found[0][1]) for _, x in found[1:]):
-            problems.append(f"{_describe(name)} differs ({listing(x for _, x in found)}) among one learner's leaves")
+def _stand_ins(plan: Plan, grads: Flat, axes: replicas.Axes) -> Flat:
+    """Zeros in the place of the parameters, typed as those would be."""
+    zeros = {}
+    for key, (shape, dtype) in plan.types.items():
+        if key in grads and jnp.shape(grads[key]) == shape and not axes:
+            zeros[key] = jnp.zeros_like(grads[key], dtype)
         else:
-            values[index] = found[0][1]
-    return values, problems
+            zeros[key] = jnp.zeros(shape, dtype)
+    return zeros
 
 
-def _describe(name: _Name) -> str:
-    kind, field, leaf, rest = name
-    path = leaf[1] if leaf else rest
-    return f"{kind}.{field} of {path}" if path else f"{kind}.{field}"
+def _refuse_readers_of_weights(call: Call) -> None:
+    plan = call.plan
+    readers = [f"the average '{name}'" for name in plan.averaged]
+    for name in call.only:
+        parts = [part for part in parts_of(plan, name) if part.reads_weights]
+        readers += [f"learner '{name}' ({part.title or part.name})" for part in parts]
+        narrow = [leaf for leaf in plan.owned[name] if is_narrow(leaf.dtype)]
+        if narrow and plan.config.learners[name].rounds_weights_stochastically:
+            readers.append(f"the stochastic rounding of {label(narrow[0].key)}, which `rounding: nearest` turns off,")
+    if readers:
+        raise ConfigError(f"Call `tx.update(grads, state, params)`, since {readers[0]} reads the parameters.")
+
+
+def _pop_value_fn(extra: dict[str, Any]) -> Callable[[PyTree], jax.Array]:
+    """Takes the loss out of the keywords, together with those that its signature names, as optax's searches do."""
+    if extra.get("value") is None or extra.get("value_fn") is None:
+        raise ConfigError(
+            "A line search needs optax's keywords: call "
+            "`tx.update(grads, state, params, value=loss, grad=grads, value_fn=loss_of_params)`."
+        )
+    value_fn = extra.pop("value_fn")
+    names = inspect.signature(value_fn).parameters.keys() & extra.keys() - {"value", "grad"}
+    arguments = {name: extra.pop(name) for name in sorted(names)}
+    return lambda params: value_fn(params, **arguments)
+
+
+def _as_objective(value_fn: Callable[[PyTree], jax.Array], params: Variables, weight: ArrayLike) -> Objective:
+    def objective(leaves: Flat, batch: None, key: jax.Array | None) -> tuple[jax.Array, Loss]:
+        value = value_fn(params.rebuild(leaves)[PARAMS])
+        return value, Loss(value, state_updates={}, weight=weight)
+
+    return objective

@@ -75,7 +75,7 @@ def subnormals_towards_zero(moment: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(moment) < 2.0**-14, jnp.trunc(moment.astype(jnp.float32) / spacing) * spacing, moment)
 
 
-def inwards(bound: jax.Array, dtype: np.dtype, direction: float) -> jax.Array:
+def inwards(bound: jax.Array, dtype: np.dtype, direction: jax.typing.ArrayLike) -> jax.Array:
     """The nearest number of a narrow type at or inside a bound. No rounding crosses that."""
     nearest = lax.optimization_barrier(lax.stop_gradient(bound).astype(dtype))  # or XLA may drop the cast
     is_outside = direction * (bound - nearest) > 0

@@ -71,7 +71,14 @@ def given(
         raise ConfigError("`weight` must be one number, such as the count of the batch's tokens.")
     reported = Reported({} if value is None else {"loss": widen(jnp.asarray(value))}, {}, Modes())
     found = Gradients(_received(call, grads, conjugate), weight, {}, True, {}, state_updates, reported, {})
-    return lambda loss, weights, batch, key, state: found._replace(state=state)
+
+    def compute(
+        loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    ) -> Gradients:
+        # Only a line search brings a loss, for the points that it tries.
+        return found._replace(state=state) if loss is None else backward(call, loss, weights, batch, key, state)
+
+    return compute
 
 
 def _watched(call: Call, loss: Callable[[Flat], T], probes: Statistics) -> Callable[[Flat], T]:

@@ -22,7 +22,6 @@ AtWeights = Callable[[Flat], Gradients]
 
 class Lending(Stage):
     name = "lending"
-    not_in_optax = "a line search: optax never sees the loss"
 
     @staticmethod
     def wanted(config: Config) -> bool:
@@ -35,17 +34,20 @@ class Lending(Stage):
         searching = [name for name in call.only if self.config.learners[name].optimizer.searches]
         if not searching:
             return self.inner(loss, weights, batch, key, state)
-        if loss is None:
+        objective = loss or call.value_fn
+        if objective is None:
             raise ConfigError(
                 f"{self.config.source}: learners.{searching[0]}.optimizer: a line search needs the loss function. "
                 "Call `step` or `train_step`; or for `lbfgs`, set `linesearch: null` and a `learning_rate`."
             )
 
         def at(weights: Flat) -> Gradients:
-            return self.inner(loss, weights, batch, key, state)
+            return self.inner(objective, weights, batch, key, state)
 
-        reuses = self.config.learners[searching[0]].reuse_gradient  # it is then the only learner
-        found = self._reusing(searching[0], at, weights, state) if reuses else at(weights)
+        if loss is not None and self.config.learners[searching[0]].reuse_gradient:  # it is then the only learner
+            found = self._reusing(searching[0], at, weights, state)
+        else:
+            found = self.inner(loss, weights, batch, key, state)
         functions = {name: jax.tree_util.Partial(self._loss_of(name, at, weights)) for name in searching}
         assert found.loss is not None
         return found._replace(lent={name: Lent(functions[name], found.loss) for name in searching})

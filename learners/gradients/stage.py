@@ -97,6 +97,8 @@ class Call(NamedTuple):
     inputs: dict[str, jax.Array]
     flush: Condition = False
     """Whether it ends a group of accumulated calls."""
+    value_fn: Objective | None = None
+    """The loss for a line search, from a caller who has brought the gradients."""
 
     @property
     def clock(self) -> Clock:

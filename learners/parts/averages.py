@@ -84,9 +84,8 @@ def update(
     """`ran` says for each learner that the call included whether it has run."""
     average, tick = plan.config.averages[name], ticks(plan, name, ran)
     t = increment(state.clock)
-    due = all_of(average.start_step <= 1 or t >= average.start_step, average.period == 1 or t % average.period == 0)
     is_copying = average.tracks_until_start and t < average.start_step
-    due = due | is_copying
+    due = _is_due(average, t) | is_copying
 
     def move(state: AverageState) -> AverageState:
         weigh = _by_count if counts_snapshots(average.decay) else _by_clock
@@ -110,6 +109,22 @@ def update(
         return state._replace(weight=weight.astype(state.weight.dtype), copies=by_collection(moved))
 
     return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
+
+
+def _is_due(average: Average, tick: jax.Array) -> Condition:
+    """Whether it takes a snapshot on this tick of its clock, counted from 1."""
+    has_started = average.start_step <= 1 or tick >= average.start_step
+    return all_of(has_started, average.period == 1 or tick % average.period == 0)
+
+
+def before_last_tick(average: Average, state: AverageState) -> AverageState:
+    """The counters from which the last tick has read its decay."""
+    weight = state.weight
+    if counts_snapshots(average.decay):
+        taken = snapshots(state, average.period, average.start_step)
+        earlier = jnp.maximum(taken - _is_due(average, state.clock), 0)
+        weight = jnp.where(earlier > 0, earlier + 1, 0)
+    return state._replace(clock=jnp.maximum(state.clock - 1, 0), weight=weight)
 
 
 def decay(average: Average, state: AverageState, clock: Clock) -> jax.Array | float:

@@ -27,6 +27,8 @@ class Lent(NamedTuple):
     loss: Callable[[Flat], jax.Array]
     """Of that learner's leaves. It can be differentiated."""
     value: jax.Array
+    grads: Flat | None = None
+    """The caller's `grad=`, in the place of the step's own gradients."""
 
 
 class Context(NamedTuple):
@@ -118,6 +120,8 @@ class Part(abc.ABC):
     """Whether its state does, or in an optax state the moments and counts. They then need no program to make them."""
     stays_finite: bool = False
     """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
+    reads_weights: bool = True
+    """Whether its share of the update depends on them. If none does, `as_optax` needs no `params`."""
     checks_the_loss: ClassVar[bool] = False
     """Whether a skip that it asks for is blamed on the loss, and not on its learner."""
     fetches_own_state: ClassVar[bool] = False

@@ -13,6 +13,7 @@ class Clip(Part):
     name = "clip_global_norm"
     leaf_by_leaf = True  # the norms are known beforehand
     stays_finite = True
+    reads_weights = False
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:

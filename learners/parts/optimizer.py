@@ -97,6 +97,19 @@ class Optimizer(Part):
         """For each array of the state, whether its first value depends on the weights."""
         return reads_inputs(jax.make_jaxpr(self.init)(abstract_weights(self.plan, self.learner)).jaxpr)
 
+    @functools.cached_property
+    def reads_weights(self) -> bool:  # type: ignore[override]
+        def update(weights: Flat) -> PyTree:
+            tx = build_chain(self.plan, self.learner, default_clock(self.plan.config.inputs), {"value": jnp.ones(())})
+            zeros = trees.masked(self.plan, {key: jnp.zeros(x.shape, x.dtype) for key, x in weights.items()})
+            return tx.update(zeros, tx.init(zeros), trees.masked(self.plan, weights))
+
+        try:
+            jaxpr = jax.make_jaxpr(update)(abstract_weights(self.plan, self.learner)).jaxpr
+        except TypeError:  # a registered optimizer needs a keyword of its own, so there is no telling
+            return True
+        return any(reads_inputs(jaxpr)) or any(self._starts_from_weights)
+
     def init(self, weights: Flat) -> PyTree:
         tx = build_chain(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
         links = list(self.options.optimizer.walk())

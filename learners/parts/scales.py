@@ -52,6 +52,7 @@ class Scales(Part):
     leaf_by_leaf = True
     elementwise = True
     stays_finite = True
+    reads_weights = False
 
     @staticmethod
     def wanted(config: Config, options: Learner) -> bool:

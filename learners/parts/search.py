@@ -70,8 +70,9 @@ def keywords(plan: Plan, learner: str, context: Context, seen_as: Plan, params: 
     """For the update of a link, which gets the trees of `seen_as`: the plan, or its unrolled twin."""
     assert context.lent is not None
     lent, leaves = context.lent, [leaf for leaf in plan.owned[learner] if leaf.size]
-    grad = trees.masked(plan, jax.tree.map(widen, codec.take(plan, context.grads, (x.key for x in leaves))))
-    if any("backtracking" in link.name for link in plan.config.learners[learner].optimizer.walk()):
+    grads = codec.take(plan, lent.grads or context.grads, (leaf.key for leaf in leaves))
+    grad = trees.masked(plan, jax.tree.map(widen, grads))
+    if not lent.grads and any("backtracking" in link.name for link in plan.config.learners[learner].optimizer.walk()):
         grad = optax.tree.conj(grad)  # it takes the gradient as `jax.grad` gives it, and the zoom takes its conjugate
 
     def value_fn(tree: PyTree) -> jax.Array:

@@ -51,6 +51,7 @@ class Spike(Part):
     roles = {"seen": "counter", "mean": "other", "variance": "other"}
     leaf_by_leaf = True
     stays_finite = True
+    reads_weights = False
     starts_at_zero = True
 
     @staticmethod

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, either, increment, negate, norm, packed, when, widen
+from learners.arrays.numerics import Condition, all_of, either, increment, negate, norm, packed, when
 from learners.config.calls import Clock
 from learners.gradients import blame
 from learners.gradients.blame import Suspect
@@ -21,7 +21,8 @@ from learners.parts.base import Context
 from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint
 from learners.state import SkipReason, State
-from learners.update import copies, metrics, overflow, overwrites, sublearner, verdict, workers
+from learners.update import copies, deltas, metrics, overflow, overwrites, sublearner, verdict, workers
+from learners.update.deltas import Deltas
 from learners.update.metrics import Metrics
 from learners.update.overwrites import Writes
 from learners.update.sublearner import Checking, Result, no_changes
@@ -36,7 +37,7 @@ class Request(NamedTuple):
     """The learners that it includes."""
     keywords: tuple[tuple[str, Any], ...] = ()
     """Those for optax that are no arrays."""
-    wants_changes: bool = False
+    deltas: Deltas | None = None
     after_update: Callable[[Plan, dict[str, PyTree], Clock, Flat], Flat] | None = None
     """From `aux`, the clock and all variables to state updates."""
 
@@ -46,7 +47,7 @@ class Outcome(NamedTuple):
     """Whole variables."""
     state: State
     changes: Flat
-    """The change in each trained leaf, if the request or a metric wants it."""
+    """The change in each trained leaf, if the request or a metric wants it. At the end, the request's deltas."""
 
 
 _Judged = tuple[Outcome, jax.Array]
@@ -75,7 +76,7 @@ def _on_mesh(plan: Plan, request: Request, variables: Flat, state: State, *rest:
     leaves = plan.moving(variables)
 
     def out_specs() -> PyTree:
-        changes = codec.holding(plan, leaves, plan.trained(request.only)) if request.wants_changes else {}
+        changes = codec.holding(plan, leaves, plan.trained(request.only)) if request.deltas else {}
         return placing.type_specs(Outcome(leaves, state, changes)), PartitionSpec()
 
     mesh = placing.mesh_of((leaves, state, rest))
@@ -152,7 +153,9 @@ def _update(
     )
     seen = metrics.Observed(step, state, counted, accepted, reason, blamed, new.changes, new.leaves, found.state)
     report = metrics.compute(plan, seen)
-    changes = _deltas(plan, leaves, new) if request.wants_changes else {}
+    changes = {}
+    if request.deltas:
+        changes = deltas.compute(plan, leaves, new.leaves, new.changes, request.deltas.gives_up(counted, reason))
     return Outcome(placing.like_variables(plan, new.leaves), blueprint.constrain_state(plan, counted), changes), report
 
 
@@ -195,7 +198,7 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
         learners[name] = sublearner.after_verdict(plan, name, context, learners[name], found.state)
     state = blueprint.offload_state(plan, state._replace(learners=learners))
     state = copies.up_to_date(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
-    tracked = request.only if request.wants_changes or plan.config.metrics.update_norm else ()
+    tracked = request.only if request.deltas or plan.config.metrics.update_norm else ()
     return Outcome(leaves, state, no_changes(codec.take(plan, leaves, plan.trained(tracked))))
 
 
@@ -275,14 +278,3 @@ def _average(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome
     masters = {key: x for key, x in master.of(state.learners.values()).items() if key not in iterates}
     moved = {name: averages.update(plan, name, x, live, masters, ran, inputs) for name, x in state.averages.items()}
     return outcome._replace(state=state._replace(averages=moved))
-
-
-def _deltas(plan: Plan, leaves: Flat, new: Outcome) -> Flat:
-    """The changes, by variable. Adding one rounds to the nearest, so stochastic rounding has to be part of it."""
-    changes = dict(new.changes)
-    for name, own in plan.owned.items():
-        narrow = [leaf.key for leaf in own if leaf.key in changes and leaf.dtype.itemsize < 4]
-        for key in narrow if plan.config.learners[name].rounds_weights_stochastically else ():
-            before, after = (widen(codec.take(plan, values, [key])[key]) for values in (leaves, new.leaves))
-            changes[key] = jnp.where(after == before, -0.0, after - before)
-    return placing.like_variables(plan, codec.put(plan, no_changes(codec.holding(plan, leaves, changes)), changes))

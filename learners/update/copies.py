@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from learners import parts
 from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, once_if, widen
+from learners.arrays.numerics import Condition, all_of, is_inexact, once_if, widen
 from learners.parts import averages, master
 from learners.parts.base import Formula
 from learners.parts.optimizer import reads_inputs
@@ -43,15 +43,20 @@ def up_to_date(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Con
     from_weights = blueprint.of(plan).assemble(start_from_weights(plan))
     shapes = blueprint.moving_shapes(plan)
 
+    def to_copy(leaves: Flat) -> Flat:
+        # `as_optax` answers a failed first step with NaN updates. The steps after it must leave the state sound.
+        live = codec.take(plan, leaves, shapes)
+        return live if running is None else jax.tree.map(_without_nans, live)
+
     def of_learner(name: str) -> SubState:
         def first(leaves: Flat) -> SubState:
-            return blueprint.first_sub_state(plan, name, codec.take(plan, leaves, shapes))
+            return blueprint.first_sub_state(plan, name, to_copy(leaves))
 
         is_new = all_of(learners[name], state.learners[name].updates == 0)
         return _afresh_if(is_new, first, leaves, state.learners[name], from_weights.learners[name])
 
     def first_averages(leaves: Flat) -> dict[str, AverageState]:
-        return {name: averages.init(plan, name, codec.take(plan, leaves, shapes)) for name in plan.averaged}
+        return {name: averages.init(plan, name, to_copy(leaves)) for name in plan.averaged}
 
     def merge_master(entry: blueprint.Entry, copy: jax.Array) -> jax.Array:
         return _merged_master(plan, entry, leaves, copy) if _is_master(entry) else copy
@@ -61,6 +66,10 @@ def up_to_date(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Con
         averages=_afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages),
     )
     return blueprint.of(plan).map(merge_master, state) if running is None else state
+
+
+def _without_nans(array: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(array), 0, array) if is_inexact(array) else array
 
 
 def updates_slot(copy: Slot) -> Slot:

@@ -45,6 +45,14 @@ def split(keywords: Mapping[str, Any]) -> tuple[Static, dict[str, PyTree]]:
     return tuple(static.items()), {name: value for name, value in keywords.items() if name not in static}
 
 
+def in_use(plan: Plan, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out those that no optimizer can read. One that is meant for another member of a chain may be anything."""
+    links = (link for learner in plan.owned for link in plan.config.learners[learner].optimizer.links)
+    if all(link.built_in for link in links):
+        return {name: value for name, value in keywords.items() if name in ("value", "key")}
+    return dict(keywords)
+
+
 def read_inputs(
     plan: Plan, given: Mapping[str, ArrayLike] | None, axes: replicas.Axes, hook_reads: bool
 ) -> dict[str, jax.Array]:

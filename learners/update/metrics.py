@@ -1,7 +1,7 @@
 """The scalars that every update reports. Their names depend on the plan alone."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 
 from learners.arrays import codec
 from learners.arrays.numerics import Condition, is_inexact, norm
-from learners.config.calls import Clock, Varying, find_varying
+from learners.config.calls import Clock, Varying, default_clock, find_varying
 from learners.gradients import accumulation, blame, stages_of
 from learners.gradients.stage import StageState
 from learners.parts import averages, parts_of
+from learners.parts.optimizer import reads_inputs
 from learners.plan import Flat, Plan
 from learners.state import STORED_FIELDS, State
 from learners.update.verdict import Step
@@ -87,14 +88,12 @@ def _norms(plan: Plan) -> list[str]:
 
 
 def compute(plan: Plan, seen: Observed) -> Metrics:
-    waited = sum(group.waited for group in accumulation.groups_of(seen.after.learners))
     found = {
         "grad_norm": seen.step.total_norm,
         "skipped": jnp.int32(seen.skip_reason != 0),
         "skip_reason": seen.skip_reason,
         **dict(zip(blame.METRICS, jnp.unstack(seen.blamed), strict=True)),
-        "consecutive_skips": seen.after.consecutive_skips,
-        "total_skips": seen.after.step - seen.after.applied - waited,
+        **_skips(seen.after),
         "updated": jnp.int32(seen.accepted),
         **{f"inputs/{name}": value for name, value in seen.step.clock.inputs.items()},
     }
@@ -102,9 +101,47 @@ def compute(plan: Plan, seen: Observed) -> Metrics:
         found |= stage.metrics(plan.config, seen.of_stages[stage.name])
     for learner in plan.owned:
         found |= {f"{learner}/{name}": value for name, value in _of_learner(plan, learner, seen)}
-    for name, read in _scheduled(plan).items():
-        found[name] = jnp.asarray(read(seen.before, seen.step.clock), plan.real)
+    found |= _hyperparameters(plan, seen.before, seen.after, seen.step.clock)
     return {name: x.astype(plan.real) if is_inexact(x) else x for name, x in found.items()}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def of_state(plan: Plan, state: State) -> Metrics:
+    """The metrics that need no gradient: the counts, and the hyperparameters that the last update has used.
+
+    A value that depends on an input is left out, since the state does not hold the inputs.
+    """
+    if jnp.ndim(state.step):
+        return dict(jax.vmap(functools.partial(of_state, plan))(state))
+    before = state._replace(
+        learners={name: x._replace(clock=jnp.maximum(x.clock - 1, 0)) for name, x in state.learners.items()},
+        averages={name: averages.before_last_tick(plan.config.averages[name], x) for name, x in state.averages.items()},
+    )
+
+    def hyperparameters(inputs: Mapping[str, jax.Array]) -> Metrics:
+        return _hyperparameters(plan, before, state, Clock(jnp.maximum(state.applied - 1, 0), inputs, plan.real))
+
+    defaults = default_clock(plan.config.inputs).inputs
+    values = hyperparameters(defaults)
+    is_unknown = dict(zip(sorted(values), reads_inputs(jax.make_jaxpr(hyperparameters)(defaults).jaxpr), strict=True))
+    known = {name: value for name, value in values.items() if not is_unknown[name]}
+    return {"updates": state.applied, **_skips(state), **known}
+
+
+def _skips(state: State) -> Metrics:
+    waited = sum(group.waited for group in accumulation.groups_of(state.learners))
+    return {"consecutive_skips": state.consecutive_skips, "total_skips": state.step - state.applied - waited}
+
+
+def _hyperparameters(plan: Plan, before: State, after: State, clock: Clock) -> Metrics:
+    """The rates, and the other values that vary, in the step between these states."""
+    values = {name: jnp.asarray(read(before, clock), plan.real) for name, read in _scheduled(plan).items()}
+    for learner in plan.owned:
+        own_clock = clock._replace(step=before.learners[learner].clock)
+        for part in parts_of(plan, learner):
+            for name, metric in part.metrics().items():
+                values[f"{learner}/{name}"] = metric(part.state_in(after.learners[learner]), own_clock)
+    return values
 
 
 def _of_learner(plan: Plan, learner: str, seen: Observed) -> Iterator[tuple[str, jax.Array]]:
@@ -122,7 +159,3 @@ def _of_learner(plan: Plan, learner: str, seen: Observed) -> Iterator[tuple[str,
                 else jnp.zeros(len(leaf.members), jnp.float32)
             )
             yield from zip((f"{name}/{member.path}" for member in leaf.members), jnp.unstack(norms), strict=True)
-    clock = seen.step.clock._replace(step=seen.before.learners[learner].clock)
-    for part in parts_of(plan, learner):
-        for name, metric in part.metrics().items():
-            yield name, metric(part.state_in(seen.after.learners[learner]), clock)

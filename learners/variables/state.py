@@ -2,8 +2,9 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable
-from typing import Any, Self
+from collections import UserDict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,9 @@ from learners.arrays.specs import axes_of
 from learners.plan import Flat, Layout, Plan, PyTree, Shape
 from learners.planning import blueprint
 from learners.state import AverageState, State, SubState
-from learners.update import copies
+from learners.update import copies, metrics
+
+_SCHEDULE_FREE_FIX = " For `schedule_free_eval_params`, call `learner.eval_variables({'params': params}, state)`."
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -51,6 +54,19 @@ class LearnerState(meta.AxisMetadata[Any]):
     averages: dict[str, AverageState]
     """The state of each average, by its name. `eval_variables` gives its weights."""
     plan: Plan
+
+    @property
+    def hyperparams(self) -> Mapping[str, jax.Array]:
+        """The first learner's `learning_rate` in the last update, where trainers look for that of optax."""
+        values = metrics.of_state(self.plan, arrays_of(self))
+        rate = f"{next(name for name in self.plan.config.learners if name in self.plan.owned)}/learning_rate"
+        return _Hyperparams({"learning_rate": values[rate]} if rate in values else {})
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            fix = _SCHEDULE_FREE_FIX if name in ("b1", "z") else ""
+            raise AttributeError(f"A LearnerState has no attribute '{name}'.{fix}")
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -91,6 +107,19 @@ class LearnerState(meta.AxisMetadata[Any]):
         return self
 
 
+class _Hyperparams(UserDict[str, jax.Array]):
+    """With `inject_hyperparams`, writing to this sets the rate. Here it would do nothing."""
+
+    def __init__(self, values: dict[str, jax.Array]) -> None:
+        self.data = values
+
+    def __setitem__(self, name: str, value: jax.Array) -> NoReturn:
+        raise TypeError(
+            f"`hyperparams` only reports. To set it at run time, write `{name}: {{input: NAME}}` in the config, "
+            "and pass `inputs={'NAME': value}` to `update`."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Unboxed:
     """`flax.linen.unbox` maps over what `unbox` returns, for inner boxes. Mapping over this gives the state back."""
@@ -110,6 +139,15 @@ def as_state(state: object) -> LearnerState:
     if not isinstance(state, LearnerState):
         raise TypeError(f"Expected the state that `init` returned, got a {type(state).__name__}.")
     return state
+
+
+def states_in(tree: PyTree) -> list[LearnerState]:
+    """Our states inside any pytree, such as the state of an optax chain."""
+
+    def is_ours(node: object) -> bool:
+        return isinstance(node, LearnerState | _Unboxed)
+
+    return [as_state(node) for node in jax.tree.leaves(tree, is_leaf=is_ours) if is_ours(node)]
 
 
 def arrays_of(state: LearnerState) -> State:

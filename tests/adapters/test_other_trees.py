@@ -46,8 +46,6 @@ def test_a_whole_equinox_model_gets_the_right_call():
     for call in (learner.init, learner.explain, lambda variables: learner.update(variables, state, None)):
         with pytest.raises(learners.ConfigError, match="must be an array, but activation is a .*eqx.partition"):
             call({"params": mlp()})
-    with pytest.raises(learners.ConfigError, match="eqx.partition"):
-        learner.as_optax().init(mlp())
 
 
 def test_a_dropout_rate_is_not_trained_silently():
