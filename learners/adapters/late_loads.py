@@ -14,7 +14,6 @@ from flax import nnx
 
 from learners.errors import ConfigError, listing
 from learners.plan import Flat, Key, label
-from learners.variables.containers import Variables
 from learners.variables.modules import joined
 
 # A batch's mean is not expected so far from 0: in absolute terms, and in the batch's own deviations.
@@ -26,7 +25,7 @@ _LEAST_VARIANCE = -0.1  # below 0, since recovering it from a running average ma
 def find(model: nnx.Module, accepted: Flat) -> Flat:
     """For each statistic of a BatchNorm in training mode, whether it seems to have been loaded since `accepted`."""
     found = {}
-    for path, module in nnx.iter_modules(model):
+    for path, module in nnx.iter_modules(model, graph=True):
         if isinstance(module, nnx.BatchNorm) and not module.use_running_average and module.momentum < 1:
             mean, var = (("batch_stats", joined((*path, name))) for name in ("mean", "var"))
             if mean in accepted and var in accepted:
@@ -74,7 +73,7 @@ class Watch:
         if not pair or None in pair or not _has_values(pair):
             return []
         with jax.ensure_compile_time_eval():
-            flags = find(pair[0], Variables(pair[1]._accepted.get_value()).leaves)
+            flags = find(pair[0], pair[1]._accepted)
             return [key for key, is_loaded in flags.items() if is_loaded]
 
 

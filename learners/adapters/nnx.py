@@ -1,12 +1,13 @@
 """An optimizer for NNX models, which changes them in place."""
 
 import weakref
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.core import spmd
+from jax.sharding import PartitionSpec
 
 from learners import errors
 from learners.adapters import late_loads
@@ -16,13 +17,13 @@ from learners.errors import ConfigError
 from learners.gradients import replicas
 from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, Names
-from learners.plan import FP8, PARAMS, Flat, Key, PyTree, by_collection
+from learners.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection
 from learners.update import keywords
 from learners.update.metrics import Metrics
 from learners.variables.constants import OWN_RNGS, given_to
-from learners.variables.containers import EQUINOX_FIX, Variables, is_equinox
+from learners.variables.containers import EQUINOX_FIX, Value, Variables, is_equinox
 from learners.variables.modules import find_ties, joined
-from learners.variables.state import LearnerState
+from learners.variables.state import LearnerState, arrays_of, assemble, is_variable, partition_specs
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -34,27 +35,16 @@ def is_eval_model(model: nnx.Module) -> bool:
     return id(model) in _eval_models
 
 
-class _Arrays(nnx.OptState):
-    """Many arrays in one variable, because NNX's Python time for a step grows with the number of variables.
+class WithStatistics(NamedTuple):
+    """The `opt_state` for a model with statistics. Trainers save only that, and a resumed `update` needs both."""
 
-    NNX's sharding helpers expect one array in each. These two members answer them for all.
-    """
-
-    def replace(self, *value: Any, **metadata: Any) -> Any:
-        # `nnx.get_partition_spec` calls `replace(spec)`, with None for a value that has no shape.
-        return super().replace(*([self._specs()] if len(value) == 1 and value[0] is None else value), **metadata)
+    inner_state: LearnerState
+    statistics: dict[str, dict[str, nnx.OptState]]
+    """As the last accepted step left them."""
 
     @property
-    def sharding(self) -> PyTree:
-        """Without it, `nnx.eval_shape` under a mesh would try to give the value a shape."""
-        return jax.tree.map(lambda array: getattr(array, "sharding", None), self.get_value())
-
-    def _specs(self) -> PyTree:
-        value = self.get_value()
-        if isinstance(value, LearnerState):
-            return jax.tree.map(spmd.get_pspec, value.get_partition_spec())
-        annotations = dict(self.get_metadata("annotations"))
-        return by_collection({key: spmd.get_pspec(annotations.get(key, jax.P())) for key in Variables(value).leaves})
+    def hyperparams(self) -> Mapping[str, jax.Array]:
+        return self.inner_state.hyperparams
 
 
 class Optimizer(nnx.Pytree):
@@ -65,6 +55,10 @@ class Optimizer(nnx.Pytree):
     Args:
         model: it is not kept. Pass it to each method, which changes it in place.
         shardings: is passed on to `learner.init`.
+
+    Attributes:
+        step: the number of calls so far, in a variable as in `nnx.Optimizer`.
+        opt_state: the learner's state, with each array in a variable. With `step`, it is all that a trainer must save.
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -85,30 +79,25 @@ class Optimizer(nnx.Pytree):
             raise TypeError(f"An Optimizer is for NNX models. Call the learner's own `init` and `step`. {EQUINOX_FIX}")
         self.learner = nnx.static(learner)
         self._ties = nnx.static(find_ties(model))
-        self._state = _Arrays(learner.init(ModelView(model).described(), shardings=shardings))
-        statistics = self._statistics(model)
-        kept = Variables(statistics).leaves
-        annotations = tuple((key, x.variable) for key, x in self.state.plan.annotations if key in kept and x.variable)
-        self._accepted = _Arrays(statistics, annotations=annotations)
+        state = learner.init(ModelView(model).described(), shardings=shardings)
+        statistics = _statistics(ModelView(model, self._ties, state.plan), state.plan)
+        self.step = nnx.OptState(_count(state))
+        self.opt_state = nnx.data(_in_variables(state, statistics))
         self._watch = nnx.static(late_loads.Watch(model, self))
 
     @property
     def state(self) -> LearnerState:
         """The learner's state."""
-        state: LearnerState = self._state.get_value()
-        return state
+        boxed = self._boxed_state
+        return LearnerState(*arrays_of(boxed), boxed.plan)
 
     def set_state(self, state: LearnerState) -> None:
-        """Takes another state for the same model, such as one from `learner.adopt`."""
-        self._state.set_value(state)
-
-    @property
-    def step(self) -> nnx.OptState:
-        """The number of calls so far, in a variable as in `nnx.Optimizer`."""
-        return nnx.OptState(self.state.step)
+        """Takes another state for the same model, such as one from `learner.adopt`, and its `step`."""
+        self._store(state)
+        self.step.set_value(_count(state))
 
     def view(self, model: nnx.Module) -> ModelView:
-        return ModelView(model, self._ties, self.state.plan)
+        return ModelView(model, self._ties, self._plan)
 
     def update(
         self, model: nnx.Module, grads: PyTree, *, only: Names | None = None, axis_name: AxisName = None, **extra: Any
@@ -123,9 +112,9 @@ class Optimizer(nnx.Pytree):
                 "may have written apart. Use `nnx.jit`, or `train_step`."
             )
         current = Variables(view.variables)
-        accepted = Variables(self._accepted.get_value()).leaves
+        accepted = self._accepted
         loaded = self._watch.loaded(model, self)
-        late_loads.refuse([key for key in loaded if key in self.state.plan.frozen])
+        late_loads.refuse([key for key in loaded if key in self._plan.frozen])
         accepted |= self._with_late_loads(model, accepted, current.leaves, replicas.read(axis_name))
         writes = {key: current.leaves[key] for key in accepted}
         summed: Flat = {}
@@ -140,7 +129,9 @@ class Optimizer(nnx.Pytree):
         )
         if loaded and (isinstance(metrics["skipped"], jax.core.Tracer) or metrics["skipped"]):
             late_loads.refuse(loaded)
-        return self._commit(model, view, variables, state, metrics)
+        self._commit(model, view, variables, state)
+        self.step[...] += 1
+        return metrics
 
     def train_step(
         self,
@@ -160,15 +151,16 @@ class Optimizer(nnx.Pytree):
         if not callable(loss_fn):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
         for name in ("key", "rngs"):
-            if extra.get(name) is not None and keywords.is_read(self.state.plan, name, {name: extra[name]}) is False:
+            if extra.get(name) is not None and keywords.is_read(self._plan, name, {name: extra[name]}) is False:
                 raise TypeError(f"Unexpected keyword '{name}'. {OWN_RNGS}")
         view = self.view(model)
-        loss = view.functional(given_to(loss_fn, extra.pop("constants", None)), self.state.plan)
-        return self._commit(
-            model,
-            view,
-            *self.learner.step(loss, view.variables, self.state, batch, only=only, axis_name=axis_name, **extra),
+        loss = view.functional(given_to(loss_fn, extra.pop("constants", None)), self._plan)
+        variables, state, metrics = self.learner.step(
+            loss, view.variables, self.state, batch, only=only, axis_name=axis_name, **extra
         )
+        self._commit(model, view, variables, state)
+        self.step[...] += 1
+        return metrics
 
     def eval_model(self, model: M, *, average: str | None = None) -> M:
         """A new model with `learner.eval_variables`' weights, in the same mode as this one."""
@@ -183,21 +175,43 @@ class Optimizer(nnx.Pytree):
         """`learner.reset`, in place."""
         view = self.view(model)
         if weights_from is None:
-            self.set_state(self.learner.reset(view.variables, self.state, learner, select=select))
+            self._store(self.learner.reset(view.variables, self.state, learner, select=select))
             return
         result = self.learner.reset(view.variables, self.state, learner, select=select, weights_from=weights_from)
-        self._commit(model, view, *result, metrics={})
+        self._commit(model, view, *result)
 
     def sync(self, model: nnx.Module) -> None:
         """Accepts the model's present statistics. Call it after setting them yourself, and before `update`."""
-        self._accepted.set_value(self._statistics(model))
+        if isinstance(self.opt_state, WithStatistics):
+            statistics = _statistics(self.view(model), self._plan)
+            _set_values(self.opt_state.statistics, by_collection(statistics))
         self._watch.end()
+
+    @property
+    def _boxed_state(self) -> LearnerState:
+        return self.opt_state.inner_state if isinstance(self.opt_state, WithStatistics) else self.opt_state
+
+    @property
+    def _plan(self) -> Plan:
+        return self._boxed_state.plan
+
+    @property
+    def _accepted(self) -> Flat:
+        """The statistics as the last accepted step left them."""
+        return Variables(self.opt_state.statistics).leaves if isinstance(self.opt_state, WithStatistics) else {}
+
+    def _store(self, state: LearnerState) -> None:
+        """Keeps the variables if it can, since NNX's transforms carry changes out by their identity."""
+        if state.plan == self._plan:
+            _set_values(self._boxed_state, state)
+        else:
+            self.opt_state = nnx.data(_in_variables(state, self._accepted))
 
     def _with_late_loads(self, model: nnx.Module, accepted: Flat, current: Flat, axes: replicas.Axes) -> Flat:
         """The statistics to put back in the first step. They may have been loaded since the optimizer was made."""
         is_first = self.state.step == 0
         kept = {key: jnp.where(is_first, current[key], accepted[key]) for key in self._only_read(model, accepted)}
-        frozen = {key: x for key, x in accepted.items() if key in self.state.plan.frozen}
+        frozen = {key: x for key, x in accepted.items() if key in self._plan.frozen}
         for key, is_loaded in late_loads.find(model, frozen).items():  # in a compiled step, no error can say so
             common = replicas.mean(current[key], axes).astype(accepted[key].dtype)
             kept[key] = jnp.where(is_first & jax.lax.pmax(is_loaded, axes), common, accepted[key])
@@ -205,26 +219,51 @@ class Optimizer(nnx.Pytree):
 
     def _only_read(self, model: nnx.Module, statistics: Flat) -> list[Key]:
         """Those that a forward pass is not expected to write: frozen buffers, and BatchNorm's in evaluation mode."""
-        idle = {joined(path) for path, module in nnx.iter_modules(model) if getattr(module, "use_running_average", 0)}
-        frozen = self.state.plan.frozen
+        modules = nnx.iter_modules(model, graph=True)
+        idle = {joined(path) for path, module in modules if getattr(module, "use_running_average", False)}
+        frozen = self._plan.frozen
         return [
             key
             for key in statistics
             if (key[1].rpartition("/")[0] in idle if key[0] == "batch_stats" else key in frozen)
         ]
 
-    def _statistics(self, model: nnx.Module) -> dict[str, dict[str, jax.Array]]:
-        """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""
-        leaves = Variables(self.view(model).variables).leaves
-        plan = self.state.plan
-        untrained = (key for key, within in plan.within.items() if not any(leaf.learner for leaf in within))
-        kept = (key for key in untrained if key[0] != PARAMS or key not in plan.frozen)
-        return by_collection({k: jnp.copy(leaves[k]) if isinstance(leaves[k], jax.Array) else leaves[k] for k in kept})
-
-    def _commit(
-        self, model: nnx.Module, view: ModelView, variables: nnx.State, state: LearnerState, metrics: Metrics
-    ) -> Metrics:
+    def _commit(self, model: nnx.Module, view: ModelView, variables: nnx.State, state: LearnerState) -> None:
         view.write(variables)
-        self.set_state(state)
+        self._store(state)
         self.sync(model)
-        return metrics
+
+
+def _statistics(view: ModelView, plan: Plan) -> Flat:
+    """Copies of what a forward pass may write in place. Frozen parameters are too large to keep twice."""
+    leaves = Variables(view.variables).leaves
+    untrained = (key for key, within in plan.within.items() if not any(leaf.learner for leaf in within))
+    kept = (key for key in untrained if key[0] != PARAMS or key not in plan.frozen)
+    return {key: jnp.copy(leaves[key]) if isinstance(leaves[key], jax.Array) else leaves[key] for key in kept}
+
+
+def _count(state: LearnerState) -> Value:
+    """The state's step in the type of `nnx.Optimizer`'s, on the same devices."""
+    step: Value = state.step
+    return step.update(dtype=jnp.uint32) if isinstance(step, jax.ShapeDtypeStruct) else step.astype(jnp.uint32)
+
+
+def _in_variables(state: LearnerState, statistics: Flat) -> LearnerState | WithStatistics:
+    """Puts each array into a variable, with the annotation that NNX's sharding helpers look for."""
+    plan = state.plan
+    boxed = assemble(plan, map(_variable, jax.tree.leaves(state), partition_specs(plan)))
+    if not statistics:
+        return boxed
+    specs = {key: annotation.variable for key, annotation in plan.annotations}
+    return WithStatistics(boxed, by_collection({key: _variable(x, specs.get(key)) for key, x in statistics.items()}))
+
+
+def _variable(array: Value, spec: PartitionSpec | None) -> nnx.OptState:
+    if spec is None or not any(spec):
+        return nnx.OptState(array)
+    return nnx.OptState(array, out_sharding=tuple(spec), eager_sharding=False)
+
+
+def _set_values(variables: PyTree, arrays: PyTree) -> None:
+    for variable, array in zip(jax.tree.leaves(variables, is_leaf=is_variable), jax.tree.leaves(arrays), strict=True):
+        variable.set_value(array)

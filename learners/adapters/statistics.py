@@ -54,7 +54,7 @@ def reestimate_batch_stats(
     def pure(state: PyTree, batch: PyTree) -> PyTree:
         model = view.merge(state)
         forward(model, batch)
-        return nnx.state(model)
+        return nnx.state(model, graph=True)
 
     view.write(_reestimate(view.variables, pure, batches, learner))
     if isinstance(learner, Optimizer) and not is_eval_model(variables):

@@ -34,8 +34,9 @@ class ModelView:
             return isinstance(node, nnx.Cache) and plan is not None and ("cache", joined(path)) not in plan.variables
 
         self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
-        self._graphdef, self._others = nnx.graphdef(model), nnx.state(model, self._aside)
-        state = nnx.state(model, nnx.Not(self._aside))
+        self._graphdef = nnx.graphdef(model, graph=True)
+        self._others = nnx.state(model, self._aside, graph=True)
+        state = self._state_of(model)
         self._whole = Variables(state)
         self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if joined(x[0]) not in self._ties])
         self.split_state = [path for kind, path in self._whole.leaves if path in self._ties and kind != PARAMS]
@@ -54,6 +55,9 @@ class ModelView:
     def write(self, variables: nnx.State) -> None:
         nnx.update(self._model, self._untie(variables))
 
+    def _state_of(self, model: nnx.Module) -> nnx.State:
+        return nnx.state(model, nnx.Not(self._aside), graph=True)  # Flax's tree mode refuses a tied variable
+
     def _untie(self, variables: nnx.State) -> nnx.State:
         leaves = Variables(variables).leaves
         return self._whole.rebuild({k: leaves[k[0], self._ties.get(k[1], k[1])] for k in self._whole.leaves})
@@ -64,7 +68,7 @@ class ModelView:
         def run(variables: nnx.State, batch: PyTree) -> tuple[Loss, Flat]:
             before, model = Variables(variables).leaves, self.merge(variables)
             loss, writes = as_loss(loss_fn(model, batch)), {}
-            for (collection, path), value in Variables(nnx.state(model, nnx.Not(self._aside))).leaves.items():
+            for (collection, path), value in Variables(self._state_of(model)).leaves.items():
                 target = collection, self._ties.get(path, path)
                 if value is not before.get(target):
                     writes[target] = value

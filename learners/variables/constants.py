@@ -26,7 +26,7 @@ def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
         if isinstance(node, nnx.Rngs | nnx.RngStream):
             raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {OWN_RNGS}")
         if isinstance(node, nnx.Module):
-            graphdef, state = nnx.split(node)
+            graphdef, state = nnx.split(node, graph=True)
             return nnx.merge(graphdef, jax.tree.map(fresh, state))
         return jax.lax.stop_gradient(node) if isinstance(node, jax.Array) else node
 

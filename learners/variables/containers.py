@@ -69,7 +69,7 @@ class Variables:
     """A flat view of `{collection: tree}`, or of an `nnx.State`, whose variable types stand for collections."""
 
     def __init__(self, tree: PyTree, what: str = "variables") -> None:
-        tree = nnx.state(tree) if isinstance(tree, nnx.Module) else tree
+        tree = nnx.state(tree, graph=True) if isinstance(tree, nnx.Module) else tree
         if not isinstance(tree, Mapping):
             raise ConfigError(
                 f"{what} must map collections to pytrees, as in {{'params': ...}}; got {type(tree).__name__}."

@@ -23,7 +23,7 @@ def joined(path: Iterable[object]) -> str:
 
 
 def find_ties(model: nnx.Module) -> Ties:
-    known = {id(node): joined(path) for path, node in nnx.to_flat_state(nnx.state(model))}
+    known = {id(node): joined(path) for path, node in nnx.to_flat_state(nnx.state(model, graph=True))}
     nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
     pairs = ((joined(names(path)), known.get(id(node))) for path, node in nodes if isinstance(node, nnx.Variable))
     return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
@@ -53,7 +53,7 @@ def facts(tree: PyTree, variables: Variables) -> dict[Key, Facts]:
 
 def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, Facts]:
     found = {}
-    for path, module in nnx.iter_modules(model):
+    for path, module in nnx.iter_modules(model, graph=True):
         matrix = _kernel_of(module)
         if matrix:
             found[joined((*path, "kernel"))] = Facts(matrix)

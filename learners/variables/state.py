@@ -177,7 +177,8 @@ def is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _is_concrete(value: object) -> bool:
+def _is_concrete(value: Any) -> bool:
+    value = value.get_raw_value() if is_variable(value) else value
     return isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer)
 
 

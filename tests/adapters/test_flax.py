@@ -19,18 +19,18 @@ FULL = {"own": {"lookahead": {"period": 2}}, "averages": {"ema": {"decay": 0.5}}
 
 
 def by_gradients(model, optimizer, batch):
-    return optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
+    return optimizer.update(model, nnx.compat.grad(nnx_loss)(model, batch))
 
 
 def by_step(model, optimizer, batch):
     return optimizer.train_step(model, nnx_loss, batch)
 
 
-def drive(how, transform):
+def drive(how, transform, graph=None):
     """A function from (model, optimizer, batch) to the model and optimizer after one step."""
     if transform == "jax.jit":
         return jax.jit(lambda model, optimizer, batch: (how(model, optimizer, batch), model, optimizer)[1:])
-    step = nnx.jit(how) if transform == "nnx.jit" else how
+    step = nnx.jit(how, graph=graph) if transform == "nnx.jit" else how
     return lambda model, optimizer, batch: (step(model, optimizer, batch), model, optimizer)[1:]
 
 
@@ -94,7 +94,8 @@ class Tied(nnx.Module):
 @every_transform
 def test_tied_weights_get_the_sum_of_their_gradients(how, transform):
     model = Tied()
-    optimizer, step = learners.Optimizer(model, single(SGD | {"learning_rate": 0.01})), drive(how, transform)
+    optimizer = learners.Optimizer(model, single(SGD | {"learning_rate": 0.01}))
+    step = drive(how, transform, graph=True)  # in tree mode, `nnx.jit` itself refuses a tie
     w = 2.0
     for _ in range(2):
         model, optimizer = step(model, optimizer, X)
@@ -102,11 +103,46 @@ def test_tied_weights_get_the_sum_of_their_gradients(how, transform):
     assert_close([model.first[...], model.second[...]], [w, w])
 
 
+@pytest.mark.parametrize("transform", ["eager", "jax.jit"])
+def test_a_tied_weight_trains_in_tree_mode(transform):
+    with nnx.set_graph_mode(False):
+        model = Tied()
+        optimizer = learners.Optimizer(model, single(SGD | {"learning_rate": 0.01}))
+        model, optimizer = drive(by_step, transform)(model, optimizer, X)
+        evaluated = optimizer.eval_model(model)
+    assert_close([model.first[...], model.second[...], evaluated.second[...]], [2 - 0.01 * 4 * 2 * 3] * 3)
+
+
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_step_and_opt_state_are_all_that_a_trainer_must_save(has_statistics):
+    def create():
+        model = NnxNet() if has_statistics else nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+        return model, learners.Optimizer(model, single(ADAM, **FULL))
+
+    def saved(model, optimizer):
+        kept = nnx.to_pure_dict(nnx.state(optimizer, nnx.OptState))
+        return {"model": as_linen(model), "step": kept["step"], "opt_state": kept["opt_state"]}
+
+    (model, optimizer), (resumed, fresh) = create(), create()
+    for batch in (X, 2 * X):
+        by_gradients(model, optimizer, batch)
+    stored = saved(model, optimizer)
+    nnx.update(resumed, *stored.pop("model").values())
+    nnx.update(fresh, stored)
+    for batch in (X * jnp.nan, X + 1):
+        by_gradients(model, optimizer, batch)
+        by_gradients(resumed, fresh, batch)
+    assert_identical(saved(resumed, fresh), saved(model, optimizer))
+    assert_identical(fresh.step[...], jnp.uint32(4))
+    assert learners.metrics_of(fresh.opt_state)["updates"] == 3
+    assert fresh.opt_state.hyperparams["learning_rate"] == pytest.approx(0.1)
+
+
 def test_lora_trains_alone():
     model = nnx.LoRALinear(4, 2, lora_rank=1, rngs=nnx.Rngs(0))
     optimizer = learners.Optimizer(model, single(rules=[{"match": "lora/.*", "learner": "main"}, {"update": "none"}]))
     kernel = model.kernel[...]
-    grads = nnx.grad(nnx_loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, X)
+    grads = nnx.compat.grad(nnx_loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model, X)
     optimizer.update(model, grads)
     assert_identical(model.kernel[...], kernel)
     assert_close(model.lora.lora_b[...], -grads["lora"]["lora_b"][...])

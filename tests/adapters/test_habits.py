@@ -36,7 +36,7 @@ def test_nnx_arguments_in_another_order_or_place():
     net = NnxNet()
     optimizer = learners.Optimizer(net, single())
     with pytest.raises(TypeError, match=r"update\(model, grads\)"):
-        optimizer.update(nnx.grad(nnx_loss)(net, X), net)
+        optimizer.update(nnx.compat.grad(nnx_loss)(net, X), net)
     with pytest.raises(TypeError, match=r"train_step\(model, loss_fn, batch\)"):
         optimizer.train_step(nnx_loss, X)
     with pytest.raises(learners.ConfigError, match=r"learners.Optimizer\(model, learner\)"):
@@ -196,7 +196,7 @@ def test_rngs_that_are_passed_with_each_call():
     optimizer, peer = learners.Optimizer(model, single()), nnx.Optimizer(plain, optax.sgd(1.0), wrt=nnx.Param)
     for _ in range(3):
         optimizer.train_step(model, lambda model, _: model(model.rngs))
-        peer.update(plain, nnx.grad(Dropping.__call__)(plain, rngs))
+        peer.update(plain, nnx.compat.grad(Dropping.__call__)(plain, rngs))
     assert_identical(model.linear.kernel[...], plain.linear.kernel[...])
 
 
@@ -208,7 +208,7 @@ def test_statistics_of_an_eval_model_never_reach_the_live_one():
         return model(x).sum()
 
     def mean_after_a_skip():
-        assert optimizer.update(model, nnx.grad(loss)(model, x * jnp.nan))["skipped"]
+        assert optimizer.update(model, nnx.compat.grad(loss)(model, x * jnp.nan))["skipped"]
         return float(model.mean[0])
 
     learners.reestimate_batch_stats(optimizer.eval_model(model), loss, [x], learner=optimizer)

@@ -26,7 +26,7 @@ def test_as_optax_equals_update_and_serves_nnx():
     assert_close(run_optax(learner.as_optax(), TREE, 5), (variables["params"], state))
     ours, theirs = NnxNet(), NnxNet()
     for model, tx in ((ours, single(SGD).as_optax()), (theirs, optax.sgd(1.0))):
-        nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.grad(nnx_loss)(model, X))
+        nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.compat.grad(nnx_loss)(model, X))
     assert_close(as_linen(ours), as_linen(theirs))
 
 

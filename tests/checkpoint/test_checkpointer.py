@@ -155,7 +155,7 @@ def test_linen_and_nnx_restore_each_other(tmp_path):
         assert_identical(again.train_step(linen_loss, X), ts.train_step(linen_loss, X))
 
         checkpointer.restore(model, optimizer=optimizer)
-        optimizer.update(model, nnx.grad(nnx_loss)(model, X * jnp.nan))
+        optimizer.update(model, nnx.compat.grad(nnx_loss)(model, X * jnp.nan))
         assert_identical((as_linen(model), optimizer.state.learners), (ts.variables, ts.opt_state.learners))
 
         checkpointer.save(model, optimizer)

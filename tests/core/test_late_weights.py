@@ -94,7 +94,7 @@ def test_an_nnx_backbone_keeps_the_statistics_that_were_loaded(by_gradients):
         optimizer = optimizer if is_late else learners.Optimizer(model, learner)
         for _ in range(2):
             if by_gradients:
-                optimizer.update(model, nnx.grad(nnx_loss)(model, X))
+                optimizer.update(model, nnx.compat.grad(nnx_loss)(model, X))
             else:
                 optimizer.train_step(model, nnx_loss, X)
         ends.append([as_linen(model), as_linen(optimizer.eval_model(model, average="ema"))])
@@ -123,7 +123,7 @@ def test_update_never_puts_back_statistics_from_before_a_load(is_frozen, transfo
 
     @transform
     def step(model, optimizer):
-        grads = jax.tree.map(lambda x: x if is_frozen else x * jnp.nan, nnx.grad(nnx_loss)(model, X))
+        grads = jax.tree.map(lambda x: x if is_frozen else x * jnp.nan, nnx.compat.grad(nnx_loss)(model, X))
         optimizer.update(model, grads)
 
     with pytest.raises(learners.ConfigError, match=r"norm/var seem to have been loaded .* `optimizer.sync\(model\)`"):
@@ -140,13 +140,13 @@ def test_a_forward_pass_is_not_taken_for_a_load(batch):
     optimizer = learners.Optimizer(
         model, single(ADAM, rules=[{"match": "mean|var", "update": "none"}, {"learner": "main"}])
     )
-    optimizer.update(model, nnx.grad(nnx_loss)(model, batch))
+    optimizer.update(model, nnx.compat.grad(nnx_loss)(model, batch))
     assert_identical(as_linen(model)["batch_stats"], {"mean": jnp.zeros(4), "var": jnp.ones(4)})
 
 
 def test_a_step_that_is_already_compiled_keeps_loaded_statistics():
     learner = single(ADAM, rules=[{"match": "norm/.*", "update": "none"}, {"learner": "main"}])
-    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(nnx_loss)(model, X)))
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.compat.grad(nnx_loss)(model, X)))
     first, second = NnxNet(), NnxNet()
     step(first, learners.Optimizer(first, learner))
     optimizer = learners.Optimizer(second, learner)
