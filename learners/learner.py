@@ -242,14 +242,29 @@ class CompositeLearner:
         view, state = resetting.reset(view, state, names, select, weights_from)
         return state if weights_from is None else (view.rebuild({}), state)
 
-    def adopt(self, variables: PyTree, opt_state: optax.OptState, *, step: int | None = None) -> LearnerState:
-        """Takes over the state of a plain, chained or partitioned optax optimizer that this config mirrors.
+    def adopt(self, variables: PyTree, source: Any, migrate: bool = False, *, step: int | None = None) -> LearnerState:
+        """Takes over the optimizer state of a run that other code has trained. With several hosts, all call it.
 
-        `step` is the number of updates made so far, and is needed only if the optax state does not count them.
+        Args:
+            variables: the run's live weights. The state is read straight into the shards that they call for.
+            source: the path of a plain Orbax step, or a pytree in memory. It holds the state of a plain, chained or
+                partitioned optax optimizer, or a learner's state under this or another config.
+            migrate: accepts a state that does not fit the config. What still has a meaning is kept, the rest starts
+                afresh, and the logger `learners` lists both.
+            step: the number of updates made so far. It is needed only for an optax state that does not count them.
+
+        Example:
+            >>> import jax.numpy as jnp, learners, optax
+            >>> tx, params = optax.adam(0.1), {"w": jnp.ones(2)}
+            >>> _, opt_state = tx.update(params, tx.init(params))
+            >>> adam = {"optimizer": {"name": "adam", "learning_rate": 0.1}}
+            >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": adam}})
+            >>> int(learner.adopt({"params": params}, opt_state).step)
+            1
         """
-        from learners.checkpoint.optax_state import adopt
+        from learners.checkpoint import adoption  # it imports the libraries for storage, which take a while
 
-        return adopt(bind(self._config, variables), opt_state, step)
+        return adoption.adopt(self._config, variables, source, migrate, step)
 
     def as_optax(self, *, max_skips: int | None = 50) -> optax.GradientTransformationExtraArgs:
         """This learner as an optax transformation of `params`. Its state is a `LearnerState`.

@@ -1,6 +1,7 @@
 """The JSON document that gives each stored array its meaning. docs/checkpoint-format.md describes the format."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -14,7 +15,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from learners.errors import CheckpointError, Damaged
-from learners.plan import Key, Shape
+from learners.plan import Key, Plan, Shape
 from learners.state import VARIABLE, Slot
 
 FORMAT_VERSION = 3
@@ -97,6 +98,28 @@ class Record(NamedTuple):
     def content(self) -> "Record":
         """Without the place where it is stored, and without what a config has said of its axes."""
         return self._replace(array="", folder=None, layers=None, sides=None)
+
+
+def with_layers(plan: Plan, record: Record) -> Record:
+    """The record, saying which layers it holds if it belongs to one of the plan's stacks."""
+    slot = record.slot
+    if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
+        return record
+    spans = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
+    if spans[0].position is None:
+        return record
+    stack, prefix, axis, start = spans[0].position
+    if not slot.is_variable:
+        return record._replace(layers=Layers(stack.path, prefix, spans[0].axis_in(record.shape), start))
+    owners = tuple(span.learner or "" for span in spans for _ in span.layers)
+    return record._replace(layers=Layers(stack.path, prefix, axis, start, owners))
+
+
+@functools.cache  # NumPy is slow to name a type, and the training loop is waiting
+def type_names(dtype: np.dtype) -> tuple[str, str | None]:
+    """Its name, and the implementation behind it if it is the type of a PRNG key."""
+    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    return str(dtype), str(jax.random.key_impl(jnp.zeros((), dtype))) if is_key else None
 
 
 class Request(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -86,20 +86,12 @@ class Restoring:
         return assemble(read, wanted, first_values(self._given, self._shardings, lacking(wanted)))
 
     def state(self, read: Read, leaves: Flat) -> LearnerState:
-        whole = blueprint.of(self._plan)
-        numbered, structure = jax.tree.flatten(whole.assemble(range(len(whole.entries))), is_leaf=is_scaled)
-        likes, wanted = list(map(self._like, whole.entries)), {}
-        for indices in numbered:  # of an array, or of codes and their scales
-            entry, like = whole.entries[codec.without_scales(indices)], jax.tree.map(likes.__getitem__, indices)
+        def spans_of(entry: Entry) -> list[Span | None]:
             leaf = self._plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
-            slots = [entry.slot._replace(leaf=member.key) for member in leaf.members] if leaf else [entry.slot]
-            axis = leaf.axis_in(entry.shape) if leaf and leaf.layers else None
-            wanted[indices] = Wanted(like, self._spans(slots), axis)
-        new, layout = jax.tree.flatten(lacking(wanted))
-        values = self._first_state(tuple(new), leaves) if new else []
-        placed = jax.device_put(list(values), [likes[index].sharding for index in new])
-        made = assemble(read, wanted, dict(zip(lacking(wanted), jax.tree.unflatten(layout, placed), strict=True)))
-        return LearnerState(*jax.tree.unflatten(structure, map(made.get, numbered)), self._plan)  # type: ignore[call-arg]
+            return self._spans([entry.slot._replace(leaf=x.key) for x in leaf.members] if leaf else [entry.slot])
+
+        likes = list(map(self._like, blueprint.of(self._plan).entries))
+        return assemble_state(self._plan, likes, spans_of, read, lambda indices: self._first_state(indices, leaves))
 
     def _like(self, entry: Entry) -> jax.ShapeDtypeStruct:
         placed = entry._replace(spec=PartitionSpec(*self._batch_spec, *(entry.spec or ()))) if self._batch else entry
@@ -112,6 +104,35 @@ class Restoring:
         for size in reversed(self._batch):
             first_state = jax.vmap(first_state, axis_size=size)
         return first_state({key: leaves[key] for key in self._batched})
+
+
+def assemble_state(
+    plan: Plan,
+    likes: Sequence[jax.ShapeDtypeStruct],
+    spans_of: Callable[[Entry], list[Span | None]],
+    read: Read,
+    first_state: Callable[[tuple[int, ...]], Sequence[Value]],
+) -> LearnerState:
+    """Reads each array of a plan's state into its shards.
+
+    Args:
+        likes: the type and sharding of each entry of the blueprint.
+        spans_of: says where an entry is stored, or each of its layers.
+        first_state: makes the entries with these indices, for what is not stored.
+    """
+    whole = blueprint.of(plan)
+    numbered, structure = jax.tree.flatten(whole.assemble(range(len(whole.entries))), is_leaf=is_scaled)
+    wanted = {}
+    for indices in numbered:  # of an array, or of codes and their scales
+        entry = whole.entries[codec.without_scales(indices)]
+        leaf = plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
+        axis = leaf.axis_in(entry.shape) if leaf and leaf.layers else None
+        wanted[indices] = Wanted(jax.tree.map(likes.__getitem__, indices), spans_of(entry), axis)
+    new, layout = jax.tree.flatten(lacking(wanted))
+    values = first_state(tuple(new)) if new else []
+    placed = jax.device_put(list(values), [likes[index].sharding for index in new])
+    made = assemble(read, wanted, dict(zip(lacking(wanted), jax.tree.unflatten(layout, placed), strict=True)))
+    return LearnerState(*jax.tree.unflatten(structure, map(made.get, numbered)), plan)  # type: ignore[call-arg]
 
 
 def _match_once(

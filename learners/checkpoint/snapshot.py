@@ -1,7 +1,6 @@
 """What a save stores: each array of a run, with its record."""
 
 import dataclasses
-import functools
 import json
 import zlib
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ import numpy as np
 from learners.adapters.linen import TrainState, learner_variables
 from learners.adapters.nnx import Optimizer
 from learners.arrays.checksums import Array, checksums
-from learners.checkpoint.manifest import EXTRA, FIELDS, Layers, Record
+from learners.checkpoint.manifest import EXTRA, FIELDS, Record, type_names, with_layers
 from learners.checkpoint.matching import variable_slot
 from learners.checkpoint.storage import hosts
 from learners.errors import CheckpointError, listing
@@ -89,7 +88,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
     rows += [(slot, value, ()) for slot, value in extra.items()]
     records = tuple(
-        with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *_type_names(x.dtype), 0, batch=axes))
+        with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *type_names(x.dtype), 0, batch=axes))
         for index, (slot, x, axes) in enumerate(rows)
     )
     records = tuple(record._replace(sides=matrices.sides(plan, record.slot)) for record in records)
@@ -116,20 +115,6 @@ def check_hosts_agree(run: Snapshot, extra: Any) -> None:
         )
 
 
-def with_layers(plan: Plan, record: Record) -> Record:
-    slot = record.slot
-    if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
-        return record
-    spans = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
-    if spans[0].position is None:
-        return record
-    stack, prefix, axis, start = spans[0].position
-    if not slot.is_variable:
-        return record._replace(layers=Layers(stack.path, prefix, spans[0].axis_in(record.shape), start))
-    owners = tuple(span.learner or "" for span in spans for _ in span.layers)
-    return record._replace(layers=Layers(stack.path, prefix, axis, start, owners))
-
-
 def fields_of(train_state: TrainState | None) -> Variables:
     """The array fields that a subclass of TrainState adds."""
     fields = dataclasses.fields(train_state) if train_state else ()
@@ -147,10 +132,3 @@ def _members(plan: Plan, view: Variables, batch: Shape) -> dict[Key, jax.ShapeDt
         if key in plan.variables and shape == batch + plan.variables[key].shape:
             members[key] = jax.ShapeDtypeStruct(shape[len(batch) :], dtype)
     return members
-
-
-@functools.cache  # NumPy is slow to name a type, and the training loop is waiting
-def _type_names(dtype: np.dtype) -> tuple[str, str | None]:
-    """Its name, and the implementation behind it if it is the type of a PRNG key."""
-    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    return str(dtype), str(jax.random.key_impl(jnp.zeros((), dtype))) if is_key else None

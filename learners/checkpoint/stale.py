@@ -42,11 +42,11 @@ def _has_other_input(stored: Stored, plan: Plan, slot: Slot, old_config: Mapping
     old_links = old_learner["optimizer"] if isinstance(old_learner["optimizer"], list) else [old_learner["optimizer"]]
     old_names = tuple(link["name"] for link in old_links)
     new_names = tuple(link.name for link in plan.config.learners[slot.owner].optimizer.links)
-    return _scalers_before(old_names, slot.algorithm) != _scalers_before(new_names, slot.algorithm)
+    return scalers_before(old_names, slot.algorithm) != scalers_before(new_names, slot.algorithm)
 
 
 @functools.cache
-def _scalers_before(names: tuple[str, ...], algorithm: str) -> list[str]:
+def scalers_before(names: tuple[str, ...], algorithm: str) -> list[str]:
     """What changes the size of the updates ahead of the link with this state. All plain factors count as one kind."""
     families = list(map(registry.family_of, names))
     own = [index for index, family in enumerate(families) if family == re.split("[(#]", algorithm)[0]]

@@ -119,7 +119,7 @@ class Stored:
                 axes, depth = [layers.axis], record.shape[layers.axis]
             elif slot.leaf in undeclared:
                 layers, shape = undeclared[slot.leaf]
-                axes, depth = list(_layer_axes(record.shape, shape, layers.axis)), shape[layers.axis]
+                axes, depth = list(layer_axes(record.shape, shape, layers.axis)), shape[layers.axis]
             result |= self._layers(slot, record, layers, axes[0], depth) if layers and axes else {slot: record}
         return result
 
@@ -154,7 +154,7 @@ def _undeclared_stacks(plan: Plan, records: Mapping[Slot, Record]) -> Stacks:
     return found
 
 
-def _layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]:
+def layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]:
     """Where the layers may lie in state that was made for a whole stack, the likeliest first."""
     if state[-len(variable) :] == variable:  # L-BFGS puts an axis for its history in front
         yield len(state) - len(variable) + axis

@@ -8,11 +8,10 @@ import yaml
 
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.storage.files import resolve
-from learners.checkpoint.storage.store import SET_ASIDE, Store
+from learners.checkpoint.storage.store import SET_ASIDE, Store, checkpoint_directory, step_at
 from learners.errors import CheckpointError, listing
 from learners.reports import render
 from learners.reports.render import Document, Table, size
-from learners.weights.sources import checkpoint_directory, step_at
 
 _OPENED = 5
 """How many of the newest steps are opened. There may be thousands, each a round trip away."""

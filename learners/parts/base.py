@@ -166,7 +166,12 @@ class Part(abc.ABC):
         """The slot and the role of each array of its state, in pytree order."""
         for path, _ in jax.tree.leaves_with_path(state):
             leaf, fields = self._split(path)
-            yield Slot(self.name, self.learner, ".".join(fields), leaf), self.roles[fields[-1] if fields else ""]
+            yield Slot(self.name, self.learner, self.slot_name(fields), leaf), self.roles[fields[-1] if fields else ""]
+
+    @staticmethod
+    def slot_name(fields: tuple[str, ...]) -> str:
+        """The name of an array in checkpoints, from the keys that lead to it, less its leaf's path."""
+        return ".".join(fields)
 
     def what_is_not_elementwise(self) -> str:
         return f"`{self.name}`"

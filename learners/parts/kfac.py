@@ -16,11 +16,9 @@ from learners.config import schema
 from learners.config.calls import Clock, value_at
 from learners.optimizers import kfac
 from learners.optimizers.kfac import KfacState, Moments, Sizes
-from learners.optimizers.traits import Role
 from learners.parts import taps
 from learners.parts.base import Metric, Observer, Update, by_key
 from learners.plan import PARAMS, Flat, Key, Leaf
-from learners.state import Slot
 
 T = TypeVar("T")
 ByKernel = dict[str, Moments]
@@ -92,9 +90,9 @@ class Kfac(Observer):
     def init(self, weights: Flat) -> KfacState:
         return self._as_stored(kfac.init(self.factor_sizes))
 
-    def describe(self, state: KfacState) -> Iterator[tuple[Slot, Role | None]]:
-        for slot, role in super().describe(state):
-            yield slot._replace(name=slot.name.removeprefix("layers.")), role
+    @staticmethod
+    def slot_name(fields: tuple[str, ...]) -> str:
+        return ".".join(fields).removeprefix("layers.")
 
     def probe(self) -> ByKernel:
         return {path: kfac.no_moments(sizes) for path, sizes in self.factor_sizes.items()}

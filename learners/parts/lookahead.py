@@ -4,7 +4,7 @@ With momentum and an axis of workers, it is DiLoCo (Douillard et al. 2023).
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ from learners.arrays import placing
 from learners.arrays.numerics import counter, increment, once_if, when
 from learners.config.calls import Clock, value_at
 from learners.config.schema import Config, Learner
-from learners.optimizers.traits import Role
 from learners.parts.base import Context, Formula, Part, Update, by_key, by_path
 from learners.parts.constraints import Constraints
 from learners.plan import Flat, Key, Plan
@@ -57,9 +56,10 @@ class Lookahead(Part):
         momentum = optax.tree.zeros_like(by_path(weights)) if self.settings.momentum != 0 else {}
         return self._stored(Outer(by_path(weights), momentum, counter() if self.settings.axis_name else None))
 
-    def describe(self, state: State) -> Iterator[tuple[Slot, Role | None]]:
-        for slot, role in super().describe(state):  # the same slots in either form, so that a migration keeps them
-            yield slot._replace(name="") if role == "weights" else slot, role
+    @staticmethod
+    def slot_name(fields: tuple[str, ...]) -> str:
+        """The slow weights have the same slots in either form of the state, so that a migration keeps them."""
+        return "" if fields == ("weights",) else ".".join(fields)
 
     def after_verdict(self, state: State, context: Context) -> State:
         outer = _as_outer(state)

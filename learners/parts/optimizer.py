@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.extend.core import Jaxpr
-from jax.tree_util import KeyPath, SequenceKey
+from jax.tree_util import SequenceKey
 
 from learners.arrays import trees
 from learners.arrays.numerics import wide
@@ -138,18 +138,15 @@ class Optimizer(Part):
 
     def _describe_link(self, link: Link, state: optax.OptState) -> Iterator[tuple[str, Leaf | None, Role | None]]:
         declared = {field: role for each in link.walk() for field, role in each.traits.roles}
-        places: dict[str, list[KeyPath]] = defaultdict(list)
+        field_names = FieldNames()
         for (path, _), role in zip(jax.tree.leaves_with_path(state), traits.of_optax_state(state), strict=True):
             before, leaf, after = trees.locate(self.plan, path)
             # Positions in a chain and the wrappers of masks are optax's layout, and change with hyperparameters.
             fields = trees.names(tuple(key for key in before if not isinstance(key, SequenceKey)))
-            name = ".".join(field for field in fields if field != "inner_state") or "state"
-            if before not in places[name]:
-                places[name].append(before)
-            name = _numbered(name, places[name].index(before) + 1)
+            name = field_names.name(before, [field for field in fields if field != "inner_state"], trees.names(after))
             for field in (*fields, *trees.names(after)):
                 role = declared.get(field, role)
-            yield ".".join((name, *trees.names(after))), leaf, role
+            yield name, leaf, role
 
     def what_is_not_elementwise(self) -> str:
         names = (link.name for link in self.options.optimizer.walk() if not link.traits.elementwise)
@@ -220,6 +217,20 @@ class Optimizer(Part):
             elif (slot.algorithm, field) in declared:
                 formulas[slot.leaf] = Formula((slot,))
         return formulas
+
+
+class FieldNames:
+    """Names the arrays of one link's state, as checkpoints know them. A field that occurs again is numbered."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[object]] = defaultdict(list)
+
+    def name(self, place: object, fields: Sequence[str], after: Sequence[str]) -> str:
+        """`place` tells two fields of one name apart. `after` holds any keys below the leaf's path."""
+        name = ".".join(fields) or "state"
+        if place not in self._places[name]:
+            self._places[name].append(place)
+        return ".".join((_numbered(name, self._places[name].index(place) + 1), *after))
 
 
 def algorithms(optimizer: Chain) -> list[str]:

@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from learners.adapters.views import ModelView
 from learners.arrays import codec
-from learners.checkpoint import arguments, snapshot
-from learners.checkpoint.manifest import Record, Request
+from learners.checkpoint import arguments
+from learners.checkpoint.manifest import Record, Request, with_layers
 from learners.checkpoint.renaming import Rename
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Directory, resolve
@@ -87,7 +87,7 @@ def export_variables(
             raise CheckpointError(f"{key[1]} has no values to write. Export real variables, outside `jit`.")
         if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
             record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
-            pieces += tensors.pieces(snapshot.with_layers(plan, record), inner.get(key))
+            pieces += tensors.pieces(with_layers(plan, record), inner.get(key))
     replicas.refuse_replicated([leaves[key] for key in plan.variables if key[0] == PARAMS])
     ties = {leaf.key: leaf.facts.aliases for leaf in plan.unrolled.leaves}
 

@@ -99,7 +99,7 @@ def load_variables(
     is_function = inspect.isroutine(variables_like) or isinstance(variables_like, functools.partial)
     like: PyTree = variables_like
     if is_function:  # only a jitted function's own method tells its `out_shardings`
-        like = like.eval_shape() if hasattr(like, "eval_shape") else nnx.eval_shape(like)
+        like = like.eval_shape() if hasattr(like, "eval_shape") else nnx.eval_shape(like, graph=True)
     model = ModelView(like) if isinstance(like, nnx.Module) else None
     binding, inner = bind_stacks(stacks, model.described() if model else like)
     if isinstance(binding.mesh, AbstractMesh):  # as in traced code, which places the results itself

@@ -1,122 +1,63 @@
-"""Finds the variables in a checkpoint that plain Orbax wrote, as Flax's examples and MaxText do."""
+"""Finds the variables in a step that plain Orbax wrote, with the averages and slow weights of a learner's state."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
-
-from learners.arrays.trees import names
-from learners.checkpoint.manifest import Record, Request
-from learners.checkpoint.storage.arrays import summary
-from learners.checkpoint.storage.files import (
-    COMMIT_FILE,
-    ORBAX_METADATA,
-    ORBAX_UNFINISHED,
-    Files,
-    json_object,
-    open_directory,
-)
+from learners.checkpoint.foreign import learner_state
+from learners.checkpoint.foreign.orbax_step import OrbaxStep
+from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys, StoredTree
+from learners.checkpoint.manifest import Manifest, Record
 from learners.errors import CheckpointError, listing
 from learners.plan import PARAMS, RNGS, Key
+from learners.state import VARIABLE, Slot
+from learners.weights import ours
 from learners.weights.conversion import NO_COLLECTION, Source
+from learners.weights.ours import Choice
 
-Keys = tuple[str, ...]
-
-_METADATA = "_METADATA"
-_STEP = re.compile(r"(.+_)?([0-9]+)")
-_USUAL_ITEMS = ("default", "items", "state", "model", "params")
+_USUAL_ITEMS = ("default", "items", "state", "model", "params", "model_params")
 _NO_VARIABLES = ("opt_state", "optimizer", "step")
 
 
-def find(source: str, step: int | None) -> Source | None:
-    """None if the source is no such checkpoint. It may be a folder of steps, one step, or one item of a step."""
-    root = open_directory(source)
-    numbered = _steps(root)
-    prefixes = {prefix for prefix, _ in numbered}
-    if len(prefixes) > 1:  # logs and their like may be numbered too
-        folders = [(x, each) for (x, _), each in numbered.items() if root.entries(each.root.rpartition("/")[2])]
-        prefixes = {x for x in prefixes if any(_item(each) for prefix, each in folders if prefix == x)}
-        numbered = {key: each for key, each in numbered.items() if key[0] in prefixes}
-    if len(prefixes) > 1:
-        found = listing(each.root.rpartition("/")[2] for each in numbered.values())
-        raise CheckpointError(f"{source} holds the steps of several models: {found}. Add the right one to the path.")
-    steps = {number: each for (_, number), each in numbered.items()}
-    committed = (number for number in sorted(steps, reverse=True) if _is_committed(steps[number]))
-    chosen = step if step in steps else next(committed, max(steps, default=None))
-    folder = _item(root if chosen is None else steps[chosen])
-    if folder is None:
-        return None
-    if step is not None and step not in steps:
-        raise CheckpointError(f"There is no step {step} in {source}. Its steps: {listing(sorted(steps)) or 'none'}.")
-    if not _is_committed(root if chosen is None else steps[chosen], is_step=chosen is not None):
-        raise CheckpointError(f"Orbax has not finished writing {folder.root}. Wait for that, or choose another step.")
-    handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder.path_for_orbax(""))
-    with _reading(folder):
-        tree = handler.metadata(path).tree
-    arrays = {names(keys): x for keys, x in jax.tree.leaves_with_path(tree) if getattr(x, "dtype", None) is not None}
-    stored = {".".join(keys): (keys, key) for keys, key in _variables(list(arrays))}
-
-    def read(requests: Sequence[Request]) -> list[Any]:
-        wanted: dict[Keys, Any] = {}
-        for record, _, sharding in requests:
-            on_devices = sharding and ocp.ArrayRestoreArgs(sharding=sharding, global_shape=record.shape)
-            wanted[stored[record.array][0]] = on_devices or ocp.RestoreArgs(restore_type=np.ndarray)
-        how = jax.tree.map_with_path(lambda keys, _: wanted.get(names(keys), ocp.PLACEHOLDER), tree)
-        item = jax.tree.map(lambda x: x if x is ocp.PLACEHOLDER else 0, how)
-        with _reading(folder):
-            restored = handler.restore(path, args=ocp.args.PyTreeRestore(item, restore_args=how))
-        found = {names(keys): array for keys, array in jax.tree.leaves_with_path(restored)}
-        return [found[stored[request.record.array][0]] for request in requests]
-
-    records = [
-        Record.of_variable(name, key, arrays[keys].shape, arrays[keys].dtype) for name, (keys, key) in stored.items()
-    ]
-    return Source(records, read)
+def source(step: OrbaxStep, choice: Choice) -> Source:
+    """The step's variables, with the chosen weights."""
+    tree = step.tree
+    roots = learner_state.roots_in(tree)
+    item = _item_with_variables(tree, [item for item in step.items if (item,) not in roots] or step.items)
+    live = []
+    for keys, key in _variables([keys[1:] for keys in tree.records if keys[0] == item]):
+        if not any((item, *keys)[: len(root)] == root for root in roots):
+            live.append(tree.records[item, *keys]._replace(slot=Slot(VARIABLE, leaf=key)))
+    if choice.ema_width is not None:
+        raise CheckpointError(f"`ema_width` needs the steps of a Checkpointer, and plain Orbax wrote {tree.name}.")
+    if len(roots) != 1 and (choice.average is not None or choice.slow):
+        cause = f"the states of {len(roots)} learners" if roots else "no learner's state"
+        raise CheckpointError(f"{tree.name} holds {cause}, so it has no averages and no slow weights to give.")
+    if len(roots) != 1 or (choice.slow is False and choice.average is None):
+        return Source(live, tree.read)
+    return _with_state(tree, roots[0], live, choice)
 
 
-@contextlib.contextmanager
-def _reading(folder: Files) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax raises all kinds
-        raise CheckpointError(f"{folder.root} cannot be read: {summary(str(error))}") from None
+def _with_state(tree: StoredTree, root: Keys, live: list[Record], choice: Choice) -> Source:
+    batch = learner_state.batch_of(tree, root)
+    members = [_as_member(record, batch) for record in live]
+    state = learner_state.records_of(tree, root, {record.key: record.shape for record in members})
+    # The keys do not name the optimizers. Schedule-free and SAM are known by their fields.
+    state = [record._replace(slot=record.slot._replace(algorithm="")) for record in state]
+    manifest = Manifest(0, {}, None, (*members, *state))
+    return ours.chosen_weights(manifest, tree.read, choice)
 
 
-def _steps(folder: Files) -> dict[tuple[str, int], Files]:
-    """By their prefix and number."""
-    names = [] if _METADATA in folder.entries() else folder.entries()
-    return {(x[1] or "", int(x[2])): _inner(folder, x[0]) for x in map(_STEP.fullmatch, names) if x}
+def _as_member(record: Record, batch: tuple[int, ...]) -> Record:
+    """Sets the axes that `vmap` or `pmap` has added apart."""
+    if record.shape[: len(batch)] != batch:
+        return record
+    return record._replace(shape=record.shape[len(batch) :], batch=batch)
 
 
-def _is_committed(folder: Files, is_step: bool = True) -> bool:
-    """Where Orbax cannot rename, it writes a step in place. That may lie on a disk, by a mount or as a copy."""
-    names = folder.entries()
-    if COMMIT_FILE in names:
-        return True
-    metadata = json_object(folder.read(ORBAX_METADATA)) or {}
-    if metadata.get("commit_timestamp_nsecs", 0) is None or any(ORBAX_UNFINISHED in name for name in names):
-        return False
-    return not is_step or (bool(names) and "://" not in folder.root)
-
-
-def _item(folder: Files) -> Files | None:
-    names = folder.entries()
-    if _METADATA in names:
-        return folder
-    items = [name for name in names if _METADATA in folder.entries(name)]
+def _item_with_variables(tree: StoredTree, items: list[str]) -> str:
     usual = [name for name in _USUAL_ITEMS if name in items]
     if len(items) > 1 and not usual:
-        raise CheckpointError(f"{folder.root} holds several items: {listing(items)}. Add the right one to the path.")
-    return _inner(folder, (usual or items)[0]) if items else None
-
-
-def _inner(folder: Files, name: str) -> Files:
-    return open_directory(folder.path(name))
+        raise CheckpointError(f"{tree.name} holds several items: {listing(items)}. Add the right one to the path.")
+    return (usual or items)[0]
 
 
 def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, Key]]:
@@ -124,12 +65,12 @@ def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, Key]]:
     root = _root(stored)
     inside = {keys: keys[len(root) :] for keys in stored if keys[: len(root)] == root and len(keys) > len(root)}
     has_collections = any(keys[0] == PARAMS and len(keys) > 1 for keys in inside.values())
-    parents = [keys[:-1] for keys in inside.values() if keys[-1] not in ("value", "raw_value")]
+    parents = [keys[:-1] for keys in inside.values() if keys[-1] not in BOX_KEYS]
     modules = {keys[:length] for keys in parents for length in range(len(keys) + 1)}
     for whole, keys in inside.items():
         if keys[0] in _NO_VARIABLES or "opt_state" in keys:
             continue
-        if keys[-1] in ("value", "raw_value") and keys[:-1] not in modules and len(keys) > 1 + has_collections:
+        if keys[-1] in BOX_KEYS and keys[:-1] not in modules and len(keys) > 1 + has_collections:
             keys = keys[:-1]  # the box of an NNX variable, or of Linen's sharding metadata
         if has_collections:
             keys = keys[1:] if keys[0] == "collections" else keys  # the field of our TrainState

@@ -14,14 +14,14 @@ from learners.adapters.statistics import STATISTICS
 from learners.arrays import codec
 from learners.arrays.numerics import widen
 from learners.checkpoint.assembly import Wanted, requests_for
-from learners.checkpoint.manifest import FIELDS, Record, Request
+from learners.checkpoint.manifest import FIELDS, Manifest, Read, Record, Request
 from learners.checkpoint.refreshing import layers_of, refreshing
 from learners.checkpoint.storage.store import Folder, Store
 from learners.checkpoint.stored import Span, Stored
 from learners.config import registry
 from learners.errors import CheckpointError, listing, suggest
 from learners.parts.master import MasterWeights
-from learners.plan import Key
+from learners.plan import Key, label
 from learners.state import Slot
 from learners.weights.conversion import Source
 from learners.weights.posthoc import Mixture
@@ -45,16 +45,27 @@ class _Other(NamedTuple):
 
 
 def source(store: Store, step: Folder, choice: Choice) -> Source:
-    """The axes of a batched run count as part of each shape."""
+    """The chosen weights of a Checkpointer's step."""
     manifest = store.manifest(step)
-    stored, others = Stored(manifest.records), defaultdict(list)
-    read_stored = refreshing(functools.partial(store.read, step), manifest)
     mixture = None if choice.ema_width is None else Mixture(store, step, choice.ema_width)
+    return chosen_weights(manifest, functools.partial(store.read, step), choice, mixture)._replace(is_ours=True)
+
+
+def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture: Mixture | None = None) -> Source:
+    """The variables among a step's records, with the chosen weights. The axes of a batched run count in each shape."""
+    stored, others = Stored(manifest.records), defaultdict(list)
+    read_stored = refreshing(read_step, manifest)
     average = mixture.average if mixture else choice.average
     for other in _others(stored, average, slow=average is None and choice.slow is not False):
         first = other.records[0]
         others[(first.key[0], first.layers.variable) if first.layers else first.key].append(other)
     live = _variables(stored)
+    strays = [label(key) for key in others if key not in live]
+    if strays:
+        raise CheckpointError(
+            f"The stored state has weights for {listing(strays)}, but the variables beside it have no such paths. "
+            "Ask for the live weights, with `slow=False` or --no-slow; or `adopt` the state, for `eval_variables`."
+        )
 
     def described(key: Key, record: Record) -> Record:
         record = record._replace(slot=record.slot._replace(leaf=key))
@@ -69,7 +80,7 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
 
     def read(requests: Sequence[Request]) -> list[Any]:
         plain = [x for x in requests if not others[x.record.key]]
-        arrays = dict(zip(plain, store.read(step, list(map(as_stored, plain))), strict=True))
+        arrays = dict(zip(plain, read_step(list(map(as_stored, plain))), strict=True))
         return [arrays[x] if x in arrays else replaced(x) for x in requests]
 
     def replaced(request: Request) -> Any:
@@ -78,7 +89,7 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
         for records, compute in others[variable.key]:
             first = records[0]
             if whole is None and (compute or first.key != variable.key):
-                (whole,) = store.read(step, [Request(variable, dtype, sharding)])
+                (whole,) = read_step([Request(variable, dtype, sharding)])
             master = stored.of_leaf(Slot(MasterWeights.name, leaf=first.key)) if compute else None
             wanted = [master, *records] if master else records
             requests = [Request(x, x.type, _sharding(x, variable, sharding)) for x in wanted]
@@ -91,7 +102,7 @@ def source(store: Store, step: Folder, choice: Choice) -> Source:
         return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
 
     records = [described(key, record) for key, record in live.items()]
-    return Source(records, read, is_ours=True, batch_axes=_batch_axes(live))
+    return Source(records, read, batch_axes=_batch_axes(live))
 
 
 def _batch_axes(variables: dict[Key, Record]) -> dict[Key, int]:

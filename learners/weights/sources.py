@@ -1,7 +1,6 @@
 """Tells the formats apart."""
 
 import functools
-import os
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,10 +8,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from learners.checkpoint.foreign import orbax_step
 from learners.checkpoint.manifest import FIELDS, SHARED_FOLDER, Record
-from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Directory, open_directory, resolve
-from learners.checkpoint.storage.store import Folder, Store, twice
+from learners.checkpoint.storage.files import Directory, resolve
+from learners.checkpoint.storage.store import Folder, Store, checkpoint_directory, step_at, twice
 from learners.errors import CheckpointError
 from learners.plan import PARAMS, RNGS, by_collection
 from learners.weights import orbax, ours, safetensors
@@ -21,12 +20,6 @@ from learners.weights.ours import Choice
 
 T = TypeVar("T")
 _STATISTICS = re.compile(r"(.*/)?((running_|moving_)?(mean|var|variance)|num_batches_tracked)")
-
-
-def checkpoint_directory(directory: Directory) -> str:
-    """A workdir stands for the checkpoints in it."""
-    files = open_directory(directory)
-    return files.path("checkpoints") if files.entries("checkpoints") else files.root
 
 
 def using(source: Directory, step: int | None, choice: Choice, use: Callable[[Source], T]) -> T:
@@ -39,20 +32,14 @@ def using(source: Directory, step: int | None, choice: Choice, use: Callable[[So
     found = safetensors.find(path)
     if found is not None and step is not None:
         raise CheckpointError(f"{path} holds safetensors, which have no steps. Leave the step out.")
-    found = found or orbax.find(checkpoint_directory(path), step)
-    if found is None:
+    if found is not None:
+        if choice.average is not None or choice.slow or choice.ema_width is not None:
+            raise CheckpointError(f"{path} holds safetensors, so it has no averages and no slow weights.")
+        return use(found)
+    plain = orbax_step.find(checkpoint_directory(path), step)
+    if plain is None:
         raise CheckpointError(f"There is no checkpoint in {path}, and no safetensors file.")
-    if choice.average is not None or choice.slow or choice.ema_width is not None:
-        raise CheckpointError(f"{path} was not written by a Checkpointer, so it has no averages and no slow weights.")
-    return use(found)
-
-
-def step_at(path: str) -> tuple[Store, str] | None:
-    """The directory and the name, if this is a folder that a Checkpointer wrote, or its arrays."""
-    path = path if "://" in path else os.path.realpath(path)  # the frozen weights lie beside the step, not its link
-    parent, _, name = path.removesuffix("/arrays").rpartition("/")
-    store = None if parent == "gs:/" else Store(parent or "/")
-    return (store, name) if store and hosts.on_first(lambda: store.is_ours(name)) else None
+    return use(orbax.source(plain, choice))
 
 
 def _own(path: str, step: int | None, load: Callable[[Store, Folder], list[T]]) -> list[T] | None:

@@ -153,7 +153,13 @@ def by_orbax(directory, like):
         return orbax.restore(directory / "orbax", like)
 
 
-@sweep("restore", [by_checkpointer, by_flax, by_orbax], quick=[by_flax])
+def by_adopt(directory, like):
+    """The state is read by its keys alone."""
+    ts = by_flax(directory, like)
+    return ts.replace(opt_state=like.learner.adopt(ts.variables, directory / "orbax"))
+
+
+@sweep("restore", [by_checkpointer, by_flax, by_orbax, by_adopt], quick=[by_flax])
 @sweep("record", sorted(RECORDS.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_stored_train_state_opens_whole_and_trains_on(record, restore, tmp_path):
     expected = json.loads((record / "expected.json").read_text())

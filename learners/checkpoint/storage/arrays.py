@@ -7,14 +7,17 @@ import collections
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 from jax.sharding import Sharding
 
 from learners.arrays.checksums import Array, checksums
 from learners.arrays.placing import from_host
-from learners.checkpoint.manifest import Record
+from learners.checkpoint.manifest import Record, Request
 from learners.errors import Damaged
 
 _BYTES_IN_FLIGHT = 2**28
@@ -22,6 +25,26 @@ _BYTES_IN_FLIGHT = 2**28
 _STATUSES_OF_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
 # Any error of the system but ENOENT, and any HTTP error but 404 and 416, says nothing about the files.
 _NO_ANSWER = re.compile(r"os_error_code='(?!2')|http_response_code='(?!404|416)|curl_code=")
+
+
+def as_requested(
+    requests: Sequence[Request], fetch: Callable[[Mapping[Record, Sharding | None]], dict[Record, Array]]
+) -> list[Any]:
+    """Makes an array of its own for each request, though `fetch` reads each record only once."""
+    first = {request.record: request.sharding for request in reversed(requests)}
+    # Without x64, JAX would narrow a 64-bit array before its checksum is verified.
+    first |= {record: None for record in first if not record.fits_jax}
+    stored, used, results = fetch(first), set(), []
+    for record, dtype, sharding in requests:
+        array = stored[record]
+        if sharding is not None and isinstance(array, np.ndarray):
+            array = jax.device_put(array.astype(dtype), sharding)
+        elif sharding is not None and (record in used or array.dtype != dtype):
+            array = jax.device_put(array, sharding.with_memory_kind("device"))
+            array = jax.device_put(jnp.copy(array) if array.dtype == dtype else array.astype(dtype), sharding)
+        used.add(record)
+        results.append(array)
+    return results
 
 
 def read(path: str, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:

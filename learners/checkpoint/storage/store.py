@@ -1,6 +1,8 @@
 """A directory of steps, as its readers see it. Nothing here changes a file."""
 
 import contextlib
+import functools
+import os
 import re
 import warnings
 from collections import defaultdict
@@ -134,20 +136,7 @@ class Store:
 
     def read(self, step: Folder, requests: Sequence[Request]) -> list[Any]:
         """An array of its own for each request. A record may serve several."""
-        first = {request.record: request.sharding for request in reversed(requests)}
-        # Without x64, JAX would narrow a 64-bit array before its checksum is verified.
-        first |= {record: None for record in first if not record.fits_jax}
-        stored, used, results = self._read_verified(step, first), set(), []
-        for record, dtype, sharding in requests:
-            array = stored[record]
-            if sharding is not None and isinstance(array, np.ndarray):
-                array = jax.device_put(array.astype(dtype), sharding)
-            elif sharding is not None and (record in used or array.dtype != dtype):
-                array = jax.device_put(array, sharding.with_memory_kind("device"))
-                array = jax.device_put(jnp.copy(array) if array.dtype == dtype else array.astype(dtype), sharding)
-            used.add(record)
-            results.append(array)
-        return results
+        return arrays.as_requested(requests, functools.partial(self._read_verified, step))
 
     def _read_verified(self, step: Folder, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
         by_folder: dict[str, dict[Record, Sharding | None]] = defaultdict(dict)
@@ -240,3 +229,17 @@ def _as_recorded(record: Record, array: Array | None, sharding: Sharding | None)
         return jax.random.wrap_key_data(jnp.asarray(array), impl=record.prng) if record.prng else array
     shape = record.batch + record.shape
     return jax.device_put(jnp.zeros(shape, record.type), sharding) if sharding else np.zeros(shape, record.type)
+
+
+def checkpoint_directory(directory: Directory) -> str:
+    """A workdir stands for the checkpoints in it."""
+    files = open_directory(directory)
+    return files.path("checkpoints") if files.entries("checkpoints") else files.root
+
+
+def step_at(path: str) -> tuple[Store, str] | None:
+    """The directory and the name, if this is a folder that a Checkpointer wrote, or its arrays."""
+    path = path if "://" in path else os.path.realpath(path)  # the frozen weights lie beside the step, not its link
+    parent, _, name = path.removesuffix("/arrays").rpartition("/")
+    store = None if parent == "gs:/" else Store(parent or "/")
+    return (store, name) if store and hosts.on_first(lambda: store.is_ours(name)) else None

@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from learners.checkpoint.storage.files import Files, open_directory
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.store import Store, checkpoint_directory
 from learners.cli import sources
 from learners.cli.options import Training
 from learners.cli.sources import say
@@ -28,7 +28,6 @@ from learners.errors import ConfigError, suggest
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.reports import render
-from learners.weights.sources import checkpoint_directory
 
 _JUDGE_EVERY = 10
 

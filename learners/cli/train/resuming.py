@@ -11,7 +11,7 @@ from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restor
 from learners.checkpoint.manifest import Manifest
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
-from learners.checkpoint.storage.store import Store
+from learners.checkpoint.storage.store import Store, checkpoint_directory
 from learners.cli.options import Training, renames
 from learners.cli.sources import say
 from learners.cli.train import journal, recovery
@@ -72,7 +72,7 @@ class Starter:
         return Start(variables, job.learner.init(variables), {"settings": self._settings})
 
     def _branched(self, trunk: str) -> Start:
-        options, store = self._options, Store(sources.checkpoint_directory(trunk))
+        options, store = self._options, Store(checkpoint_directory(trunk))
 
         def load(step: int) -> tuple[Manifest, Restored]:  # the trunk may remove the step meanwhile
             # With a step named, a restore renames nothing.

@@ -1,0 +1,164 @@
+"""`adopt`: a learner's state out of one that other code holds, in memory or in a plain Orbax step."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from learners.arrays.checksums import Array, checksums
+from learners.checkpoint import arguments, stale
+from learners.checkpoint.foreign import learner_state, optax_state
+from learners.checkpoint.foreign.stored_tree import StoredTree, copy_to
+from learners.checkpoint.manifest import Layers, Manifest, Record, with_layers
+from learners.checkpoint.refreshing import refreshing
+from learners.checkpoint.restoring import Restoring
+from learners.checkpoint.storage.files import resolve
+from learners.checkpoint.storage.store import Store, checkpoint_directory, step_at
+from learners.config.schema import Config
+from learners.errors import CheckpointError, ConfigError, listing
+from learners.parts import matrices
+from learners.plan import Key, Plan, PyTree, label
+from learners.planning import blueprint
+from learners.state import VARIABLE, Slot
+from learners.variables.binding import Binding, bind
+from learners.variables.containers import as_array
+from learners.variables.state import LearnerState, arrays_of, caught_up, states_in
+
+_log = logging.getLogger("learners")
+
+
+def adopt(config: Config, variables: PyTree, source: Any, migrate: bool, step: int | None) -> LearnerState:
+    """See `CompositeLearner.adopt`."""
+    step = arguments.count("step", step, least=0)
+    binding = bind(config, variables)
+    _refuse_abstract(binding)
+    is_path = isinstance(source, str | os.PathLike)
+    tree = _open(resolve(source)) if is_path else StoredTree.in_memory(source)
+    roots = learner_state.roots_in(tree)
+    if not roots:
+        return optax_state.adopt(binding, tree, migrate, step)
+    if len(roots) > 1:
+        places = listing("/".join(filter(None, root)) for root in roots)
+        raise CheckpointError(
+            f"{tree.name} holds the states of several learners: {places}. Restore one, and pass that."
+        )
+    if step is not None:
+        raise ConfigError(f"{tree.name} holds a learner's state, which counts its own steps. Leave `step` out.")
+
+    live_states = [] if is_path else states_in(source)
+    if live_states:  # its plan says what each array means
+        tree = StoredTree.in_memory(arrays_of(live_states[0]))
+        old_plan = live_states[0].plan
+        records, old_config = _records_by_plan(old_plan, tree), old_plan.config.to_dict()
+    else:
+        shapes = {key: leaf.shape for key, leaf in binding.plan.variables.items()}
+        stored = learner_state.records_of(tree, roots[0], shapes)
+        records, old_config = learner_state.in_terms_of(binding.plan, stored), {}
+    if records[0].batch:
+        raise CheckpointError(f"{tree.name} is batched, as by `vmap` or `pmap`. Restore it, and pass one member.")
+    return _restore(binding, variables, tree, records, old_config, migrate)
+
+
+def _refuse_abstract(binding: Binding) -> None:
+    leaves = binding.plan.moving(binding.variables.leaves)
+    abstract = [label(key) for key, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct)]
+    if abstract:
+        raise ConfigError(
+            f"`adopt` needs the weights that the state belongs to, but {listing(abstract)} have no values. "
+            "`load_variables(path, like, slow=False)` reads them."
+        )
+
+
+def _open(path: str) -> StoredTree:
+    from learners.checkpoint.foreign import orbax_step  # Orbax takes a second to import
+
+    if step_at(path) or Store(checkpoint_directory(path)).latest() is not None:
+        raise CheckpointError(f"A Checkpointer wrote {path}. Use its `restore`, which also takes `migrate=True`.")
+    found = orbax_step.find(checkpoint_directory(path), step=None)
+    if found is None:
+        raise CheckpointError(f"There is no Orbax checkpoint in {path}.")
+    return found.tree
+
+
+def _records_by_plan(plan: Plan, tree: StoredTree) -> list[Record]:
+    records = []
+    for entry, record in zip(blueprint.of(plan).entries, tree.records.values(), strict=True):
+        batch = record.shape[: len(record.shape) - len(entry.shape)]
+        record = record._replace(slot=entry.slot, shape=entry.shape, batch=batch)
+        records.append(with_layers(plan, record)._replace(sides=matrices.sides(plan, entry.slot)))
+    return records
+
+
+def _restore(
+    binding: Binding,
+    variables: PyTree,
+    tree: StoredTree,
+    records: Sequence[Record],
+    old_config: dict[str, Any],
+    migrate: bool,
+) -> LearnerState:
+    """Restores as from a Checkpointer's step that holds these records, and the given variables."""
+    leaves = binding.variables.leaves
+    given = _variable_records(binding.plan, records)
+    manifest = Manifest(0, old_config, None, (*given, *_with_checksums(tree, records)))
+    restoring = Restoring(binding.plan.config, variables, {}, manifest, rename={})
+    if restoring.report.changed and not migrate:
+        raise CheckpointError(
+            f"{tree.name} does not fit this model and config. Adopting it with `migrate=True` would do this:\n"
+            f"{restoring.report}"
+        )
+
+    def fetch(wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
+        stored = tree.fetch({record: sharding for record, sharding in wanted.items() if not record.slot.is_variable})
+        return stored | {x: copy_to(as_array(leaves[x.key]), wanted[x]) for x in wanted if x.slot.is_variable}
+
+    read = StoredTree(tree.name, {}, fetch).read
+    if restoring.report.changed:
+        _log.warning("Adopted a learner's state by a migration. %s", restoring.report)
+        state = stale.with_tally(restoring.state(refreshing(read, manifest), leaves), records, read)
+    else:
+        state = restoring.state(read, leaves)
+    return caught_up(state, leaves)
+
+
+def _with_checksums(tree: StoredTree, records: Sequence[Record]) -> list[Record]:
+    """Matching tells by their checksums whether two counts are equal."""
+    counts = [record for record in records if record.slot.leaf is None and not record.shape and not record.prng]
+    sums = dict(zip(counts, checksums(tree.numbers(counts)), strict=True))
+    return [record._replace(checksum=sums.get(record, 0)) for record in records]
+
+
+def _variable_records(plan: Plan, state: Iterable[Record]) -> list[Record]:
+    """Describes the given variables as if they had been stored with this state, each with the learner that had it."""
+    by_variable: dict[Key, list[Record]] = defaultdict(list)
+    stateless = set()
+    for record in state:
+        if record.slot.leaf:
+            by_variable[(record.key[0], record.layers.variable) if record.layers else record.key].append(record)
+        stateless.add(record.slot.learner)
+    stateless -= {record.slot.learner for records in by_variable.values() for record in records}
+
+    described = []
+    for key, variable in plan.variables.items():
+        own = by_variable[key]
+        # Plain SGD keeps nothing for its leaves, so it is taken to have had those that it has now.
+        layers = [layer for leaf in plan.within[key] for layer in leaf.members]
+        owners = [layer.learner if layer.learner in stateless else None for layer in layers]
+        record = with_layers(plan, Record("", Slot(VARIABLE, leaf=key), variable.shape, str(variable.dtype)))
+        if record.layers is None or any(each.layers is None for each in own):
+            owner = next((each.slot.learner for each in own if each.slot.learner), owners[0])
+            described.append(record._replace(slot=record.slot._replace(owner=owner or ""), layers=None))
+            continue
+        for each in own:
+            if each.slot.learner and each.layers:
+                for number in range(
+                    each.layers.start, min(each.layers.start + each.shape[each.layers.axis], len(owners))
+                ):
+                    owners[number] = each.slot.learner
+        stack: Layers = record.layers._replace(owners=tuple(owner or "" for owner in owners))
+        described.append(record._replace(layers=stack))
+    return described
