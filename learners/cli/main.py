@@ -78,9 +78,10 @@ def explain(
 
     grid, target = sources.abstract_mesh(mesh), sources.target(task, data, None, weights)
     learner = CompositeLearner(load_config(config, overrides or ()))
-    report = learner.explain(
-        Job(target, learner, grid).shapes if isinstance(target, Task) else sharded_shapes(learner, target, grid)
-    )
+    if isinstance(target, Task):
+        report = Job(target, learner, grid).explain()
+    else:
+        report = learner.explain(sharded_shapes(learner, target, grid))
     if plot:
         report.plot_schedules(plot)
     _show(report, as_json)

@@ -17,7 +17,7 @@ from learners.config import values
 from learners.config.calls import default_clock, find_inputs
 from learners.config.schema import Config
 from learners.errors import ConfigError, MissingExtra, printable, suggest
-from learners.jobs.job import Task
+from learners.jobs.job import Task, axes_of_task
 from learners.jobs.meshes import make_mesh, parse_mesh
 from learners.weights.conversion import Transpose
 from learners.weights.sources import shapes
@@ -112,8 +112,8 @@ def inputs(config: Config, texts: Iterable[str]) -> dict[str, float]:
     return given
 
 
-def start_devices(options: Training) -> Mesh | None:
-    """Starts JAX, and returns the mesh. One host with no mesh asked for uses one device."""
+def start_devices(options: Training) -> None:
+    """Starts JAX, which must happen before a task's module can use it."""
     mesh, cluster = options.mesh, (options.coordinator, options.num_processes, options.process_id)
     sizes, hosts = parse_mesh(mesh) if mesh else None, options.num_processes or 1
     count = math.prod(sizes.values()) if sizes else hosts
@@ -130,13 +130,21 @@ def start_devices(options: Training) -> Mesh | None:
             "or give --coordinator, --num-processes and --process-id."
         )
     if sizes is None:
-        return make_mesh({"data": jax.device_count()}, jax.devices()) if jax.process_count() > 1 else None
+        return
     if count > jax.device_count() or (jax.process_count() > 1 and count < jax.device_count()):
         raise ConfigError(
             f"The mesh {mesh} has {count} devices, but JAX sees {jax.device_count()}. "
             "Change the mesh, or add --simulate to try it on the CPU."
         )
-    return make_mesh(sizes, jax.devices()[:count])
+
+
+def mesh_for(task: Task, mesh: str | None) -> Mesh | None:
+    """With no mesh asked for, one host uses one device, and several split the batch over all devices."""
+    if not mesh and jax.process_count() == 1:
+        return None
+    axes = axes_of_task(task)
+    sizes = parse_mesh(mesh) if mesh else axes.default_sizes(data=jax.device_count())
+    return make_mesh(sizes, jax.devices()[: math.prod(sizes.values())], axes)
 
 
 def _simulate(devices: int) -> None:

@@ -15,8 +15,9 @@ from learners.config.load import ConfigLike
 from learners.config.schema import Learner
 from learners.errors import ConfigError
 from learners.jobs import compiler
+from learners.jobs.axes import USUAL_AXES
 from learners.jobs.compiler import Collectives
-from learners.jobs.job import Job, Task
+from learners.jobs.job import Job, Task, axes_of_task
 from learners.jobs.meshes import make_mesh, parse_mesh, sharded_shapes
 from learners.learner import CompositeLearner
 from learners.plan import Plan, PyTree
@@ -102,7 +103,7 @@ def fit(
         target: a `Task`, to compile its whole train step; or variables, best abstract, to compile the update alone.
         tpu: the generation and the topology, such as `v5e:16x16`.
         mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over a
-            slice's chips, and `data` over the slices.
+            slice's chips, and `data` over the slices; or the task's `batch_axes` in their place.
         slices: how many such slices there are.
 
     Returns:
@@ -116,12 +117,13 @@ def fit(
         True
     """
     learner, chips = CompositeLearner(config), compiler.devices(tpu, slices)
-    default = {"fsdp": len(chips)} if slices == 1 else {"data": slices, "fsdp": len(chips) // slices}
+    axes = axes_of_task(target) if isinstance(target, Task) else USUAL_AXES
+    default = axes.default_sizes(data=slices, fsdp=len(chips) // slices)
     sizes = parse_mesh(mesh) if isinstance(mesh, str) else dict(mesh or default)
     if math.prod(sizes.values()) != len(chips):
         raise ConfigError(f"The mesh has {math.prod(sizes.values())} devices, but {tpu} has {len(chips)} chips.")
     if isinstance(target, Task):
-        job = Job(target, learner, make_mesh(sizes, chips))
+        job = Job(target, learner, make_mesh(sizes, chips, axes))
         variables, inputs, function = job.shapes, job.batch_shapes, job.step(seed=0)
     else:
         variables = sharded_shapes(learner, target, make_mesh(sizes, chips))
@@ -129,7 +131,9 @@ def fit(
         inputs = {x.variable.path: view.leaves[x.variable.key] for leaves in owned.values() for x in leaves}, 0.0
         function = jax.jit(lambda v, s, x: learner.update(v, s, x[0], value=x[1]), donate_argnums=(0, 1))
 
-    plan = bind(learner.config, variables).plan
+    with axes.rules_in_force():
+        plan = bind(learner.config, variables).plan
+        state = learner.init(variables)
     known, capacity, whole_step = explain(plan), compiler.HBM_BYTES[tpu.split(":")[0]], isinstance(target, Task)
     parts = {
         "variables": known.variable_bytes_per_device,
@@ -137,7 +141,7 @@ def fit(
         **{f"average {name}": costs.state_bytes_per_device for name, costs in known.averages.items()},
         "batch" if whole_step else "gradients": sum(map(_local_bytes, jax.tree.leaves(inputs))),
     }
-    program = _compile(function.lower(variables, learner.init(variables), inputs), parts)
+    program = _compile(function.lower(variables, state, inputs), parts)
     total = sum(program.bytes.values())
     fits = program.hlo is not None and total <= capacity
     return FitReport(

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -16,11 +16,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 from jax.typing import ArrayLike
 
 from learners.adapters.views import ModelView
-from learners.errors import ConfigError
+from learners.errors import ConfigError, listing
 from learners.gradients.loss import Loss
-from learners.jobs.meshes import MODEL_AXES, sharded_shapes
+from learners.jobs.axes import AxisNames, AxisRules, TaskAxes, naming_missing_rules
+from learners.jobs.meshes import sharded_shapes
 from learners.learner import CompositeLearner, Inputs, LossFunction
 from learners.plan import Flat, Key, PyTree
+from learners.reports.explain import Explanation
 from learners.update.metrics import Metrics
 from learners.variables import deferred
 from learners.variables.binding import bind
@@ -52,6 +54,9 @@ class Task:
         held_out: the batches to evaluate on.
         after_update: the hook of `CompositeLearner.step`. For NNX its variables are the model's `nnx.State`.
         on_log: `on_log(step, metrics)` gets each line of the journal, on process 0. It is for a tracker.
+        batch_axes: the mesh axis that splits the batch, or several. By default, all but `model` and `tensor`.
+        axis_rules: Flax's logical axis rules, such as `[("embed", "fsdp"), ("mlp", "tp")]`. They are in force wherever
+            the model is built or run. A mesh must have every axis that they or `batch_axes` name.
 
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
@@ -75,8 +80,11 @@ class Task:
     held_out: Sequence[PyTree] = ()
     on_log: Callable[[int, Mapping[str, float]], object] | None = None
     after_update: AfterUpdate | None = None
+    batch_axes: AxisNames | None = None
+    axis_rules: AxisRules = ()
 
     def __post_init__(self) -> None:
+        axes_of_task(self)  # refuses what it cannot read
         if self.stream is None and self.batch is None:
             raise ConfigError("A Task needs data: give `batch` or `stream`.")
         if self.stream is not None and self.batch is not None:
@@ -87,6 +95,10 @@ class Task:
                 f"A Task's `stream` must be an iterator with `get_state` and `set_state`, so that a run can resume; "
                 f"a {type(self.stream).__name__} has no `{lacking[0]}`. For a Grain dataset, pass `iter(dataset)`."
             )
+
+
+def axes_of_task(task: Task) -> TaskAxes:
+    return TaskAxes.read(task.batch_axes, task.axis_rules)
 
 
 class Job:
@@ -101,24 +113,39 @@ class Job:
     ) -> None:
         """With no mesh it runs on one device, and the config's sharding is left aside."""
         self.task, self.learner, self._mesh, self.inputs = task, learner, mesh, inputs or {}
-        with self.context():
+        self.axes = axes_of_task(task)
+        if mesh is not None:
+            self.axes.check(mesh.shape)
+        with self.context(), naming_missing_rules():
             made = nnx.eval_shape(lambda: task.init(jax.random.key(0)))
-        self._view = ModelView(made) if isinstance(made, nnx.Module) else None
-        self.shapes = sharded_shapes(learner, self._view.described() if self._view else made, mesh)
-        self.binding = bind(learner.config, self.shapes)
+        with self.axes.rules_in_force():
+            self._view = ModelView(made) if isinstance(made, nnx.Module) else None
+            self.shapes = sharded_shapes(learner, self._view.described() if self._view else made, mesh, self.axes)
+            self.binding = bind(learner.config, self.shapes)
         self.plan = self.binding.plan
         self.loss: LossFunction = self._view.functional(task.loss, self.plan) if self._view else task.loss
-        self._axes = tuple(axis for axis in mesh.axis_names if axis not in MODEL_AXES) if mesh else ()
-        self._ways = math.prod(mesh.shape[axis] for axis in self._axes) if mesh else 1
+        self._batch_axes = self.axes.splitting_batch(mesh.axis_names) if mesh else ()
+        self._ways = math.prod(mesh.shape[axis] for axis in self._batch_axes) if mesh else 1
 
-    def context(self) -> contextlib.AbstractContextManager[object]:
-        """Lets a model use its sharding annotations, or ignore them if there is no mesh."""
-        return jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh) if self._mesh else nnx.use_eager_sharding(False)
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Lets a model use its sharding annotations, or ignore them if there is no mesh.
+
+        Code that only reads the annotations, such as `learner.init` or a restore, needs `axes.rules_in_force` alone.
+        """
+        mesh = self._mesh
+        on_mesh = jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nnx.use_eager_sharding(False)
+        with on_mesh, self.axes.rules_in_force():
+            yield
+
+    def explain(self) -> Explanation:
+        with self.axes.rules_in_force():
+            return self.learner.explain(self.shapes)
 
     def _rows_split(self, split: bool = True) -> Sharding:
         if self._mesh is None:
             return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return NamedSharding(self._mesh, PartitionSpec(self._axes if split else None))
+        return NamedSharding(self._mesh, PartitionSpec(self._batch_axes if split else None))
 
     def create(self, seed: int) -> PyTree:
         """The first variables, made in their shards."""
@@ -152,8 +179,9 @@ class Job:
         size, (count, group_size) = self.task.batch_size, self.learner.config.parts_of_a_batch
         parts = self._ways * count * group_size
         if size % parts:
+            along = f" along {listing(self._batch_axes)}" if self._batch_axes else ""
             raise ConfigError(
-                f"A batch of {size} does not divide over {self._ways} devices times "
+                f"A batch of {size} does not divide over {self._ways} devices{along} times "
                 f"{count} microbatches{f' of groups of {group_size}' if group_size > 1 else ''}. "
                 f"Make the batch size a multiple of {parts}."
             )
@@ -229,10 +257,10 @@ class Job:
     def _evaluate(self) -> jax.stages.Wrapped:
         def evaluate(variables: PyTree, batch: PyTree) -> PyTree:
             assert self.task.evaluate is not None
-            if self._view:
-                variables = self._view.merge(variables)
-                variables.eval()
             with self.context():
+                if self._view:
+                    variables = self._view.merge(variables)
+                    variables.eval()
                 return self.task.evaluate(variables, batch)
 
         return jax.jit(evaluate)

@@ -8,14 +8,12 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from learners.arrays.specs import axes_of, split_over, to_spec
-from learners.errors import ConfigError
+from learners.errors import ConfigError, listing
+from learners.jobs.axes import USUAL_AXES, TaskAxes
 from learners.learner import CompositeLearner
 from learners.plan import PARAMS, Key, Leaf, PyTree, with_axis
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
-
-MODEL_AXES = ("model", "tensor")
-"""Every other mesh axis splits the batch."""
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -26,10 +24,11 @@ def parse_mesh(text: str) -> dict[str, int]:
     return sizes
 
 
-def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device], axes: TaskAxes = USUAL_AXES) -> Mesh:
     """Several TPU slices or GPU nodes are joined by a slow network, which only axes of the batch cross."""
+    axes.check(sizes)
     slices = len({getattr(device, "slice_index", 0) for device in devices})
-    across = _across_slices(sizes, slices)
+    across = _across_slices(sizes, slices, axes.splitting_batch(sizes))
     within = [size // across[axis] for axis, size in sizes.items()]
     try:
         if slices == 1:
@@ -45,24 +44,27 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _across_slices(sizes: Mapping[str, int], slices: int) -> dict[str, int]:
+def _across_slices(sizes: Mapping[str, int], slices: int, batch_axes: Sequence[str]) -> dict[str, int]:
     """The factor of each axis that spans slices. `fsdp` is the last resort, as it sends the weights on every step."""
     across, left = dict.fromkeys(sizes, 1), slices
-    for axis in sorted((axis for axis in sizes if axis not in MODEL_AXES), key=lambda axis: axis == "fsdp"):
+    for axis in sorted(batch_axes, key=lambda axis: axis == "fsdp"):
         across[axis] = math.gcd(sizes[axis], left)
         left //= across[axis]
     if left > 1:
         raise ConfigError(
-            f"The devices lie in {slices} slices or nodes, but the mesh's batch axes do not divide by that. "
-            f"Add an axis such as data={slices}, so that no model axis crosses the slow network."
+            f"The devices lie in {slices} slices or nodes, but the mesh's batch axes ({listing(batch_axes) or 'none'}) "
+            f"do not divide by that. Add an axis such as data={slices}, so that no model axis crosses the slow "
+            "network. If the task has `batch_axes`, name it there too."
         )
     return across
 
 
-def sharded_shapes(learner: CompositeLearner, variables: PyTree, mesh: Mesh | AbstractMesh | None) -> PyTree:
+def sharded_shapes(
+    learner: CompositeLearner, variables: PyTree, mesh: Mesh | AbstractMesh | None, axes: TaskAxes = USUAL_AXES
+) -> PyTree:
     """The variables as shapes with their shardings on a mesh.
 
-    Unless the model or the config shards something, parameters are split along the mesh axes `model` and `fsdp`.
+    Unless the model or the config shards something, parameters are split along a model axis and `fsdp`.
     """
     if mesh is None:
         return variables
@@ -75,18 +77,24 @@ def sharded_shapes(learner: CompositeLearner, variables: PyTree, mesh: Mesh | Ab
 
         return view.rebuild({key: shape(key, value) for key, value in view.leaves.items()})
 
-    plan = bind(learner.config, shapes({})).plan
-    if learner.config.sharding.rules or any(any(spec or ()) for spec in plan.specs.values()):
+    with axes.rules_in_force():
+        plan = bind(learner.config, shapes({})).plan
+    is_split = any(any(spec or ()) for spec in plan.specs.values())
+    follows_axis_rules = bool(axes.rules and plan.annotations)  # even where they replicate every parameter
+    if learner.config.sharding.rules or is_split or follows_axis_rules:
         return shapes(plan.specs)  # type: ignore[arg-type]
-    return shapes({key: _default_spec(plan.within[key][0], mesh) for key in plan.variables if key[0] == PARAMS})
+    model_axes = axes.splitting_model(mesh.axis_names)
+    params = [key for key in plan.variables if key[0] == PARAMS]
+    return shapes({key: _default_spec(plan.within[key][0], mesh, model_axes) for key in params})
 
 
-def _default_spec(leaf: Leaf, mesh: Mesh | AbstractMesh) -> PartitionSpec:
+def _default_spec(leaf: Leaf, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> PartitionSpec:
     """A stack is split as its layers would be."""
     shape = leaf.layer_shape
     split: list[tuple[str, ...]] = [()] * len(shape)
-    for axis in MODEL_AXES:
-        if axis in mesh.shape and len(split) > 1 and not split[-1] and shape[-1] % mesh.shape[axis] == 0:
-            split[-1] = (axis,)
+    dividing = [axis for axis in model_axes if axis != "fsdp" and len(shape) > 1 and shape[-1] % mesh.shape[axis] == 0]
+    if dividing:
+        # An axis of size 1 must not take the place of one that splits.
+        split[-1] = (next((axis for axis in dividing if mesh.shape[axis] > 1), dividing[0]),)
     spec = split_over(mesh.abstract_mesh, to_spec(split), shape, {"fsdp"} & {*mesh.axis_names})
     return to_spec(with_axis(axes_of(spec, len(shape)), leaf.axis, ())) if leaf.layers else spec

@@ -34,15 +34,17 @@ _JUDGE_EVERY = 10
 
 def train(options: Training) -> int:
     """Returns the exit status."""
-    mesh = sources.start_devices(options)
+    sources.start_devices(options)
     task = sources.task(options.task, options.data, options.batch_size)  # the config may name what this registers
+    mesh = sources.mesh_for(task, options.mesh)
     config = load_config(options.config, options.overrides or ())
     updates = options.cooldown or sources.updates(config, options.steps)
     job = Job(task, CompositeLearner(config), mesh, sources.inputs(config, options.input or ()))
     if options.cooldown:
         cooled(config, 0, options.cooldown)  # refuses a learner without a rate, before anything is written
-    say(job.learner.explain(job.shapes), "")
-    with contextlib.ExitStack() as stack:
+    say(job.explain(), "")
+    # Creating, loading, restoring and averaging the weights all read the model's annotations.
+    with job.axes.rules_in_force(), contextlib.ExitStack() as stack:
         return _Run(job, options, updates, stack).to_the_end()
 
 
