@@ -27,7 +27,7 @@ from learners.update.deltas import Deltas, no_change
 from learners.update.metrics import Metrics
 from learners.variables import stepping
 from learners.variables.binding import bind
-from learners.variables.containers import Variables, is_equinox
+from learners.variables.containers import Value, Variables, is_equinox, type_of
 from learners.variables.state import (
     LearnerState,
     arrays_of,
@@ -109,7 +109,7 @@ class Transformation:
             extra["value"] = found.loss
 
         outcome, _ = stepping.apply(call, view, found, extra, deltas=Deltas(self.max_skips))
-        still = {key: no_change(x) for key, x in weights.items() if key not in outcome.changes}
+        still = {key: no_change(x) for key, x in weights.items() if key not in outcome.changes and _can_add_to(x)}
         deltas = dict.fromkeys(given.leaves) | still | outcome.changes
         return given.rebuild(deltas)[PARAMS], with_arrays(state, outcome.state)
 
@@ -175,6 +175,12 @@ def _without_settings(params: PyTree) -> PyTree:
         return node if isinstance(node, Number) else jax.tree.map(keep_array, node)
 
     return jax.tree.map(keep_weights, params, is_leaf=is_equinox)
+
+
+def _can_add_to(leaf: Value) -> bool:
+    """Not even 0 can be added to a PRNG key, so its update is None."""
+    _, dtype = type_of(leaf)
+    return not jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _stand_ins(plan: Plan, grads: Flat, axes: replicas.Axes) -> Flat:
