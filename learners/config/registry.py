@@ -59,7 +59,10 @@ _REFUSED = {
     ("apply_if_finite",): "a skip must cover all learners at once; use `skip`",
     ("inject_hyperparams", "inject_stateful_hyperparams"): "any hyperparameter takes a schedule as it is",
     ("dpsgd", "differentially_private_aggregate"): "it needs a gradient for each example",
-    ("sophia", "scale_by_sophia"): "it differentiates the loss a second time inside the update",
+    ("sophia", "scale_by_sophia"): (
+        "it differentiates the loss a second time inside the update. Give the learner the optimizer `identity`, and "
+        "write `optax.chain(optax.contrib.sophia(...), learner.as_optax())`"
+    ),
 }
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
 

@@ -126,6 +126,8 @@ def boolean(value: object) -> bool:
 
 def float_type(value: object) -> str:
     name = _type_name(value)
+    if name.startswith("complex"):
+        raise ValueError(f"a state type cannot be {name}. Leave the key out, and complex leaves get complex state.")
     if name not in _FLOAT_TYPES:
         raise ValueError(f"{value!r} is not a floating-point type. {suggest(name, _FLOAT_TYPES)}")
     return name

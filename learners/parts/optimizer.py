@@ -60,11 +60,9 @@ class Optimizer(Part):
             if vector and link.traits.wants_matrices and not link.built_in:
                 yield f"{where}: {link.name} cannot read {vector.path} as matrices. {matrices.VECTOR_FIX}"
         for leaf in [leaf for leaf in self.leaves if leaf.is_complex][:1]:
-            for what in self._real_only():
-                yield (
-                    f"learners.{self.learner}: {what} cannot take complex numbers, and {leaf.path} is {leaf.dtype}. "
-                    "Give it another learner, such as `adam`, or put the optimizer inside `split_real_and_imaginary`."
-                )
+            for what, fix in self._real_only():
+                name = leaf.path or "the parameter"
+                yield f"learners.{self.learner}: {what} cannot take complex numbers, and {name} is {leaf.dtype}. {fix}"
         undeclared = [link.name for link in self.options.optimizer.walk() if link.traits.tracks_weights is None]
         constrained = any(leaf.fits(each.selector) for each in self.plan.config.constraints for leaf in self.leaves)
         scaled = any(leaf.scales for leaf in self.leaves)
@@ -76,18 +74,23 @@ class Optimizer(Part):
                 "`register(..., tracks_weights=...)`."
             )
 
-    def _real_only(self) -> Iterator[str]:
-        def within(links: Iterable[Link]) -> Iterator[str]:
+    def _real_only(self) -> Iterator[tuple[str, str]]:
+        """What cannot take complex numbers, each with its fix."""
+        or_split = "or put the optimizer inside `split_real_and_imaginary`."
+
+        def within(links: Iterable[Link]) -> Iterator[tuple[str, str]]:
             for link in links:
                 if link.traits.is_real:
-                    yield link.name
+                    yield link.name, f"Give it another learner, such as `adam`, {or_split}"
                 elif link.names_a_state_type():
-                    yield f"{link.name}, with a type for its state,"
+                    yield f"{link.name}, with a type for its state,", f"Leave the type out, {or_split}"
                 elif link.name != "split_real_and_imaginary":
                     yield from within(link.nested())
 
         yield from within(self.options.optimizer.links)
-        yield from (f"`{key}`" for key in ("state_dtype", "kfac") if getattr(self.options, key))
+        for key in ("state_dtype", "kfac"):
+            if getattr(self.options, key):
+                yield f"`{key}`", "Give it a learner without that key."
 
     def selectors(self) -> list[Selector]:
         return self.options.optimizer.selectors()

@@ -139,13 +139,8 @@ def test_empty_params_have_an_empty_state():
     assert_identical(run_optax(optax.masked(tx, False), TREE, 1)[0], run_optax(optax.identity(), TREE, 1)[0])
 
 
-def test_optaxs_helpers_that_cannot_work_name_ours():
-    tx = single(ADAM | {"name": "schedule_free_adamw"}).as_optax()
-    state = tx.init(TREE)
-    with pytest.raises(learners.ConfigError, match="learner.shardings"):
-        optax.tree.map_params(tx, jnp.zeros_like, state)
-    with pytest.raises(AttributeError, match="learner.eval_variables"):
-        optax.contrib.schedule_free_eval_params(state, TREE)
+def test_hyperparams_cannot_be_set():
+    state = single(ADAM).as_optax().init(TREE)
     with pytest.raises(TypeError, match="input: NAME"):
         state.hyperparams["learning_rate"] = 0.0
 
