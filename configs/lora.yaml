@@ -3,8 +3,8 @@ vars: {lr: 5e-4}
 total_steps: 1000
 
 rules:
-  - {match: '(.*/)?lora_[ab]', learner: adapters}
-  - {match: '.*', update: none}
+  - {match: '(.*[/_])?lora_[ab]', learner: adapters}   # NNX's `lora_a`, or qwix's `w_lora_a`
+  - {match: '.*', update: none, optional: true}
 
 learners:
   adapters:
@@ -14,6 +14,6 @@ learners:
                       warmup_steps: 10%, decay_steps: 100%}
 
 lr_scales:
-  - {match: '(.*/)?lora_b', scale: 4}   # B starts at zero, and gains from a higher rate
+  - {match: '(.*[/_])?lora_b', scale: 4}   # B starts at zero, and gains from a higher rate
 
 clip_global_norm: 1.0

@@ -2,8 +2,10 @@
 vars: {lr: 1e-3}
 total_steps: 20000
 
+stacks: [{match: 'decoder/\w*layers', axis: 1, optional: true}]   # MaxText's scanned layers
+
 rules:
-  - {match: 'blocks/.*/kernel', learner: matrices}
+  - {match: 'blocks/.*/kernel|decoder/\w*layers(_\d+)?/.*/(kernel|wi_0|wi_1|wo)', learner: matrices}
   - {match: '.*', learner: rest}
 
 learners:
@@ -12,6 +14,10 @@ learners:
       name: muon
       consistent_rms: 0.2     # updates as large as AdamW's, so both share one rate
       weight_decay: 0.1
+      muon_weight_dimension_numbers:   # for MaxText's attention, and its experts of shape (experts, in, out)
+        - {match: 'decoder/.*/(query|key|value|wq_b|wkv_b)/kernel', reduction_axis: 0, output_axis: [1, 2], optional: true}
+        - {match: 'decoder/.*/out/kernel', reduction_axis: [0, 1], output_axis: 2, optional: true}
+        - {match: 'decoder/.*/(wi_0|wi_1|wo)', reduction_axis: 1, output_axis: 2, optional: true}
       learning_rate: &rate    # warm up, hold, then fall to zero
         name: join_schedules
         schedules:

@@ -14,6 +14,7 @@ from tests.helpers import assert_close, random_like, random_tree, run, run_optax
 
 LAYERS = ["stem", "blocks/0", "blocks/1", "head", "actor/0", "critic/0", "generator/0", "discriminator/0"]
 OWN = {"td3": LAYERS[4:6], "gan": LAYERS[6:], "wgan": ["generator/0", "critic/0"]}
+OWN["maxtext_muon"] = ["decoder/layers_0/mlp", "head"]
 
 
 every_recipe = sweep("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
@@ -24,7 +25,9 @@ def model_for(name):
     layers = OWN.get(name, LAYERS[:4])
     shapes = {f"{layer}/{leaf}": shape for layer in layers for leaf, shape in (("kernel", (4, 4)), ("bias", (4,)))}
     variables = {
-        "params": random_tree(**shapes, **{"norm_0/scale": (4,), "x/lora_b": (4,)} if name in ("kfac", "lora") else {})
+        "params": random_tree(
+            **shapes, **{"norm_0/scale": (4,), "x/lora_b": (4,)} if name in ("kfac", "lora", "tunix_lora") else {}
+        )
     }
     if name == "kfac":
         del variables["params"]["x/lora_b"]
@@ -169,3 +172,36 @@ def test_muon_with_the_manuals_qk_clip_caps_the_logits():
 def test_fewer_steps_is_the_winner_of_the_race():
     winner = learners.load_config(race.config(race.TUNED["Muon"], 480))
     assert learners.load_config("fewer_steps").to_dict() == winner.to_dict() | {"vars": {"lr": 0.012, "muon_lr": 0.024}}
+
+
+def test_lora_fits_qwix():
+    """Tunix shows its optimizer only the adapters."""
+    tx = learners.CompositeLearner(learners.load_config("lora", ["total_steps=10", "vars.lr=0.1"])).as_optax()
+    adapters = {"attn": {"w_lora_a": jnp.zeros(2), "w_lora_b": jnp.zeros(2)}}
+    grads = jax.tree.map(jnp.ones_like, adapters)
+    updates, _ = tx.update(grads, tx.update(grads, tx.init(adapters), adapters)[1], adapters)
+    assert_close(updates, {"attn": {"w_lora_a": jnp.full(2, -0.1), "w_lora_b": jnp.full(2, -0.4)}})
+
+
+@sweep("name", ["pretrain", "maxtext_muon"])
+def test_muon_gets_the_matrices_of_maxtext(name):
+    """Its layers lie along axis 1."""
+    axes = optax.contrib.MuonDimensionNumbers
+    matrices = {
+        "self_attention/query/kernel": ((8, 3, 2, 5), axes(0, (2, 3))),
+        "self_attention/out/kernel": ((2, 3, 5, 8), axes((0, 2), 3)),
+        "mlp/wo/kernel": ((6, 3, 8), axes(0, 2)),
+        "moe_block/wi_0": ((4, 3, 8, 6), axes(2, 3)),
+    }
+    shapes = {f"decoder/layers/{path}": shape for path, (shape, _) in matrices.items()}
+    others = {"decoder/layers/norm/scale": (8, 3), "decoder/logits_dense/kernel": (8, 9)}
+    tree = random_tree(**shapes, **others)
+    overrides = [
+        f"learners.matrices.optimizer.{x}" for x in ("learning_rate=1", "weight_decay=0", "consistent_rms=0.2")
+    ]
+    learner = learners.CompositeLearner(learners.load_config(name, [*overrides, "clip_global_norm=null"]))
+    ours = run(learner, {"params": tree}, 1)[0]["params"]
+    numbers = dict(zip(shapes, (numbers for _, numbers in matrices.values()), strict=True)) | dict.fromkeys(others)
+    theirs, _ = run_optax(optax.contrib.muon(1, consistent_rms=0.2, muon_weight_dimension_numbers=numbers), tree, 1)
+    assert_close([ours[path] for path in shapes], [theirs[path] for path in shapes], 1e-4)
+    assert_close([ours[path] for path in others], [tree[path] for path in others], 1e-3)
