@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,9 @@ from jax.sharding import Sharding
 
 from learners.arrays.checksums import Array, checksums
 from learners.checkpoint import arguments, stale
-from learners.checkpoint.foreign import learner_state, optax_state
+from learners.checkpoint.foreign import inference, learner_state, optax_state
 from learners.checkpoint.foreign.stored_tree import StoredTree, copy_to
-from learners.checkpoint.manifest import Layers, Manifest, Record, with_layers
+from learners.checkpoint.manifest import Manifest, Record, with_layers
 from learners.checkpoint.refreshing import refreshing
 from learners.checkpoint.restoring import Restoring
 from learners.checkpoint.storage.files import resolve
@@ -23,7 +23,6 @@ from learners.errors import CheckpointError, ConfigError, listing
 from learners.parts import matrices
 from learners.plan import Key, Plan, PyTree, label
 from learners.planning import blueprint
-from learners.state import VARIABLE, Slot
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import as_array
 from learners.variables.state import LearnerState, arrays_of, caught_up, states_in
@@ -57,7 +56,7 @@ def adopt(config: Config, variables: PyTree, source: Any, migrate: bool, step: i
     else:
         shapes = {key: leaf.shape for key, leaf in binding.plan.variables.items()}
         stored = learner_state.records_of(tree, roots[0], shapes)
-        records, old_config = learner_state.in_terms_of(binding.plan, stored), {}
+        records, old_config = inference.in_terms_of(binding.plan, stored), {}
     if records[0].batch:
         raise CheckpointError(f"{tree.name} is batched, as by `vmap` or `pmap`. Restore it, and pass one member.")
     return _restore(binding, variables, tree, records, old_config, migrate)
@@ -114,7 +113,8 @@ def _restore(
 
     def fetch(wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
         stored = tree.fetch({record: sharding for record, sharding in wanted.items() if not record.slot.is_variable})
-        return stored | {x: copy_to(as_array(leaves[x.key]), wanted[x]) for x in wanted if x.slot.is_variable}
+        of_variables = (record for record in wanted if record.slot.is_variable)
+        return stored | {record: copy_to(as_array(leaves[record.key]), wanted[record]) for record in of_variables}
 
     read = StoredTree(tree.name, {}, fetch).read
     if restoring.report.changed:
@@ -132,33 +132,37 @@ def _with_checksums(tree: StoredTree, records: Sequence[Record]) -> list[Record]
     return [record._replace(checksum=sums.get(record, 0)) for record in records]
 
 
-def _variable_records(plan: Plan, state: Iterable[Record]) -> list[Record]:
+def _variable_records(plan: Plan, state: Sequence[Record]) -> Iterator[Record]:
     """Describes the given variables as if they had been stored with this state, each with the learner that had it."""
-    by_variable: dict[Key, list[Record]] = defaultdict(list)
-    stateless = set()
+    state_of: dict[Key, list[Record]] = defaultdict(list)
     for record in state:
         if record.slot.leaf:
-            by_variable[(record.key[0], record.layers.variable) if record.layers else record.key].append(record)
-        stateless.add(record.slot.learner)
-    stateless -= {record.slot.learner for records in by_variable.values() for record in records}
+            state_of[record.variable].append(record)
+    learners = {record.slot.learner for record in state}
+    stateless = learners - {record.slot.learner for record in state if record.slot.leaf}
 
-    described = []
     for key, variable in plan.variables.items():
-        own = by_variable[key]
-        # Plain SGD keeps nothing for its leaves, so it is taken to have had those that it has now.
-        layers = [layer for leaf in plan.within[key] for layer in leaf.members]
-        owners = [layer.learner if layer.learner in stateless else None for layer in layers]
-        record = with_layers(plan, Record("", Slot(VARIABLE, leaf=key), variable.shape, str(variable.dtype)))
-        if record.layers is None or any(each.layers is None for each in own):
-            owner = next((each.slot.learner for each in own if each.slot.learner), owners[0])
-            described.append(record._replace(slot=record.slot._replace(owner=owner or ""), layers=None))
-            continue
-        for each in own:
-            if each.slot.learner and each.layers:
-                for number in range(
-                    each.layers.start, min(each.layers.start + each.shape[each.layers.axis], len(owners))
-                ):
-                    owners[number] = each.slot.learner
-        stack: Layers = record.layers._replace(owners=tuple(owner or "" for owner in owners))
-        described.append(record._replace(layers=stack))
-    return described
+        record = with_layers(plan, Record.of_variable("", key, variable.shape, variable.dtype))
+        owners = _stored_owners(plan, key, state_of[key], stateless)
+        if record.layers and all(each.layers for each in state_of[key]):
+            yield record._replace(layers=record.layers._replace(owners=tuple(owners)))
+        else:
+            yield record._replace(slot=record.slot._replace(owner=owners[0]), layers=None)
+
+
+def _stored_owners(plan: Plan, key: Key, state: Sequence[Record], stateless: Collection[str | None]) -> list[str]:
+    """The learner that trained each layer of a variable, as its stored state shows. Empty for a frozen one."""
+    # Plain SGD keeps nothing for its leaves, so it is taken to have had those that it has now.
+    layers = [layer for leaf in plan.within[key] for layer in leaf.members]
+    owners = [layer.learner if layer.learner and layer.learner in stateless else "" for layer in layers]
+    for record in state:
+        for number in range(len(owners)):
+            if record.slot.learner and _holds_layer(record, number):
+                owners[number] = record.slot.learner
+    return owners
+
+
+def _holds_layer(record: Record, number: int) -> bool:
+    if record.layers is None:
+        return True
+    return 0 <= number - record.layers.start < record.shape[record.layers.axis]

@@ -74,6 +74,11 @@ class Record(NamedTuple):
         return self.slot.leaf
 
     @property
+    def variable(self) -> Key:
+        """The key of the variable that it belongs to. `key` may name only some of its layers."""
+        return (self.key[0], self.layers.variable) if self.layers else self.key
+
+    @property
     def size(self) -> int:
         return math.prod(self.batch + self.shape)
 

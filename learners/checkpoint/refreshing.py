@@ -38,7 +38,7 @@ def refreshing(read: Read, manifest: Manifest) -> Read:
 
     def refreshed(request: Request) -> Any:
         record, dtype, sharding = request
-        variable = variables[(record.key[0], record.layers.variable) if record.layers else record.key]
+        variable = variables[record.variable]
         copy, live = _read_with_live(read, request, variable)
         if record.slot.kind == master.MasterWeights.name:
             copy = master.merged(live, copy)

@@ -57,8 +57,7 @@ def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture:
     read_stored = refreshing(read_step, manifest)
     average = mixture.average if mixture else choice.average
     for other in _others(stored, average, slow=average is None and choice.slow is not False):
-        first = other.records[0]
-        others[(first.key[0], first.layers.variable) if first.layers else first.key].append(other)
+        others[other.records[0].variable].append(other)
     live = _variables(stored)
     strays = [label(key) for key in others if key not in live]
     if strays:

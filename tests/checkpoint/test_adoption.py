@@ -74,6 +74,7 @@ UNCHANGED = {
     "stages": two(own={"lookahead": {"period": 2, "momentum": 0.5}}, accumulate=2),
     "twice": two(SGD, [{"name": "scale_by_adam"}, ADAM], {"offload": True}),
     "noise": two(rest=[{"name": "add_noise", "eta": 0.1, "gamma": 0.5, "key": 0}, ADAM]),
+    "slashes": single(rules=[{"learner": "a/b"}], learners={"a/b": {"optimizer": ADAM}}, averages={"c/d": EMA["ema"]}),
     "coupled": two(rest={"name": "prodigy"}),
 }
 
@@ -251,3 +252,20 @@ def test_an_nnx_run_in_items_of_its_own(tmp_path):
     loaded = learners.load_variables(tmp_path, NnxNet(), average="ema")
     assert_identical(as_linen(loaded), as_linen(optimizer.eval_model(model, average="ema")))
     assert_identical(learner.adopt(model, tmp_path), optimizer.state)
+
+
+@pytest.mark.parametrize("tree", [jnp.ones(3), [jnp.ones(3), (jnp.ones(2),)]], ids=["bare", "list"])
+@pytest.mark.parametrize("whose", ["ours", "optax"])
+def test_parameters_in_no_dict(tree, whose):
+    learner = single(ADAM)
+    halfway, opt_state = run_optax(learner.as_optax() if whose == "ours" else optax.adam(0.1), tree, 2)
+    state = learner.adopt({"params": halfway}, flax.serialization.to_state_dict(opt_state))
+    assert_close(run_optax(learner.as_optax(), halfway, 2, state, first=2)[0], run_optax(optax.adam(0.1), tree, 4)[0])
+
+
+def test_a_stored_state_under_pmap_gives_its_average(tmp_path):
+    learner = single(ADAM, averages=EMA)
+    variables, state = run(learner, {"params": TREE}, 2)
+    expected = learner.eval_variables(variables, state, average="ema")
+    tree, expected = jax.tree.map(lambda x: jnp.stack([x, x]), (variables | {"opt_state": state}, expected))
+    assert_identical(learners.load_variables(stored(tmp_path, tree), expected, average="ema"), expected)

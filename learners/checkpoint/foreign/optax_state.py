@@ -19,6 +19,7 @@ from learners.checkpoint.foreign.stored_tree import (
     StoredTree,
     as_key_if_wanted,
     in_order,
+    split_paths,
     tuple_classes,
 )
 from learners.checkpoint.manifest import Record
@@ -26,7 +27,7 @@ from learners.checkpoint.restoring import assemble_state
 from learners.checkpoint.stored import Span, conflict, layer_axes
 from learners.errors import ConfigError, bullets, listing
 from learners.parts.optimizer import Optimizer
-from learners.plan import Key, Leaf, Plan, without_axis
+from learners.plan import PARAMS, Key, Leaf, Plan, without_axis
 from learners.planning import blueprint
 from learners.planning.blueprint import Entry
 from learners.state import CLOCK, COUNTER, Slot
@@ -110,9 +111,11 @@ def _is_inside_optax_state(tree: StoredTree, keys: Keys) -> bool:
 
 
 def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Record]:
-    arrays = tree.below(root)
+    arrays = {split_paths(keys): record for keys, record in tree.below(root).items()}
     if all(keys[-1] in BOX_KEYS for keys in arrays):  # `nnx.Optimizer` puts each array into a variable
         arrays = {keys[:-1] or keys: record for keys, record in arrays.items()}
+    if (PARAMS, "") in plan.variables:  # the parameters are one bare array
+        arrays = {(*keys, "") if record.shape else keys: record for keys, record in arrays.items()}
     located = ParamPaths(plan.variables).locate({keys: bool(record.shape) for keys, record in arrays.items()})
     fields = {}
     for keys, each in located.items():

@@ -39,11 +39,11 @@ class ParamPaths:
     """The paths by which a state may know a model's variables."""
 
     def __init__(self, variables: Collection[Key]) -> None:
-        # An optimizer that was given all collections, or MaxText's layout, puts the collection first.
-        self._keys = {f"{collection or PARAMS}/{path}": (collection, path) for collection, path in variables}
-        self._keys |= {
-            f"{PARAMS}/{path}": key for path, key in self._keys.items() if f"{PARAMS}/{path}" not in self._keys
-        }
+        self._keys: dict[str, Key] = {}
+        for collection, path in variables:
+            # An optimizer that was given all collections, or MaxText's layout, puts the collection first.
+            self._keys[f"{collection or PARAMS}/{path}"] = collection, path
+            self._keys.setdefault(f"{PARAMS}/{collection or PARAMS}/{path}", (collection, path))
         self._keys |= {path: (collection, path) for collection, path in variables if collection in (PARAMS, "")}
 
     def locate(self, arrays: Mapping[Keys, bool]) -> dict[Keys, Located]:

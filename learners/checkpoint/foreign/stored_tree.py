@@ -65,9 +65,9 @@ class StoredTree:
         return self.read([Request(record, record.type, None) for record in records])
 
     def below(self, root: Keys) -> dict[Keys, Record]:
-        """The records under a root, by the rest of their keys. A key that is a path is split at its slashes."""
+        """The records under a root, by the rest of their keys. Positions come in their order."""
         inside = {keys[len(root) :]: record for keys, record in self.records.items() if keys[: len(root)] == root}
-        return {tuple("/".join(keys).split("/")): inside[keys] for keys in sorted(inside, key=in_order)}
+        return {keys: inside[keys] for keys in sorted(inside, key=in_order)}
 
     def _fetch_with_keys(self, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
         """A PRNG key is stored as its data."""
@@ -92,6 +92,11 @@ def as_key_if_wanted(record: Record, dtype: np.dtype) -> Record:
     if prng is None or record.dtype != "uint32":
         return record
     return record._replace(shape=record.shape[:-1], dtype=name, prng=prng)
+
+
+def split_paths(keys: Keys) -> Keys:
+    """A parameter's path may be one key, or a key for each of its parts. This gives the latter."""
+    return tuple(part for key in keys for part in key.split("/"))
 
 
 def in_order(keys: Keys) -> list[tuple[int, str]]:
