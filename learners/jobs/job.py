@@ -117,7 +117,7 @@ class Job:
         if mesh is not None:
             self.axes.check(mesh.shape)
         with self.context(), naming_missing_rules():
-            made = nnx.eval_shape(lambda: task.init(jax.random.key(0)))
+            made = nnx.eval_shape(lambda: task.init(jax.random.key(0)), graph=True)
         with self.axes.rules_in_force():
             self._view = ModelView(made) if isinstance(made, nnx.Module) else None
             self.shapes = sharded_shapes(learner, self._view.described() if self._view else made, mesh, self.axes)

@@ -258,7 +258,7 @@ def test_a_cut_does_not_take_the_layers_for_features(tmp_path):
 
 def test_a_scanned_tie_answers_to_its_second_path(tmp_path):
     stored = publish(tmp_path, **{f"layers.{n}.wte": (3,) for n in range(2)})
-    model = nnx.Dict(layers=nnx.vmap(lambda _: Tied())(jnp.arange(2)))
+    model = nnx.Dict(layers=nnx.vmap(lambda _: Tied(), graph=True)(jnp.arange(2)))
     assert_identical(learners.load_variables(tmp_path, model).layers.lm_head[1], stored["layers.1.wte"])
     with pytest.raises(learners.ConfigError, match="fits no leaf"):
         exported(tmp_path, model, select={"exclude": ".*/wte"})
