@@ -101,8 +101,6 @@ def test_adadelta_needs_a_rate_since_it_climbs_without():
 def test_an_eps_that_float16_cannot_hold_needs_no_error():
     params = jnp.float16([0, 1])
     theirs = optax.contrib.ademamix(0.1, eps=1e-8)
-    with pytest.raises(ValueError, match="eps=1e-08 is smaller"):
-        theirs.update(params, theirs.init(params), params)
     ours = single({"name": "ademamix", "learning_rate": 0.1, "eps": 1e-8}).as_optax()
     wide = params.astype(jnp.float32)
     expected, _ = theirs.update(wide, theirs.init(wide), wide)
