@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from learners.gradients import replicas
 from learners.gradients.replicas import AxisName
 from learners.learner import CompositeLearner, Names
 from learners.plan import FP8, PARAMS, Flat, Key, Plan, PyTree, by_collection
+from learners.planning import blueprint
+from learners.state import Slot
 from learners.update import keywords
 from learners.update.metrics import Metrics
 from learners.variables.constants import OWN_RNGS, given_to
@@ -45,6 +47,21 @@ class WithStatistics(NamedTuple):
     @property
     def hyperparams(self) -> Mapping[str, jax.Array]:
         return self.inner_state.hyperparams
+
+
+@jax.tree_util.register_pytree_node_class
+class _Replaced:
+    """The value of a variable that its optimizer has given up. `nnx.cached_partial` would go on training with it."""
+
+    def tree_flatten(self) -> NoReturn:
+        raise ConfigError(
+            "This optimizer's state has changed its structure, as in a first `reset(select=)`, and is now in new "
+            "variables. Call `nnx.cached_partial`, or `nnx.state`, on the optimizer again."
+        )
+
+    @classmethod
+    def tree_unflatten(cls, metadata: None, children: tuple[()]) -> Self:
+        return cls()
 
 
 class Optimizer(nnx.Pytree):
@@ -82,7 +99,7 @@ class Optimizer(nnx.Pytree):
         state = learner.init(ModelView(model).described(), shardings=shardings)
         statistics = _statistics(ModelView(model, self._ties, state.plan), state.plan)
         self.step = nnx.OptState(_count(state))
-        self.opt_state = nnx.data(_in_variables(state, statistics))
+        self.opt_state: Any = nnx.data(_with_statistics(_in_variables(state), statistics))
         self._watch = nnx.static(late_loads.Watch(model, self))
 
     @property
@@ -202,10 +219,21 @@ class Optimizer(nnx.Pytree):
 
     def _store(self, state: LearnerState) -> None:
         """Keeps the variables if it can, since NNX's transforms carry changes out by their identity."""
-        if state.plan == self._plan:
-            _set_values(self._boxed_state, state)
+        old = self._boxed_state
+        variables = jax.tree.leaves(old, is_leaf=is_variable)
+        if state.plan == old.plan:
+            _set_values(variables, state)
+        elif _slots(state.plan) == _slots(old.plan):
+            _set_values(variables, state)
+            self._set_boxed_state(assemble(state.plan, variables))
         else:
-            self.opt_state = nnx.data(_in_variables(state, self._accepted))
+            self._set_boxed_state(_in_variables(state))
+            if not isinstance(state.step, jax.core.Tracer):
+                variables[0].set_raw_value(_Replaced())
+
+    def _set_boxed_state(self, boxed: LearnerState) -> None:
+        has_statistics = isinstance(self.opt_state, WithStatistics)
+        self.opt_state = nnx.data(self.opt_state._replace(inner_state=boxed) if has_statistics else boxed)
 
     def _with_late_loads(self, model: nnx.Module, accepted: Flat, current: Flat, axes: replicas.Axes) -> Flat:
         """The statistics to put back in the first step. They may have been loaded since the optimizer was made."""
@@ -248,13 +276,19 @@ def _count(state: LearnerState) -> Value:
     return step.update(dtype=jnp.uint32) if isinstance(step, jax.ShapeDtypeStruct) else step.astype(jnp.uint32)
 
 
-def _in_variables(state: LearnerState, statistics: Flat) -> LearnerState | WithStatistics:
+def _slots(plan: Plan) -> list[Slot]:
+    return [entry.slot for entry in blueprint.of(plan).entries]
+
+
+def _in_variables(state: LearnerState) -> LearnerState:
     """Puts each array into a variable, with the annotation that NNX's sharding helpers look for."""
-    plan = state.plan
-    boxed = assemble(plan, map(_variable, jax.tree.leaves(state), partition_specs(plan)))
+    return assemble(state.plan, map(_variable, jax.tree.leaves(state), partition_specs(state.plan)))
+
+
+def _with_statistics(boxed: LearnerState, statistics: Flat) -> LearnerState | WithStatistics:
     if not statistics:
         return boxed
-    specs = {key: annotation.variable for key, annotation in plan.annotations}
+    specs = {key: annotation.variable for key, annotation in boxed.plan.annotations}
     return WithStatistics(boxed, by_collection({key: _variable(x, specs.get(key)) for key, x in statistics.items()}))
 
 

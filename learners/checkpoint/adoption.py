@@ -21,7 +21,7 @@ from learners.checkpoint.storage.store import Store, checkpoint_directory, step_
 from learners.config.schema import Config
 from learners.errors import CheckpointError, ConfigError, listing
 from learners.parts import matrices
-from learners.plan import Key, Plan, PyTree, label
+from learners.plan import Key, Plan, PyTree, label, without_axis
 from learners.planning import blueprint
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import as_array
@@ -37,6 +37,7 @@ def adopt(config: Config, variables: PyTree, source: Any, migrate: bool, step: i
     _refuse_abstract(binding)
     is_path = isinstance(source, str | os.PathLike)
     tree = _open(resolve(source)) if is_path else StoredTree.in_memory(source)
+    optax_state.refuse_open_group(tree)
     roots = learner_state.roots_in(tree)
     if not roots:
         return optax_state.adopt(binding, tree, migrate, step)
@@ -49,7 +50,8 @@ def adopt(config: Config, variables: PyTree, source: Any, migrate: bool, step: i
         raise ConfigError(f"{tree.name} holds a learner's state, which counts its own steps. Leave `step` out.")
 
     live_states = [] if is_path else states_in(source)
-    if live_states:  # its plan says what each array means
+    # Its plan says what each array means, unless it has other paths, as when `as_optax` was given all collections.
+    if live_states and live_states[0].plan.variables.keys() & binding.plan.variables.keys():
         tree = StoredTree.in_memory(arrays_of(live_states[0]))
         old_plan = live_states[0].plan
         records, old_config = _records_by_plan(old_plan, tree), old_plan.config.to_dict()
@@ -80,7 +82,8 @@ def _open(path: str) -> StoredTree:
     found = orbax_step.find(checkpoint_directory(path), step=None)
     if found is None:
         raise CheckpointError(f"There is no Orbax checkpoint in {path}.")
-    return found.tree
+    with_ours = [item for item in found.items if found.has_key(item, learner_state.MARK)]
+    return found.open(with_ours or found.items)
 
 
 def _records_by_plan(plan: Plan, tree: StoredTree) -> list[Record]:
@@ -144,10 +147,25 @@ def _variable_records(plan: Plan, state: Sequence[Record]) -> Iterator[Record]:
     for key, variable in plan.variables.items():
         record = with_layers(plan, Record.of_variable("", key, variable.shape, variable.dtype))
         owners = _stored_owners(plan, key, state_of[key], stateless)
-        if record.layers and all(each.layers for each in state_of[key]):
+        was_one_leaf = any(each.layers is None for each in state_of[key])
+        if record.layers and not was_one_leaf:
+            _refuse_other_axis(record, state_of[key])
             yield record._replace(layers=record.layers._replace(owners=tuple(owners)))
         else:
             yield record._replace(slot=record.slot._replace(owner=owners[0]), layers=None)
+
+
+def _refuse_other_axis(stack: Record, state: Sequence[Record]) -> None:
+    axes = set()
+    for record in state:
+        axis = record.layer_axis
+        if axis is not None and without_axis(record.shape, axis) == without_axis(stack.shape, axis):
+            axes.add(axis)
+    if axes and stack.layer_axis not in axes:
+        raise CheckpointError(
+            f"The stored state has the layers of {label(stack.key)} along axis {min(axes)}, but `stacks` says "
+            f"{stack.layer_axis}. Adopt it under the old axis, save it with a Checkpointer, and migrate from there."
+        )
 
 
 def _stored_owners(plan: Plan, key: Key, state: Sequence[Record], stateless: Collection[str | None]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from learners import parts
 from learners.checkpoint.foreign import learner_state
 from learners.checkpoint.foreign.orbax_step import OrbaxStep
 from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys, StoredTree
@@ -15,35 +16,55 @@ from learners.weights.ours import Choice
 
 _USUAL_ITEMS = ("default", "items", "state", "model", "params", "model_params")
 _NO_VARIABLES = ("opt_state", "optimizer", "step")
+_STATE_NAMES = ("opt_state", "optimizer", "optimizer_state", "learner_state", "state")
 
 
 def source(step: OrbaxStep, choice: Choice) -> Source:
     """The step's variables, with the chosen weights."""
-    tree = step.tree
+    if choice.ema_width is not None:
+        raise CheckpointError(f"`ema_width` needs the steps of a Checkpointer, and plain Orbax wrote {step.path}.")
+    wants_live = choice.slow is False and choice.average is None
+    item = _item_with_variables(step)
+    with_states = [name for name in step.items if name in _STATE_NAMES and step.has_key(name, learner_state.MARK)]
+    tree = step.open([item] if wants_live else [item, *with_states])
     roots = learner_state.roots_in(tree)
-    item = _item_with_variables(tree, [item for item in step.items if (item,) not in roots] or step.items)
+
+    stored = [keys[1:] for keys in tree.records if keys[0] == item]
     live = []
-    for keys, key in _variables([keys[1:] for keys in tree.records if keys[0] == item]):
+    for keys, key in _variables(stored):
         if not any((item, *keys)[: len(root)] == root for root in roots):
             live.append(tree.records[item, *keys]._replace(slot=Slot(VARIABLE, leaf=key)))
-    if choice.ema_width is not None:
-        raise CheckpointError(f"`ema_width` needs the steps of a Checkpointer, and plain Orbax wrote {tree.name}.")
-    if len(roots) != 1 and (choice.average is not None or choice.slow):
-        cause = f"the states of {len(roots)} learners" if roots else "no learner's state"
-        raise CheckpointError(f"{tree.name} holds {cause}, so it has no averages and no slow weights to give.")
-    if len(roots) != 1 or (choice.slow is False and choice.average is None):
+    if wants_live:
         return Source(live, tree.read)
-    return _with_state(tree, roots[0], live, choice)
+
+    manifests = [_manifest(tree, root, live) for root in roots if _is_beside(root, (item, *_root(stored)))]
+    if len(manifests) == 1:
+        return ours.chosen_weights(manifests[0], tree.read, choice)
+    has_slow_weights = any(parts.evaluation_weights([x.slot for x in each.records]) for each in manifests)
+    if choice.average is not None or choice.slow or has_slow_weights:
+        cause = f"the states of {len(manifests)} learners" if manifests else "no learner's state"
+        raise CheckpointError(
+            f"{step.path} holds {cause} beside its variables, so it has no averages and no slow weights to give. "
+            "Ask for the live weights, with `slow=False` or --no-slow; or restore a state, for `eval_variables`."
+        )
+    return Source(live, tree.read)
 
 
-def _with_state(tree: StoredTree, root: Keys, live: list[Record], choice: Choice) -> Source:
+def _is_beside(state: Keys, variables: Keys) -> bool:
+    """Whether the state at these keys is that of the variables at those, and not of another model in the step."""
+    shared = next((index for index, pair in enumerate(zip(state, variables, strict=False)) if pair[0] != pair[1]), None)
+    name, *below = state[len(variables) if shared is None else shared :] or ("",)
+    return name in _STATE_NAMES and not (name == "state" and below)  # a `state` with more in it is a TrainState
+
+
+def _manifest(tree: StoredTree, root: Keys, live: list[Record]) -> Manifest:
+    """Describes the variables and the state at this root, as a Checkpointer would have."""
     batch = learner_state.batch_of(tree, root)
     members = [_as_member(record, batch) for record in live]
     state = learner_state.records_of(tree, root, {record.key: record.shape for record in members})
     # The keys do not name the optimizers. Schedule-free and SAM are known by their fields.
     state = [record._replace(slot=record.slot._replace(algorithm="")) for record in state]
-    manifest = Manifest(0, {}, None, (*members, *state))
-    return ours.chosen_weights(manifest, tree.read, choice)
+    return Manifest(0, {}, None, (*members, *state))
 
 
 def _as_member(record: Record, batch: tuple[int, ...]) -> Record:
@@ -53,10 +74,13 @@ def _as_member(record: Record, batch: tuple[int, ...]) -> Record:
     return record._replace(shape=record.shape[len(batch) :], batch=batch)
 
 
-def _item_with_variables(tree: StoredTree, items: list[str]) -> str:
+def _item_with_variables(step: OrbaxStep) -> str:
+    items = list(step.items)
     usual = [name for name in _USUAL_ITEMS if name in items]
     if len(items) > 1 and not usual:
-        raise CheckpointError(f"{tree.name} holds several items: {listing(items)}. Add the right one to the path.")
+        raise CheckpointError(f"{step.path} holds several items: {listing(items)}. Add the right one to the path.")
+    if len(usual) > 1 and usual[0] == "state" and ("state",) in learner_state.roots_in(step.open(["state"])):
+        return usual[1]  # that one is a bare LearnerState
     return (usual or items)[0]
 
 

@@ -138,6 +138,22 @@ def test_step_and_opt_state_are_all_that_a_trainer_must_save(has_statistics):
     assert fresh.opt_state.hyperparams["learning_rate"] == pytest.approx(0.1)
 
 
+def test_a_cached_step_does_not_go_on_with_replaced_variables():
+    model, learner = nnx.Linear(4, 2, rngs=nnx.Rngs(0)), single(ADAM)
+    optimizer = learners.Optimizer(model, learner)
+    with nnx.set_graph_mode(True), nnx.set_graph_updates(True):
+        step = nnx.cached_partial(nnx.jit(by_step), model, optimizer)
+        step(X)
+        optimizer.set_state(single(ADAM | {"b1": 0.5}).adopt(model, optimizer.state))
+        step(X)
+        assert optimizer.state.step == 2
+        optimizer.reset(model, "main", select="bias")
+        with pytest.raises(learners.ConfigError, match="Call `nnx.cached_partial`"):
+            step(X)
+        nnx.cached_partial(nnx.jit(by_step), model, optimizer)(X)
+    assert optimizer.state.step == 3
+
+
 def test_lora_trains_alone():
     model = nnx.LoRALinear(4, 2, lora_rank=1, rngs=nnx.Rngs(0))
     optimizer = learners.Optimizer(model, single(rules=[{"match": "lora/.*", "learner": "main"}, {"update": "none"}]))

@@ -269,3 +269,62 @@ def test_a_stored_state_under_pmap_gives_its_average(tmp_path):
     expected = learner.eval_variables(variables, state, average="ema")
     tree, expected = jax.tree.map(lambda x: jnp.stack([x, x]), (variables | {"opt_state": state}, expected))
     assert_identical(learners.load_variables(stored(tmp_path, tree), expected, average="ema"), expected)
+
+
+SLOW = single(SGD, {"lookahead": {"period": 5}})
+
+
+@pytest.mark.parametrize("form", ["items", "one tree"])
+def test_another_models_state_is_not_used(form, tmp_path):
+    actor, (critic, state) = {"params": random_tree(w=(3,))}, run(SLOW, {"params": random_tree(1, w=(3,))}, 2)
+    other = {"critic": critic | {"opt_state": state}}
+    ocp_v1.save_checkpointables(
+        tmp_path / "0", {"state": actor} | other if form == "items" else {"state": actor | other}
+    )
+    assert_identical(learners.load_variables(tmp_path, actor, allow_unused=True), actor)
+
+
+def test_slow_weights_in_two_states_are_not_passed_over(tmp_path):
+    variables, state = run(SLOW, {"params": random_tree(w=(3,))}, 2)
+    path = stored(tmp_path, variables | {"opt_state": (state, state)})
+    with pytest.raises(learners.CheckpointError, match="states of 2 learners.*slow=False"):
+        learners.load_variables(path, variables)
+
+
+def test_the_weights_load_after_an_optax_state_was_deleted(tmp_path):
+    tree = random_tree(w=(3,))
+    ocp_v1.save_checkpointables(tmp_path / "0", {"params": tree, "opt_state": optax.adam(0.1).init(tree)})
+    (tmp_path / "0" / "opt_state" / "manifest.ocdbt").unlink()
+    assert_identical(learners.load_variables(tmp_path, {"params": tree}), {"params": tree})
+
+
+def test_a_learners_state_in_an_open_group_is_refused():
+    tree, opt_state = run_optax(optax.MultiSteps(single(ADAM).as_optax(), 4), random_tree(w=(3,)), 3)
+    with pytest.raises(learners.ConfigError, match="holds the gradients of 3 calls"):
+        single(ADAM).adopt({"params": tree}, opt_state)
+
+
+def test_layers_along_another_axis_are_refused(tmp_path):
+    old, new = (single(ADAM, stacks=[{"match": "layers", "axis": x}], lr_scales=ONE_SCALED) for x in (1, 0))
+    variables, state, path = trained(old, tmp_path, tree={"layers": random_tree(kernel=(3, 3, 3))})
+    for source in (path, state):
+        with pytest.raises(learners.CheckpointError, match="along axis 1, but `stacks` says 0"):
+            new.adopt(variables, source, migrate=True)
+
+
+def test_donating_an_adopted_state_leaves_the_source_alive():
+    tree, opt_state = run_optax(optax.adam(0.1), random_tree(w=(4,)), 1)
+    state = single(ADAM).adopt(put({"params": tree}, mesh_of(x=2), P()), opt_state)
+    jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)(state)
+    assert_identical(opt_state, run_optax(optax.adam(0.1), random_tree(w=(4,)), 1)[1])
+
+
+def test_a_stored_run_of_plain_sgd_gives_its_step(tmp_path):
+    path = stored(tmp_path, {"params": TREE, "opt_state": optax.sgd(0.1).init(TREE), "step": 4})
+    assert single(SGD).adopt({"params": TREE}, path).applied == 4
+
+
+def test_a_state_in_memory_that_was_made_for_all_collections():
+    learner = single(ADAM, averages=EMA)
+    variables, opt_state = run_optax(learner.as_optax(), {"params": TREE}, 2)
+    assert_identical(jax.tree.leaves(learner.adopt(variables, opt_state)), jax.tree.leaves(opt_state))

@@ -61,7 +61,10 @@ def _heirs(plan: Plan, learner: str, slots: Collection[Slot]) -> list[str]:
 
 
 def _links_with_the_input_of(plan: Plan, learner: str, stored_link: str) -> Iterator[str]:
-    """A link that has moved in its chain may get updates of another size, as a momentum does behind the rate."""
+    """The link at the stored one's position. A first link may also have moved behind links that keep the updates' size.
+
+    Any other move may give it updates of another size, as a momentum gets behind the rate.
+    """
     chain = plan.config.learners[learner].optimizer
     link_names = tuple(link.name for link in chain.links)
     for index, algorithm in enumerate(algorithms(chain)):

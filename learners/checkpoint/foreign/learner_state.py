@@ -12,7 +12,9 @@ from learners.parts.optimizer import FieldNames, Optimizer
 from learners.plan import Key, Shape, with_axis, without_axis
 from learners.state import AVERAGE, CLOCK, COUNTER, Slot
 
-_COUNTERS = ("step", "applied", "consecutive_skips")
+MARK = "consecutive_skips"
+"""The key by which a LearnerState is known."""
+_COUNTERS = ("step", "applied", MARK)
 _CLOCKS = ("clock", "updates")
 Arrays = dict[Keys, Record]
 
@@ -20,7 +22,7 @@ Arrays = dict[Keys, Record]
 def roots_in(tree: StoredTree) -> list[Keys]:
     """The keys under which a tree holds a LearnerState."""
     unboxed = {keys[:-1] if keys[-1] in BOX_KEYS else keys for keys in tree.records if keys}
-    candidates = [keys[:-1] for keys in unboxed if keys[-1:] == (_COUNTERS[-1],)]
+    candidates = [keys[:-1] for keys in unboxed if keys[-1:] == (MARK,)]
     return sorted(root for root in candidates if all((*root, name) in unboxed for name in _COUNTERS))
 
 
@@ -92,8 +94,8 @@ class _Reader:
     def _locate(self, arrays: Arrays, may_lack_field: bool) -> Iterator[tuple[Record, Located, bool]]:
         """Yields each array with its cut keys, and with whether it holds the scales of int8 codes."""
         decoded = _without_coding(arrays)
-        has_any_root = {decoded[keys]: may_lack_field or bool(record.shape) for keys, record in arrays.items()}
-        located = self._paths.locate(has_any_root)
+        scalars = {decoded[keys] for keys, record in arrays.items() if not record.shape}
+        located = self._paths.locate(decoded.values(), need_a_field=() if may_lack_field else scalars)
         for keys, record in arrays.items():
             coding = keys[len(decoded[keys]) :]
             yield record, located[decoded[keys]], "scale" in coding

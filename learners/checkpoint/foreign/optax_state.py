@@ -65,7 +65,6 @@ def adopt(binding: Binding, tree: StoredTree, migrate: bool, step: int | None) -
     """The learner's state, with the optimizers' part from the optax state in this tree."""
     plan, root = binding.plan, _root(tree)
     theirs = _their_fields(plan, tree, root)
-    _refuse_open_group(tree, theirs)
     pairing = _Pairing(plan, tree, theirs)
     if pairing.problems and not migrate:
         raise ConfigError(
@@ -101,13 +100,18 @@ def _root(tree: StoredTree) -> Keys:
             )
         if roots:
             return roots.pop()
-    return ()
+    # Plain SGD's state has no arrays, so only the fields beside it show its place.
+    beside_step = (keys[:-1] for keys in tree.records if keys[-1:] == ("step",) and len(keys) < 4)
+    return next(((*holder, _ROOTS[0]) for holder in beside_step if tree.below((*holder, PARAMS))), ())
 
 
 def _is_inside_optax_state(tree: StoredTree, keys: Keys) -> bool:
-    """Whether these keys lead to a parameter of that name, or to the field `opt_state` of optax's SAM."""
-    is_parameter = any(keys[:length] in tree.classes for length in range(len(keys) - 1))
-    return is_parameter or bool(tree.below((*keys[:-1], "steps_since_sync")))
+    """Whether these keys lead to a parameter of that name, or to the field `opt_state` of optax's SAM.
+
+    Only a tree in memory shows the first, by its named tuples.
+    """
+    is_within_a_field = any(keys[:length] in tree.classes for length in range(len(keys) - 1))
+    return is_within_a_field or bool(tree.below((*keys[:-1], "steps_since_sync")))
 
 
 def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Record]:
@@ -116,7 +120,8 @@ def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Reco
         arrays = {keys[:-1] or keys: record for keys, record in arrays.items()}
     if (PARAMS, "") in plan.variables:  # the parameters are one bare array
         arrays = {(*keys, "") if record.shape else keys: record for keys, record in arrays.items()}
-    located = ParamPaths(plan.variables).locate({keys: bool(record.shape) for keys, record in arrays.items()})
+    scalars = {keys for keys, record in arrays.items() if not record.shape}
+    located = ParamPaths(plan.variables).locate(arrays, need_a_field=scalars)
     fields = {}
     for keys, each in located.items():
         holder, name = each.before[:-1], "".join(each.before[-1:])
@@ -250,8 +255,11 @@ def _scalars(tree: StoredTree, theirs: dict[_Field, Record], name: str) -> set[i
     return set(map(int, tree.numbers(records)))
 
 
-def _refuse_open_group(tree: StoredTree, theirs: dict[_Field, Record]) -> None:
-    calls = max(_scalars(tree, theirs, "mini_step"), default=0)
+def refuse_open_group(tree: StoredTree) -> None:
+    """Refuses a `MultiSteps` anywhere in the tree that is in the middle of an update."""
+    wrappers = {keys[: keys.index("gradient_step")] for keys in tree.records if "gradient_step" in keys}
+    counts = [record for keys in wrappers for record in tree.below((*keys, "mini_step")).values()]
+    calls = max((int(count.max()) for count in tree.numbers(counts)), default=0)
     if calls:
         raise ConfigError(
             f"`MultiSteps` holds the gradients of {calls} calls, which would be lost. Adopt its state right after an "

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -31,10 +31,19 @@ _STEP = re.compile(r"(.+_)?([0-9]+)")
 
 
 class OrbaxStep(NamedTuple):
-    """The keys of its tree start with the name of an item, which is empty if the folder is itself one."""
+    """A step, whose items are not opened yet."""
 
-    tree: StoredTree
-    items: list[str]
+    path: str
+    items: dict[str, Files]
+    """By their names. The name is empty if the path is itself an item."""
+
+    def has_key(self, item: str, key: str) -> bool:
+        """Whether an item has this key. That takes one read, where opening the item takes one for each array."""
+        return f'"{key}"'.encode() in (self.items[item].read(_METADATA) or b"")
+
+    def open(self, items: Iterable[str]) -> StoredTree:
+        """The arrays of these items. Their keys start with the item's name."""
+        return _open(self.path, {item: self.items[item] for item in items})
 
 
 def find(source: str, step: int | None) -> OrbaxStep | None:
@@ -51,7 +60,7 @@ def find(source: str, step: int | None) -> OrbaxStep | None:
         raise CheckpointError(f"There is no step {step} in {source}. Its steps: {listing(sorted(steps)) or 'none'}.")
     if not _is_committed(folder, is_step=chosen is not None):
         raise CheckpointError(f"Orbax has not finished writing {folder.root}. Wait for that, or choose another step.")
-    return OrbaxStep(_open(folder.root, items), list(items))
+    return OrbaxStep(folder.root, items)
 
 
 def _open(name: str, items: Mapping[str, Files]) -> StoredTree:

@@ -6,7 +6,7 @@ A checkpoint stores fields and dict keys alike, so only the model's own paths sh
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys
@@ -46,13 +46,14 @@ class ParamPaths:
             self._keys.setdefault(f"{PARAMS}/{collection or PARAMS}/{path}", (collection, path))
         self._keys |= {path: (collection, path) for collection, path in variables if collection in (PARAMS, "")}
 
-    def locate(self, arrays: Mapping[Keys, bool]) -> dict[Keys, Located]:
+    def locate(self, arrays: Collection[Keys], need_a_field: Collection[Keys]) -> dict[Keys, Located]:
         """Cuts the keys of each array of one state.
 
         Args:
-            arrays: for each array, whether its root may lack a field. The field `mean` is then no parameter `mean`.
+            need_a_field: those whose root must name a field. So the scalar field `mean` is no parameter `mean`.
         """
-        best = (max(self._readings(*array), key=_plausibility, default=None) for array in arrays.items())
+        readings = (self._readings(keys, needs_field=keys in need_a_field) for keys in arrays)
+        best = (max(own, key=_plausibility, default=None) for own in readings)
         roots = _without_nesting(Counter(located.before for located in best if located))
         result = {}
         for keys in arrays:
@@ -70,10 +71,10 @@ class ParamPaths:
         """Reads keys that are known to start with a variable's path."""
         return self._known(root, keys) or _cut(root, keys, ())
 
-    def _readings(self, keys: Keys, may_lack_field: bool) -> Iterator[Located]:
+    def _readings(self, keys: Keys, needs_field: bool) -> Iterator[Located]:
         for start in range(len(keys)):
             located = self._known(keys[:start], keys[start:])
-            if located and (may_lack_field or fields_of(located.before)):
+            if located and (fields_of(located.before) or not needs_field):
                 yield located
 
     def _known(self, root: Keys, keys: Keys) -> Located | None:

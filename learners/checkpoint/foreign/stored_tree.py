@@ -82,7 +82,10 @@ class StoredTree:
 def copy_to(array: Array, sharding: Sharding | None) -> Array:
     """A copy, so that donating it leaves the caller's array alive. A PRNG key goes to the host as its data."""
     if sharding is not None:
-        return jax.device_put(array, sharding, may_alias=False)
+        # In one step, a put that replicates would still share the buffer on the array's own device.
+        return jax.device_put(
+            jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array, sharding
+        )
     return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
 
 
