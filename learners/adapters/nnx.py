@@ -25,7 +25,7 @@ from learners.update.metrics import Metrics
 from learners.variables.constants import OWN_RNGS, given_to
 from learners.variables.containers import EQUINOX_FIX, Value, Variables, is_equinox
 from learners.variables.modules import find_ties, joined
-from learners.variables.state import LearnerState, arrays_of, assemble, is_variable, partition_specs
+from learners.variables.state import LearnerState, arrays_of, assemble, is_variable, nnx_annotation, partition_specs
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -237,7 +237,7 @@ class Optimizer(nnx.Pytree):
 
     def _with_late_loads(self, model: nnx.Module, accepted: Flat, current: Flat, axes: replicas.Axes) -> Flat:
         """The statistics to put back in the first step. They may have been loaded since the optimizer was made."""
-        is_first = self.state.step == 0
+        is_first = self._boxed_state.step[...] == 0
         kept = {key: jnp.where(is_first, current[key], accepted[key]) for key in self._only_read(model, accepted)}
         frozen = {key: x for key, x in accepted.items() if key in self._plan.frozen}
         for key, is_loaded in late_loads.find(model, frozen).items():  # in a compiled step, no error can say so
@@ -293,9 +293,7 @@ def _with_statistics(boxed: LearnerState, statistics: Flat) -> LearnerState | Wi
 
 
 def _variable(array: Value, spec: PartitionSpec | None) -> nnx.OptState:
-    if spec is None or not any(spec):
-        return nnx.OptState(array)
-    return nnx.OptState(array, out_sharding=tuple(spec), eager_sharding=False)
+    return nnx.OptState(array, **nnx_annotation(spec))
 
 
 def _set_values(variables: PyTree, arrays: PyTree) -> None:

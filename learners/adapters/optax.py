@@ -33,6 +33,7 @@ from learners.variables.state import (
     arrays_of,
     as_state,
     assemble,
+    nnx_annotation,
     partition_specs,
     states_in,
     with_arrays,
@@ -147,7 +148,8 @@ def annotated(state: LearnerState) -> LearnerState:
     """Puts each split array into a variable with its annotation. NNX's sharding helpers look nowhere else."""
 
     def annotate(array: jax.Array, spec: PartitionSpec) -> PyTree:
-        return nnx.Variable(array, out_sharding=tuple(spec), eager_sharding=False) if any(spec) else array
+        metadata = nnx_annotation(spec)
+        return nnx.Variable(array, **metadata) if metadata else array
 
     return assemble(state.plan, map(annotate, jax.tree.leaves(state), partition_specs(state.plan)))
 

@@ -77,9 +77,10 @@ def _refuse_abstract(binding: Binding) -> None:
 def _open(path: str) -> StoredTree:
     from learners.checkpoint.foreign import orbax_step  # Orbax takes a second to import
 
-    if step_at(path) or Store(checkpoint_directory(path)).latest() is not None:
+    directory = checkpoint_directory(path)
+    if step_at(path) or Store(directory).latest() is not None:
         raise CheckpointError(f"A Checkpointer wrote {path}. Use its `restore`, which also takes `migrate=True`.")
-    found = orbax_step.find(checkpoint_directory(path), step=None)
+    found = orbax_step.find(directory, step=None)
     if found is None:
         raise CheckpointError(f"There is no Orbax checkpoint in {path}.")
     with_ours = [item for item in found.items if found.has_key(item, learner_state.MARK)]

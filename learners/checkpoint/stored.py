@@ -54,18 +54,18 @@ class Stored:
         split = {span.record for span in self.origins.values()}
         self.records = [record for record in (*records, *self.origins) if record not in split]
         self.owners = {slot.leaf: slot.owner for slot in self.by_slot if slot.is_variable and slot.leaf and slot.owner}
-        self._by_leaf = {_unowned(slot): x for slot, x in self.by_slot.items() if slot.leaf and not slot.of_average}
+        self._by_leaf = {unowned(slot): x for slot, x in self.by_slot.items() if slot.leaf and not slot.of_average}
 
     def span(self, record: Record | None) -> Span | None:
         return record and self.origins.get(record, Span(record))
 
     def of_leaf(self, slot: Slot) -> Record | None:
         """The record of a slot that belongs to a leaf, whichever learner had it."""
-        return self._by_leaf.get(_unowned(slot))
+        return self._by_leaf.get(unowned(slot))
 
     def forget(self, slot: Slot) -> None:
         self.by_slot.pop(slot, None)
-        self._by_leaf.pop(_unowned(slot), None)
+        self._by_leaf.pop(unowned(slot), None)
 
     def of_learner(self, learner: str | None, slot: Slot) -> Record | None:
         """The record of a slot that leaves share, as this learner had it."""
@@ -135,7 +135,8 @@ class Stored:
         return result
 
 
-def _unowned(slot: Slot) -> Slot:
+def unowned(slot: Slot) -> Slot:
+    """The same for an array of one meaning, whichever learner and cohort it belongs to."""
     return slot._replace(owner="", cohort=0)
 
 

@@ -292,3 +292,8 @@ def _in_logical_names(spec: PartitionSpec, leaf: Shape, factor: Shape) -> Partit
         if free:
             split[free[-1]] = names
     return specs.to_spec(split)
+
+
+def nnx_annotation(spec: PartitionSpec | None) -> dict[str, Any]:
+    """The metadata under which NNX's sharding helpers find a variable's spec. Empty if nothing is split."""
+    return {"out_sharding": tuple(spec), "eager_sharding": False} if spec is not None and any(spec) else {}

@@ -52,9 +52,12 @@ def source(step: OrbaxStep, choice: Choice) -> Source:
 
 def _is_beside(state: Keys, variables: Keys) -> bool:
     """Whether the state at these keys is that of the variables at those, and not of another model in the step."""
-    shared = next((index for index, pair in enumerate(zip(state, variables, strict=False)) if pair[0] != pair[1]), None)
-    name, *below = state[len(variables) if shared is None else shared :] or ("",)
-    return name in _STATE_NAMES and not (name == "state" and below)  # a `state` with more in it is a TrainState
+    while state and variables and state[0] == variables[0]:
+        state, variables = state[1:], variables[1:]
+    if not state:
+        return False
+    is_in_a_train_state = state[0] == "state" and len(state) > 1
+    return state[0] in _STATE_NAMES and not is_in_a_train_state
 
 
 def _manifest(tree: StoredTree, root: Keys, live: list[Record]) -> Manifest:

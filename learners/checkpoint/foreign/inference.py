@@ -8,18 +8,19 @@ from learners.checkpoint import stale
 from learners.checkpoint.foreign.learner_state import link_at
 from learners.checkpoint.foreign.stored_tree import as_key_if_wanted
 from learners.checkpoint.manifest import Layers, Record
+from learners.checkpoint.stored import unowned
 from learners.parts.optimizer import algorithms
-from learners.plan import PARAMS, Plan
+from learners.plan import Key, Plan
 from learners.planning import blueprint
 from learners.state import Slot
 
 
 def in_terms_of(plan: Plan, records: Sequence[Record]) -> list[Record]:
     """The records with their algorithms, their types of PRNG key and their layers, as far as they fit this plan."""
-    dtypes = {entry.slot._replace(owner="", cohort=0): entry.dtype for entry in blueprint.of(plan).entries}
+    dtypes = {unowned(entry.slot): entry.dtype for entry in blueprint.of(plan).entries}
     typed = []
     for record in _with_algorithms(plan, records):
-        dtype = dtypes.get(record.slot._replace(owner="", cohort=0))
+        dtype = dtypes.get(unowned(record.slot))
         typed.append(record if dtype is None else as_key_if_wanted(record, dtype))
     return _with_whole_stacks(plan, typed)
 
@@ -27,10 +28,12 @@ def in_terms_of(plan: Plan, records: Sequence[Record]) -> list[Record]:
 def _with_algorithms(plan: Plan, records: Sequence[Record]) -> Iterator[Record]:
     """Takes each stored link for one of the plan's that keeps the same fields."""
     planned = _by_link(entry.slot for entry in blueprint.of(plan).entries)
+    variable_of = {record.key: record.variable for record in records if record.slot.leaf}
     renamed: dict[tuple[str, str], str] = {}
     for (learner, link), slots in _by_link(record.slot for record in records).items():
         taken = {algorithm for (owner, _), algorithm in renamed.items() if owner == learner}
-        for heir in _heirs(plan, learner, slots):
+        variables = {variable_of[slot.leaf] for slot in slots if slot.leaf}
+        for heir in _heirs(plan, learner, variables):
             for algorithm in _links_with_the_input_of(plan, heir, link):
                 has_same_fields = _fields(planned[heir, algorithm]) == _fields(slots)
                 if has_same_fields and algorithm not in taken:
@@ -53,9 +56,8 @@ def _fields(slots: Collection[Slot]) -> set[str]:
     return {re.sub(r"\.[0-9]+$", "", slot.name) for slot in slots}
 
 
-def _heirs(plan: Plan, learner: str, slots: Collection[Slot]) -> list[str]:
+def _heirs(plan: Plan, learner: str, variables: Collection[Key]) -> list[str]:
     """The learners that may continue a stored one: that of its name, and then those that have its leaves."""
-    variables = {(PARAMS, re.sub(r"/\{[0-9.]+\}", "", slot.leaf[1])) for slot in slots if slot.leaf}
     with_its_leaves = [name for name, leaves in plan.owned.items() if any(x.variable.key in variables for x in leaves)]
     return [learner, *with_its_leaves] if learner in plan.owned else with_its_leaves
 

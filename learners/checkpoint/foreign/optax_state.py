@@ -101,8 +101,11 @@ def _root(tree: StoredTree) -> Keys:
         if roots:
             return roots.pop()
     # Plain SGD's state has no arrays, so only the fields beside it show its place.
-    beside_step = (keys[:-1] for keys in tree.records if keys[-1:] == ("step",) and len(keys) < 4)
-    return next(((*holder, _ROOTS[0]) for holder in beside_step if tree.below((*holder, PARAMS))), ())
+    for keys in tree.records:
+        is_near_the_top = len(keys) <= 3  # below an item's name, and one more key
+        if keys[-1:] == ("step",) and is_near_the_top and tree.below((*keys[:-1], PARAMS)):
+            return *keys[:-1], "opt_state"
+    return ()
 
 
 def _is_inside_optax_state(tree: StoredTree, keys: Keys) -> bool:

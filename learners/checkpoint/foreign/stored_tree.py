@@ -81,12 +81,11 @@ class StoredTree:
 
 def copy_to(array: Array, sharding: Sharding | None) -> Array:
     """A copy, so that donating it leaves the caller's array alive. A PRNG key goes to the host as its data."""
-    if sharding is not None:
-        # In one step, a put that replicates would still share the buffer on the array's own device.
-        return jax.device_put(
-            jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array, sharding
-        )
-    return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
+    if sharding is None:
+        return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
+    if isinstance(array, jax.Array):  # a put that replicates would share the buffer on the array's own device
+        array = jax.device_put(array, may_alias=False)
+    return jax.device_put(array, sharding)
 
 
 def as_key_if_wanted(record: Record, dtype: np.dtype) -> Record:
