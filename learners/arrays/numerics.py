@@ -1,23 +1,22 @@
-"""Small pieces of arithmetic and control flow that the update shares."""
+"""Small pieces of arithmetic that the update shares."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from learners.arrays import varying
-from learners.plan import PyTree
+from learners.plan import PyTree, Shape
 
 T = TypeVar("T")
 Condition = bool | jax.Array
 """A Python bool is known while tracing, and costs nothing in the compiled step."""
 
-_SMALL, _FEW, _PACK = 2**13, 4, 64
+_SMALL, _FEW, _PACK = 2**13, 2, 64
 
 
 def all_of(*conditions: Condition) -> Condition:
@@ -33,55 +32,6 @@ def negate(condition: Condition) -> Condition:
 
 def any_of(*conditions: Condition) -> Condition:
     return negate(all_of(*map(negate, conditions)))
-
-
-def when(
-    condition: Condition, function: Callable[[T], T], operand: T, otherwise: Callable[[T], T] = lambda same: same
-) -> T:
-    """`function(operand) if condition else operand`. A branch, not a select: the side not taken does no work."""
-    if isinstance(condition, bool):
-        return function(operand) if condition else otherwise(operand)
-    if not varying.is_tracked():
-        result: T = jax.lax.cond(condition, function, otherwise, operand)
-        return result
-    sides = jax.jit(function), jax.jit(otherwise)  # so that finding their types and running them share one trace
-    operand = varying.along(operand, varying.axes_of(condition))
-    for side in sides:
-        operand = varying.as_loop_carry(side, operand)
-    taken, other = (lambda x, side=side: varying.like(side(x), x) for side in sides)
-    result = jax.lax.cond(condition, taken, other, operand)
-    return result
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def once_if(function: Callable[[Any, T], T], condition: Condition, given: Any, operand: T) -> T:
-    """`when`, as a loop of one turn. A GPU's compiler copies whatever passes through two branches in a row.
-
-    `function(given, operand)` must close over no traced array.
-    """
-    condition, function = jnp.asarray(condition), jax.jit(function)
-
-    def turn(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        # Work that does not depend on the carry would be moved out of the loop, and done on every step.
-        tied = jax.tree.map(lambda array: jax.lax.optimization_barrier((array, carry[0]))[0], given)
-        return ~carry[0], varying.like(function(tied, carry[1]), carry[1])
-
-    operand = varying.along(operand, varying.axes_of(condition))
-    operand = varying.as_loop_carry(functools.partial(function, given), operand)
-    return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, operand))[1]
-
-
-@once_if.defjvp
-def _as_branch(function: Callable[[Any, T], T], primals: Any, tangents: Any) -> Any:
-    """Such a loop has no reverse mode."""
-    return jax.jvp(
-        lambda condition, given, x: when(condition, functools.partial(function, given), x), primals, tangents
-    )
-
-
-def either(condition: Condition, chosen: T, otherwise: T) -> T:
-    """One of two pytrees as a whole, wherever their arrays lie."""
-    return when(condition, lambda _: chosen, otherwise)
 
 
 def wide(dtype: DTypeLike) -> np.dtype:
@@ -102,18 +52,31 @@ def is_inexact(array: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
 
 
-@jax.jit  # traced once for each shape
-def _squares(array: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)  # traced once for each shape
+def _squares(array: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
     parts = (array.real, array.imag) if jnp.iscomplexobj(array) else (widen(array),)
-    return functools.reduce(jnp.add, (jnp.sum(jnp.square(part)) for part in parts))
+    return functools.reduce(jnp.add, (jnp.sum(jnp.square(part), axes) for part in parts))
+
+
+@jax.jit
+def _root(squares: jax.Array) -> jax.Array:
+    # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
+    return jnp.where(squares == 0, 0.0, jnp.sqrt(jnp.where(squares == 0, 1.0, squares)))
 
 
 def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     """The norm of all the arrays together: NaN or infinite if any element is, or if the sum overflows."""
     squares = [_squares(array) for array in arrays]
-    total = jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32)
-    # The inner `where` keeps the derivative finite at 0, for those who differentiate through an update.
-    return jnp.where(total == 0, 0.0, jnp.sqrt(jnp.where(total == 0, 1.0, total)))
+    return _root(jnp.sum(jnp.stack(squares)) if squares else jnp.zeros((), jnp.float32))
+
+
+def condensed(array: jax.Array, layer_axis: int | None) -> jax.Array:
+    """A small array with the same norm in each layer, so that one pass over a large one serves several readers."""
+    if array.size <= _SMALL:
+        return array
+    axes = tuple(axis for axis in range(array.ndim) if axis != layer_axis)
+    norms = _root(_squares(array, axes))
+    return norms if layer_axis is None else jnp.expand_dims(norms, axes)
 
 
 def each_norm(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -137,6 +100,7 @@ def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return list(arrays)
     packs = (small[start : start + _PACK] for start in range(0, len(small), _PACK))
     joined = [jax.lax.concatenate([jnp.ravel(array).astype(jnp.float32) for array in pack], 0) for pack in packs]
+    joined = jax.tree.map(jax.lax.optimization_barrier, joined)  # or else XLA would take them apart again
     return [*(array for array in arrays if not is_small(array)), *joined]
 
 
@@ -146,17 +110,25 @@ def finite(tree: PyTree) -> Condition:
 
 def finite_where_changed(new: PyTree, old: PyTree) -> Condition:
     """Whether `new` is finite in `old`'s types. A buffer may keep the infinities that it had, as a mask does."""
-
-    def check(new: jax.Array, old: jax.Array) -> Condition:
-        return jnp.all(jnp.isfinite(jnp.astype(new, old.dtype)) | (new == old)) if is_inexact(new) else True
-
-    return all_of(*jax.tree.leaves(jax.tree.map(check, new, old)))
+    return all_of(*map(jnp.all, jax.tree.leaves(jax.tree.map(is_finite_or_same, new, old))))
 
 
-def stays_finite(new: PyTree, old: PyTree) -> Condition:
-    """Whether each array is finite that was so before. One that was not holds placeholders, such as a best loss."""
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    return all_of(*(any_of(finite(after), negate(finite(before))) for after, before in pairs))
+def is_finite_or_same(new: jax.Array, old: jax.Array) -> jax.Array | None:
+    """For each element, in `old`'s type. None for an array that cannot hold a NaN."""
+    return jnp.isfinite(jnp.astype(new, old.dtype)) | (new == old) if is_inexact(new) else None
+
+
+def stays_finite(new: jax.Array, old: jax.Array) -> jax.Array | None:
+    """The same, where an element that was not finite is a placeholder, such as a best loss, and may be anything."""
+    return jnp.isfinite(new) | ~jnp.isfinite(old) if is_inexact(new) else None
+
+
+def all_true(masks: PyTree) -> Condition:
+    """Masks of one shape share a reduction, so that the compiler computes them in one pass."""
+    by_shape: dict[Shape, list[jax.Array]] = defaultdict(list)
+    for mask in jax.tree.leaves(masks):
+        by_shape[mask.shape].append(mask)
+    return all_of(*(jnp.all(all_of(*alike)) for alike in by_shape.values()))
 
 
 def counter() -> jax.Array:
@@ -166,3 +138,20 @@ def counter() -> jax.Array:
 def increment(count: jax.Array, condition: Condition = True) -> jax.Array:
     """It stays at the largest value. Wrapping around would send every schedule back before its start."""
     return count + jnp.logical_and(condition, count < jnp.iinfo(jnp.int32).max)
+
+
+def counted_together(tree: T) -> T:
+    """The same values, with the counters computed in one kernel. A GPU would start one for each."""
+    arrays, structure = jax.tree.flatten(tree)
+    alike: dict[object, list[int]] = defaultdict(list)
+    for index, array in enumerate(arrays):
+        if array.shape == () and array.dtype == jnp.int32 and jax.typeof(array).memory_space == jax.memory.Space.Device:
+            alike[jax.typeof(array)].append(index)
+    for indices in alike.values():
+        stacked = jnp.stack([arrays[index] for index in indices])
+        # XLA takes them apart again in one kernel only if each needs some work, such as a cast.
+        bits = jax.lax.optimization_barrier(stacked.view(jnp.uint32))
+        for index, count in zip(indices, jnp.unstack(bits), strict=True):
+            arrays[index] = count.view(jnp.int32)
+    result: T = jax.tree.unflatten(structure, arrays)
+    return result

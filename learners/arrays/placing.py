@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
-from learners.arrays.specs import axes_of, weight_spec, work_spec
+from learners.arrays.specs import axes_of, shards, weight_spec, work_spec
 from learners.plan import Flat, Key, Leaf, Plan, PyTree
 
 T = TypeVar("T")
@@ -77,6 +77,15 @@ def like_state(plan: Plan, leaves: Flat) -> Flat:
     return {key: constrain(value, plan, work_spec(plan, key)) for key, value in leaves.items()}
 
 
+def is_whole(plan: Plan, key: Key, array: jax.Array) -> bool:
+    """Whether each device is known to hold all of an array that is split like this leaf's state."""
+    mesh = mesh_of(array)
+    if mesh is None or mesh.size == 1:
+        return True
+    spec = None if plan.layout is None else work_spec(plan, key)
+    return spec is not None and shards(plan, spec) == 1
+
+
 def typed_like_state(plan: Plan, leaves: Flat) -> Flat:
     """Outside `on_mesh`, arrays on an Explicit mesh can be combined with their state only if their types agree."""
     mesh = mesh_of(leaves)
@@ -128,6 +137,18 @@ def replicated(tree: T, mesh: AbstractMesh | None) -> T:
         return tree
     typed: T = jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec()))
     return typed
+
+
+def zeros_like(tree: T, mesh: AbstractMesh | None) -> T:
+    """On an Explicit mesh they have the types of gradients, even for arrays that were not put on it."""
+
+    def zeros(array: jax.Array) -> jax.Array:
+        if mesh is None or not mesh.explicit_axes:
+            return jnp.zeros_like(array)
+        return jax.sharding.reshard(jnp.zeros_like(array), NamedSharding(mesh, type_specs(array)))
+
+    result: T = jax.tree.map(zeros, tree)
+    return result
 
 
 R = TypeVar("R")

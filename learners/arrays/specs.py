@@ -130,6 +130,18 @@ def work_spec(plan: Plan, key: Key) -> PartitionSpec | None:
     return split_further(plan, state_spec(plan, key), divisible_shape(leaf, leaf.shape))
 
 
+def total_spec(plan: Plan, key: Key) -> PartitionSpec | None:
+    """Of the sum of a variable's gradients, to which a scanned model adds one layer at a time.
+
+    `state_axes` split each layer. If they split the stack, every device would have to receive each layer whole.
+    """
+    shape, leaf = plan.variables[key].shape, plan.by_key.get(key) or plan.within[key][0]
+    if leaf.layers or len(shape) > 2:
+        axis = leaf.layer_axis or 0
+        shape = with_axis(without_axis(shape, axis), axis, 1)
+    return split_further(plan, weight_spec(plan, key), shape)
+
+
 def annotated(plan: Plan, leaf: Leaf, mesh: AbstractMesh) -> PartitionSpec | None:
     """A leaf's annotation, if it names axes of this mesh. It is all that is known after an `init` outside the mesh."""
     annotation = plan.annotated.get(leaf.variable.key)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from learners.arrays import codec
-from learners.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, when, widen
+from learners.arrays import codec, control
+from learners.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, widen
 from learners.config.calls import value_at
 from learners.config.schema import Config
 from learners.gradients import blame, replicas
@@ -65,21 +65,19 @@ class Accumulation(Stage):
         written = {name: x for name, x in found.state_updates.items() if name[0] != RNGS}
         before = codec.take(call.plan, weights, written)
         grads = {name: widen(x) for name, x in call.by_leaf(found.grads).items()}
-        checks = [(SkipReason.REPLICA, self._is_intact(groups)), *self._checks(found, written, before).items()]
+        sizes = call.sizes(grads)
+        checks = [(SkipReason.REPLICA, self._is_intact(groups)), *self._checks(found, sizes, written, before).items()]
         reason = first_reason(in_order(checks))
-
-        def drop(_: object) -> tuple[jax.Array, jax.Array]:
-            return reason, blame.find(call, reason, grads, written, weights, {})
-
-        # What all learners read comes out of a branch, or XLA would compute it again in each one's kernels.
-        dropped, blamed = when(reason != 0, drop, (jnp.int32(0), blame.nobody()))
+        # Or else XLA would compute the reason again in the kernels of each learner.
+        dropped = jax.lax.optimization_barrier(reason)
+        blamed = blame.find_if(dropped != 0, call, dropped, sizes, written, weights, {})
         counts = dropped == 0
         is_intact = dropped != SkipReason.REPLICA
         if call.keeps_gradients_apart:
             # The norm so far decides whether a call writes its state updates, so all replicas must see the same one.
             is_judged = bool(written) and (self.config.skip.max_norm is not None or self.config.skip.spike is not None)
             exchanges = any_of(is_judged, *(x.replica == _NEVER_APART for x in groups.values()))
-            grads = when(exchanges, self._exchanged, grads)
+            grads = control.branch(exchanges, self._exchanged, grads)
 
         groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
         groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}
@@ -89,11 +87,11 @@ class Accumulation(Stage):
         ready = (counts & is_full) | (call.flush & (calls.max() > 0))
         means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}
         if call.keeps_gradients_apart:
-            means = when(ready, self._exchanged, means)
+            means = control.branch(ready, self._exchanged, means)
 
         groups = {name: x._replace(mean={}) for name, x in groups.items()}
         still_open = {name: self._after_call(name, x, counts, is_intact) for name, x in groups.items()}
-        kept = when(ready, self._after_update, still_open)
+        kept = control.when(ready, self._after_update, still_open)
         for name, group in state[self.name].items():
             kept[name] = kept[name]._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
         written = {name: jnp.where(counts, x, before[name]) for name, x in written.items()}
@@ -111,12 +109,12 @@ class Accumulation(Stage):
             forgiven=jnp.where(counts | ready, jnp.stack([x.drops for x in groups.values()]).max(), 0),
         )
 
-    def _checks(self, found: Gradients, written: Flat, before: Flat) -> Mapping[SkipReason, Condition]:
+    def _checks(self, found: Gradients, sizes: Flat, written: Flat, before: Flat) -> Mapping[SkipReason, Condition]:
         """Those of the verdict that concern one call."""
         plan = self.call.plan
         found = found.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(found.weight) != 0)
         if self.config.skip.nonfinite:
-            is_finite = self.call.are_finite(found.grads) & jnp.isfinite(found.weight)
+            is_finite = self.call.are_finite(sizes) & jnp.isfinite(found.weight)
             can_store = all_of(finite_where_changed(written, before), averages.can_hold(plan, written))
             found = found.requiring(SkipReason.GRADIENT, is_finite).requiring(SkipReason.STATE_UPDATE, can_store)
             links = (link for name in self.call.only for link in self.config.learners[name].optimizer.walk())

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.arrays import codec, varying
-from learners.arrays.numerics import Condition, is_narrow, when, wide, widen
+from learners.arrays import codec, control, varying
+from learners.arrays.numerics import Condition, is_narrow, wide, widen
 from learners.errors import ConfigError, listing
+from learners.gradients import totals
 from learners.gradients.loss import Loss, Modes, Reported
 from learners.gradients.stage import Call, Compute, Gradients, Objective, StageState, Statistics
 from learners.plan import Flat, Key, PyTree, Shape
@@ -21,7 +22,7 @@ T = TypeVar("T")
 def backward(
     call: Call, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
 ) -> Gradients:
-    """The loss's state updates are flat, and already filtered by the plan."""
+    """Under microbatches, the gradients go to their total. The loss's state updates are flat, and already filtered."""
     assert loss is not None
 
     def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
@@ -29,7 +30,11 @@ def backward(
 
     chosen = call.differentiated(weights)
     probes = varying.along(call.probes(near=(weights, batch)), varying.axes_of(chosen))
-    (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
+    total = totals.kept_in(state)
+    if total is None:
+        (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
+    else:
+        total, (grads, statistics), result = totals.add_gradients(call, objective, (chosen, probes), total)
 
     # Along these axes, `shard_map` has summed the gradients.
     summed = varying.axes_of(result.value) - varying.axes_of(chosen)
@@ -41,6 +46,8 @@ def backward(
     reported = Reported.of(result, call.plan.real)
     _check_rows(reported, batch)
     state_updates = result.state_updates | codec.take(call.plan, grads, call.fp8_scales)
+    if total is not None:
+        return Gradients({}, result.weight, totals.keep_in(state, total), True, statistics, state_updates, reported, {})
     grads = _received(call, codec.holding(call.plan, grads, call.trained), conjugate=True)
     return Gradients(grads, result.weight, state, True, statistics, state_updates, reported, checks={})
 
@@ -122,9 +129,13 @@ def _gradient_if(
     if isinstance(needed, bool):
         return both_passes() if needed else forward_only()
     objective = jitted = jax.jit(objective)  # traced once, whatever follows
+    zeros = jax.tree.map(jnp.zeros_like, arguments)
     if jitted.trace(*arguments).jaxpr.effects:  # under `vmap` both branches run, and a callback must not run twice
         value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
-        return when(needed, lambda _: pullback(jnp.ones_like(value)), jax.tree.map(jnp.zeros_like, arguments)), loss
-    # Each branch has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
+        return control.branch(needed, lambda _: pullback(jnp.ones_like(value)), zeros), loss
+    residuals = jax.eval_shape(lambda: jax.tree.leaves(jax.vjp(objective, *arguments, has_aux=True)[1]))
+    # Each side has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
+    if not control.is_large(residuals):
+        return control.when(needed, lambda _: both_passes()[0], zeros), forward_only()[1]
     result: tuple[tuple[Flat, Statistics], Loss] = jax.lax.cond(needed, both_passes, forward_only)
     return result

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.arrays import codec, varying
+from learners.arrays import codec, control, varying
 from learners.arrays.numerics import Condition, any_of, each_norm, finite_where_changed, negate, norm
 from learners.errors import ConfigError, printable
 from learners.gradients.stage import Call, Check
@@ -58,30 +58,39 @@ def _codes(plan: Plan) -> dict[Suspect, int]:
     return {suspect: code for code, suspect in codes.items()}
 
 
-def nobody() -> jax.Array:
-    return jnp.zeros(len(METRICS), jnp.int32)
+def find_if(
+    is_skipped: Condition,
+    call: Call,
+    reason: jax.Array,
+    sizes: Flat,
+    written: Flat,
+    before: Flat,
+    checks: Mapping[Suspect, list[Check]],
+) -> jax.Array:
+    """The values of `METRICS`, which are 0 unless the step is skipped. `sizes` are those of `Call.sizes`."""
+    nobody = jnp.zeros(len(METRICS), jnp.int32)
+    find = functools.partial(_find, call, reason, sizes, written, before, checks)
+    return control.when(is_skipped, lambda _: find(), nobody, is_costly=control.is_large((sizes, written)))
 
 
 @jax.named_scope("blame")
-def find(
-    call: Call, reason: jax.Array, grads: Flat, written: Flat, before: Flat, checks: Mapping[Suspect, list[Check]]
+def _find(
+    call: Call, reason: jax.Array, sizes: Flat, written: Flat, before: Flat, checks: Mapping[Suspect, list[Check]]
 ) -> jax.Array:
-    """The values of `METRICS`. It reads all gradients again, so call it in a branch that only a skip takes."""
     plan, failed = call.plan, {x: _has_failed(own, reason) for x, own in checks.items()}
     leaves = [plan.by_key[key] for key in plan.trained(call.only)]
     stacked, plain = [leaf for leaf in leaves if leaf.layers], [leaf for leaf in leaves if not leaf.layers]
-    grads = codec.take(plan, grads, plan.trained(call.only))
 
     # A score above 0 is blame, and the highest are named.
     suspects = [Suspect(leaf.learner, label(member.key)) for leaf in stacked + plain for member in leaf.members]
-    by_layer = [leaf.of_members(lambda x: norm([x]), grads[leaf.key]) for leaf in stacked]
-    sizes = _joined([*by_layer, each_norm([grads[leaf.key] for leaf in plain])])
+    by_layer = [leaf.of_members(lambda x: norm([x]), sizes[leaf.key]) for leaf in stacked]
+    norms = _joined([*by_layer, each_norm([sizes[leaf.key] for leaf in plain])])
     owners = np.array([call.only.index(str(x.learner)) for x in suspects], int)
-    sizes = jnp.where(_joined([call.running[name] for name in call.only])[owners] > 0, sizes, 0)
+    norms = jnp.where(_joined([call.running[name] for name in call.only])[owners] > 0, norms, 0)
     has_spiked = _joined([failed.get(Suspect(name), False) for name in call.only])[owners] > 0
-    large = jnp.where((reason == SkipReason.NORM) | ((reason == SkipReason.SPIKE) & has_spiked), sizes, 0)
+    large = jnp.where((reason == SkipReason.NORM) | ((reason == SkipReason.SPIKE) & has_spiked), norms, 0)
     large = jnp.where(large >= _LEAST_SHARE * large.max(initial=0), large, 0)
-    scores: list[Any] = [jnp.where(reason == SkipReason.GRADIENT, ~jnp.isfinite(sizes), large)]
+    scores: list[Any] = [jnp.where(reason == SkipReason.GRADIENT, ~jnp.isfinite(norms), large)]
 
     for key, old in codec.take(plan, before, written).items():
         leaf, axis = plan.by_key[key], plan.by_key[key].layer_axis

@@ -64,7 +64,7 @@ class LossScaling(Stage):
         found = self.inner(scaled, weights, batch, key, state)
         grads = {name: widen(grad) / scale for name, grad in found.grads.items()}
         found = found._replace(grads=grads, statistics=self.call.weigh(found.statistics, 1 / scale))
-        is_finite = self.call.are_finite(found.grads) & finite(found.statistics)
+        is_finite = self.call.are_finite(self.call.sizes(grads)) & finite(found.statistics)
         moved = {name: self._moved(own, scale, is_finite, found) for name, own in state[self.name].items()}
         return found._replace(state=found.state | {self.name: moved}).requiring(SkipReason.GRADIENT, is_finite)
 

@@ -13,6 +13,7 @@ from learners.arrays.codec import Codec
 from learners.arrays.numerics import finite_where_changed, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing
+from learners.gradients import totals
 from learners.gradients.loss import Reported, over_microbatches
 from learners.gradients.stage import Gradients, Objective, Stage, StageState, Statistics
 from learners.plan import FP8, RNGS, Flat, Key, Plan, PyTree
@@ -26,9 +27,9 @@ class _Sums(NamedTuple):
     """The variables that the loss may write, with the state updates so far."""
     peaks: Flat
     """The largest fp8 scales so far. Every microbatch starts from the old ones."""
-    grads: Flat
     statistics: Statistics
     state: StageState
+    """The total of the gradients is in it."""
 
 
 class _Each(NamedTuple):
@@ -78,11 +79,14 @@ class Microbatches(Stage):
         sums, each = jax.lax.scan(microbatch, start, numbered)
 
         shares = jnp.asarray(each.weight, plan.real)
-        total = jnp.sum(shares)
+        weight = jnp.sum(shares)
+        total = totals.kept_in(sums.state)
+        assert total is not None
+        grads = placing.like_state(plan, codec.take(plan, total.grads, self.call.trained))
         return Gradients(
-            grads={name: (grad / total).astype(grad.dtype) for name, grad in sums.grads.items()},
-            weight=total,
-            state=sums.state,
+            grads={name: (grad.conj() * (total.unit / weight)).astype(grad.dtype) for name, grad in grads.items()},
+            weight=weight,
+            state=totals.keep_in(sums.state, None),
             ready=True,
             statistics={name: x.normalize(sums.statistics[name], shares) for name, x in self.call.observers.items()},
             state_updates=codec.take(plan, sums.weights | sums.peaks, each.written),
@@ -94,14 +98,15 @@ class Microbatches(Stage):
         # Which leaves the loss writes is known only once it is traced. `scan` drops those that it leaves alone.
         writable = [leaf.key for leaf in plan.leaves if leaf.takes_state_updates and leaf.collection != FP8]
         scales = codec.take(plan, weights, self.call.fp8_scales)
-        zeros = {name: widen(jnp.zeros_like(x)) for name, x in codec.take(plan, weights, self.call.trained).items()}
+        trained = codec.holding(plan, weights, self.call.trained)
+        zeros = placing.zeros_like(trained, placing.mesh_of((weights, batch)))
+        total = totals.Total(jax.tree.map(widen, zeros), unit=jnp.zeros((), plan.real))
         return _Sums(
             weights=codec.holding(plan, weights, writable)
             | {name: x for name, x in weights.items() if name[0] == RNGS},
             peaks={name: jnp.full_like(x, -jnp.inf) for name, x in scales.items()},
-            grads=placing.like_state(plan, zeros),
             statistics=self.call.probes(near=(weights, batch)),
-            state=state,
+            state=totals.keep_in(state, _split_total(plan, total)),
         )
 
     def _add(self, plan: Plan, sums: _Sums, found: Gradients, weights: Flat, index: jax.Array) -> _Sums:
@@ -122,14 +127,23 @@ class Microbatches(Stage):
                 written[name] = jnp.where(
                     counts, Codec.of_weights(plan, name, "microbatch").encode(new, old, count), old
                 )
-        grads = placing.like_state(plan, codec.take(plan, found.grads, sums.grads))
+        total = totals.kept_in(found.state)
+        assert total is not None
         return _Sums(
             weights=codec.put(plan, sums.weights, written),
             peaks=peaks,
-            grads={name: add(total, weight * widen(grads[name])) for name, total in sums.grads.items()},
-            statistics=jax.tree.map(add, sums.statistics, self.call.weigh(found.statistics, weight)),
-            state=found.state,
+            statistics=jax.tree.map(add, sums.statistics, self.call.weigh(found.statistics, total.unit)),
+            state=totals.keep_in(found.state, _split_total(plan, total)),
         )
+
+
+def _split_total(plan: Plan, total: totals.Total) -> totals.Total:
+    """Under ZeRO-1, each device keeps a part of it. On an Explicit mesh it must have the type of the gradients."""
+    mesh = placing.mesh_of(total.grads)
+    if mesh is None or mesh.explicit_axes:
+        return total
+    grads = {key: placing.constrain(grad, plan, specs.total_spec(plan, key)) for key, grad in total.grads.items()}
+    return total._replace(grads=grads)
 
 
 def split(plan: Plan, batch: PyTree) -> PyTree:

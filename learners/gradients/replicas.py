@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from learners.arrays import codec, varying
-from learners.arrays.numerics import Condition, any_of, is_inexact, negate, when, widen
+from learners.arrays import codec, control, varying
+from learners.arrays.numerics import Condition, any_of, is_inexact, negate, widen
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing
 from learners.gradients.loss import Loss, is_known_to_count, masked, over_replicas, weighted_mean
@@ -45,7 +45,7 @@ class Exchange(Stage):
             return found
         own = self.call.by_leaf(found.grads), found.statistics  # frozen layers need no exchange
         zeros = jax.tree.map(lambda x: widen(jnp.zeros(jnp.shape(x), jnp.result_type(x))), own)
-        grads, statistics = when(self.call.needs_gradients, lambda _: mean(own, axes), zeros)
+        grads, statistics = control.branch(self.call.needs_gradients, lambda _: mean(own, axes), zeros)
         return found._replace(grads=grads, statistics=statistics)
 
 

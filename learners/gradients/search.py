@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from learners.arrays import codec, placing
-from learners.arrays.numerics import when, widen
+from learners.arrays import codec, control, placing
+from learners.arrays.numerics import widen
 from learners.config.schema import Config
 from learners.errors import ConfigError
 from learners.gradients.loss import Modes, Reported
@@ -98,5 +98,5 @@ class Lending(Stage):
 
         scalars = last.value.astype(plan.real), jnp.ones((), plan.real)
         reused = last.grads, *placing.replicated(scalars, placing.mesh_of(weights))
-        grads, value, weight = when(~last.is_known, compute, reused)
+        grads, value, weight = control.branch(~last.is_known, compute, reused)
         return Gradients(grads, weight, state, True, {}, {}, Reported({"loss": value}, {}, Modes()), {})

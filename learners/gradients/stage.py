@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from learners.arrays import codec, placing, varying
-from learners.arrays.numerics import Condition, any_of, norm
+from learners.arrays.numerics import Condition, any_of, condensed, norm
 from learners.config.calls import Clock
 from learners.config.schema import Config
 from learners.gradients.loss import Loss, Reported
@@ -155,9 +155,14 @@ class Call(NamedTuple):
         own = {name: norm(leaves[key] for key in self.plan.trained([name])) for name in self.only}
         return norm(jnp.where(running, own[name], 0) for name, running in self.running.items())
 
-    def are_finite(self, grads: Flat) -> jax.Array:
-        """On all replicas."""
-        is_finite = jnp.isfinite(self.norm(self.by_leaf(grads)))
+    def sizes(self, grads: Flat) -> Flat:
+        """For each leaf that trains, a small array with the norm of its gradient, layer by layer."""
+        leaves = codec.take(self.plan, grads, self.trained)
+        return {key: condensed(grad, self.plan.by_key[key].layer_axis) for key, grad in leaves.items()}
+
+    def are_finite(self, sizes: Flat) -> jax.Array:
+        """Whether the gradients of these sizes are, on all replicas."""
+        is_finite = jnp.isfinite(self.norm(sizes))
         return jax.lax.pmin(is_finite, self.axes) if self.keeps_gradients_apart else is_finite
 
     def differentiated(self, weights: Flat) -> Flat:

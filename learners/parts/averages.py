@@ -3,6 +3,7 @@
 An average may span several learners, so it is no part of one. But it declares its state in the same way.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -10,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.arrays import codec, placing
+from learners.arrays import codec, control, placing
 from learners.arrays.codec import Codec
-from learners.arrays.numerics import Condition, all_of, counter, increment, is_inexact, when, wide, widen
+from learners.arrays.numerics import Condition, all_of, counter, increment, is_inexact, wide, widen
 from learners.config.calls import Clock, by_snapshot, counts_snapshots, value_at
 from learners.config.schema import Average
 from learners.optimizers.traits import Role
@@ -64,7 +65,7 @@ def describe(name: str, state: AverageState) -> Iterator[tuple[Slot, Role]]:
 
 
 def ticks(plan: Plan, name: str, ran: dict[str, Condition]) -> Condition:
-    """Whether a call advances an average's clock."""
+    """Whether a call advances an average's clock. `ran` says that of each learner that the call includes."""
     follows = plan.config.averages[name].follows
     if follows is not None:
         return ran.get(follows, False)
@@ -78,11 +79,11 @@ def update(
     state: AverageState,
     live: Flat,
     masters: Flat,
-    ran: dict[str, Condition],
+    tick: Condition,
     inputs: Mapping[str, jax.Array],
 ) -> AverageState:
-    """`ran` says for each learner that the call included whether it has run."""
-    average, tick = plan.config.averages[name], ticks(plan, name, ran)
+    """If `tick` holds, advances its clock, and moves it where that is due."""
+    average = plan.config.averages[name]
     t = increment(state.clock)
     is_copying = average.tracks_until_start and t < average.start_step
     due = _is_due(average, t) | is_copying
@@ -108,7 +109,9 @@ def update(
         moved = {key: copy for group in placing.in_turns(blend, map(operands, groups)) for key, copy in group.items()}
         return state._replace(weight=weight.astype(state.weight.dtype), copies=by_collection(moved))
 
-    return when(all_of(tick, due), move, state)._replace(clock=increment(state.clock, tick))
+    is_rare = due is not True or average.follows is not None or plan.config.accumulate != 1
+    moved = control.when(all_of(tick, due), move, state, is_costly=is_rare and control.is_large(state))
+    return moved._replace(clock=increment(state.clock, tick))
 
 
 def _is_due(average: Average, tick: jax.Array) -> Condition:
@@ -179,7 +182,7 @@ def _blend(old: jax.Array, new: jax.Array, share: ArrayLike) -> jax.Array:
 def periodic_incremental_update(new: T, old: T, steps: ArrayLike, update_period: int, step_size: ArrayLike) -> T:
     """Moves `old` by `step_size` towards `new` when `steps` is a multiple of `update_period`.
 
-    Other steps do no work. Integer leaves and keys are copied, and the result keeps `old`'s dtypes.
+    On large trees, other steps do no work. Integer leaves and keys are copied, and the result keeps `old`'s dtypes.
 
     Example:
         >>> import learners
@@ -206,4 +209,8 @@ def delayed_update(new: T, old: T, steps: ArrayLike, start_step: ArrayLike) -> T
 
 def _update_when(due: jax.Array, new: T, old: T, share: ArrayLike) -> T:
     new, old = jax.tree.map(jnp.asarray, (new, old))
-    return when(due, lambda old: placing.store(jax.tree.map(lambda o, n: _blend(o, n, share), old, new), old), old)
+
+    def move(old: T) -> T:
+        return placing.store(jax.tree.map(functools.partial(_blend, share=share), old, new), old)
+
+    return control.when(due, move, old, is_costly=control.is_large(old))

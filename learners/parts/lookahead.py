@@ -3,16 +3,15 @@
 With momentum and an axis of workers, it is DiLoCo (Douillard et al. 2023).
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 
-from learners.arrays import placing
-from learners.arrays.numerics import counter, increment, once_if, when
-from learners.config.calls import Clock, value_at
+from learners.arrays import control, placing
+from learners.arrays.numerics import counter, increment
+from learners.config.calls import value_at
 from learners.config.schema import Config, Learner
 from learners.parts.base import Context, Formula, Part, Update, by_key, by_path
 from learners.parts.constraints import Constraints
@@ -41,6 +40,7 @@ class Lookahead(Part):
     leaf_by_leaf = True
     elementwise = True
     stays_finite = True
+    has_branches = True
     fetches_own_state = True
 
     @staticmethod
@@ -74,8 +74,8 @@ class Lookahead(Part):
         settings, context, old = self.settings, update.context, _as_outer(state)
         constraints = Constraints(self.plan, self.learner)
 
-        def slow_step(now: tuple[jax.Array, Any], stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
-            clock = Clock(*now, self.plan.real)
+        def slow_step(stored: tuple[Flat, Flat, Flat]) -> tuple[Flat, Flat, Flat]:
+            clock = context.clock
             fast, slow, momentum = placing.fetch(stored)
             size, decay = value_at(settings.step_size, clock), value_at(settings.momentum, clock)
             goal = fast
@@ -91,11 +91,11 @@ class Lookahead(Part):
             return placing.store((slow if settings.sync else fast, constraints.project(slow, clock), momentum), stored)
 
         stored = update.new_weights, by_key(old.weights), by_key(old.momentum)
-        is_due, now = self.is_due(state, context), context.clock[:2]
+        is_due = self.is_due(state, context)
         if settings.axis_name:  # a collective that a compiler moved out of a loop would wait for workers that skip
-            fast, slow, momentum = when(is_due, functools.partial(slow_step, now), stored)
+            fast, slow, momentum = control.branch(is_due, slow_step, stored)
         else:
-            fast, slow, momentum = once_if(slow_step, is_due, now, stored)
+            fast, slow, momentum = control.when(is_due, slow_step, stored, is_costly=control.is_large(stored))
         calls = None if old.calls is None else old.calls % settings.period
         new = Outer(old.weights | by_path(slow), old.momentum | by_path(momentum), calls)
         return self._stored(new), update.to(fast)

@@ -17,8 +17,7 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
-from learners.arrays import varying
-from learners.arrays.numerics import when
+from learners.arrays import control, varying
 from learners.errors import ConfigError
 from learners.optimizers.decompositions import matmul
 from learners.optimizers.kfac import Moments
@@ -238,7 +237,7 @@ def _backward(rows: Rows, saved: Any, gradient: jax.Array) -> tuple[jax.Array, N
     mesh = jax.typeof(gradient).sharding.mesh
     if mesh.explicit_axes:  # the products sum over a split batch
         moments = jax.sharding.auto_axes(moments, out_sharding=NamedSharding(mesh, PartitionSpec()))
-    return gradient, None, when(due, lambda _: moments(inputs, gradient), zeros), None
+    return gradient, None, control.branch(due, lambda _: moments(inputs, gradient), zeros), None
 
 
 _tap.defvjp(_forward, _backward)

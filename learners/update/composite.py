@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, either, increment, negate, norm, packed, when
+from learners.arrays import codec, control, placing
+from learners.arrays.numerics import Condition, all_of, any_of, counted_together, increment, negate, norm, packed
 from learners.config.calls import Clock
 from learners.gradients import blame
 from learners.gradients.blame import Suspect
 from learners.gradients.loss import is_known_to_count
-from learners.gradients.stage import Call, Check, Gradients, first_reason, in_order
-from learners.parts import averages, master
+from learners.gradients.stage import Call, Gradients, first_reason, in_order
+from learners.parts import averages, master, parts_of
 from learners.parts.base import Context
-from learners.plan import Flat, Key, Plan, PyTree
+from learners.plan import Flat, Plan, PyTree
 from learners.planning import blueprint
 from learners.state import SkipReason, State
 from learners.update import copies, deltas, metrics, overflow, overwrites, sublearner, verdict, workers
 from learners.update.deltas import Deltas
 from learners.update.metrics import Metrics
 from learners.update.overwrites import Writes
-from learners.update.sublearner import Checking, Result, no_changes
+from learners.update.sublearner import Share, no_changes
 from learners.update.verdict import Step
 from learners.update.workers import Agree
 
@@ -49,9 +49,6 @@ class Outcome(NamedTuple):
     changes: Flat
     """The change in each trained leaf, if the request or a metric wants it. At the end, the request's deltas."""
 
-
-_Judged = tuple[Outcome, jax.Array]
-"""With those to blame for a skip."""
 
 _BAD_BATCH = (SkipReason.STATE_UPDATE, SkipReason.NORM, SkipReason.SPIKE)
 """The checks that a call must pass to write its state updates, while its group of `accumulate` is not yet full."""
@@ -107,50 +104,49 @@ def _update(
     checks = in_order(itertools.chain(verdict.of_inputs(plan, leaves, state, found, step), *own.values()))
 
     # Learners that could make a NaN of their own run ahead of the verdict.
-    inputs_pass, checked = agree(verdict.passes(checks)), [x for x in request.only if overflow.needs_check(plan, x)]
-    trials = {name: _try(plan, name, step, inputs_pass, if_skipped, agree) for name in checked}
+    inputs_pass = agree(verdict.passes(checks))
+    trials = {
+        name: _try(plan, name, context, inputs_pass, if_skipped, agree) for name, context in step.contexts.items()
+    }
     for name, context in step.contexts.items():
-        if name in trials:
-            checks.append(verdict.of_result(plan, name, context, trials[name].is_finite))
-        else:
-            checks.append(_rehearse(plan, name, step, inputs_pass, if_skipped, agree))
+        checks.append(verdict.of_result(plan, name, context, trials[name].is_finite))
         own[Suspect(name)].append(checks[-1])
     is_dropped = found.dropped is not None and found.dropped != 0
-    of_loss = functools.partial(overwrites.of_loss, plan, request.only, found.state_updates, leaves, is_dropped)
-    optimize = functools.partial(_optimize, plan, step, trials, of_loss)
+    of_loss = overwrites.of_loss(plan, request.only, found.state_updates, leaves, is_dropped)
 
     # The hook has a say too, so it gets a preview. The compiler computes only as much of that as it reads.
     of_hook = overwrites.NOTHING
     if request.after_update:
-        hook = functools.partial(request.after_update, plan, found.reported.aux, step.clock)
-        is_wanted = agree(verdict.passes(checks))
-        of_hook = overwrites.of_hook(plan, hook, variables, lambda: optimize(if_skipped)[:2], is_wanted)
-        checks += verdict.of_writes(plan, of_hook.values, leaves) if plan.config.skip.nonfinite else ()
 
-    def accept(operand: _Judged) -> _Judged:
-        return _average(plan, step, trials, _overwrite(plan, of_hook, optimize(operand[0]))), operand[1]
+        def preview() -> tuple[Flat, State]:
+            return _overwrite(plan, of_loss, _optimize(plan, step, trials, if_skipped, True), True)[:2]
+
+        hook = functools.partial(request.after_update, plan, found.reported.aux, step.clock)
+        of_hook = overwrites.of_hook(plan, hook, variables, preview, agree(verdict.passes(checks)))
+        checks += verdict.of_writes(plan, of_hook.values, leaves) if plan.config.skip.nonfinite else ()
 
     accepted, reason = agree(verdict.passes(checks)), first_reason(checks)
     if any(plan.config.learners[name].workers for name in request.only):
         reason = jnp.where((reason == 0) & negate(accepted), int(SkipReason.WORKER), reason)
-
-    def diagnose(operand: _Judged) -> _Judged:
-        written, (outcome, nobody) = found.state_updates | of_hook.values, operand
-        find = functools.partial(blame.find, call, reason, step.grads, written, outcome.leaves, own)
-        return outcome, when(SkipReason.NONE not in found.checks or reason != 0, lambda _: find(), nobody)
-
-    new, blamed = when(accepted, accept, (if_skipped, blame.nobody()), otherwise=diagnose)
+    is_skipped = accepted is not True and reason != 0
+    blamed = blame.find_if(is_skipped, call, reason, step.sizes, found.state_updates | of_hook.values, leaves, own)
     if found.dropped is not None and found.blamed is not None:
         reason, blamed = jnp.where(is_dropped, found.dropped, reason), jnp.where(is_dropped, found.blamed, blamed)
-    if SkipReason.NONE in found.checks and found.state_updates:
+    is_waiting: Condition = False
+    if SkipReason.NONE in found.checks:
         can_write = verdict.passes([check for check in checks if check[0] in _BAD_BATCH])
         is_waiting = all_of(~found.checks[SkipReason.NONE], reason == 0, can_write)
-        new = when(is_waiting, functools.partial(_overwrite, plan, of_loss()), new)
+
+    new = _optimize(plan, step, trials, if_skipped, accepted)
+    new = _overwrite(plan, of_loss, new, any_of(accepted, is_waiting))
+    new = _overwrite(plan, of_hook, new, accepted)
+    new = _average(plan, step, trials, new, accepted)
     counted = new.state._replace(
         step=increment(state.step),
         applied=increment(state.applied, accepted),
         consecutive_skips=jnp.where(accepted, 0, increment(state.consecutive_skips, reason != 0)),
     )
+    counted = counted_together(counted)
     seen = metrics.Observed(step, state, counted, accepted, reason, blamed, new.changes, new.leaves, found.state)
     report = metrics.compute(plan, seen)
     changes = {}
@@ -168,10 +164,13 @@ def _measure(call: Call, found: Gradients, keywords: Mapping[str, Any]) -> Step:
     apart = jax.lax.platform_dependent(
         grads, cpu=functools.partial(jax.tree.map, jax.lax.optimization_barrier), default=lambda same: same
     )
+    sizes = call.sizes(apart)
     for name in call.only:
-        own = list(codec.take(plan, apart, plan.trained([name])).values())
-        norms[name] = jnp.where(running[name], norm(own if placing.mesh_of(own) else packed(own)), 0).astype(plan.real)
-    step = Step(call.clock, grads, norm(norms.values()).astype(plan.real), contexts={})
+        keys = plan.trained([name])
+        whole = [sizes[key] for key in keys if placing.is_whole(plan, key, sizes[key])]
+        split = [sizes[key] for key in keys if not placing.is_whole(plan, key, sizes[key])]
+        norms[name] = jnp.where(running[name], norm(packed(whole) + split), 0).astype(plan.real)
+    step = Step(call.clock, grads, sizes, norm(norms.values()).astype(plan.real), contexts={})
     for name in call.only:
         step.contexts[name] = Context(
             clock=call.clock_of(name),
@@ -197,84 +196,85 @@ def _if_skipped(plan: Plan, request: Request, leaves: Flat, state: State, found:
             context = context._replace(norm=jnp.where(found.checks[SkipReason.NONE], context.norm, 0))
         learners[name] = sublearner.after_verdict(plan, name, context, learners[name], found.state)
     state = blueprint.offload_state(plan, state._replace(learners=learners))
-    state = copies.up_to_date(plan, leaves, state, {name: x.running for name, x in step.contexts.items()})
+    running = {name: context.running for name, context in step.contexts.items()}
+    # `as_optax` answers a failed first step with NaN updates. The steps after it must leave the state sound.
+    leaves, state = copies.before_step(plan, leaves, state, running, drops_nans=request.deltas is not None)
     tracked = request.only if request.deltas or plan.config.metrics.update_norm else ()
     return Outcome(leaves, state, no_changes(codec.take(plan, leaves, plan.trained(tracked))))
 
 
 class _Trial(NamedTuple):
-    result: Result
     is_finite: Condition
+    """Whether a learner's update is, or would be."""
+    held: Share | None = None
+    """That update, if it is too costly to compute again."""
 
 
-def _try(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome, agree: Agree) -> _Trial:
-    """Its result is held until the verdict, so it leaves out the layers of other learners."""
-    unchanged = _share(plan, name, old, codec.take)._replace(finite=jnp.array(True))
-    result = _run(plan, name, step, all_of(inputs_pass, step.contexts[name].running), unchanged, "held")
-    return _Trial(result._replace(finite=None), agree(jnp.asarray(result.finite)))
-
-
-def _rehearse(plan: Plan, name: str, step: Step, inputs_pass: Condition, old: Outcome, agree: Agree) -> Check:
-    """Only the verdict leaves the branch, so the compiler need not keep the results."""
-    context = step.contexts[name]
+def _try(plan: Plan, name: str, context: Context, inputs_pass: Condition, old: Outcome, agree: Agree) -> _Trial:
     is_ordinary = agree(overflow.is_ordinary(plan, name, context, old.leaves))
+    if is_ordinary is True:
+        return _Trial(True)
+    share = _share(plan, name, old)
     is_needed = all_of(negate(is_ordinary), inputs_pass, context.running)
-    if is_needed is False:
-        return SkipReason.RESULT, True
+    if overflow.holds_results(plan, name):
+        run = functools.partial(sublearner.checked_update, plan, name, context)
+        held, is_finite = control.branch(is_needed, lambda pair: run(pair[0]), (share, jnp.array(True)))
+        return _Trial(agree(is_finite), held)
+    is_rare = is_ordinary is not False or context.running is not True
+    is_costly = plan.config.learners[name].offload or (is_rare and control.is_large(share.leaves))
+    dry_run = functools.partial(sublearner.dry_run, plan, name, context, share)
+    return _Trial(agree(control.when(is_needed, lambda _: dry_run(), jnp.array(True), is_costly=is_costly)))
 
-    def is_finite(_: jax.Array) -> jax.Array:
-        finite = _run(plan, name, step, True, _share(plan, name, old, codec.take), "dropped").finite
-        # A GPU's compiler takes a branch of elementwise work and sums for cheap, and would run it on every step.
-        return jax.lax.optimization_barrier(jnp.asarray(finite))
 
-    return SkipReason.RESULT, when(is_needed, is_finite, jnp.array(True))
-
-
-def _optimize(
-    plan: Plan, step: Step, trials: dict[str, _Trial], of_loss: Callable[[], Writes], old: Outcome
-) -> Outcome:
-    """Each learner, and then the loss's state updates."""
-    leaves, state, changes = old
+def _optimize(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome, accepted: Condition) -> Outcome:
+    """Runs each learner, if the step is accepted."""
     for name, context in step.contexts.items():
-        so_far = Outcome(leaves, state, changes)
-        if name in trials:
-            own = either(trials[name].is_finite, trials[name].result, _share(plan, name, so_far, codec.take))
-        else:
-            own = _run(plan, name, step, context.running, _share(plan, name, so_far, codec.holding))
-        ticked = own.state._replace(clock=increment(own.state.clock))  # it counts the steps outside its phase too
-        leaves, changes = codec.put(plan, leaves, own.leaves), changes | own.changes
-        state = state._replace(learners=state.learners | {name: ticked})
-    return _overwrite(plan, of_loss(), Outcome(leaves, state, changes))
+        share = _run(plan, name, context, trials[name], _share(plan, name, outcome), accepted)
+        # Its clock counts the steps outside its phase too.
+        ticked = share.state._replace(clock=increment(share.state.clock, accepted))
+        state = outcome.state._replace(learners=outcome.state.learners | {name: ticked})
+        outcome = Outcome(codec.put(plan, outcome.leaves, share.leaves), state, outcome.changes | share.changes)
+    return outcome
 
 
-def _share(plan: Plan, name: str, outcome: Outcome, pick: Callable[[Plan, Flat, list[Key]], Flat]) -> Result:
-    """A learner's state, its leaves or the variables that hold them, and their changes."""
-    own = plan.trained([name])
-    changes = {key: outcome.changes[key] for key in own if key in outcome.changes}
-    return Result(outcome.state.learners[name], pick(plan, outcome.leaves, own), changes)
+def _share(plan: Plan, name: str, outcome: Outcome) -> Share:
+    keys = plan.trained([name])
+    changes = {key: outcome.changes[key] for key in keys if key in outcome.changes}
+    return Share(outcome.state.learners[name], codec.take(plan, outcome.leaves, keys), changes)
 
 
-def _run(plan: Plan, name: str, step: Step, condition: Condition, unchanged: Result, check: Checking = None) -> Result:
-    def run(old: Result) -> Result:
-        weights, grads = (codec.take(plan, values, plan.trained([name])) for values in (old.leaves, step.grads))
-        new = sublearner.update(plan, name, step.contexts[name], old.state, weights, grads, check)
-        changes = {key: new.changes[key].astype(x.dtype) for key, x in old.changes.items()}
-        return new._replace(leaves=codec.put(plan, old.leaves, new.leaves), changes=changes)
-
-    return when(condition, run, unchanged)
-
-
-def _overwrite(plan: Plan, writes: Writes, outcome: Outcome) -> Outcome:
-    return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state), outcome.changes)
+def _run(plan: Plan, name: str, context: Context, trial: _Trial, old: Share, accepted: Condition) -> Share:
+    ok = all_of(accepted, context.running, trial.is_finite)
+    if (held := trial.held) is not None:
+        return control.when(ok, lambda _: held, old)
+    if _is_worth_a_branch(plan, name, context, old):
+        update = functools.partial(sublearner.update, plan, name, context, ok=True)
+        return control.when(ok, update, old, is_costly=True)
+    return sublearner.update(plan, name, context, old, ok)
 
 
-def _average(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome) -> Outcome:
+def _is_worth_a_branch(plan: Plan, name: str, context: Context, old: Share) -> bool:
+    """Whether selects would cost a learner a transfer, a pass on each step that it sits out, or a copy."""
+    is_rare = context.running is not True or plan.config.accumulate != 1
+    # Selects cannot be fused into a branch, so its results would be held beside the old values.
+    has_branches = any(part.has_branches for part in parts_of(plan, name))
+    return plan.config.learners[name].offload or ((is_rare or has_branches) and control.is_large(old.leaves))
+
+
+def _overwrite(plan: Plan, writes: Writes, outcome: Outcome, ok: Condition) -> Outcome:
+    return Outcome(*overwrites.apply(plan, writes, outcome.leaves, outcome.state, ok), outcome.changes)
+
+
+def _average(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome, accepted: Condition) -> Outcome:
     state, inputs = outcome.state, step.clock.inputs
     if not state.averages:
         return outcome
-    ran = {name: all_of(x.running, name not in trials or trials[name].is_finite) for name, x in step.contexts.items()}
+    ran = {name: all_of(context.running, trials[name].is_finite) for name, context in step.contexts.items()}
     iterates = {key: formula for key, formula in copies.formulas(plan).items() if formula.is_iterate}
     live = outcome.leaves | copies.compute(plan, iterates, outcome.leaves, state)
     masters = {key: x for key, x in master.of(state.learners.values()).items() if key not in iterates}
-    moved = {name: averages.update(plan, name, x, live, masters, ran, inputs) for name, x in state.averages.items()}
+    moved = {}
+    for name, average in state.averages.items():
+        tick = all_of(accepted, averages.ticks(plan, name, ran))
+        moved[name] = averages.update(plan, name, average, live, masters, tick, inputs)
     return outcome._replace(state=state._replace(averages=moved))

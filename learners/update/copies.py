@@ -1,6 +1,6 @@
 """Copies of the weights: how they keep up with weights that are set from outside, and which are the ones to evaluate.
 
-Users may load or change weights after `init`. So whatever reads or stores a copy first calls `up_to_date`.
+Users may load or change weights after `init`. So whatever reads or stores a copy first brings it up to date.
 """
 
 import functools
@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from learners import parts
-from learners.arrays import codec, placing
-from learners.arrays.numerics import Condition, all_of, is_inexact, once_if, widen
+from learners.arrays import codec, control, placing
+from learners.arrays.numerics import Condition, all_of, is_inexact, widen
 from learners.parts import averages, master
 from learners.parts.base import Formula
 from learners.parts.optimizer import reads_inputs
@@ -29,43 +29,47 @@ def start_from_weights(plan: Plan) -> list[bool]:
     return reads_inputs(blueprint.first_state.trace(plan, blueprint.moving_shapes(plan)).jaxpr.jaxpr)
 
 
-def up_to_date(plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition] | None = None) -> State:
+def up_to_date(plan: Plan, leaves: Flat, state: State) -> State:
     """Brings every copy of the weights up to date with the live ones.
 
     - Averages start from the live weights until the run's first update.
     - A learner's copies, such as slow weights or schedule-free's, do so until that learner's first update.
     - Master weights take every element that no longer rounds to the live one.
-
-    A step passes the learners that are `running`, and only their copies are touched. It merges master weights where it
-    reads them, which saves a pass over them.
     """
-    learners = dict.fromkeys(plan.owned, True) if running is None else running
-    from_weights = blueprint.of(plan).assemble(start_from_weights(plan))
-    shapes = blueprint.moving_shapes(plan)
-
-    def to_copy(leaves: Flat) -> Flat:
-        # `as_optax` answers a failed first step with NaN updates. The steps after it must leave the state sound.
-        live = codec.take(plan, leaves, shapes)
-        return live if running is None else jax.tree.map(_without_nans, live)
-
-    def of_learner(name: str) -> SubState:
-        def first(leaves: Flat) -> SubState:
-            return blueprint.first_sub_state(plan, name, to_copy(leaves))
-
-        is_new = all_of(learners[name], state.learners[name].updates == 0)
-        return _afresh_if(is_new, first, leaves, state.learners[name], from_weights.learners[name])
-
-    def first_averages(leaves: Flat) -> dict[str, AverageState]:
-        return {name: averages.init(plan, name, to_copy(leaves)) for name in plan.averaged}
 
     def merge_master(entry: blueprint.Entry, copy: jax.Array) -> jax.Array:
         return _merged_master(plan, entry, leaves, copy) if _is_master(entry) else copy
 
-    state = state._replace(
-        learners=state.learners | {name: of_learner(name) for name in learners},
-        averages=_afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages),
-    )
-    return blueprint.of(plan).map(merge_master, state) if running is None else state
+    _, state = before_step(plan, leaves, state, dict.fromkeys(plan.owned, True), drops_nans=False)
+    return blueprint.of(plan).map(merge_master, state)
+
+
+def before_step(
+    plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition], drops_nans: bool
+) -> tuple[Flat, State]:
+    """`up_to_date` for the averages and the learners that are `running`. A step merges master weights as it reads them.
+
+    It returns the same leaves. Updating these waits until they have been read, which saves XLA a copy of them.
+    """
+    from_weights = blueprint.of(plan).assemble(start_from_weights(plan))
+
+    def to_copy(leaves: Flat) -> Flat:
+        live = codec.take(plan, leaves, blueprint.moving_shapes(plan))
+        return jax.tree.map(_without_nans, live) if drops_nans else live
+
+    def first_sub_state(name: str, leaves: Flat) -> SubState:
+        return blueprint.first_sub_state(plan, name, to_copy(leaves))
+
+    def first_averages(leaves: Flat) -> dict[str, AverageState]:
+        return {name: averages.init(plan, name, to_copy(leaves)) for name in plan.averaged}
+
+    learners = dict(state.learners)
+    for name in running:
+        is_new = all_of(running[name], learners[name].updates == 0)
+        first = functools.partial(first_sub_state, name)
+        leaves, learners[name] = _afresh_if(is_new, first, leaves, learners[name], from_weights.learners[name])
+    leaves, started = _afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages)
+    return leaves, state._replace(learners=learners, averages=started)
 
 
 def _without_nans(array: jax.Array) -> jax.Array:
@@ -88,25 +92,29 @@ def _merged_master(plan: Plan, entry: blueprint.Entry, leaves: Flat, copy: jax.A
     return placing.store(master.merged(live, placing.fetch(copy)), copy)
 
 
-def _afresh_if(condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree) -> T:
-    """Takes the wanted arrays from `first(leaves)`, at no cost to later steps."""
+def _afresh_if(
+    condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree
+) -> tuple[Flat, T]:
+    """Takes the wanted arrays from `first(leaves)`, and hands the leaves on."""
     values, structure = jax.tree.flatten(old)
     indices = [index for index, is_wanted in enumerate(jax.tree.leaves(wanted)) if is_wanted]
     if not indices:
-        return old
+        return leaves, old
+    stale = [values[index] for index in indices]
 
-    def afresh(leaves: Flat, stale: list[jax.Array]) -> list[jax.Array]:
+    def afresh(operand: tuple[Flat, list[jax.Array]]) -> tuple[Flat, list[jax.Array]]:
+        handed_on, stale = operand
         fresh = jax.tree.leaves(first(leaves))
         pairs = [(fresh[index], array) for index, array in zip(indices, stale, strict=True)]
         if any(map(placing.is_offloaded, stale)):
-            return placing.in_turns(lambda pair: placing.store(*pair), pairs)
-        return [placing.store(*pair) for pair in pairs]
+            return handed_on, placing.in_turns(lambda pair: placing.store(*pair), pairs)
+        return handed_on, [placing.store(*pair) for pair in pairs]
 
-    new = once_if(afresh, condition, leaves, [values[index] for index in indices])
+    handed_on, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
     for index, array in zip(indices, new, strict=True):
         values[index] = array
     result: T = jax.tree.unflatten(structure, values)
-    return result
+    return handed_on, result
 
 
 def caught_up(plan: Plan, leaves: Flat, state: State) -> State:

@@ -1,9 +1,9 @@
 """Whether a learner could make a NaN or an infinity out of finite gradients, and so has to be checked.
 
 - Most cannot, as long as the step's scalars are moderate.
-- Some cannot while the gradients and the weights are of an ordinary size. Any other step is rehearsed: it is computed
+- Some cannot while the gradients and the weights are of an ordinary size. Any other step gets a dry run: it is computed
   once for the verdict alone, and then again in place.
-- The rest always need a check. Their new weights and state are held beside the old ones until the verdict.
+- The rest get a dry run on every step. Only K-FAC and line searches hold their results until the verdict instead.
 """
 
 import functools
@@ -117,8 +117,16 @@ def needs_check(plan: Plan, learner: str) -> bool:
     )
 
 
+def holds_results(plan: Plan, learner: str) -> bool:
+    """Whether its update is too costly for a dry run."""
+    options = plan.config.learners[learner]
+    return options.kfac is not None or options.optimizer.searches
+
+
 def is_ordinary(plan: Plan, learner: str, context: Context, leaves: Flat) -> Condition:
-    """For a learner that needs no check: whether this step needs no rehearsal either."""
+    """Whether the learner is known to stay finite on this step."""
+    if needs_check(plan, learner):
+        return False
     limited = [link.traits for link in plan.config.learners[learner].optimizer.walk() if link.traits.finite_below]
     if not limited or not plan.config.skip.nonfinite:
         return True

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from learners.arrays import codec, placing
+from learners.arrays import codec, control, placing
 from learners.arrays.codec import Codec
-from learners.arrays.numerics import Condition, any_of, when
+from learners.arrays.numerics import Condition, any_of, negate
 from learners.parts import master
 from learners.plan import Flat, Key, Plan
 from learners.planning import blueprint
@@ -67,7 +67,9 @@ def of_hook(
         return Writes(values, {}, _hooked_copies(plan, hook, seen, values, state))
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())
-    return when(wanted, lambda _: call(), blank)
+    has_callbacks = bool(call.trace().jaxpr.effects)  # they must not see a step that is skipped
+    only_if = control.branch if has_callbacks else control.when
+    return only_if(wanted, lambda _: call(), blank)
 
 
 def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:
@@ -90,17 +92,16 @@ def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: Stat
     return found
 
 
-def apply(plan: Plan, writes: Writes, leaves: Flat, state: State) -> tuple[Flat, State]:
-    """Writes into the leaves, and into every copy of the weights that would otherwise undo that."""
+def apply(plan: Plan, writes: Writes, leaves: Flat, state: State, ok: Condition) -> tuple[Flat, State]:
+    """If `ok` holds, writes into the leaves, and into every copy of the weights that would otherwise undo that."""
     if not writes.values:
         return leaves, state
 
     def write(key: Key, new: jax.Array, old: jax.Array) -> jax.Array:
         kept = placing.fetch(old)
         new = Codec.of_weights(plan, key, "state update").encode(new, kept, state.step)
-        if key in writes.unchanged:
-            new = jnp.where(writes.unchanged[key], kept, new)
-        return placing.store(new, old)
+        is_kept = any_of(negate(ok), writes.unchanged.get(key, False))
+        return placing.store(new if is_kept is False else jnp.where(is_kept, kept, new), old)
 
     def write_copy(entry: blueprint.Entry, old: jax.Array) -> jax.Array:
         key = entry.copy_of

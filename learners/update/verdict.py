@@ -37,6 +37,8 @@ class Step(NamedTuple):
     clock: Clock
     """At which to read hyperparameters that all learners share."""
     grads: Flat
+    sizes: Flat
+    """Those of `Call.sizes`."""
     total_norm: jax.Array
     contexts: dict[str, Context]
     """One for each learner that the call includes."""
@@ -88,6 +90,8 @@ def of_result(plan: Plan, name: str, context: Context, is_finite: Condition) -> 
     Optimizers that estimate their own step size divide 0 by 0 at a rate of 0 or on a gradient of 0. A skip would hold
     the clock at that rate for good, or hold back the other learners, whose moving would bring a gradient.
     """
+    if is_finite is True or not overflow.needs_check(plan, name):
+        return SkipReason.RESULT, is_finite
     rate = plan.config.learners[name].optimizer.rate
     no_gradient = (context.norm == 0) & (context.total_norm > 0)
     return SkipReason.RESULT, any_of(is_finite, no_gradient, rate is not None and value_at(rate, context.clock) == 0)

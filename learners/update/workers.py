@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
-from learners.arrays.numerics import Condition, any_of, when
+from learners.arrays import control
+from learners.arrays.numerics import Condition, any_of
 from learners.errors import ConfigError, listing
 from learners.parts.lookahead import Lookahead
 from learners.plan import Plan
@@ -33,7 +33,9 @@ def agreement(plan: Plan, step: Step, state: State) -> Agree:
     on_all = functools.partial(jax.lax.pmin, axis_name=tuple(sorted(axes)))
 
     def agree(condition: Condition) -> Condition:
-        return when(any_of(*due), on_all, jnp.asarray(condition)) if due and condition is not True else condition
+        if not due or isinstance(condition, bool):
+            return condition
+        return control.branch(any_of(*due), on_all, condition)
 
     return agree
 

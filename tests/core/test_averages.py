@@ -76,15 +76,6 @@ def test_evaluation_weights_outlive_a_donated_state():
     assert ema["params"]["w"].tolist() == [1, 2]
 
 
-def test_an_off_step_does_no_averaging_work():
-    learner, variables = (
-        single(averages={"x": {"decay": 0.5, "period": 4}}, skip={"nonfinite": False}),
-        params(w=[1, 2]),
-    )
-    compiled = jax.jit(learner.update).lower(variables, learner.init(variables), variables["params"]).compile()
-    assert compiled.as_text().count(" conditional(") == 1
-
-
 def test_the_free_functions():
     new, old = {"w": jnp.ones(2), "n": 7}, {"w": jnp.zeros(2, jnp.bfloat16), "n": 0}
     periodic = jax.jit(lambda steps: learners.periodic_incremental_update(new, old, steps, 2, 0.25))

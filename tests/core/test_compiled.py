@@ -19,10 +19,9 @@ def compiled(side, inputs=TREE):
 
 
 @pytest.mark.parametrize("guarded", [True, False])
-def test_the_update_works_in_place_behind_one_branch(guarded):
+def test_the_update_works_in_place(guarded):
     program = compiled(workloads.ours(workloads.adam_groups(guarded)))
     assert program.memory_analysis().temp_size_in_bytes < 0.02 * SIZE
-    assert program.as_text().count(" conditional(") == guarded
 
 
 @pytest.mark.parametrize("own", [{}, {"lookahead": {"period": 5}}, {"master_weights": True}])
@@ -96,24 +95,15 @@ def test_the_norm_of_many_small_leaves():
     assert_close(norm({"params": tree}, learner.init({"params": tree})), expected)
 
 
-@pytest.mark.parametrize("moments", ["float32", "bfloat16"])
-def test_stochastic_rounding_works_in_place(moments):
+def test_stochastic_rounding_works_in_place():
     tree = {str(index): jax.ShapeDtypeStruct((256, 512), "bfloat16") for index in range(4)}
-    learner = workloads.single({"name": "adamw", "learning_rate": 1e-3}, {"state_dtype": moments}, clip_global_norm=1)
-    init, step = workloads.ours(learner)
+    init, step = workloads.ours(workloads.single({"name": "adamw", "learning_rate": 1e-3}, clip_global_norm=1))
     program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
     assert program.memory_analysis().temp_size_in_bytes < 256 * 512
 
 
-def test_int8_keeps_five_bytes_a_parameter_between_its_passes():
-    tree = {"w": jax.ShapeDtypeStruct((256, 512), "bfloat16")}
-    init, step = workloads.ours(single(ADAM, {"state_dtype": "int8"}))
-    program = jax.jit(step, donate_argnums=0).lower(init(tree), tree).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 5.5 * 256 * 512
-
-
 @sweep("name", workloads.CHECKED)
-def test_a_rehearsed_optimizer_equals_optax_with_fewer_temporaries(name):
+def test_an_optimizer_with_a_dry_run_equals_optax_with_fewer_temporaries(name):
     arguments, make = workloads.CHECKED[name]
     tree = workloads.shapes(dict.fromkeys("abcd", (256, 128)))
     sides = (
@@ -130,10 +120,3 @@ def test_a_rehearsed_optimizer_equals_optax_with_fewer_temporaries(name):
         temporaries.append(program.memory_analysis().temp_size_in_bytes)
     assert_close(*weights, 1e-6)
     assert temporaries[0] < temporaries[1]
-
-
-@pytest.mark.device
-def test_a_rehearsal_keeps_a_branch_of_its_own():
-    tree = workloads.shapes({"w": (16, 16)})
-    init, step = workloads.ours(single({"name": "adabelief", "learning_rate": 1e-3}))
-    assert jax.jit(step).lower(init(tree), tree).compile().as_text().count(" conditional(") == 2

@@ -92,7 +92,7 @@ def slopes(steps):
         (ADAM | {"eps": 0}, optax.adam(0.1, eps=0)),
         ({"name": "adagrad", "learning_rate": 0.1}, optax.adagrad(0.1)),
     ],
-    ids=["adam", "checked", "rehearsed"],
+    ids=["adam", "checked", "dry run"],
 )
 def test_workers_follow_the_paper_also_when_one_skips(kind, optimizer, tx):
     given = slopes(12)

@@ -255,7 +255,7 @@ def test_counters_stay_at_the_largest_integer():
 
 @sweep("name", CHECKED, quick=["ademamix"])
 @pytest.mark.device
-def test_a_rehearsed_step_is_skipped_exactly_if_optax_would_store_a_nan(name):
+def test_a_step_with_a_dry_run_is_skipped_exactly_if_optax_would_store_a_nan(name):
     """Sizes from 1e-25 to the edge of float32, with rows of zeros, in runs that go back and forth between them."""
     rng, arguments = np.random.default_rng(0), {"learning_rate": 0.5}
     arguments |= {"min_dim_size_to_factor": 2} if name == "adafactor" else {}

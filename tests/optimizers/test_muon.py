@@ -198,7 +198,7 @@ def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank,
     ],
 )
 def test_the_gram_form_is_the_default_only_where_products_are_exact(platform, precision, gram, expected):
-    learner, variables = single(MUON | {"gram": gram}), {"params": random_tree(w=(4, 16))}
+    learner, variables = single(MUON | {"gram": gram}, skip={"nonfinite": False}), {"params": random_tree(w=(4, 16))}
     with jax.default_matmul_precision(precision):
         traced = jax.jit(learner.update).trace(variables, learner.init(variables), variables["params"])
         assert ("stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()) == expected
