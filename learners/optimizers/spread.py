@@ -37,6 +37,7 @@ def spread(
 
     Args:
         function: keeps the shapes. In place of a matrix that it only reads it returns None, and that is not sent back.
+            A result of a narrower type is sent back in that type, and then converted to its input's.
         always: spreads even a few matrices. Most devices then idle, but none gathers a whole stack.
     """
     each = jax.jit(jax.vmap(function))  # traced once for each shape
@@ -45,7 +46,7 @@ def spread(
         mesh, count = _mesh(), sum(map(_length, group))
         # With too few matrices, it is faster to let the compiler have all devices share each product.
         if mesh is None or (not always and (count == 1 or 2 * count < _devices(mesh, sum(spec, ())))):
-            return [_or_unchanged(each(stack), stack) for stack in group]
+            return [_like_inputs(each(stack), stack) for stack in group]
         return _on_each_device(_in_chunks, each, group, mesh, spec)
 
     return _by_group(one_group, stacks, specs)
@@ -176,7 +177,7 @@ def _team(each: Function, local: list[Matrices], mesh: AbstractMesh, spec: Stack
 
     def work(blocks: Matrices) -> Matrices:
         results = jax.tree.map(collect, each(jax.tree.map(deal, blocks)))
-        return _or_unchanged(_slice(results, 0, _length(blocks)), blocks)
+        return _like_inputs(_slice(results, 0, _length(blocks)), blocks)
 
     chunk = workers * _chunk_of(local[0], sharers)
     if workers > 1:
@@ -247,5 +248,10 @@ def _concatenate(stacks: list[Matrices]) -> Matrices:
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)
 
 
-def _or_unchanged(new: Matrices, old: Matrices) -> Matrices:
-    return jax.tree.map(lambda a, b: b if a is None else a, new, old, is_leaf=lambda node: node is None)
+def _like_inputs(results: Matrices, inputs: Matrices) -> Matrices:
+    """Converts each result to its input's type, and puts the input in place of a None."""
+
+    def one(result: jax.Array | None, given: jax.Array) -> jax.Array:
+        return given if result is None else result.astype(given.dtype)
+
+    return jax.tree.map(one, results, inputs, is_leaf=lambda node: node is None)
