@@ -24,12 +24,14 @@ def distance(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("ns_dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("rank", [4, 256])
 @pytest.mark.parametrize("shape", [(256, 256), (256, 1024)])
-def test_muon_at_default_precision(shape, rank):
+def test_muon_at_default_precision(shape, rank, ns_dtype):
     tree = random_tree(u=(shape[0], rank), v=(rank, shape[1]), noise=shape)
     gradient = np.float64(tree["u"]) @ np.float64(tree["v"]) + np.float64(tree["noise"])
-    learner, variables = single({"name": "muon", "learning_rate": 1}), {"params": {"w": jnp.zeros(shape)}}
+    learner = single({"name": "muon", "learning_rate": 1, "ns_dtype": ns_dtype})
+    variables = {"params": {"w": jnp.zeros(shape)}}
     new, _, _ = learner.update(variables, learner.init(variables), {"w": jnp.float32(gradient)})
     expected = in_float64(gradient / np.linalg.norm(gradient), [(3.4445, -4.775, 2.0315)] * 5)
     assert distance(-new["params"]["w"] / np.sqrt(shape[1] / shape[0]), expected) < 0.05

@@ -263,6 +263,8 @@ class _Reader:
                 return _each(raw if isinstance(raw, list) else [raw], Blocks.model_validate)
             case Kind.AXES:
                 return _each(raw, values.integer) if isinstance(raw, list) else values.integer(raw)
+            case Kind.DTYPE if self.built_in and name == "ns_dtype":
+                return values.iteration_type(raw)
             case Kind.DTYPE:
                 return values.float_type(raw)
             case Kind.OPTIMIZER:

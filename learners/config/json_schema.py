@@ -19,4 +19,9 @@ def json_schema() -> dict[str, Any]:
     decay["anyOf"] += schema["$defs"]["IndependentDecay"]["properties"]["rate"]["anyOf"]
     names = sorted({*registry.OPTIMIZERS, *registry.SCHEDULES} - {*registry.REFUSED})
     schema["$defs"]["Named"]["properties"]["name"]["examples"] = names
+    # Examples and no `enum`, since a registered optimizer may give the name another meaning.
+    schema["$defs"]["Named"]["properties"]["ns_dtype"] = {
+        "description": "For `muon` and `normuon`: the type of the Newton-Schulz iteration.",
+        "examples": ["float32", "bfloat16"],
+    }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

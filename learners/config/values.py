@@ -140,6 +140,20 @@ def state_type(value: object) -> str:
     return name
 
 
+def iteration_type(value: object) -> str:
+    """Reads Muon's `ns_dtype`."""
+    name = _type_name(value)
+    if name in ("float32", "bfloat16"):
+        return name
+    if name == "float16":
+        raise ValueError("float16 has too little range: a normalised matrix's entries can underflow. Use bfloat16.")
+    if name == "float64":
+        raise ValueError("only float64 weights iterate in float64, and they do so by default. Leave the key out.")
+    if name.startswith(("float8", "fp8")):
+        raise ValueError(f"{name} has too few digits: its rounding can make the iteration diverge. Use bfloat16.")
+    raise ValueError(f"{value!r} is not a floating-point type that the iteration can run in. Use float32 or bfloat16.")
+
+
 def _type_name(value: object) -> str:
     name = str(value).lower().removeprefix("jnp.")
     return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name)

@@ -16,7 +16,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from learners.optimizers.spread import spread
+from learners.optimizers.spread import StackSpec, spread
 from learners.optimizers.views import MatrixView, Viewer, cut, join, plain_matrix, views_of
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
@@ -132,9 +132,55 @@ def _gram_form(x: jax.Array, table: np.ndarray) -> jax.Array:
     return x
 
 
+def _bfloat16_form(x: jax.Array, table: np.ndarray) -> jax.Array:
+    """Iterates on matrices that are computed in float32, and then rounded once to bfloat16.
+
+    X becomes a (I + b/a XXᵀ + c/a (XXᵀ)²) X, which saves the pass over X that a sum would take. With `a` outside, the
+    diagonal lies just below 1, where rounding is finest. With `a` inside, its error can make Polar Express diverge.
+    """
+    is_tall = x.shape[0] > x.shape[1]
+    matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+    def iterate(x: jax.Array, storage: DTypeLike) -> jax.Array:
+        def rounded(matrix: jax.Array) -> jax.Array:
+            # XLA may skip a conversion for one of two uses, and the errors of the terms would then not cancel.
+            return lax.reduce_precision(matrix.astype(storage), exponent_bits=8, mantissa_bits=7)
+
+        identity = jnp.eye(min(x.shape), dtype=jnp.float32)
+        x = rounded(x)
+        # Not a `scan`: a product cannot overwrite its operand, so a loop would have to copy X.
+        for a, b, c in table.tolist():
+            square = rounded(matmul(x.T, x) if is_tall else matmul(x, x.T))
+            factor = rounded(identity + b / a * square.astype(jnp.float32) + c / a * matmul(square, square.T))
+            product = matmul(x, factor) if is_tall else matmul(factor, x)
+            x = rounded(a * product)
+        return x.astype(jnp.bfloat16)
+
+    # For some layouts, XLA's CPU runtime has no float32 product of bfloat16 factors.
+    in_float32 = functools.partial(iterate, storage=jnp.float32)
+    in_bfloat16 = functools.partial(iterate, storage=jnp.bfloat16)
+    result: jax.Array = lax.platform_dependent(x, cpu=in_float32, default=in_bfloat16)
+    return result
+
+
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     """a bᵀ, which a CPU computes faster than a product with a transposed copy."""
     return jnp.einsum("ik,jk->ij", a, b)
+
+
+def _orthogonalize_in_bfloat16(
+    stacks: list[jax.Array], specs: list[StackSpec], table: np.ndarray, preconditioning: Preconditioning, eps: float
+) -> list[jax.Array]:
+    """Orthogonalises each matrix of these stacks. The results have the stacks' types."""
+    scale = functools.partial(_as_wide, functools.partial(_scaled, preconditioning=preconditioning, eps=eps))
+    iterate = functools.partial(_bfloat16_form, table=table)
+    if preconditioning != "frobenius":  # these multiply whole matrices, which must arrive with all their digits
+        return spread(lambda matrix: iterate(scale(matrix)), stacks, specs)
+
+    # Scaled where they lie, the matrices can be rounded before they travel.
+    rounded = [jax.vmap(scale)(stack).astype(jnp.bfloat16) for stack in stacks]
+    results = spread(iterate, rounded, specs)
+    return [result.astype(stack.dtype) for result, stack in zip(results, stacks, strict=True)]
 
 
 class MuonState(NamedTuple):
@@ -162,22 +208,40 @@ def muon(
     preconditioning: Preconditioning = "frobenius",
     consistent_rms: float | None = None,
     gram: bool | None = None,
+    ns_dtype: DTypeLike = "float32",
     muon_weight_dimension_numbers: Any = None,
     stack_axis: int | None = None,
     split: Any = None,
     _view: Viewer = plain_matrix,
 ) -> optax.GradientTransformation:
-    """`optax.contrib.muon` on exactly the leaves it is given, with the matrices spread over the devices."""
-    table = coefficients(ns_coeffs, ns_steps)
+    """`optax.contrib.muon` on exactly the leaves it is given, with the matrices spread over the devices.
 
-    def direction_of(matrix: jax.Array) -> jax.Array:
-        result = orthogonalize(matrix, table, preconditioning, eps, gram)
+    `ns_dtype` is the type of the iteration: bfloat16, or float32, under which float64 weights iterate in float64.
+    """
+    table = coefficients(ns_coeffs, ns_steps)
+    in_bfloat16 = jnp.dtype(ns_dtype) == jnp.bfloat16
+    if in_bfloat16 and gram:
+        raise ValueError("the Gram form can be wholly wrong in bfloat16. Leave out `gram` or `ns_dtype`")
+    if in_bfloat16 and not table[:, 0].all():
+        raise ValueError("in bfloat16, no iteration's first coefficient may be 0. Change `ns_coeffs` or `ns_dtype`")
+
+    def rescale(matrix: jax.Array, result: jax.Array) -> jax.Array:
         if adaptive:
             result *= jnp.sum(matrix * result)
         rows, columns = matrix.shape
         if consistent_rms is None:
             return math.sqrt(max(1, columns / rows)) * result
         return consistent_rms * math.sqrt(max(rows, columns)) * result
+
+    def direction_of(matrix: jax.Array) -> jax.Array:
+        return rescale(matrix, orthogonalize(matrix, table, preconditioning, eps, gram))
+
+    def directions_of(stacks: list[jax.Array], specs: list[StackSpec]) -> list[jax.Array]:
+        if not in_bfloat16:
+            return spread(direction_of, stacks, specs)
+        # Rescaled only once they are back, the results travel in bfloat16 and are not rounded again.
+        results = _orthogonalize_in_bfloat16(stacks, specs, table, preconditioning, eps)
+        return list(map(jax.vmap(rescale), stacks, results))
 
     def init(params: optax.Params) -> MuonState:
         views_of(params, _view)  # refuses a leaf that is no matrix
@@ -192,7 +256,7 @@ def muon(
 
         blocks = cut(direction, _view)
         (leaves, structure), views = jax.tree.flatten(blocks), views_of(blocks, _view)
-        stacks = spread(direction_of, list(map(MatrixView.fold, views, leaves)), [view.spec for view in views])
+        stacks = directions_of(list(map(MatrixView.fold, views, leaves)), [view.spec for view in views])
         updates = join(jax.tree.unflatten(structure, map(MatrixView.unfold, views, stacks)), grads, _view)
         return updates, MuonState(count, optax.tree.cast(mu, mu_dtype))
 
@@ -218,6 +282,7 @@ def normuon(
     preconditioning: Preconditioning = "frobenius",
     consistent_rms: float | None = None,
     gram: bool | None = None,
+    ns_dtype: DTypeLike = "float32",
     muon_weight_dimension_numbers: Any = None,
     stack_axis: int | None = None,
     split: Any = None,
@@ -253,7 +318,13 @@ def normuon(
         blocks, nu = (jax.tree.unflatten(structure, [pair[index] for pair in pairs]) for index in range(2))
         return join(blocks, updates, _view), NeuronState(nu)
 
-    shared: dict[str, Any] = {"nesterov": nesterov, "preconditioning": preconditioning, "gram": gram, "_view": _view}
+    shared: dict[str, Any] = {
+        "nesterov": nesterov,
+        "preconditioning": preconditioning,
+        "gram": gram,
+        "ns_dtype": ns_dtype,
+        "_view": _view,
+    }
     return optax.chain(
         muon(-1.0, ns_coeffs, ns_steps, beta, eps, mu_dtype=mu_dtype, **shared),  # at a rate of -1, the bare direction
         optax.GradientTransformation(init, update),

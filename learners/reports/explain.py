@@ -149,6 +149,8 @@ def _brief(value: Setting) -> str:
     """A hyperparameter, or a chain of optimizers, in a few characters."""
     if isinstance(value, list):
         return " > ".join(map(_brief, value))
+    if isinstance(value, dict) and value.get("ns_dtype") == "bfloat16":
+        return f"{value['name']}, iterating in bfloat16"
     if isinstance(value, dict):
         return f"input {value['input']}" if "name" not in value else str(value["name"])
     return "-" if value is None else f"{value:g}"

@@ -159,6 +159,8 @@ def _has_unsafe_arguments(link: Link) -> bool:
         or isinstance(decay, Varying)  # unlike the other decays, it may reach 1
         or any(constant(link.argument(name) or 0, otherwise=0) > _LARGEST_DECAY for name in _DECAYS)
         or any(link.argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
+        # Polar Express leaves 1% of room for rounding, which bfloat16 can use up. The standard coefficients leave 4%.
+        or (link.argument("ns_dtype") == "bfloat16" and link.argument("ns_coeffs") != "standard")
         or (alpha is not None and (_is_open_ended(alpha) or largest_named(alpha) > 100))
         or (link.traits.tracks_weights and link.argument("b1") < 0.1)  # schedule-free divides by it
         # AMSGrad stores its second moment after the bias correction, which is exact only for a moderate, constant b2.
