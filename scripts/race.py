@@ -30,9 +30,9 @@ from learners.cli.tasks import text
 from learners.jobs.job import Job
 
 TRIALS, TUNING_SEED, SEEDS = 40, 0, (1, 2, 3)
-STEPS = {"AdamW": 800, "Muon": 360}
+STEPS = {"AdamW": 800, "Muon": 360, "Muon in bfloat16": 360}
 """The length at which each is tuned. AdamW's loss there is the goal."""
-LENGTHS = {"AdamW": (400, 800), "Muon": (360, 420, 480)}
+LENGTHS = {"AdamW": (400, 800), "Muon": (360, 420, 480), "Muon in bfloat16": (360, 420, 480)}
 SMALL, LARGE = (96, 2), (192, 4)
 """The width and the depth."""
 
@@ -50,6 +50,7 @@ class Settings(NamedTuple):
     rest_momentum: float = 0.9
     b2: float = 0.95
     outer_momentum: float = 0
+    ns_dtype: str | None = None
 
 
 RATES, MOMENTA = (
@@ -72,6 +73,7 @@ TUNED = {
     "AdamW": Settings("adamw", 0.003, 0.006, decay=35, momentum=0.5, rest_momentum=0.95, outer_momentum=0.5),
     "Muon": Settings("muon", 0.024, 0.012, momentum=0.7, rest_momentum=0.8),
 }
+TUNED["Muon in bfloat16"] = TUNED["Muon"]._replace(ns_dtype="bfloat16")  # not tuned again, so only the type differs
 
 
 def config(settings, steps):
@@ -83,6 +85,8 @@ def config(settings, steps):
         return own | ({"lookahead": outer} if settings.outer_momentum else {})
 
     adam, muon = {"b1": settings.momentum, "b2": settings.b2}, {"beta": settings.momentum, "consistent_rms": 0.2}
+    if settings.ns_dtype:
+        muon["ns_dtype"] = settings.ns_dtype
     return {
         "total_steps": steps,
         "stacks": [{"match": "blocks", "optional": True}],
@@ -134,7 +138,7 @@ def final_loss(settings, steps, seed, size=SMALL):
 
 
 def seconds_of_a_step(size):
-    """Both take turns of two lookahead periods, since a machine's speed drifts."""
+    """They take turns of two lookahead periods, since a machine's speed drifts."""
     runs = {name: run(settings, STEPS[name], 0, size) for name, settings in TUNED.items()}
     seconds = {name: [] for name in runs}
     for _, (name, each) in itertools.product(range(16), runs.items()):
@@ -192,7 +196,7 @@ def larger():
     for name, tuned in TUNED.items():
         tried = [tuned._replace(rate=tuned.rate / x, rest_rate=tuned.rest_rate / x) for x in (1, 2, 4)]
         best = min(tried, key=lambda settings: final_loss(settings, STEPS[name], SEEDS[0], LARGE))
-        lengths = (300, 360, 420) if name == "Muon" else (STEPS[name],)
+        lengths = (STEPS[name],) if name == "AdamW" else (300, 360, 420)
         losses[name] = {steps: [final_loss(best, steps, SEEDS[0], LARGE)] for steps in lengths}
     table(losses, LARGE)
 
