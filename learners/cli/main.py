@@ -90,23 +90,24 @@ def explain(
 @app.command()
 def fit(
     config: Config,
-    tpu: Annotated[str, option("The slice, such as v5e:16x16 or v5p:4x4x4.", "SLICE")],
     overrides: Overrides = None,
+    gpu: Annotated[str | None, option("The GPUs, such as h100:8, h200:256 or a100:1.", "CARD:COUNT")] = None,
+    tpu: Annotated[str | None, option("Or a TPU slice, such as v5e:16x16 or v5p:4x4x4.", "SLICE")] = None,
     mesh: Mesh = None,
-    slices: Annotated[int, option("How many such slices.", "N", min=1)] = 1,
+    slices: Annotated[int, option("How many such slices, or groups of GPUs.", "N", min=1)] = 1,
     task: TaskName = None,
     data: Data = None,
     batch_size: BatchSize = None,
     weights: Weights = None,
     as_json: AsJson = False,
 ) -> None:
-    """Report the memory per chip of a TPU slice, without having one."""
-    os.environ["JAX_PLATFORMS"] = "cpu"  # the TPU runtime is to compile, not to look for chips
+    """Report what a step costs on GPUs or a TPU slice, without having them."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # their runtimes are to compile, not to look for chips
     from learners import fit, load_config
     from learners.cli import sources
 
     target = sources.target(task, data, batch_size, weights)
-    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, mesh=mesh, slices=slices), as_json)
+    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, gpu=gpu, mesh=mesh, slices=slices), as_json)
 
 
 @app.command()

@@ -1,16 +1,19 @@
-"""The TPU compiler, run without a TPU."""
+"""The compilers for TPUs and GPUs, run without such a device."""
 
 import dataclasses
+import functools
 import importlib.util
-import math
 import os
 import re
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import topologies
 
 from learners.errors import ConfigError, listing, missing_extra
+from learners.jobs.cards import CARDS, GPUS_PER_NODE, Card
+from learners.jobs.hlo import COLLECTIVES, device_bytes
 
 HBM_BYTES = {"v4": 32 * 2**30, "v5e": 16 * 2**30, "v5p": 95 * 2**30, "v6e": 32 * 2**30}
 _OFFLINE = {
@@ -20,9 +23,8 @@ _OFFLINE = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
 }
-_COLLECTIVE = re.compile(
-    r"= (?P<type>\(.*?\)|\S+) (?P<name>all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
+_MAX_GPUS = 2**17  # each gets an object, so a slip of the finger could fill the memory
+_COLLECTIVE = re.compile(rf"= (?P<type>\(.*?\)|\S+) (?P<name>{'|'.join(COLLECTIVES)})(?:-start)?\(")
 
 
 def devices(topology: str, slices: int = 1) -> Sequence[jax.Device]:
@@ -41,6 +43,72 @@ def devices(topology: str, slices: int = 1) -> Sequence[jax.Device]:
     return found
 
 
+def card_of(gpu: str) -> Card:
+    """The card of `h100:8`."""
+    name = gpu.partition(":")[0]
+    if name not in CARDS:
+        raise ConfigError(f"Unknown GPU '{name}'. Write a card and a count, such as h100:8, for {listing(CARDS)}.")
+    return CARDS[name]
+
+
+def gpus(gpu: str, slices: int = 1) -> Sequence[jax.Device]:
+    """Devices to compile for, such as the 8 of `h100:8`, `slices` times over. Nothing can run on them.
+
+    A node has up to 8, and the devices of a node share a `process_index`.
+    """
+    card = card_of(gpu)
+    count = _count_of(gpu)
+    if not 1 <= count * slices <= _MAX_GPUS:
+        raise ConfigError(f"Cannot compile for {slices} times {count:,} GPUs. The limit is {_MAX_GPUS:,} in all.")
+    if not has_gpu_plugin():
+        raise missing_extra("Compiling for a GPU", "gpu")
+    per_node = min(count, GPUS_PER_NODE)
+    return _gpu_devices(card, count * slices // per_node, per_node)
+
+
+def has_gpu_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
+
+
+def _count_of(gpu: str) -> int:
+    name, _, digits = gpu.partition(":")
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", digits):
+        raise ConfigError(f"Cannot read the count of GPUs in '{gpu}'. Write {name}:1, {name}:8 or {name}:256.")
+    count = int(digits)
+    if count > GPUS_PER_NODE and count % GPUS_PER_NODE:
+        raise ConfigError(
+            f"{count} GPUs do not fill nodes of {GPUS_PER_NODE}. Give a multiple of {GPUS_PER_NODE}. For smaller "
+            f"nodes, give one node's GPUs, such as {name}:4, and the number of nodes as `slices`."
+        )
+    return count
+
+
+@functools.cache
+def _gpu_devices(card: Card, nodes: int, per_node: int) -> Sequence[jax.Device]:
+    try:
+        topology = topologies.get_topology_desc(
+            "", "cuda", target_config=card.target_config(), topology=f"{nodes}x1x{per_node}"
+        )
+    except NotImplementedError:
+        raise ConfigError(
+            "JAX has not loaded its CUDA plugin, which looks for a GPU and its libraries unless it is told not to. "
+            "Set JAX_PLATFORMS=cpu in the environment before JAX is imported."
+        ) from None
+    _check_cuda_tools(topology.devices[0])
+    return tuple(topology.devices)
+
+
+def _check_cuda_tools(device: jax.Device) -> None:
+    """Only the compiler knows all the places where it looks, so it gets a tiny program that needs both tools."""
+    array = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=jax.sharding.make_single_device_sharding(device))
+    try:
+        jax.jit(jnp.sin).lower(array).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not re.search("ptxas|libdevice", str(error)):
+            raise
+        raise missing_extra("The GPU compiler finds no working ptxas or libdevice. It", "gpu") from error
+
+
 @dataclasses.dataclass(frozen=True)
 class Collectives:
     count: int
@@ -57,17 +125,12 @@ def collectives(hlo: str) -> dict[str, Collectives]:
         if match:
             # An asynchronous collective is printed once for each of its phases.
             channel = re.search(r"channel_id=\d+", line) if "async_collective" in line else None
-            sizes.setdefault(match["name"], {})[channel[0] if channel else str(index)] = _bytes(match["type"])
+            sizes.setdefault(match["name"], {})[channel[0] if channel else str(index)] = device_bytes(match["type"])
     return {name: Collectives(len(found), max(found.values())) for name, found in sorted(sizes.items())}
 
 
-def _bytes(hlo_type: str) -> int:
-    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", hlo_type)
-    return sum(math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) // 8 for bits, shape in arrays)
-
-
 def estimated_cycles(hlo: str, trips: int = 1) -> int:
-    """The compiler's own estimate, with every loop run `trips` times. A branch counts both of its sides."""
+    """The TPU compiler's own estimate, with every loop run `trips` times. A branch counts both of its sides."""
     bodies = set(re.findall(r"body=(%[\w.-]+)", hlo))
     return sum(
         int(cycles) * (trips if computation.split(" ", 1)[0] in bodies else 1)

@@ -1,33 +1,36 @@
-"""Whether a config fits a TPU slice, as the TPU compiler sees it."""
+"""Whether a config fits a TPU slice or some GPUs, as their compiler sees it."""
 
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from learners.arrays import specs
 from learners.config import trial
 from learners.config.load import ConfigLike
 from learners.config.schema import Learner
 from learners.errors import ConfigError
-from learners.jobs import compiler
+from learners.jobs import compiler, costs
 from learners.jobs.axes import USUAL_AXES
 from learners.jobs.compiler import Collectives
 from learners.jobs.job import Job, Task, axes_of_task
 from learners.jobs.meshes import make_mesh, parse_mesh, sharded_shapes
 from learners.learner import CompositeLearner
 from learners.plan import Plan, PyTree
+from learners.planning import blueprint
 from learners.reports import render
 from learners.reports.explain import ReplicatedState, explain
 from learners.reports.render import Document, Table, size
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
+from learners.variables.state import LearnerState, assemble
 
 _FOR_AVERAGES: list[Mapping[str, object]] = [{"offload": True}, {"dtype": "bfloat16", "rounding": "stochastic"}]
+_DEFAULT_MEM_FRACTION = 0.75  # of a GPU's memory, which is all that JAX takes unless it is told otherwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Saving:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FitReport(render.Report):
-    """The TPU compiler's figures for one chip of a slice.
+    """The compiler's figures for one chip: a TPU of a slice, or a GPU.
 
     It prints as tables and shows as HTML in a notebook. Its fields, or `to_dict`, give exact numbers.
 
@@ -46,6 +49,11 @@ class FitReport(render.Report):
         fits: whether `total_bytes` is within a chip's `capacity_bytes`.
         bytes: one chip's memory, by what takes it.
         compiled: "train step" for a task, and "update" for variables alone.
+        peak_bytes: the device memory that a step needs. This and the next four are for GPUs, and else None.
+        memory_traffic_bytes: what the kernels of a step read from device memory and write to it.
+        network_traffic_bytes: what the collectives of a step move. An all-reduce counts twice.
+        kernels: how many a step launches.
+        waits: the branches of a step, and its loops of unknown length. At each, the host waits for the device.
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
@@ -56,7 +64,8 @@ class FitReport(render.Report):
     """
 
     config: str
-    tpu: str
+    tpu: str | None
+    gpu: str | None
     chips: int
     mesh: dict[str, int]
     capacity_bytes: int
@@ -66,48 +75,79 @@ class FitReport(render.Report):
     total_bytes: int
     fits: bool
     collectives: dict[str, Collectives] | None
-    """None, like `cycles`, if the program is too large to compile."""
+    """None, like the counts below, if the program is too large to compile."""
     cycles: int | None
+    """For TPUs only."""
+    peak_bytes: int | None
+    memory_traffic_bytes: int | None
+    network_traffic_bytes: int | None
+    kernels: int | None
+    waits: int | None
     offloaded_bytes: int
     replicated: list[ReplicatedState]
     savings: list[Saving]
     """If it does not fit: changes to the config, those first that free the most."""
 
     def _document(self) -> Document:
+        chip = "GPU" if self.gpu else "chip"
         rows: list[list[object]] = [[name, size(count)] for name, count in self.bytes.items()]
         if self.offloaded_bytes:
             rows.append(["offloaded to its host", size(self.offloaded_bytes)])
         document: Document = [
             f"{self.config}: the {self.compiled} for {self.parameters:,} parameters, "
-            f"compiled for {self.tpu} ({render.mesh(self.mesh)}). These are the compiler's figures; nothing was run.",
-            Table("Memory per chip", ["what", "size"], rows),
+            f"compiled for {self.tpu or self.gpu} ({render.mesh(self.mesh)}). "
+            "These are the compiler's figures; nothing was run.",
+            Table(f"Memory per {chip}", ["what", "size"], rows),
         ]
+        if self.peak_bytes is not None:
+            rows = [
+                ["peak memory", size(self.peak_bytes)],
+                ["memory traffic", size(self.memory_traffic_bytes or 0)],
+                ["network traffic", size(self.network_traffic_bytes or 0)],
+                ["kernels", f"{self.kernels:,}"],
+                ["waits (branches and open loops)", f"{self.waits:,}"],
+            ]
+            document.append(Table(f"One step, per {chip}", ["what", "amount"], rows))
         if self.collectives:
             rows = [[name, each.count, size(each.largest_bytes)] for name, each in self.collectives.items()]
             document.append(Table("Collectives", ["kind", "count", "largest result"], rows))
         verdict = "It fits" if self.fits else "It does not fit"
         document.append(f"\n{verdict}: {size(self.total_bytes)} of {size(self.capacity_bytes)}.")
+        if self.gpu and self.fits and self.total_bytes > _DEFAULT_MEM_FRACTION * self.capacity_bytes:
+            document.append(
+                f"By default JAX takes only {_DEFAULT_MEM_FRACTION:.0%} of a GPU's memory, and this needs "
+                f"{self.total_bytes / self.capacity_bytes:.1%}. Raise XLA_PYTHON_CLIENT_MEM_FRACTION."
+            )
         if self.savings:
             rows = [[saving.change, size(saving.bytes)] for saving in self.savings]
             title = "What saves most (estimates; run `fit` again to check)"
-            document.append(Table(title, ["change", "per chip"], rows))
+            document.append(Table(title, ["change", f"per {chip}"], rows))
         return document
 
 
 def fit(
-    config: ConfigLike, target: Task | PyTree, *, tpu: str, mesh: str | Mapping[str, int] | None = None, slices: int = 1
+    config: ConfigLike,
+    target: Task | PyTree,
+    *,
+    tpu: str | None = None,
+    gpu: str | None = None,
+    mesh: str | Mapping[str, int] | None = None,
+    slices: int = 1,
 ) -> FitReport:
-    """Compiles for a TPU slice, with no TPU and without allocating the model, and reports the memory per chip.
+    """Compiles for a TPU slice or GPUs, without them and without allocating the model, and reports a chip's memory.
+
+    For GPUs it also reports the memory traffic, the network traffic, the kernels and the waits of one step.
 
     Args:
         target: a `Task`, to compile its whole train step; or variables, best abstract, to compile the update alone.
-        tpu: the generation and the topology, such as `v5e:16x16`.
+        tpu: the generation and the topology, such as `v5e:16x16`. Give either this or `gpu`.
+        gpu: the card and the count, such as `h100:8`. The cards are `a100`, `h100` and `h200`, in nodes of up to 8.
         mesh: the sizes of its axes, such as `{"fsdp": 64, "model": 4}`. By default, `fsdp` over a
             slice's chips, and `data` over the slices; or the task's `batch_axes` in their place.
-        slices: how many such slices there are.
+        slices: how many such slices there are, or such groups of GPUs. With `h100:8`, it is the number of nodes.
 
     Returns:
-        A `FitReport`. The call needs the `tpu` extra, and `JAX_PLATFORMS=cpu` in the environment.
+        A `FitReport`. The call needs the `tpu` or the `gpu` extra, and `JAX_PLATFORMS=cpu` in the environment.
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
@@ -116,37 +156,44 @@ def fit(
         >>> report.fits
         True
     """
-    learner, chips = CompositeLearner(config), compiler.devices(tpu, slices)
+    learner = CompositeLearner(config)
+    chips, capacity = _hardware(tpu, gpu, slices)
     axes = axes_of_task(target) if isinstance(target, Task) else USUAL_AXES
     default = axes.default_sizes(data=slices, fsdp=len(chips) // slices)
     sizes = parse_mesh(mesh) if isinstance(mesh, str) else dict(mesh or default)
     if math.prod(sizes.values()) != len(chips):
-        raise ConfigError(f"The mesh has {math.prod(sizes.values())} devices, but {tpu} has {len(chips)} chips.")
+        hardware = f"{slices} times {tpu or gpu}" if slices > 1 else tpu or gpu
+        raise ConfigError(f"The mesh has {math.prod(sizes.values())} devices, but {hardware} has {len(chips)} chips.")
+    device_mesh = make_mesh(sizes, chips, axes, by_process=gpu is not None)
     if isinstance(target, Task):
-        job = Job(target, learner, make_mesh(sizes, chips, axes))
+        job = Job(target, learner, device_mesh)
         variables, inputs, function = job.shapes, job.batch_shapes, job.step(seed=0)
     else:
-        variables = sharded_shapes(learner, target, make_mesh(sizes, chips))
+        variables = sharded_shapes(learner, target, device_mesh)
         view, owned = Variables(variables), bind(learner.config, variables).plan.owned
         inputs = {x.variable.path: view.leaves[x.variable.key] for leaves in owned.values() for x in leaves}, 0.0
         function = jax.jit(lambda v, s, x: learner.update(v, s, x[0], value=x[1]), donate_argnums=(0, 1))
 
     with axes.rules_in_force():
         plan = bind(learner.config, variables).plan
-        state = learner.init(variables)
-    known, capacity, whole_step = explain(plan), compiler.HBM_BYTES[tpu.split(":")[0]], isinstance(target, Task)
+        state = _with_host_memory(learner.init(variables), plan)
+    known = explain(plan)
+    whole_step = isinstance(target, Task)
     parts = {
         "variables": known.variable_bytes_per_device,
-        **{f"learner {name}": costs.state_bytes_per_device for name, costs in known.learners.items()},
-        **{f"average {name}": costs.state_bytes_per_device for name, costs in known.averages.items()},
+        **{f"learner {name}": each.state_bytes_per_device for name, each in known.learners.items()},
+        **{f"average {name}": each.state_bytes_per_device for name, each in known.averages.items()},
         "batch" if whole_step else "gradients": sum(map(_local_bytes, jax.tree.leaves(inputs))),
     }
     program = _compile(function.lower(variables, state, inputs), parts)
     total = sum(program.bytes.values())
-    fits = program.hlo is not None and total <= capacity
+    fits = program.compiled is not None and total <= capacity
+    hlo = program.compiled.as_text() if program.compiled else None
+    step_costs = costs.count(program.compiled) if gpu and program.compiled else None
     return FitReport(
         config=known.config,
         tpu=tpu,
+        gpu=gpu,
         chips=len(chips),
         mesh=sizes,
         capacity_bytes=capacity,
@@ -155,12 +202,45 @@ def fit(
         bytes=program.bytes,
         total_bytes=total,
         fits=fits,
-        collectives=None if program.hlo is None else compiler.collectives(program.hlo),
-        cycles=None if program.hlo is None else compiler.estimated_cycles(program.hlo),
+        collectives=compiler.collectives(hlo) if hlo else None,
+        cycles=compiler.estimated_cycles(hlo) if tpu and hlo else None,
+        peak_bytes=step_costs.peak_bytes if step_costs else None,
+        memory_traffic_bytes=step_costs.memory_traffic_bytes if step_costs else None,
+        network_traffic_bytes=step_costs.network_traffic_bytes if step_costs else None,
+        kernels=step_costs.kernels if step_costs else None,
+        waits=step_costs.waits if step_costs else None,
         offloaded_bytes=known.offloaded_bytes_per_device,
         replicated=known.replicated,
         savings=[] if fits else _savings(plan, program.bytes, whole_step),
     )
+
+
+def _hardware(tpu: str | None, gpu: str | None, slices: int) -> tuple[Sequence[jax.Device], int]:
+    """The devices to compile for, and the bytes of memory that each has."""
+    if slices < 1:
+        raise ConfigError(f"`slices` must be 1 or more, not {slices}.")
+    if tpu is not None and gpu is not None:
+        raise ConfigError("Give either `tpu` or `gpu`, not both.")
+    if tpu is not None:
+        return compiler.devices(tpu, slices), compiler.HBM_BYTES[tpu.split(":")[0]]
+    if gpu is not None:
+        return compiler.gpus(gpu, slices), compiler.card_of(gpu).device_memory_size
+    raise ConfigError('Say what to compile for: --gpu h100:8 or --tpu v5e:16x16. In Python, gpu="h100:8" or tpu=.')
+
+
+def _with_host_memory(state: LearnerState, plan: Plan) -> LearnerState:
+    """Puts the offloaded arrays of an abstract state in host memory.
+
+    GPUs that are only compiled for list no memories, so a sharding on them silently drops its `memory_kind`, and the
+    state would count as device memory. A sharding on the abstract mesh keeps it.
+    """
+    arrays = jax.tree.leaves(state)
+    for index, entry in enumerate(blueprint.of(plan).entries):
+        sharding = arrays[index].sharding
+        if entry.offloaded and sharding.memory_kind is None:
+            on_host = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
+            arrays[index] = jax.ShapeDtypeStruct(entry.shape, entry.dtype, sharding=on_host)
+    return assemble(plan, arrays)
 
 
 def _local_bytes(array: Value) -> int:
@@ -169,7 +249,7 @@ def _local_bytes(array: Value) -> int:
 
 class _Program(NamedTuple):
     bytes: dict[str, int]
-    hlo: str | None
+    compiled: jax.stages.Compiled | None
     """None if it is too large to compile."""
 
 
@@ -188,7 +268,7 @@ def _compile(lowered: jax.stages.Lowered, parts: dict[str, int]) -> _Program:
     memory: Any = compiled.memory_analysis()
     arguments = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     rest = max(arguments - sum(parts.values()), 0) + memory.generated_code_size_in_bytes
-    return _Program(parts | {"temporaries": memory.temp_size_in_bytes, "padding and code": rest}, compiled.as_text())
+    return _Program(parts | {"temporaries": memory.temp_size_in_bytes, "padding and code": rest}, compiled)
 
 
 def _savings(plan: Plan, used: dict[str, int], whole_step: bool) -> list[Saving]:

@@ -24,10 +24,15 @@ def parse_mesh(text: str) -> dict[str, int]:
     return sizes
 
 
-def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device], axes: TaskAxes = USUAL_AXES) -> Mesh:
-    """Several TPU slices or GPU nodes are joined by a slow network, which only axes of the batch cross."""
+def make_mesh(
+    sizes: Mapping[str, int], devices: Sequence[jax.Device], axes: TaskAxes = USUAL_AXES, *, by_process: bool = False
+) -> Mesh:
+    """Several TPU slices or GPU nodes are joined by a slow network, which only axes of the batch cross.
+
+    `by_process` takes each process for a node. GPUs that are only compiled for all have the `slice_index` 0.
+    """
     axes.check(sizes)
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    slices = len({getattr(device, "process_index" if by_process else "slice_index", 0) for device in devices})
     across = _across_slices(sizes, slices, axes.splitting_batch(sizes))
     within = [size // across[axis] for axis, size in sizes.items()]
     try:
@@ -35,7 +40,9 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device], axes: Tas
             grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
         else:
             between = [across[axis] for axis in sizes]
-            grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+            grid = mesh_utils.create_hybrid_device_mesh(
+                within, between, devices, process_is_granule=by_process, allow_split_physical_axes=True
+            )
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise ConfigError(
             f"The mesh {dict(sizes)} cannot be laid over these {len(devices)} devices. Use all devices of equal "

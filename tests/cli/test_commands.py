@@ -122,6 +122,8 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
         ("explain default --weights file", "safetensors header"),
         ("explain default --weights file --task text", "only one"),
         ("fit default --tpu big", "v5e:16x16"),
+        ("fit default --gpu big", "h100:8"),
+        ("fit default", "--gpu h100:8 or --tpu"),
         ("inspect nowhere", "no checkpoint"),
         ("inspect nosuch://x", "neither a local path nor one in Cloud"),
         ("explain default --plot x.foo", "'.foo' is no format"),

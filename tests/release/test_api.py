@@ -124,6 +124,8 @@ def offered():
 
 def became_optional(line, now):
     """A parameter that was required may gain a default. Every call that worked still does."""
+    if line.endswith(", required: True"):
+        return line.removesuffix("True") + "False" in now
     name, is_list, required = line.partition(": requires ")
     if not is_list:
         return " = " not in line and any(other.startswith(f"{line} = ") for other in now)
