@@ -23,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 import learners
 from learners.cli.tasks import text
 from scripts.checkpoints import one_call, side, trained, update
+from scripts.counts import counts
 from scripts.diloco import diloco
 from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text
 from scripts.loading import loading, many_tensors
@@ -373,7 +374,7 @@ def checkpoints():
 MAIN = [guarded, plain, checked, rounding, few_bytes, muon, experts, microbatches, accumulate, frozen, text_task, td3]
 ROWS = [*MAIN, compilation, stack_compilation, init, planning, python_time, checkpoints, many_steps]
 ROWS += [loading, many_tensors]
-ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2, diloco]
+ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2, diloco, counts]
 
 if __name__ == "__main__":
     by_name = {"main": MAIN} | {row.__name__: [row] for row in ROWS + ON_REQUEST}
