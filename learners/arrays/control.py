@@ -45,11 +45,20 @@ def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_cos
 
 
 def branch(condition: Condition, function: Callable[[T], T], operand: T) -> T:
-    """The same as a `lax.cond` on every platform, for work with collectives or callbacks."""
+    """The same as a `lax.cond` on every platform.
+
+    It is for work with collectives or callbacks, and for costly work whose results are new arrays in any case.
+    """
     if isinstance(condition, bool):
         return function(operand) if condition else operand
     sides, operand = _typed_alike(condition, [function, lambda same: same], operand)
     result: T = jax.lax.cond(condition, *sides, operand)
+    return result
+
+
+def after(condition: Condition, tree: T) -> T:
+    """The same arrays, on which the compiler starts no work until the condition is known."""
+    result: T = jax.tree.map(lambda array: jax.lax.optimization_barrier((array, condition))[0], tree)
     return result
 
 
@@ -64,8 +73,8 @@ def _skip_unless(work: _Work, condition: jax.Array, closure: list[jax.Array], op
     def turn(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         is_due, operand = carry
         # The barriers keep XLA from moving out of the loop what does not depend on the carry, or is only handed on.
-        tied = [jax.lax.optimization_barrier((array, is_due))[0] for array in closure]
-        return ~is_due, jax.tree.map(jax.lax.optimization_barrier, work(tied, operand))
+        result = work(after(is_due, closure), operand)
+        return ~is_due, jax.tree.map(jax.lax.optimization_barrier, result)
 
     return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, operand))[1]
 

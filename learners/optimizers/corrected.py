@@ -1,4 +1,7 @@
-"""optax's factories, where one gives a wrong value at an edge. Each keeps its name, its arguments and its state."""
+"""optax's factories, where one gives a wrong value at an edge or wastes memory.
+
+Each keeps its name, its arguments and its state.
+"""
 
 import functools
 from collections.abc import Callable
@@ -56,8 +59,25 @@ def reduce_on_plateau(*, rtol: float = 1e-4, **arguments: Any) -> optax.Gradient
     return optax.GradientTransformationExtraArgs(inner.init, update)  # type: ignore[arg-type]
 
 
+@functools.wraps(optax.contrib.mechanize)
+def mechanize(**arguments: Any) -> optax.GradientTransformationExtraArgs:
+    # optax's takes its starting point in a branch, which copies it on every step. It reads its count for that alone.
+    inner = optax.with_extra_args_support(optax.contrib.mechanize(**arguments))
+
+    def update(updates: optax.Updates, state: Any, params: optax.Params, **keywords: Any) -> Any:
+        started = state._replace(
+            count=jnp.ones_like(state.count), x0=optax.tree.where(state.count == 0, params, state.x0)
+        )
+        new: Any
+        updates, new = inner.update(updates, started, params, **keywords)
+        return updates, new._replace(count=optax.safe_increment(state.count))
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)  # type: ignore[arg-type]
+
+
 SCHEDULES = (polynomial_schedule, linear_schedule, warmup_constant_schedule)
 OPTIMIZERS = (
+    mechanize,
     reduce_on_plateau,
     _without_empty_warmup(optax.contrib.schedule_free_sgd),
     _without_empty_warmup(optax.contrib.schedule_free_adamw),

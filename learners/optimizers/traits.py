@@ -80,8 +80,8 @@ class Traits:
     """Given a stack as one array, it does what it would do to the layers, with state of the stack's shape."""
     gathers_updates: bool = False
     """Replicas share the work on its matrices, and gather the results."""
-    has_branches: bool = False
-    """It does some work on large arrays on a few steps only, in a `lax.cond`."""
+    fuses_selects: bool = True
+    """The compiler can select between its results and the old values without storing both."""
     draws_noise: bool = False
     seeds_moments: bool = False
     """Its moments may start elsewhere than at 0."""
@@ -173,7 +173,8 @@ _declare("adafactor scale_by_factored_rms", finite_below=8e3)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)
 _declare("clip_by_global_norm muon normuon soap", serves_stacks=True)
 _declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf
-_declare("soap galore scale_by_galore", has_branches=True)
+_declare("soap galore scale_by_galore", fuses_selects=False)  # their results come out of a branch
+_declare("momo", fuses_selects=False)  # sums over its new moments lie between these and the new weights
 _declare("muon normuon soap", wants_matrices=True)
 _declare("muon normuon", gathers_updates=True, fixed_arguments=("ns_coeffs",))
 

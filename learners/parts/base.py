@@ -120,8 +120,8 @@ class Part(abc.ABC):
     """Whether its state does, or in an optax state the moments and counts. They then need no program to make them."""
     stays_finite: bool = False
     """Whether it cannot make a NaN or an infinity out of a finite update. If not, the learner's results are checked."""
-    has_branches: bool = False
-    """Whether `apply` does some work on large arrays on a few steps only."""
+    fuses_selects: bool = True
+    """Whether the compiler can select between its results and the old values without storing both."""
     reads_weights: bool = True
     """Whether its share of the update depends on them. If none does, `as_optax` needs no `params`."""
     checks_the_loss: ClassVar[bool] = False

@@ -40,7 +40,7 @@ class Lookahead(Part):
     leaf_by_leaf = True
     elementwise = True
     stays_finite = True
-    has_branches = True
+    fuses_selects = False  # its results come out of a branch
     fetches_own_state = True
 
     @staticmethod

@@ -39,7 +39,7 @@ class Optimizer(Part):
         links = list(self.options.optimizer.walk())
         self.leaf_by_leaf = all(link.leaf_by_leaf for link in links)
         self.elementwise = all(x.traits.elementwise for x in links) and not storage.has_codes(self.options.state_dtype)
-        self.has_branches = any(link.traits.has_branches for link in links)
+        self.fuses_selects = all(link.traits.fuses_selects for link in links)
         self.starts_at_zero = not any(link.is_registered or link.traits.seeds_moments for link in links)
 
     @staticmethod

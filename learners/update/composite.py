@@ -210,30 +210,37 @@ class _Trial(NamedTuple):
     """That update, if it is too costly to compute again."""
 
 
-def _try(plan: Plan, name: str, context: Context, inputs_pass: Condition, old: Outcome, agree: Agree) -> _Trial:
-    is_ordinary = agree(overflow.is_ordinary(plan, name, context, old.leaves))
+def _try(plan: Plan, name: str, context: Context, inputs_pass: Condition, outcome: Outcome, agree: Agree) -> _Trial:
+    is_ordinary = agree(overflow.is_ordinary(plan, name, context, outcome.leaves))
     if is_ordinary is True:
         return _Trial(True)
-    share = _share(plan, name, old)
     is_needed = all_of(negate(is_ordinary), inputs_pass, context.running)
+    old = _share(plan, name, outcome)
     if overflow.holds_results(plan, name):
-        run = functools.partial(sublearner.checked_update, plan, name, context)
-        held, is_finite = control.branch(is_needed, lambda pair: run(pair[0]), (share, jnp.array(True)))
+        run = functools.partial(sublearner.checked_update, plan, name, context, old)
+        held, is_finite = control.branch(is_needed, lambda _: run(), (old, jnp.array(True)))
         return _Trial(agree(is_finite), held)
-    is_rare = is_ordinary is not False or context.running is not True
-    is_costly = plan.config.learners[name].offload or (is_rare and control.is_large(share.leaves))
-    dry_run = functools.partial(sublearner.dry_run, plan, name, context, share)
-    return _Trial(agree(control.when(is_needed, lambda _: dry_run(), jnp.array(True), is_costly=is_costly)))
+
+    def dry_run(_: jax.Array) -> jax.Array:
+        is_finite = sublearner.dry_run(plan, name, context, _share(plan, name, outcome))
+        # A GPU's compiler takes a branch of elementwise work and sums for cheap, and would run it on every step.
+        return jax.lax.optimization_barrier(is_finite)
+
+    is_rare = is_ordinary is not False or _sits_out(plan, context)
+    is_costly = plan.config.learners[name].offload or (is_rare and control.is_large(old.leaves))
+    only_if = control.branch if is_costly else control.when
+    return _Trial(agree(only_if(is_needed, dry_run, jnp.array(True))))
 
 
 def _optimize(plan: Plan, step: Step, trials: dict[str, _Trial], outcome: Outcome, accepted: Condition) -> Outcome:
     """Runs each learner, if the step is accepted."""
     for name, context in step.contexts.items():
-        share = _run(plan, name, context, trials[name], _share(plan, name, outcome), accepted)
-        # Its clock counts the steps outside its phase too.
-        ticked = share.state._replace(clock=increment(share.state.clock, accepted))
+        keys = plan.trained([name])
+        old = _share(plan, name, outcome)._replace(leaves=codec.holding(plan, outcome.leaves, keys))
+        new = _run(plan, name, context, trials[name], old, accepted)
+        ticked = new.state._replace(clock=increment(new.state.clock, accepted))  # outside its phase too
         state = outcome.state._replace(learners=outcome.state.learners | {name: ticked})
-        outcome = Outcome(codec.put(plan, outcome.leaves, share.leaves), state, outcome.changes | share.changes)
+        outcome = Outcome(outcome.leaves | new.leaves, state, outcome.changes | new.changes)
     return outcome
 
 
@@ -244,21 +251,39 @@ def _share(plan: Plan, name: str, outcome: Outcome) -> Share:
 
 
 def _run(plan: Plan, name: str, context: Context, trial: _Trial, old: Share, accepted: Condition) -> Share:
+    """One learner, on the variables that hold its leaves."""
+    keys = plan.trained([name])
     ok = all_of(accepted, context.running, trial.is_finite)
-    if (held := trial.held) is not None:
-        return control.when(ok, lambda _: held, old)
+    if trial.held is None and trial.is_finite is not True:
+        # Or else the compiler would keep the results of the dry run, or compute these ahead of the verdict.
+        old, grads = control.after(ok, (old, codec.holding(plan, context.grads, keys)))
+        context = context._replace(grads=context.grads | grads)
+
+    def run(ok: Condition, old: Share) -> Share:
+        share = old._replace(leaves=codec.take(plan, old.leaves, keys))
+        if (held := trial.held) is not None:
+            share = control.when(ok, lambda _: held, share)
+        else:
+            share = sublearner.update(plan, name, context, share, ok)
+        return share._replace(leaves=codec.put(plan, old.leaves, share.leaves))
+
     if _is_worth_a_branch(plan, name, context, old):
-        update = functools.partial(sublearner.update, plan, name, context, ok=True)
-        return control.when(ok, update, old, is_costly=True)
-    return sublearner.update(plan, name, context, old, ok)
+        return control.when(ok, functools.partial(run, True), old, is_costly=True)
+    return run(ok, old)
+
+
+def _sits_out(plan: Plan, context: Context) -> bool:
+    """Whether a learner makes no update on some calls that are not skipped."""
+    return context.running is not True or plan.config.accumulate != 1
 
 
 def _is_worth_a_branch(plan: Plan, name: str, context: Context, old: Share) -> bool:
-    """Whether selects would cost a learner a transfer, a pass on each step that it sits out, or a copy."""
-    is_rare = context.running is not True or plan.config.accumulate != 1
-    # Selects cannot be fused into a branch, so its results would be held beside the old values.
-    has_branches = any(part.has_branches for part in parts_of(plan, name))
-    return plan.config.learners[name].offload or ((is_rare or has_branches) and control.is_large(old.leaves))
+    """Whether selects would cost a learner a transfer, a pass on each call that it sits out, or a copy."""
+    if plan.config.learners[name].offload:
+        return True
+    trains_some_layers = any(leaf.is_partial for leaf in plan.owned[name])
+    fuses_selects = all(part.fuses_selects for part in parts_of(plan, name)) and not trains_some_layers
+    return control.is_large(old.leaves) and (_sits_out(plan, context) or not fuses_selects)
 
 
 def _overwrite(plan: Plan, writes: Writes, outcome: Outcome, ok: Condition) -> Outcome:

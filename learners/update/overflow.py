@@ -3,7 +3,7 @@
 - Most cannot, as long as the step's scalars are moderate.
 - Some cannot while the gradients and the weights are of an ordinary size. Any other step gets a dry run: it is computed
   once for the verdict alone, and then again in place.
-- The rest get a dry run on every step. Only K-FAC and line searches hold their results until the verdict instead.
+- The rest get a dry run on every step. Only K-FAC, L-BFGS and line searches hold their results until the verdict instead.
 """
 
 import functools
@@ -120,7 +120,8 @@ def needs_check(plan: Plan, learner: str) -> bool:
 def holds_results(plan: Plan, learner: str) -> bool:
     """Whether its update is too costly for a dry run."""
     options = plan.config.learners[learner]
-    return options.kfac is not None or options.optimizer.searches
+    # L-BFGS reads its new history, so a dry run would store that too.
+    return bool(options.kfac or options.optimizer.searches or options.optimizer.first_with("estimates_curvature"))
 
 
 def is_ordinary(plan: Plan, learner: str, context: Context, leaves: Flat) -> Condition:

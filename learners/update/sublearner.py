@@ -20,8 +20,8 @@ from learners.arrays.numerics import (
 from learners.gradients import keepers, stages_of, state_owners
 from learners.gradients.stage import Call, StageState
 from learners.parts import averages, master, matrices, parts_of
-from learners.parts.base import Context, Update
-from learners.plan import Flat, Key, Plan
+from learners.parts.base import Context, Part, Update
+from learners.plan import Flat, Key, Plan, PyTree
 from learners.planning import blueprint
 from learners.state import SubState
 from learners.update import overflow
@@ -40,10 +40,13 @@ class Share(NamedTuple):
 
 def update(plan: Plan, name: str, context: Context, old: Share, ok: Condition) -> Share:
     """The learner's update where `ok` holds, and else `old`."""
-    is_checked = overflow.needs_check(plan, name)
 
     def step(share: Share) -> Share:
-        return _step(plan, name, context, share, is_checked)[0]
+        before = _fetch(plan, name, share)
+        after = _step(plan, name, context, before)
+        if overflow.needs_check(plan, name):
+            after = _keep_finite(plan, name, after, before)
+        return _store(plan, after, share)
 
     shares = _split(plan, name, old)
     step_if_ok = functools.partial(control.when, ok, step)
@@ -53,18 +56,18 @@ def update(plan: Plan, name: str, context: Context, old: Share, ok: Condition) -
 
 def checked_update(plan: Plan, name: str, context: Context, old: Share) -> tuple[Share, jax.Array]:
     """The learner's update, and whether it is finite."""
-    new, is_finite = _step(plan, name, context, old, is_checked=True)
-    return new, jnp.asarray(is_finite)
+    before = _fetch(plan, name, old)
+    # The very values that are stored. Computed a second time, they might round differently.
+    after = jax.lax.optimization_barrier(_step(plan, name, context, before))
+    return _store(plan, after, old), _is_finite(plan, name, after, before)
 
 
 def dry_run(plan: Plan, name: str, context: Context, old: Share) -> jax.Array:
     """Whether the learner's update would be finite. Only that leaves it, so the compiler need store no result."""
-    # Or else the compiler would compute the update once for both runs, and hold it until the verdict.
-    old, grads = jax.tree.map(jax.lax.optimization_barrier, (old, codec.take(plan, context.grads, old.leaves)))
-    context = context._replace(grads=context.grads | grads)
 
     def check(share: Share) -> jax.Array:
-        return checked_update(plan, name, context, share)[1]
+        before = _fetch(plan, name, share)
+        return _is_finite(plan, name, _step(plan, name, context, before), before)
 
     def check_unless_failed(is_finite: Condition, share: Share) -> jax.Array:
         return control.when(is_finite, lambda _: check(share), jnp.array(False))
@@ -152,39 +155,62 @@ def stage_state(call: Call) -> StageState:
     return found
 
 
-def _step(plan: Plan, name: str, context: Context, old: Share, is_checked: bool) -> tuple[Share, Condition]:
-    """Runs the parts. If it `is_checked`, the second result says whether the first is finite."""
+def _step(plan: Plan, name: str, context: Context, old: Share) -> Share:
+    """Runs the parts on a share that has been fetched."""
     step = context.clock.step
     precise = master.with_digits(old.leaves, master.of([old.state]))
     weights = placing.like_state(plan, {key: widen(value) for key, value in precise.items()})
     grads = codec.take(plan, context.grads, weights)
     update = Update(context, weights, {key: widen(grad) for key, grad in grads.items()})
-    fetched, computed, in_place = {}, {}, {}
+    states = {}
     for part in parts_of(plan, name):
+        stored = part.state_in(old.state)
         if part.fetches_own_state:
-            in_place[part.name], update = part.apply(part.state_in(old.state), update)
+            states[part.name], update = part.apply(stored, update)
         else:
-            fetched[part.name] = placing.fetch(part.state_in(old.state))
-            decoded, update = part.apply(blueprint.decode_state(part, fetched[part.name]), update)
-            computed[part.name] = blueprint.encode_state(part, decoded, fetched[part.name], step)
+            decoded, update = part.apply(blueprint.decode_state(part, stored), update)
+            states[part.name] = blueprint.encode_state(part, decoded, stored, step)
     leaves = {}
     for key, weight in update.new_weights.items():
         leaves[key] = Codec.of_weights(plan, key, "weights").encode(weight, old.leaves[key], step)
     changes = {key: update.direction[key].astype(change.dtype) for key, change in old.changes.items()}
-
-    is_finite: Condition = True
-    if is_checked:
-        masks = jax.tree.map(is_finite_or_same, leaves, old.leaves), jax.tree.map(stays_finite, computed, fetched)
-        is_finite = all_of(all_true(masks), averages.can_hold(plan, leaves))
-        # The dry run may have rounded otherwise, and so have missed a root of -1e-20. That element then stands still.
-        leaves = jax.tree.map(_finite_or_old, leaves, old.leaves)
-        computed = jax.tree.map(_finite_or_old, computed, fetched)
-        changes = jax.tree.map(_finite_or_old, changes, old.changes)
-    fields = {part: state for part, state in (computed | in_place).items() if state is not None}
-    state = placing.store(old.state._replace(updates=increment(old.state.updates), **fields), old.state)
-    return Share(state, placing.like_variables(plan, leaves), changes), is_finite
+    fields = {part: state for part, state in states.items() if state is not None}
+    return Share(old.state._replace(updates=increment(old.state.updates), **fields), leaves, changes)
 
 
-def _finite_or_old(new: jax.Array, old: jax.Array) -> jax.Array:
-    mask = stays_finite(new, old)
-    return new if mask is None else jnp.where(mask, new, old)
+def _working_parts(plan: Plan, name: str, share: Share) -> list[Part]:
+    """Those with state that every update reads and computes anew."""
+    return [x for x in parts_of(plan, name) if not x.fetches_own_state and x.state_in(share.state) is not None]
+
+
+def _states(parts: list[Part], share: Share) -> dict[str, PyTree]:
+    return {part.name: part.state_in(share.state) for part in parts}
+
+
+def _fetch(plan: Plan, name: str, share: Share) -> Share:
+    fetched = placing.fetch(_states(_working_parts(plan, name, share), share))
+    return share._replace(state=share.state._replace(**fetched))
+
+
+def _store(plan: Plan, new: Share, old: Share) -> Share:
+    return Share(placing.store(new.state, old.state), placing.like_variables(plan, new.leaves), new.changes)
+
+
+def _is_finite(plan: Plan, name: str, new: Share, old: Share) -> jax.Array:
+    of_leaves = jax.tree.map(is_finite_or_same, new.leaves, old.leaves)
+    parts = _working_parts(plan, name, old)
+    of_state = jax.tree.map(stays_finite, _states(parts, new), _states(parts, old))
+    return jnp.asarray(all_of(all_true((of_leaves, of_state)), averages.can_hold(plan, new.leaves)))
+
+
+def _keep_finite(plan: Plan, name: str, new: Share, old: Share) -> Share:
+    """An element that is not finite after all stands still. The dry run may have had 1e-20 under a root, for -1e-20."""
+
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        mask = stays_finite(new, old)
+        return new if mask is None else jnp.where(mask, new, old)
+
+    parts = [part for part in _working_parts(plan, name, old) if part.fuses_selects]
+    fields = jax.tree.map(choose, _states(parts, new), _states(parts, old))
+    leaves = jax.tree.map(choose, new.leaves, old.leaves)
+    return Share(new.state._replace(**fields), leaves, jax.tree.map(choose, new.changes, old.changes))
