@@ -21,11 +21,33 @@ def is_on_device(config):
     return config.option.markexpr == "device"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--like-accelerator",
+        choices=["small", "large"],
+        help="run on the CPU the forms of a step that an accelerator gets, for a model of this size",
+    )
+
+
+def take_the_forms_of_an_accelerator(size):
+    from learners.arrays import control
+
+    jax.lax.platform_dependent = lambda *arguments, default, **_: default(*arguments)
+    control.is_large = lambda tree: size == "large"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.like_accelerator:
+        items[:] = [item for item in items if not item.get_closest_marker("cpu_program")]
+
+
 def pytest_xdist_auto_num_workers(config):
     return 0 if is_on_device(config) else 2  # a TPU serves one process, and on a GPU the first takes the memory
 
 
 def pytest_configure(config):
+    if config.option.like_accelerator:
+        take_the_forms_of_an_accelerator(config.option.like_accelerator)
     if is_on_device(config):
         return
     # These keep an installed TPU runtime from looking for a cloud metadata server.

@@ -128,6 +128,7 @@ class TD3Row:
         "optax": lambda: td3.optax_td3(branch=True),
         "optax, with a select": lambda: td3.optax_td3(branch=False),
         "optax, with a skip": lambda: td3.optax_td3(branch=True, skip=True),
+        "optax, with a select and a skip": lambda: td3.optax_td3(branch=False, skip=True),
         "ours": td3.our_td3,
     }
 
@@ -168,12 +169,15 @@ def adamw(**options):
     return compare({"name": "adamw", "learning_rate": 1e-3}, optax.adamw(1e-3), **options)
 
 
-def muon(**options):
+def muon(ns_dtype="float32", **options):
     """Muon for the layers' matrices, and AdamW for the rest."""
     config = {
         "stacks": [{"match": "layers"}],
         "rules": [{"match": "layers/.*", "ndim": 2, "learner": "muon"}, {"learner": "adamw"}],
-        "learners": {name: {"optimizer": {"name": name, "learning_rate": 0.02}} for name in ("muon", "adamw")},
+        "learners": {
+            "muon": {"optimizer": {"name": "muon", "learning_rate": 0.02, "ns_dtype": ns_dtype}},
+            "adamw": {"optimizer": {"name": "adamw", "learning_rate": 0.02}},
+        },
     }
 
     def dimension_numbers(params):
@@ -188,11 +192,13 @@ ROWS = {
     "yogi": compare({"name": "yogi", "learning_rate": 1e-3}, optax.yogi(1e-3)),
     "prodigy": compare({"name": "prodigy", "learning_rate": 1e-3}, optax.contrib.prodigy()),
     "microbatches": adamw(microbatches=8),
+    "microbatches_weighted": adamw(microbatches=8, weighted=True),
     "microbatches_dp": adamw(microbatches=8, devices=8),
     "microbatches_dp_weighted": adamw(microbatches=8, devices=8, weighted=True),
     "microbatches_fsdp": adamw(microbatches=8, devices=8, fsdp=True),
     "microbatches_zero1": adamw(microbatches=8, devices=8, zero1=True),
     "muon": muon(),
+    "muon_bfloat16": muon("bfloat16"),
     "muon_dp": muon(devices=8),
     "muon_fsdp": muon(devices=8, fsdp=True),
     "td3": TD3Row(),
@@ -200,7 +206,7 @@ ROWS = {
 
 
 def print_line(name, side, *cells):
-    print(f"{name:<26}{side:<22}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
+    print(f"{name:<26}{side:<32}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
 
 
 def counts(names=tuple(ROWS)):

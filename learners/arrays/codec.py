@@ -2,7 +2,7 @@
 
 A stored array may be some layers of a stack, narrow, codes with scales, or in host memory. `take` and `put` deal with
 the first, and a `Codec` with the others. Take a span where it is used and put it back there. Only then does the
-compiler read and write it in place: a span that crosses the edge of a `cond` is a copy.
+compiler read and write it in place: a span that crosses the edge of a branch is a copy.
 """
 
 import functools

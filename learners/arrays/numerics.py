@@ -128,7 +128,8 @@ def all_true(masks: PyTree) -> Condition:
     by_shape: dict[Shape, list[jax.Array]] = defaultdict(list)
     for mask in jax.tree.leaves(masks):
         by_shape[mask.shape].append(mask)
-    return all_of(*(jnp.all(all_of(*alike)) for alike in by_shape.values()))
+    joined = (jnp.asarray(all_of(*alike), jnp.uint8) for alike in by_shape.values())  # a CPU reduces booleans slowly
+    return all_of(*(jnp.min(mask, initial=1) == 1 for mask in joined))
 
 
 def counter() -> jax.Array:

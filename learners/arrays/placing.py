@@ -153,12 +153,10 @@ def zeros_like(tree: T, mesh: AbstractMesh | None) -> T:
 
 R = TypeVar("R")
 
-_GROUPS = 32
 
-
-def neighbours(leaves: Sequence[Leaf]) -> list[list[Key]]:
-    """Groups of neighbouring leaves, each about a 32nd of the whole or else a single leaf."""
-    limit, filled = sum(leaf.size for leaf in leaves) / _GROUPS, 0
+def neighbours(leaves: Sequence[Leaf], parts: int = 32) -> list[list[Key]]:
+    """Groups of neighbouring leaves, each about one of so many parts of the whole, or else a single leaf."""
+    limit, filled = sum(leaf.size for leaf in leaves) / parts, 0
     found: list[list[Key]] = []
     for leaf in leaves:
         if not found or filled + leaf.size > limit:

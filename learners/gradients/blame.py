@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.arrays import codec, control, varying
+from learners.arrays import codec, control, placing, varying
 from learners.arrays.numerics import Condition, any_of, each_norm, finite_where_changed, negate, norm
 from learners.errors import ConfigError, printable
 from learners.gradients.stage import Call, Check
@@ -70,7 +70,9 @@ def find_if(
     """The values of `METRICS`, which are 0 unless the step is skipped. `sizes` are those of `Call.sizes`."""
     nobody = jnp.zeros(len(METRICS), jnp.int32)
     find = functools.partial(_find, call, reason, sizes, written, before, checks)
-    return control.when(is_skipped, lambda _: find(), nobody, is_costly=control.is_large((sizes, written)))
+    is_split = not all(placing.is_whole(call.plan, key, size) for key, size in sizes.items())
+    is_costly = is_split or call.keeps_gradients_apart or control.is_large((sizes, written))
+    return (control.branch if is_costly else control.when)(is_skipped, lambda _: find(), nobody)
 
 
 @jax.named_scope("blame")

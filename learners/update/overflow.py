@@ -3,7 +3,7 @@
 - Most cannot, as long as the step's scalars are moderate.
 - Some cannot while the gradients and the weights are of an ordinary size. Any other step gets a dry run: it is computed
   once for the verdict alone, and then again in place.
-- The rest get a dry run on every step. Only K-FAC, L-BFGS and line searches hold their results until the verdict instead.
+- The rest get a dry run on every step. K-FAC, L-BFGS and line searches hold their results until the verdict instead.
 """
 
 import functools
@@ -122,6 +122,12 @@ def holds_results(plan: Plan, learner: str) -> bool:
     options = plan.config.learners[learner]
     # L-BFGS reads its new history, so a dry run would store that too.
     return bool(options.kfac or options.optimizer.searches or options.optimizer.first_with("estimates_curvature"))
+
+
+def may_cancel(plan: Plan, learner: str) -> bool:
+    """Whether a rounding error could decide if its state is finite, as in the root of a difference."""
+    links = plan.config.learners[learner].optimizer.walk()
+    return any(link.is_registered or link.traits.subtracts_moments or link.argument("centered") for link in links)
 
 
 def is_ordinary(plan: Plan, learner: str, context: Context, leaves: Flat) -> Condition:

@@ -88,8 +88,10 @@ def _groups(plan: Plan, name: str) -> list[list[Key]]:
     options, leaves = plan.config.learners[name], plan.owned[name]
     if not all(part.leaf_by_leaf for part in parts_of(plan, name)):
         return [plan.trained([name])]
-    if options.offload or _has_intermediates(plan, name):
+    if options.offload:
         return placing.neighbours(leaves)
+    if _has_intermediates(plan, name):
+        return placing.neighbours(leaves, parts=8)  # each takes time to trace
     return matrices.turns(plan, name)
 
 
@@ -210,7 +212,7 @@ def _keep_finite(plan: Plan, name: str, new: Share, old: Share) -> Share:
         mask = stays_finite(new, old)
         return new if mask is None else jnp.where(mask, new, old)
 
-    parts = [part for part in _working_parts(plan, name, old) if part.fuses_selects]
+    parts = _working_parts(plan, name, old) if overflow.may_cancel(plan, name) else []
     fields = jax.tree.map(choose, _states(parts, new), _states(parts, old))
     leaves = jax.tree.map(choose, new.leaves, old.leaves)
     return Share(new.state._replace(**fields), leaves, jax.tree.map(choose, new.changes, old.changes))

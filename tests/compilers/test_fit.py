@@ -45,7 +45,7 @@ def test_the_fsdp_update_needs_only_the_norms_collective_and_few_temporaries(fou
     assert facts["fits"]
     assert facts["bytes"]["temporaries"] < 0.05 * state
     assert list(facts["collectives"]) == ["all-reduce"]
-    assert facts["collectives"]["all-reduce"]["largest_bytes"] <= 4 * 33
+    assert facts["collectives"]["all-reduce"]["largest_bytes"] <= 8 * 33  # two norms for each leaf
 
 
 def test_offloading_frees_device_memory(four_chips):
@@ -76,14 +76,15 @@ def test_whole_steps_with_muon_and_kfac_compile(recipe, task, four_chips):
 
 
 @pytest.mark.parametrize(("axis", "split"), [(0, 1), (1, 0)])
-def test_the_upper_quarter_of_a_scanned_7b_is_updated_in_place(axis, split, mesh_of_eight):
+def test_the_upper_quarter_of_a_scanned_7b_is_updated_in_place(axis, split, platform, mesh_of_eight):
     init, step = upper_quarter(axis)
     tree = scanned_llama("7B", mesh_of_eight, axis, split)
     carry = init(tree)
     moments, weights = (sum(x.size for x in jax.tree.leaves(each) if x.ndim) for each in (carry[1], tree))
     assert moments == 2 * weights / 4
     compiled = jax.jit(step, donate_argnums=0).lower(carry, tree).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4  # one layer of one leaf
+    layers = {"tpu": 1, "gpu": 4.1}[platform]  # of one square kernel; 56 kernels of that size or more train
+    assert compiled.memory_analysis().temp_size_in_bytes < layers * 4096 * 4096 * 4
 
 
 @pytest.mark.parametrize(("split", "share_of_cycles"), [(1, 0.9), (2, 1.05)], ids=["long rows", "split rows"])

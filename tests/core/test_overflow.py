@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from learners import SkipReason
-from learners.update import overflow
-from tests.helpers import SGD, params, plain, single, sweep
+from learners.update import overflow, sublearner
+from tests.helpers import SGD, assert_close, params, plain, single, sweep
 
 RISING = {"name": "linear_schedule", "init_value": 0, "end_value": 0.03, "transition_steps": 6}
 FLIP = {"name": "scale", "step_size": -1}
@@ -82,3 +82,12 @@ def test_a_matrix_whose_squares_underflow_is_skipped(name):
     learner = single({"name": name, "learning_rate": 0.1, "eps": 1e-20})
     reasons = train(learner, params(w=np.ones((4, 4))), {"w": jnp.full((4, 4), 5e-20)}, 3)
     assert SkipReason.RESULT in reasons
+
+
+def test_a_nan_that_the_dry_run_has_missed_is_not_stored(monkeypatch):
+    monkeypatch.setattr(sublearner, "dry_run", lambda *_: jnp.array(True))
+    learner = single({"name": "rmsprop", "learning_rate": 0.123, "momentum": 0.5, "eps": 0, "centered": True})
+    variables = params(w=[1, 1])
+    variables, state, _ = learner.update(variables, learner.init(variables), {"w": jnp.float32([0, 1])})
+    assert all(np.isfinite(x).all() for x in plain(state).values())
+    assert_close(variables["params"]["w"], np.float32([1, 1 - 0.123 / 0.3]))
