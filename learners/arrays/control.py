@@ -30,16 +30,17 @@ def is_large(tree: PyTree) -> bool:
 def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_costly: bool = False) -> T:
     """`function(operand) if condition else operand`.
 
-    On an accelerator the function runs either way, unless it `is_costly` or the operand is offloaded.
+    On an accelerator the function runs either way, unless it `is_costly`, has effects or takes offloaded arrays.
     """
     if isinstance(condition, bool):
         return function(operand) if condition else operand
-    is_costly = is_costly or any(map(placing.is_offloaded, jax.tree.leaves(operand)))
     (function,), operand = _typed_alike(condition, [function], operand)
-    work, closure = _close(function, operand)
+    work, closure, has_effects = _close(function, operand)
+    is_costly = is_costly or has_effects or any(map(placing.is_offloaded, jax.tree.leaves(operand)))
 
     arguments = jax.lax.stop_gradient((condition, closure, operand))
-    skipping, selecting = functools.partial(_skip_unless, work), functools.partial(_select, work)
+    skipping = functools.partial(_skip_unless, work)
+    selecting = functools.partial(_select, work)
     result: T = jax.lax.platform_dependent(*arguments, cpu=skipping, default=skipping if is_costly else selecting)
     return _with_derivative(work, result, condition, closure, operand)
 
@@ -47,7 +48,7 @@ def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_cos
 def branch(condition: Condition, function: Callable[[T], T], operand: T) -> T:
     """The same as a `lax.cond` on every platform.
 
-    It is for work with collectives or callbacks, and for costly work whose results are new arrays in any case.
+    It is for collectives, and for costly work whose results are new arrays in any case.
     """
     if isinstance(condition, bool):
         return function(operand) if condition else operand
@@ -70,11 +71,14 @@ def _select(work: _Work, condition: jax.Array, closure: list[jax.Array], operand
 def _skip_unless(work: _Work, condition: jax.Array, closure: list[jax.Array], operand: T) -> T:
     """A loop of one turn or none. XLA runs it in place, where it may copy all that passes through a `lax.cond`."""
 
+    def through_the_loop(new: jax.Array, old: jax.Array) -> jax.Array:
+        """Even an array that is only handed on is a result, for which its readers wait."""
+        return jax.lax.optimization_barrier(new) if new is old else new
+
     def turn(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         is_due, operand = carry
-        # The barriers keep XLA from moving out of the loop what does not depend on the carry, or is only handed on.
-        result = work(after(is_due, closure), operand)
-        return ~is_due, jax.tree.map(jax.lax.optimization_barrier, result)
+        result = work(after(is_due, closure), operand)  # or else XLA would move work out of the loop
+        return ~is_due, jax.tree.map(through_the_loop, result, operand)
 
     return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, operand))[1]
 
@@ -94,8 +98,8 @@ def _derivative_of_a_branch(work: _Work, primals: Any, tangents: Any) -> Any:
     return jax.jvp(as_branch, primals, tangents)
 
 
-def _close(function: Callable[[T], T], operand: T) -> tuple[_Work, list[jax.Array]]:
-    """Traces a function once for all its forms, and returns it with the arrays that it closes over."""
+def _close(function: Callable[[T], T], operand: T) -> tuple[_Work, list[jax.Array], bool]:
+    """Traces a function once for all its forms. Returns it, the arrays that it closes over, and if it has effects."""
     traced, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(operand)
 
     def work(closure: list[jax.Array], operand: T) -> T:
@@ -103,7 +107,7 @@ def _close(function: Callable[[T], T], operand: T) -> tuple[_Work, list[jax.Arra
         result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return result
 
-    return work, list(traced.consts)
+    return work, list(traced.consts), bool(traced.effects)
 
 
 def _typed_alike(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from learners.arrays import codec, control, varying
-from learners.arrays.numerics import Condition, all_of, is_narrow
-from learners.gradients import replicas
+from learners.arrays import codec, control, placing, varying
+from learners.arrays.numerics import Condition, all_of
+from learners.gradients import in_place, replicas
 from learners.gradients.loss import Loss, is_known_to_count, masked
 from learners.gradients.stage import Call, StageState, Statistics
 from learners.plan import Flat
@@ -33,10 +33,10 @@ def keep_in(state: StageState, total: Total | None) -> StageState:
     return state | {"microbatches": {} if total is None else {"total": total}}
 
 
-def add_gradients(
+def add_microbatch(
     call: Call, objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]], arguments: Arguments, total: Total
 ) -> tuple[Total, Arguments, Loss]:
-    """Adds one microbatch. It also returns the gradients of what does not train: fp8 scales and probes."""
+    """Adds its gradients. It also returns the gradients of what does not train: fp8 scales and probes."""
     variables, probes = arguments
     value, pullback, loss = jax.vjp(objective, variables, probes, has_aux=True)
     if is_known_to_count(loss.weight):
@@ -49,22 +49,21 @@ def add_gradients(
     factor = jnp.ones_like(value) * (weight / unit).astype(value.dtype)
 
     # A replica of weight 0 must go along for the collectives of the others, and its NaNs be taken out afterwards.
-    is_no_padding = counts is True or not call.axes or loss.weight != 0
-    in_place = [key for key in total.grads if is_no_padding is True and not is_narrow(variables[key].dtype)]
+    has_rows = counts is True or not call.axes or loss.weight != 0
+    sums = {key: varying.like(grad, variables[key]) for key, grad in total.grads.items()}
+    direct = [key for key in sums if has_rows is True and sums[key].dtype == variables[key].dtype]
+    mesh = placing.mesh_of((arguments, value))
 
     def add(before: tuple[Flat, Arguments]) -> tuple[Flat, Arguments]:
         sums, _ = before
-        # Given a ref, the backward pass of a scanned model adds layer by layer, and never holds its gradient whole.
-        refs = {key: jax.new_ref(sums[key]) for key in in_place}
-        targets = jax.tree.map(lambda _: jax.ad.GradValue(), arguments)  # type: ignore[attr-defined]
-        grads, statistics = pullback.with_refs(targets[0] | refs, targets[1])(factor)  # type: ignore[attr-defined]
-        added = {key: jax.freeze(ref) for key, ref in refs.items()}
-        for key in sorted(sums.keys() - refs.keys()):
-            added[key] = sums[key] + masked(is_no_padding, "sum", grads[key])
-        return added, (codec.holding(call.plan, grads, call.fp8_scales), statistics)
+        zeros, zero_statistics = placing.zeros_like(arguments, mesh)
+        starts = zeros | {key: sums[key] for key in direct}
+        grads, statistics = in_place.add_gradients((starts, zero_statistics), pullback, factor)
+        for key in sorted(sums.keys() - direct):
+            grads[key] = sums[key] + masked(has_rows, "sum", grads[key])
+        return {key: grads[key] for key in sums}, (codec.holding(call.plan, grads, call.fp8_scales), statistics)
 
-    sums = {key: varying.like(grad, variables[key]) for key, grad in total.grads.items()}
-    zeros = jax.tree.map(jnp.zeros_like, (codec.holding(call.plan, variables, call.fp8_scales), probes))
+    nothing = placing.zeros_like((codec.holding(call.plan, variables, call.fp8_scales), probes), mesh)
     is_needed = all_of(call.needs_gradients, counts)  # at a weight of 0, the gradients are often 0 / 0
-    sums, others = control.when(is_needed, add, (sums, zeros), is_costly=control.is_large(pullback))
+    sums, others = control.when(is_needed, add, (sums, nothing), is_costly=control.is_large(pullback))
     return Total(sums, unit), others, loss

@@ -67,9 +67,7 @@ def of_hook(
         return Writes(values, {}, _hooked_copies(plan, hook, seen, values, state))
 
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())
-    has_callbacks = bool(call.trace().jaxpr.effects)  # they must not see a step that is skipped
-    only_if = control.branch if has_callbacks else control.when
-    return only_if(wanted, lambda _: call(), blank)
+    return control.when(wanted, lambda _: call(), blank)
 
 
 def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:

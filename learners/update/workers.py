@@ -1,6 +1,6 @@
 """DiLoCo's workers, which reach their own verdicts and communicate only on the steps that sync.
 
-On those they must agree on the condition of every branch that holds the sync, the verdict above all. A worker that
+On those they must agree on every condition that the sync depends on, the verdict above all. A worker that
 went another way would leave the others waiting for its weights.
 """
 

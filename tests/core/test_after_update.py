@@ -217,6 +217,7 @@ def test_an_eager_step_is_compiled_once():
     assert seen == []
 
 
+@pytest.mark.cpu_program
 def test_a_hook_that_reads_no_weights_needs_no_copy_of_them():
     tree = {
         "params": {"bias": jax.ShapeDtypeStruct((2,), jnp.float32), "w": jax.ShapeDtypeStruct((2**18,), jnp.float32)}

@@ -9,6 +9,7 @@ import pytest
 from scripts import workloads
 from tests.helpers import ADAM, assert_close, assert_identical, compilations, single, sweep
 
+pytestmark = pytest.mark.cpu_program
 TREE = workloads.transformer(1, 256)
 SIZE = 4 * sum(x.size for x in jax.tree.leaves(TREE))
 

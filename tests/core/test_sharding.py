@@ -115,6 +115,7 @@ def test_other_optimizers_need_no_table():
     assert [x.sharding.spec for x in shaped(lbfgs, (8, 8, 8))] == [P(None, "x", "y")] * 2
 
 
+@pytest.mark.cpu_program
 def test_zero_1_splits_the_state_and_the_work():
     variables = put({"params": random_tree(a=(256, 64), b=(63, 128), odd=(3, 5))}, mesh_of(data=8), P())
     costs = []

@@ -230,6 +230,7 @@ def test_a_huge_gradient_of_tiny_weight_swallows_no_other(order):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_program
 def test_the_program_of_accumulate_grows_with_the_learners_and_not_their_square():
     def size(count):
         names = [f"w{index}" for index in range(count)]

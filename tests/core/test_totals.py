@@ -1,9 +1,12 @@
 """Microbatches add their gradients inside the backward pass. The results are those of the whole batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import learners
@@ -84,3 +87,83 @@ def test_a_count_of_tokens_does_not_overflow_a_float16_backward_pass():
     variables, _, metrics = learner.step(loss_fn, variables, learner.init(variables), np.float32([1, 3]))
     assert not metrics["skipped"]
     assert variables["params"]["w"] == -(1 * 1 + 3 * 3) / 4
+
+
+def layer(x, weights):
+    return jnp.tanh(x @ weights), None
+
+
+@jax.custom_vjp
+def halved_backwards(x):
+    return x
+
+
+halved_backwards.defvjp(lambda x: (x, None), lambda _, grad: (grad / 2,))
+
+
+def in_shard_map(layers, x):
+    def scanned(layers, x):
+        return jax.lax.scan(layer, x, layers)[0]
+
+    return jax.shard_map(scanned, mesh=mesh_of(data=2), in_specs=(P(), P("data")), out_specs=P("data"))(layers, x)
+
+
+def within_each_layer(part):
+    return lambda layers, x: jax.lax.scan(lambda x, weights: (jnp.tanh(x * part(weights)), None), x, layers)[0]
+
+
+MODELS = {
+    "a slice of each layer": within_each_layer(lambda weights: weights[1:2]),
+    "a strided slice": within_each_layer(lambda weights: jax.lax.slice(weights, (1, 0), (4, 4), (3, 1))),
+    "a clamped slice": within_each_layer(lambda weights: jax.lax.dynamic_slice_in_dim(weights, jnp.int32(9), 1)),
+    "a repeated row": within_each_layer(lambda weights: weights[jnp.array([1, 1, -1])].sum(0, keepdims=True)),
+    "checkpoint": lambda layers, x: jax.lax.scan(jax.checkpoint(layer), x, layers)[0],
+    "checkpoint of a scan": jax.checkpoint(lambda layers, x: jax.lax.scan(layer, x, layers)[0]),
+    "reversed": lambda layers, x: jax.lax.scan(layer, x, layers, reverse=True, unroll=2)[0],
+    "some layers": lambda layers, x: jax.lax.scan(layer, x, layers[1:].swapaxes(1, 2))[0],
+    "indexed": lambda layers, x: jax.lax.fori_loop(0, 3, lambda index, x: layer(x, layers[index])[0], x),
+    "gathered twice": lambda layers, x: x * layers[0][jnp.array([[1, 1, 2, 1]]), jnp.array([[0, 0, 3, 0]])],
+    "rows gathered twice": lambda layers, x: x @ layers.reshape(12, 4)[jnp.array([1, 1, 2, 1])],
+    "out of bounds": lambda layers, x: x @ layers.at[jnp.array([1, 1, 7, -1])].get(mode="fill", fill_value=0)[:, 0],
+    "cond": lambda layers, x: jax.lax.cond(layers.sum() > 0, lambda: x @ layers[0], lambda: x @ layers[1]),
+    "custom_vjp": lambda layers, x: jax.lax.scan(layer, x, halved_backwards(layers))[0],
+    "jit": jax.jit(lambda layers, x: jax.lax.scan(layer, x, layers)[0]),
+    "shard_map": in_shard_map,
+    "unused": lambda layers, x: x,
+}
+
+
+@sweep("name", MODELS)
+def test_any_backward_pass_adds_in_place(name):
+    def loss_fn(variables, batch, key):
+        return jnp.mean(MODELS[name](variables["params"]["layers"], batch) ** 2)
+
+    learner = single(microbatches=2)
+    variables = {"params": PARAMS}
+    stepped, _, _ = jax.jit(learner.step, static_argnums=0)(loss_fn, variables, learner.init(variables), ROWS)
+    assert_close(stepped, jax.tree.map(jnp.subtract, variables, jax.grad(loss_fn)(variables, ROWS, None)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map", "pmap", "vmap"])
+@pytest.mark.parametrize("name", ["checkpoint", "a slice of each layer", "a repeated row"])
+def test_a_scanned_model_on_several_devices(name, way):
+    def loss_fn(variables, batch, key):
+        return jnp.mean(MODELS[name](variables["params"]["layers"], batch) ** 2)
+
+    def step(variables, batch, axis_name=None):
+        return learner.step(loss_fn, variables, learner.init(variables), batch, axis_name=axis_name)[0]
+
+    learner = single(microbatches=2)
+    variables = {"params": PARAMS}
+    mesh = mesh_of(AxisType.Explicit if way == "explicit" else AxisType.Auto, data=2)
+    replica = functools.partial(step, variables, axis_name="data")
+    if way in ("pmap", "vmap"):
+        stepped = getattr(jax, way)(replica, axis_name="data")(ROWS.reshape(2, 4, 4))
+        stepped = jax.tree.map(lambda x: np.asarray(x)[0], stepped)
+    elif way == "shard_map":
+        stepped = jax.jit(jax.shard_map(replica, mesh=mesh, in_specs=P("data"), out_specs=P()))(ROWS)
+    else:
+        with jax.set_mesh(mesh):
+            stepped = jax.jit(step)(put(variables, mesh, P()), put(ROWS, mesh, P("data")))
+    assert_close(stepped, jax.tree.map(jnp.subtract, variables, jax.grad(loss_fn)(variables, ROWS, None)))
