@@ -191,6 +191,7 @@ ROWS = {
     "adamw": adamw(),
     "yogi": compare({"name": "yogi", "learning_rate": 1e-3}, optax.yogi(1e-3)),
     "prodigy": compare({"name": "prodigy", "learning_rate": 1e-3}, optax.contrib.prodigy()),
+    "zero1": adamw(devices=8, zero1=True),
     "microbatches": adamw(microbatches=8),
     "microbatches_weighted": adamw(microbatches=8, weighted=True),
     "microbatches_dp": adamw(microbatches=8, devices=8),

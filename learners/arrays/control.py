@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from learners.arrays import placing, varying
 from learners.arrays.numerics import Condition
@@ -24,7 +25,7 @@ _LARGE_BYTES = 2**24  # a few passes over these take an accelerator about as lon
 
 def is_large(tree: PyTree) -> bool:
     """Whether work on these arrays is worth a branch."""
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree)) > _LARGE_BYTES
+    return sum(np.size(array) * jnp.result_type(array).itemsize for array in jax.tree.leaves(tree)) > _LARGE_BYTES
 
 
 def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_costly: bool = False) -> T:

@@ -50,6 +50,7 @@ def _add_afterwards(sums: T, pullback: Any, cotangent: jax.Array) -> T:
 
 
 def _add_through_refs(is_scanned: list[bool], sums: T, pullback: Any, cotangent: jax.Array) -> T:
+    structure: Any
     arrays, structure = jax.tree.flatten(sums)
     by_value = jax.ad.GradValue()  # type: ignore[attr-defined]
 

@@ -44,12 +44,16 @@ def spread(
 
     def one_group(group: list[Matrices], spec: StackSpec) -> list[Matrices]:
         mesh, count = _mesh(), sum(map(_length, group))
-        # With too few matrices, it is faster to let the compiler have all devices share each product.
-        if mesh is None or (not always and (count == 1 or 2 * count < _devices(mesh, sum(spec, ())))):
+        if mesh is None or (not always and _are_few(count, _devices(mesh, sum(spec, ())))):
             return [_like_inputs(each(stack), stack) for stack in group]
         return _on_each_device(_in_chunks, each, group, mesh, spec)
 
     return _by_group(one_group, stacks, specs)
+
+
+def _are_few(count: int, devices: int) -> bool:
+    """Whether it is better to have all devices share each product. Each device then holds a square for every matrix."""
+    return count == 1 or (count <= 3 and 2 * count < devices)
 
 
 def spread_in_one_loop(function: Function, stacks: Sequence[jax.Array], specs: Sequence[StackSpec]) -> list[jax.Array]:

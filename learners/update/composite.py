@@ -105,10 +105,9 @@ def _update(
 
     # Learners that could make a NaN of their own run ahead of the verdict.
     inputs_pass = agree(verdict.passes(checks))
-    trials = {
-        name: _try(plan, name, context, inputs_pass, if_skipped, agree) for name, context in step.contexts.items()
-    }
+    trials = {}
     for name, context in step.contexts.items():
+        trials[name] = _try(plan, name, context, inputs_pass, if_skipped, agree)
         checks.append(verdict.of_result(plan, name, context, trials[name].is_finite))
         own[Suspect(name)].append(checks[-1])
     is_dropped = found.dropped is not None and found.dropped != 0
@@ -260,12 +259,13 @@ def _run(plan: Plan, name: str, context: Context, trial: _Trial, old: Share, acc
         context = context._replace(grads=context.grads | grads)
 
     def run(ok: Condition, old: Share) -> Share:
-        share = old._replace(leaves=codec.take(plan, old.leaves, keys))
+        variables = placing.like_variables(plan, old.leaves)  # or else a loop might split them like the state
+        share = old._replace(leaves=codec.take(plan, variables, keys))
         if (held := trial.held) is not None:
             share = control.when(ok, lambda _: held, share)
         else:
             share = sublearner.update(plan, name, context, share, ok)
-        return share._replace(leaves=codec.put(plan, old.leaves, share.leaves))
+        return share._replace(leaves=codec.put(plan, variables, share.leaves))
 
     if _is_worth_a_branch(plan, name, context, old):
         return control.when(ok, functools.partial(run, True), old, is_costly=True)

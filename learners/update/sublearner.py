@@ -46,10 +46,15 @@ def update(plan: Plan, name: str, context: Context, old: Share, ok: Condition) -
         after = _step(plan, name, context, before)
         if overflow.needs_check(plan, name):
             after = _keep_finite(plan, name, after, before)
-        return _store(plan, after, share)
+        return _store(after, share)
+
+    def step_if_ok(share: Share) -> Share:
+        # Under ZeRO-1, each device selects from its own part, and the gather comes last.
+        new = control.when(ok, step, share._replace(leaves=placing.like_state(plan, share.leaves)))
+        selected = placing.like_state(plan, new.leaves)
+        return new._replace(leaves=placing.like_variables(plan, selected))
 
     shares = _split(plan, name, old)
-    step_if_ok = functools.partial(control.when, ok, step)
     new = placing.in_turns(step_if_ok, shares) if _takes_turns(plan, name) else list(map(step_if_ok, shares))
     return _joined(old, new)
 
@@ -59,7 +64,8 @@ def checked_update(plan: Plan, name: str, context: Context, old: Share) -> tuple
     before = _fetch(plan, name, old)
     # The very values that are stored. Computed a second time, they might round differently.
     after = jax.lax.optimization_barrier(_step(plan, name, context, before))
-    return _store(plan, after, old), _is_finite(plan, name, after, before)
+    new = _store(after, old)._replace(leaves=placing.like_variables(plan, after.leaves))
+    return new, _is_finite(plan, name, after, before)
 
 
 def dry_run(plan: Plan, name: str, context: Context, old: Share) -> jax.Array:
@@ -194,8 +200,8 @@ def _fetch(plan: Plan, name: str, share: Share) -> Share:
     return share._replace(state=share.state._replace(**fetched))
 
 
-def _store(plan: Plan, new: Share, old: Share) -> Share:
-    return Share(placing.store(new.state, old.state), placing.like_variables(plan, new.leaves), new.changes)
+def _store(new: Share, old: Share) -> Share:
+    return new._replace(state=placing.store(new.state, old.state))
 
 
 def _is_finite(plan: Plan, name: str, new: Share, old: Share) -> jax.Array:

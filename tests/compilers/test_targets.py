@@ -8,9 +8,10 @@ import numpy as np
 import optax
 import pytest
 
+import learners
 from learners.config import registry
 from learners.jobs import compiler, costs
-from scripts import counts, td3
+from scripts import counts, td3, workloads
 from scripts import scanned_transformer as model
 from tests.compilers.marks import needs_gpu
 from tests.core.test_every_optimizer import NAMES, arguments, descending
@@ -33,6 +34,8 @@ def per_parameter(row, side="ours"):
         ("adamw", "peak", 16.3),
         ("adamw", "memory", 81),
         ("yogi", "peak", 16.3),
+        ("zero1", "peak", 9.6),
+        ("zero1", "network", 8),
         ("microbatches", "peak", 17),
         ("microbatches_weighted", "peak", 17),
         ("microbatches_fsdp", "peak", 2.5),
@@ -149,3 +152,17 @@ def test_a_small_model_has_no_branch_even_for_its_metrics(optimizer):
 
     batch = jax.ShapeDtypeStruct((256, td3.OBSERVATION), jnp.float32)
     assert count(step, (variables, learner.init(variables)), batch).waits == 0
+
+
+@pytest.mark.parametrize("name", ["adamw", "yogi", "muon"])
+def test_nothing_grows_from_32_devices_to_256(name):
+    """On the 80 layers of a 70B model, so that the larger mesh has more devices than matrices of a shape."""
+    block = workloads.llama("70B")["blocks"]["0"]
+    stacks = {
+        key: jax.ShapeDtypeStruct((80, *x["kernel"].shape), "float32") for key, x in block.items() if "kernel" in x
+    }
+    learner = single({"name": name, "learning_rate": 1e-3}, stacks=[{"match": "blocks"}], clip_global_norm=1)
+    small, large = (learners.fit(learner.config, {"params": {"blocks": stacks}}, gpu=f"h100:{n}") for n in (32, 256))
+    assert large.bytes["temporaries"] <= small.bytes["temporaries"]
+    assert large.network_traffic_bytes <= small.network_traffic_bytes
+    assert large.kernels <= 1.1 * small.kernels

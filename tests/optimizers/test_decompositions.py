@@ -41,7 +41,7 @@ def xla_jacobi(matrices):
 def as_on_a_tpu(function, small):
     def call(matrix):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jax.lax, "platform_dependent", lambda x, default, tpu=None, **_: (tpu or default)(x))
+            patch.setattr(jax.lax, "platform_dependent", lambda *x, default, tpu=None, **_: (tpu or default)(*x))
             patch.setattr(decompositions, "_library_eigh", small or decompositions._library_eigh)
             return function(matrix)
 

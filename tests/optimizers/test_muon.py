@@ -132,7 +132,7 @@ def test_each_device_does_its_share_with_few_collectives(spec, expected):
 def test_the_program_does_not_grow_with_a_stack(loops, depths, exchanges, monkeypatch):
     monkeypatch.setattr(spread, "CHUNK_BYTES", 1)
     if loops:
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, default, **_: default(x))
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, default, **_: default(*given))
     tree = random_tree(**{f"w{depth}": (depth, 8, 4) for depth in depths})
     compiled, args = compile_on(mesh_of(x=4, y=2), P(None, "x"), tree, single(MUON | {"stack_axis": 0}))
     tx = optax.contrib.muon(0.02, muon_weight_dimension_numbers=dict.fromkeys(tree, Axes(1, 2)))
