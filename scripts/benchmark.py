@@ -45,6 +45,8 @@ from scripts.workloads import (
 )
 
 jax.config.update("jax_num_cpu_devices", 8)
+DRY_RUN = """acprop adadelta adan adopt cocob fromage galore lars madgrad novograd optimistic_adam_v2
+optimistic_gradient_descent rprop signum simplified_ademamix sm3 yogi"""
 MUON = {"name": "muon", "learning_rate": 0.02}
 ADAMW = {"name": "adamw", "learning_rate": 1e-3, "eps": 1e-4}  # a large eps keeps rounding noise out of the check
 
@@ -54,6 +56,11 @@ def scale():
     if jax.default_backend() == "cpu":
         return 1
     return 4 if jax.devices()[0].memory_stats()["bytes_limit"] > 50e9 else 2
+
+
+def device_count():
+    """Times from simulated devices vary too much to tell anything."""
+    return 1 if jax.default_backend() == "cpu" else jax.device_count()
 
 
 def model():
@@ -79,7 +86,7 @@ def plain():
 
 def muon():
     """The kernels of 8 transformer blocks: four square ones and two of 4:1 in each."""
-    mesh, places = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Auto,)), {"one device": None}
+    mesh, places = jax.make_mesh((device_count(),), ("x",), (AxisType.Auto,)), {"one device": None}
     if mesh.size > 1:
         places |= {"replicated": NamedSharding(mesh, P()), "split by rows": NamedSharding(mesh, P("x"))}
     for name, place in places.items():
@@ -90,7 +97,7 @@ def muon():
 
 def experts():
     """A scanned mixture of 16 experts, which are split over up to 4 devices."""
-    mesh = jax.make_mesh((min(4, jax.device_count()),), ("e",), (AxisType.Auto,))
+    mesh = jax.make_mesh((min(4, device_count()),), ("e",), (AxisType.Auto,))
     tree, place = shapes({"w": (27, 16, 128 * scale(), 256 * scale())}), NamedSharding(mesh, P(None, "e"))
     numbers = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=3)
     sides = {"ours": ours(single(MUON | {"muon_weight_dimension_numbers": numbers._asdict()}))}
@@ -174,6 +181,17 @@ def checked():
         sides = {"ours": ours(single({"name": name, **arguments}))}
         sides["optax"] = peer(optax.apply_if_finite(make(**arguments), 10**9))
         compare(f"{name} with a skip", sides, lambda: filled(tree), filled(tree, 1), 15)
+
+
+def dry_runs():
+    """Optimizers that work leaf by leaf and get a dry run on every step, on a model that fits a CPU's cache."""
+    tree = transformer(7, 256 * scale())
+    for name in DRY_RUN.split():
+        make = getattr(optax if hasattr(optax, name) else optax.contrib, name)
+        sides = {"ours": ours(single({"name": name, "learning_rate": 1e-3}))}
+        init, step = peer(optax.apply_if_finite(make(learning_rate=1e-3), 10**9))
+        sides["optax"] = (lambda params, init=init: jax.tree.map(jnp.copy, init(params)), step)  # it may share buffers
+        compare(f"{name} with a skip", sides, lambda: filled(tree), filled(tree, 1), 15, unchecked=["optax"])
 
 
 def rounding():
@@ -372,7 +390,7 @@ def checkpoints():
 
 
 MAIN = [guarded, plain, checked, rounding, few_bytes, muon, experts, microbatches, accumulate, frozen, text_task, td3]
-ROWS = [*MAIN, compilation, stack_compilation, init, planning, python_time, checkpoints, many_steps]
+ROWS = [*MAIN, dry_runs, compilation, stack_compilation, init, planning, python_time, checkpoints, many_steps]
 ROWS += [loading, many_tensors]
 ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2, diloco, counts]
 

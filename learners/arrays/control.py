@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from learners.arrays import placing, varying
 from learners.arrays.numerics import Condition
@@ -37,7 +38,9 @@ def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_cos
         return function(operand) if condition else operand
     (function,), operand = _typed_alike(condition, [function], operand)
     work, closure, has_effects = _close(function, operand)
-    is_costly = is_costly or has_effects or any(map(placing.is_offloaded, jax.tree.leaves(operand)))
+    if has_effects:
+        return branch(condition, functools.partial(work, closure), operand)
+    is_costly = is_costly or any(map(placing.is_offloaded, jax.tree.leaves(operand)))
 
     arguments = jax.lax.stop_gradient((condition, closure, operand))
     skipping = functools.partial(_skip_unless, work)
@@ -47,9 +50,9 @@ def when(condition: Condition, function: Callable[[T], T], operand: T, *, is_cos
 
 
 def branch(condition: Condition, function: Callable[[T], T], operand: T) -> T:
-    """The same as a `lax.cond` on every platform.
+    """`when`, in the form of a `lax.cond` on every platform.
 
-    It is for collectives, and for costly work whose results are new arrays in any case.
+    It is for collectives and callbacks, and for costly work that does not update its operand in place.
     """
     if isinstance(condition, bool):
         return function(operand) if condition else operand
@@ -86,6 +89,7 @@ def _skip_unless(work: _Work, condition: jax.Array, closure: list[jax.Array], op
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_derivative(work: _Work, result: T, condition: jax.Array, closure: list[jax.Array], operand: T) -> T:
+    """`result` as it is. Under `grad`, the rule below computes it anew from the other arguments."""
     return result
 
 
@@ -102,13 +106,17 @@ def _derivative_of_a_branch(work: _Work, primals: Any, tangents: Any) -> Any:
 def _close(function: Callable[[T], T], operand: T) -> tuple[_Work, list[jax.Array], bool]:
     """Traces a function once for all its forms. Returns it, the arrays that it closes over, and if it has effects."""
     traced, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(operand)
+    closure = list(traced.consts)
+    # Traced again with its closure as arguments, the program holds no array of this trace, which it outlives.
+    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    program = jaxpr_as_fun(jax.make_jaxpr(evaluate)(closure, *jax.tree.leaves(operand)))
+    structure = jax.tree.structure(shapes)
 
     def work(closure: list[jax.Array], operand: T) -> T:
-        results = jax.core.eval_jaxpr(traced.jaxpr, closure, *jax.tree.leaves(operand))
-        result: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        result: T = jax.tree.unflatten(structure, program(*closure, *jax.tree.leaves(operand)))
         return result
 
-    return work, list(traced.consts), bool(traced.effects)
+    return work, closure, bool(traced.effects)
 
 
 def _typed_alike(

@@ -48,6 +48,11 @@ def is_narrow(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize < 4
 
 
+def has_short_range(dtype: DTypeLike) -> bool:
+    """Whether it is a floating-point type that overflows long before float32 does."""
+    return bool(jnp.issubdtype(dtype, jnp.inexact)) and float(jnp.finfo(dtype).max) < 1e38
+
+
 def is_inexact(array: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
 

@@ -34,7 +34,8 @@ def backward(
     if total is None:
         (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
     else:
-        total, (grads, statistics), result = totals.add_microbatch(call, objective, (chosen, probes), total)
+        jitted = jax.jit(objective)  # traced once, whatever follows
+        total, (grads, statistics), result = totals.add_microbatch(call, jitted, (chosen, probes), total)
 
     # Along these axes, `shard_map` has summed the gradients.
     summed = varying.axes_of(result.value) - varying.axes_of(chosen)

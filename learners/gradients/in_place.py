@@ -5,43 +5,70 @@ second array. Given a ref to the sum, it adds each layer's there.
 """
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from learners.plan import PyTree
+from learners.arrays.numerics import has_short_range
+from learners.plan import PyTree, Shape
 
 T = TypeVar("T")
+
+_OF_SLICES = {"pad", "dynamic_update_slice", "scatter-add"}
+"""What makes the gradient of a slice or a gather. Adding that to a ref fails, or wraps an index that was clamped."""
 
 
 def add_gradients(sums: T, pullback: Any, cotangent: jax.Array) -> T:
     """`sums + pullback(cotangent)`, for a pullback from `jax.vjp`."""
     backward = jax.make_jaxpr(pullback)(cotangent).jaxpr
-    is_scanned = _come_from_scan(backward)
-    if backward.effects or not any(is_scanned):  # a rule for `vmap` could not name the axis of a collective
+    is_scanned = ["scan" in names and names.isdisjoint(_OF_SLICES) for names in _made_by(backward)]
+    may_have_collectives = bool(backward.effects)  # a custom rule for `vmap` could not name their axis
+    if may_have_collectives or not any(is_scanned):
         return _add_afterwards(sums, pullback, cotangent)
     with_refs = functools.partial(_add_through_refs, is_scanned)
-    try:
-        return _unless_transformed(with_refs, _add_afterwards, sums, pullback, cotangent)
-    except TypeError:  # jax 0.10 cannot add to a ref where a layer slices its parameter
-        return _add_afterwards(sums, pullback, cotangent)
+    return _unless_transformed(with_refs, _add_afterwards, sums, pullback, cotangent)
 
 
-def _come_from_scan(jaxpr: Jaxpr) -> list[bool]:
-    """For each result, whether it is that of a `scan`, which may lie inside `jit` or `checkpoint`."""
-    scanned: set[int] = set()
+def is_linear(function: Callable[..., PyTree], arguments: tuple[PyTree, ...]) -> bool:
+    """Whether a larger cotangent is sure to give gradients that are larger by just as much.
+
+    A custom rule may clip or quantize them, and a type of short range may overflow.
+    """
+    for equation in _all_equations(jax.make_jaxpr(function)(*arguments).jaxpr):
+        if equation.primitive.name.startswith(("custom_vjp", "call_hi_primitive")):
+            return False
+        if any(has_short_range(getattr(result.aval, "dtype", bool)) for result in equation.outvars):
+            return False
+    return True
+
+
+def _all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        inner = list(jaxprs_in_params(equation.params))
-        if equation.primitive.name == "scan":
-            scanned.update(map(id, equation.outvars))
-        elif len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
-            pairs = zip(equation.outvars, _come_from_scan(inner[0]), strict=True)
-            scanned.update(id(result) for result, is_scanned in pairs if is_scanned)
-    return [id(result) in scanned for result in jaxpr.outvars]
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _all_equations(inner)
+
+
+def _made_by(jaxpr: Jaxpr) -> list[set[str]]:
+    """For each result, the primitives that it has passed through since it got its shape."""
+    made_by: dict[int, set[str]] = defaultdict(set)
+    for equation in jaxpr.eqns:
+        bodies = [_made_by(x) for x in jaxprs_in_params(equation.params) if len(x.outvars) == len(equation.outvars)]
+        for index, result in enumerate(equation.outvars):
+            sources = [body[index] for body in bodies]
+            if not bodies and equation.primitive.name != "dot_general":
+                sources = [made_by[id(x)] for x in equation.invars if _shape(x) == _shape(result)]
+            made_by[id(result)] = {equation.primitive.name}.union(*sources)
+    return [made_by[id(result)] for result in jaxpr.outvars]
+
+
+def _shape(variable: Any) -> Shape | None:
+    return getattr(variable.aval, "shape", None)
 
 
 def _add_afterwards(sums: T, pullback: Any, cotangent: jax.Array) -> T:

@@ -100,7 +100,7 @@ class Microbatches(Stage):
         scales = codec.take(plan, weights, self.call.fp8_scales)
         trained = codec.holding(plan, weights, self.call.trained)
         zeros = placing.zeros_like(trained, placing.mesh_of((weights, batch)))
-        total = totals.Total(jax.tree.map(widen, zeros), unit=jnp.zeros((), plan.real))
+        total = totals.Total(jax.tree.map(widen, zeros), unit=jnp.ones((), plan.real))
         return _Sums(
             weights=codec.holding(plan, weights, writable)
             | {name: x for name, x in weights.items() if name[0] == RNGS},

@@ -1,27 +1,30 @@
-"""The sum of several microbatches' gradients, to which the backward pass itself adds."""
+"""The weighted sum of several microbatches' gradients, to which the backward pass itself adds."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from learners.arrays import codec, control, placing, varying
-from learners.arrays.numerics import Condition, all_of
+from learners.arrays.numerics import Condition, all_of, is_narrow
 from learners.gradients import in_place, replicas
-from learners.gradients.loss import Loss, is_known_to_count, masked
+from learners.gradients.loss import Loss, is_known_to_count
 from learners.gradients.stage import Call, StageState, Statistics
 from learners.plan import Flat
 
 Arguments = tuple[Flat, Statistics]
 """What the backward pass differentiates by: variables and probes."""
+_Sums = tuple[Flat, Arguments]
+"""The total's gradients, and one microbatch's gradients of what does not train: fp8 scales and probes."""
 
 
 class Total(NamedTuple):
+    """The sum is `unit * grads`."""
+
     grads: Flat
-    """By variable, in float32 at least, and as `jax.grad` gives them. Each counts by its weight, divided by `unit`."""
+    """By variable, in float32 at least, and not yet conjugated."""
     unit: jax.Array
-    """The first weight that was not 0. Whole counts of tokens as factors would overflow a float16 backward pass."""
 
 
 def kept_in(state: StageState) -> Total | None:
@@ -36,34 +39,59 @@ def keep_in(state: StageState, total: Total | None) -> StageState:
 def add_microbatch(
     call: Call, objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]], arguments: Arguments, total: Total
 ) -> tuple[Total, Arguments, Loss]:
-    """Adds its gradients. It also returns the gradients of what does not train: fp8 scales and probes."""
+    """Adds its gradients. It also returns those of the fp8 scales and the probes."""
     variables, probes = arguments
     value, pullback, loss = jax.vjp(objective, variables, probes, has_aux=True)
-    if is_known_to_count(loss.weight):
-        weight = jnp.asarray(loss.weight, total.unit.dtype)
-        counts: Condition = True
-    else:
-        weight = replicas.mean(jax.lax.stop_gradient(jnp.asarray(loss.weight, total.unit.dtype)), call.axes)
-        counts = weight != 0
-    unit = jnp.where(total.unit == 0, weight, total.unit)
-    factor = jnp.ones_like(value) * (weight / unit).astype(value.dtype)
-
-    # A replica of weight 0 must go along for the collectives of the others, and its NaNs be taken out afterwards.
-    has_rows = counts is True or not call.axes or loss.weight != 0
+    weight = jnp.asarray(loss.weight, total.unit.dtype)
     sums = {key: varying.like(grad, variables[key]) for key, grad in total.grads.items()}
-    direct = [key for key in sums if has_rows is True and sums[key].dtype == variables[key].dtype]
+    cotangent = jnp.ones_like(value)
+    counts: Condition = True
+    is_mapped = bool(call.axes or varying.manual_axes())
+
+    if is_known_to_count(loss.weight):  # then all microbatches have the same
+        unit = weight
+    elif not is_mapped and not is_narrow(value.dtype) and in_place.is_linear(objective, arguments):
+        # With no other work on the sum, the compiler can reduce it over the devices once for all microbatches.
+        counts = weight != 0
+        unit = jnp.ones_like(weight)
+        cotangent *= weight.astype(value.dtype)
+    else:  # the backward pass must not see the weight, so the sum so far takes it as its unit
+        weight = replicas.mean(weight, call.axes)
+        counts = weight != 0
+        unit = jnp.where(counts, weight, total.unit)
+        sums = {key: (grad * (total.unit / unit)).astype(grad.dtype) for key, grad in sums.items()}
+
     mesh = placing.mesh_of((arguments, value))
+    zeros = placing.zeros_like((codec.holding(call.plan, variables, call.fp8_scales), probes), mesh)
 
-    def add(before: tuple[Flat, Arguments]) -> tuple[Flat, Arguments]:
-        sums, _ = before
-        zeros, zero_statistics = placing.zeros_like(arguments, mesh)
-        starts = zeros | {key: sums[key] for key in direct}
-        grads, statistics = in_place.add_gradients((starts, zero_statistics), pullback, factor)
-        for key in sorted(sums.keys() - direct):
-            grads[key] = sums[key] + masked(has_rows, "sum", grads[key])
-        return {key: grads[key] for key in sums}, (codec.holding(call.plan, grads, call.fp8_scales), statistics)
+    def results(sums: Flat, grads: Flat, statistics: Statistics) -> _Sums:
+        return sums, (codec.holding(call.plan, grads, call.fp8_scales), statistics)
 
-    nothing = placing.zeros_like((codec.holding(call.plan, variables, call.fp8_scales), probes), mesh)
-    is_needed = all_of(call.needs_gradients, counts)  # at a weight of 0, the gradients are often 0 / 0
-    sums, others = control.when(is_needed, add, (sums, nothing), is_costly=control.is_large(pullback))
+    def add(before: _Sums) -> _Sums:
+        added, (grads, statistics) = _add_in_place(before[0], pullback, cotangent, placing.zeros_like(arguments, mesh))
+        return results(added, grads, statistics)
+
+    def add_without_padding(before: _Sums) -> _Sums:
+        grads, statistics = pullback(cotangent)
+        added = {}
+        for key, so_far in before[0].items():
+            is_usable = counts & ((loss.weight != 0) | jnp.isfinite(grads[key]))
+            added[key] = so_far + jnp.where(is_usable, grads[key], 0)
+        return results(added, grads, statistics)
+
+    # At a weight of 0, the gradients are often 0 / 0. But one replica cannot leave out a pass with collectives.
+    is_costly = control.is_large(pullback)
+    if is_mapped and counts is not True:
+        sums, others = control.when(call.needs_gradients, add_without_padding, (sums, zeros), is_costly=is_costly)
+    else:
+        sums, others = control.when(all_of(call.needs_gradients, counts), add, (sums, zeros), is_costly=is_costly)
     return Total(sums, unit), others, loss
+
+
+def _add_in_place(sums: Flat, pullback: Any, cotangent: jax.Array, zeros: Arguments) -> tuple[Flat, Arguments]:
+    """Returns the new sums, and the gradients of all that has no sum. A narrow gradient needs an array of its own."""
+    variables, probes = zeros
+    wide = {key: array for key, array in sums.items() if array.dtype == variables[key].dtype}
+    grads, statistics = in_place.add_gradients((variables | wide, probes), pullback, cotangent)
+    added = {key: grads[key] if key in wide else array + grads[key] for key, array in sums.items()}
+    return added, (grads, statistics)

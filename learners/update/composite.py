@@ -127,7 +127,7 @@ def _update(
     accepted, reason = agree(verdict.passes(checks)), first_reason(checks)
     if any(plan.config.learners[name].workers for name in request.only):
         reason = jnp.where((reason == 0) & negate(accepted), int(SkipReason.WORKER), reason)
-    is_skipped = accepted is not True and reason != 0
+    is_skipped = all_of(negate(accepted), reason != 0)  # a call that waits for others has no reason
     blamed = blame.find_if(is_skipped, call, reason, step.sizes, found.state_updates | of_hook.values, leaves, own)
     if found.dropped is not None and found.blamed is not None:
         reason, blamed = jnp.where(is_dropped, found.dropped, reason), jnp.where(is_dropped, found.blamed, blamed)
@@ -225,7 +225,7 @@ def _try(plan: Plan, name: str, context: Context, inputs_pass: Condition, outcom
         # A GPU's compiler takes a branch of elementwise work and sums for cheap, and would run it on every step.
         return jax.lax.optimization_barrier(is_finite)
 
-    is_rare = is_ordinary is not False or _sits_out(plan, context)
+    is_rare = not overflow.needs_check(plan, name) or _sits_out(plan, context)
     is_costly = plan.config.learners[name].offload or (is_rare and control.is_large(old.leaves))
     only_if = control.branch if is_costly else control.when
     return _Trial(agree(only_if(is_needed, dry_run, jnp.array(True))))

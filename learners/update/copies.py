@@ -95,7 +95,7 @@ def _merged_master(plan: Plan, entry: blueprint.Entry, leaves: Flat, copy: jax.A
 def _afresh_if(
     condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree
 ) -> tuple[Flat, T]:
-    """Takes the wanted arrays from `first(leaves)`, and hands the leaves on."""
+    """Takes the wanted arrays from `first(leaves)`, and hands the leaves on, as `before_step` explains."""
     values, structure = jax.tree.flatten(old)
     indices = [index for index, is_wanted in enumerate(jax.tree.leaves(wanted)) if is_wanted]
     if not indices:
@@ -103,18 +103,20 @@ def _afresh_if(
     stale = [values[index] for index in indices]
 
     def afresh(operand: tuple[Flat, list[jax.Array]]) -> tuple[Flat, list[jax.Array]]:
-        handed_on, stale = operand
+        leaves, stale = operand
         fresh = jax.tree.leaves(first(leaves))
         pairs = [(fresh[index], array) for index, array in zip(indices, stale, strict=True)]
         if any(map(placing.is_offloaded, stale)):
-            return handed_on, placing.in_turns(lambda pair: placing.store(*pair), pairs)
-        return handed_on, [placing.store(*pair) for pair in pairs]
+            return leaves, placing.in_turns(lambda pair: placing.store(*pair), pairs)
+        return leaves, [placing.store(*pair) for pair in pairs]
 
-    handed_on, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
+    leaves, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
+    if control.is_large(stale):  # on a mesh, XLA finds out that the loop only hands the leaves on
+        leaves, new = jax.lax.optimization_barrier((leaves, new))
     for index, array in zip(indices, new, strict=True):
         values[index] = array
     result: T = jax.tree.unflatten(structure, values)
-    return handed_on, result
+    return leaves, result
 
 
 def caught_up(plan: Plan, leaves: Flat, state: State) -> State:

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from learners.arrays import codec
-from learners.arrays.numerics import Condition, all_of, norm
+from learners.arrays.numerics import Condition, all_of, has_short_range, norm
 from learners.config import trial
 from learners.config.calls import (
     Clock,
@@ -195,4 +194,4 @@ def _has_short_range(plan: Plan, learner: str) -> bool:
     leaves = {leaf.key for leaf in plan.owned[learner]}
     types = {plan.by_key[key].dtype for key in leaves}
     types |= {entry.dtype for entry in blueprint.of(plan).entries if entry.slot.leaf in leaves}
-    return any(jnp.issubdtype(dtype, jnp.inexact) and float(jnp.finfo(dtype).max) < 1e38 for dtype in types)
+    return any(map(has_short_range, types))

@@ -41,3 +41,19 @@ def test_an_accelerator_skips_only_costly_work(target, is_costly, is_skipped):
     program = double.trace(True, 1.0).lower(lowering_platforms=(target,)).as_text()
     assert ("stablehlo.while" in program) == is_skipped
     assert ("stablehlo.select" in program) != is_skipped
+
+
+def test_no_tracer_outlives_its_trace():
+    with jax.checking_leaks():
+        assert_close(jax.jit(lambda amount: add_root(amount > 0, amount))(4.0), jnp.array([2, 3, 4]))
+
+
+def test_a_callback_runs_once_and_only_if_the_condition_holds(platform):
+    calls = []
+
+    def doubled(x, condition):
+        return control.when(condition, lambda x: (jax.debug.callback(calls.append, x), 2 * x)[1], x)
+
+    slopes = [jax.jit(jax.grad(doubled))(1.0, condition) for condition in (True, False)]
+    jax.effects_barrier()
+    assert (slopes, len(calls)) == ([2, 1], 1)

@@ -77,16 +77,66 @@ def test_zero1(kind):
     assert_close(stepped["params"], descend_by_hand(PARAMS, batch))
 
 
-def test_a_count_of_tokens_does_not_overflow_a_float16_backward_pass():
+@jax.custom_vjp
+def clipped_backwards(x):
+    return x
+
+
+clipped_backwards.defvjp(lambda x: (x, None), lambda _, grad: (jnp.clip(grad, -1, 1),))
+HALVES = {
+    "float16": lambda w: (w.astype(jnp.float16) / 2).astype(jnp.float32),
+    "a bfloat16 loss": lambda w: w.astype(jnp.bfloat16) / 2,
+    "a clip in the backward pass": lambda w: clipped_backwards(w) / 2,
+}
+
+
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("weights", [[3, 1001e3], [1001e3, 3]], ids=["light first", "heavy first"])
+def test_a_backward_pass_that_is_not_linear_never_sees_the_weight(name, weights):
     def loss_fn(variables, batch, key):
-        value = jnp.mean(variables["params"]["w"].astype(jnp.float16) * batch.astype(jnp.float16))
-        return learners.Loss(value, weight=1e6 * jnp.sum(batch))
+        return learners.Loss(HALVES[name](variables["params"]["w"]), weight=jnp.sum(batch))
 
     learner = single(microbatches=2)
     variables = {"params": {"w": jnp.zeros(())}}
-    variables, _, metrics = learner.step(loss_fn, variables, learner.init(variables), np.float32([1, 3]))
-    assert not metrics["skipped"]
-    assert variables["params"]["w"] == -(1 * 1 + 3 * 3) / 4
+    variables, _, _ = learner.step(loss_fn, variables, learner.init(variables), np.float32(weights))
+    assert_close(variables["params"]["w"], -0.5, 1e-6)
+
+
+@sweep("identity", [lambda x: x, clipped_backwards], ids=["linear", "custom"])
+def test_a_gradient_by_the_weights_of_the_examples(identity):
+    def loss_fn(variables, batch, key):
+        targets, weights = batch
+        errors = (identity(variables["params"]["w"]) - targets) ** 2 / 2
+        return learners.Loss(jnp.sum(weights * errors) / weights.sum(), weight=weights.sum())
+
+    def stepped(weights):
+        variables = {"params": {"w": jnp.zeros(())}}
+        batch = jnp.arange(4) / 8, weights
+        return learner.step(loss_fn, variables, learner.init(variables), batch)[0]["params"]["w"]
+
+    learner = single(microbatches=2)
+    assert_close(jax.grad(stepped)(jnp.ones(4)), np.float32([-3, -1, 1, 3]) / 64)
+
+
+def test_an_independent_replica_with_padding_still_joins_the_collectives():
+    def mean_loss(w, rows, mask):
+        centred = w * rows - jax.lax.pmean(jnp.mean(w * rows), "workers")
+        return jnp.sum(mask * centred**2) / jnp.maximum(mask.sum(), 1)
+
+    def ours(rows, mask):
+        def loss_fn(variables, batch, key):
+            return learners.Loss(mean_loss(variables["params"]["w"], *batch), weight=batch[1].sum())
+
+        variables = {"params": {"w": jnp.ones(())}}
+        return learner.step(loss_fn, variables, learner.init(variables), (rows, mask), axis_name=())[0]["params"]["w"]
+
+    def by_hand(rows, mask):
+        grads = jnp.stack([jax.grad(mean_loss)(1.0, rows[index], mask[index]) for index in range(2)])
+        return 1 - jnp.sum(mask * grads) / mask.sum()
+
+    learner = single(microbatches=2)
+    batch = np.float32([[1, 2], [3, 7]]), np.float32([[1, 0], [0, 1]])
+    assert_close(jax.pmap(ours, "workers")(*batch), jax.pmap(by_hand, "workers")(*batch))
 
 
 def layer(x, weights):
@@ -116,6 +166,9 @@ MODELS = {
     "a slice of each layer": within_each_layer(lambda weights: weights[1:2]),
     "a strided slice": within_each_layer(lambda weights: jax.lax.slice(weights, (1, 0), (4, 4), (3, 1))),
     "a clamped slice": within_each_layer(lambda weights: jax.lax.dynamic_slice_in_dim(weights, jnp.int32(9), 1)),
+    "a slice that is clamped at 0": within_each_layer(
+        lambda weights: jax.lax.dynamic_slice_in_dim(weights, jnp.int32(-1), 1, allow_negative_indices=False)
+    ),
     "a repeated row": within_each_layer(lambda weights: weights[jnp.array([1, 1, -1])].sum(0, keepdims=True)),
     "checkpoint": lambda layers, x: jax.lax.scan(jax.checkpoint(layer), x, layers)[0],
     "checkpoint of a scan": jax.checkpoint(lambda layers, x: jax.lax.scan(layer, x, layers)[0]),
