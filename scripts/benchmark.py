@@ -45,8 +45,8 @@ from scripts.workloads import (
 )
 
 jax.config.update("jax_num_cpu_devices", 8)
-DRY_RUN = """acprop adadelta adan adopt cocob fromage galore lars madgrad novograd optimistic_adam_v2
-optimistic_gradient_descent rprop signum simplified_ademamix sm3 yogi"""
+DRY_RUN = """acprop adadelta adan adopt cocob galore madgrad novograd optimistic_adam_v2
+optimistic_gradient_descent rprop signum simplified_ademamix yogi"""
 MUON = {"name": "muon", "learning_rate": 0.02}
 ADAMW = {"name": "adamw", "learning_rate": 1e-3, "eps": 1e-4}  # a large eps keeps rounding noise out of the check
 

@@ -17,6 +17,9 @@ CHECKED = {
     "schedule_free_adamw": ({"learning_rate": 1e-3, "eps": 1e-4}, optax.contrib.schedule_free_adamw),
     "adagrad": ({"learning_rate": 1e-3}, optax.adagrad),
     "adafactor": ({"learning_rate": 1e-3}, optax.adafactor),
+    "lars": ({"learning_rate": 1e-3}, optax.lars),
+    "fromage": ({"learning_rate": 1e-3}, optax.fromage),
+    "sm3": ({"learning_rate": 1e-3}, optax.sm3),
 }
 
 

@@ -168,6 +168,7 @@ _declare(
     f"adabelief scale_by_belief adagrad scale_by_rss ademamix scale_by_ademamix lamb {_SCHEDULE_FREE}",
     finite_below=1e5,
 )
+_declare("fromage lars sm3", finite_below=1e5)
 # It divides by the root of a row's share of the mean square. For a row of zeros, 1e-30 / norm² must not underflow.
 _declare("adafactor scale_by_factored_rms", finite_below=8e3)
 _declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)

@@ -51,6 +51,7 @@ _SAFE_CHOICES: dict[str, tuple[object, ...]] = {
     "decay_rate": (0.8,),
     "clipping_threshold": (1,),
     "epsilon": (1e-30,),
+    "trust_coefficient": (0.001,),
 }
 
 
@@ -179,6 +180,8 @@ def _has_unsafe_arguments(link: Link) -> bool:
 def _least_eps(link: Link) -> float:
     if link.name == "adafactor":  # it is added to the squares
         return 1e-30
+    if link.name == "lars":  # it leaves an update alone whose norm is 0
+        return 0
     if link.traits.wants_matrices:  # it is all that divides a matrix whose squares underflow
         return _LEAST_EPS_ALONE
     b2, momenta = link.argument("b2"), [largest_named(link.argument(name) or 0) for name in ("b1", "b3")]
