@@ -106,11 +106,7 @@ def _plain_form(x: jax.Array, table: np.ndarray) -> jax.Array:
         factor = b * square + c * _product(square, square)
         return a * x + (x @ factor if is_tall else factor @ x), None
 
-    rows = jnp.asarray(table)
-    x, _ = lax.scan(iteration, x, rows[:-1])
-    # Outside the loop, the last sum fuses with the update of the weights.
-    x, _ = iteration(x, rows[-1])
-    return x
+    return lax.scan(iteration, x, jnp.asarray(table))[0]
 
 
 def _gram_form(x: jax.Array, table: np.ndarray) -> jax.Array:

@@ -111,7 +111,7 @@ def _afresh_if(
         return leaves, [placing.store(*pair) for pair in pairs]
 
     leaves, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
-    if control.is_large(stale):  # on a mesh, XLA finds out that the loop only hands the leaves on
+    if control.is_large(stale) and placing.mesh_of(leaves):  # there XLA sees that the loop only hands the leaves on
         leaves, new = jax.lax.optimization_barrier((leaves, new))
     for index, array in zip(indices, new, strict=True):
         values[index] = array
