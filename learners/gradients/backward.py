@@ -34,8 +34,7 @@ def backward(
     if total is None:
         (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
     else:
-        jitted = jax.jit(objective)  # traced once, whatever follows
-        total, (grads, statistics), result = totals.add_microbatch(call, jitted, (chosen, probes), total)
+        total, (grads, statistics), result = totals.add_microbatch(call, objective, (chosen, probes), total)
 
     # Along these axes, `shard_map` has summed the gradients.
     summed = varying.axes_of(result.value) - varying.axes_of(chosen)

@@ -39,6 +39,7 @@ def per_parameter(row, side="ours"):
         ("microbatches", "peak", 17),
         ("microbatches_weighted", "peak", 17),
         ("microbatches_fsdp", "peak", 2.5),
+        ("microbatches_dp", "peak", 20.3),
         pytest.param("microbatches_dp", "network", 8, marks=hoists_reductions),
         pytest.param("microbatches_dp_weighted", "network", 8, marks=hoists_reductions),
         pytest.param("microbatches_zero1", "network", 20, marks=hoists_reductions),
