@@ -103,12 +103,12 @@ def _afresh_if(
     stale = [values[index] for index in indices]
 
     def afresh(operand: tuple[Flat, list[jax.Array]]) -> tuple[Flat, list[jax.Array]]:
-        leaves, stale = operand
-        fresh = jax.tree.leaves(first(leaves))
+        handed_on, stale = operand
+        fresh = jax.tree.leaves(first(leaves))  # from `handed_on`, a CPU would copy the master weights
         pairs = [(fresh[index], array) for index, array in zip(indices, stale, strict=True)]
         if any(map(placing.is_offloaded, stale)):
-            return leaves, placing.in_turns(lambda pair: placing.store(*pair), pairs)
-        return leaves, [placing.store(*pair) for pair in pairs]
+            return handed_on, placing.in_turns(lambda pair: placing.store(*pair), pairs)
+        return handed_on, [placing.store(*pair) for pair in pairs]
 
     leaves, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
     if control.is_large(stale) and placing.mesh_of(leaves):  # there XLA sees that the loop only hands the leaves on
