@@ -2,29 +2,64 @@
 
 import dataclasses
 import itertools
-import math
-import statistics
 from collections.abc import Mapping
-from typing import SupportsFloat
+from statistics import median
+from typing import NamedTuple, SupportsFloat
 
-_WINDOW, _RECENT, _FAR, _ABOVE = 100, 20, 15, 5
-_HUGE = 1e38  # stands for a loss that is not finite, which JSON could not hold
+from learners.errors import ConfigError, suggest
+
+# Counts of values. `scripts/healthy_runs.py` and `scripts/faults.py` judge any change to this file's numbers.
+_WINDOW = 100  # the usual range is that of so many
+_WARMUP = 20  # the first ones are not judged
+_FEW = 5  # enough for a median that ignores an outlier or two
+_LASTING = 15  # fewer outliers are a spike, which heals by itself
+_SETTLED = 30  # enough to tell whether the loss is on its way back
+_LONGEST_EXCURSION = 50  # after so many, a change that is no leap is the new level
+_RETRY = 20  # watched more strictly after going back
+
+_HUGE = 1e38  # stands for a value that is not finite, which JSON could not hold
+
+
+class _UsualRange(NamedTuple):
+    """The 15th and 85th percentile of the latest values. As in a box plot, an outlier lies well outside of them."""
+
+    bottom: float
+    top: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> "_UsualRange":
+        ordered = sorted(values)
+        tail = len(ordered) * 15 // 100
+        return cls(ordered[tail], ordered[-1 - tail])
+
+    @property
+    def width(self) -> float:
+        return self.top - self.bottom
+
+    def high_outliers(self, values: list[float]) -> list[float]:
+        fence = self.top + 2 * self.width
+        return [value for value in values if value > fence]
+
+    def low_outliers(self, values: list[float]) -> list[float]:
+        fence = self.bottom - 2 * self.width
+        return [value for value in values if value < fence]
 
 
 @dataclasses.dataclass
 class Watchdog:
     """Watches a run on the host. Its fields are JSON data, so `vars(watchdog)` can be saved as a step's `extra`.
 
-    The loss's level is the lowest that its median over 100 steps has been. A loss is far from it by more than each of:
-    five times the usual change from step to step, a tenth of the level, and a twentieth of its fall since the start.
+    Going back and passing over data cures a leap, so a leap is what it looks for: a sudden rise of the loss that lasts
+    for 15 steps or more, and is far larger than the loss's noise and than any rise that the run has shown before. Its
+    level follows a slow rise, however far that goes, and neither the loss's offset nor its scale matters.
 
     Attributes:
-        max_skips: this many skips in a row are a divergence. So are 15 of 20 losses far from their level, if 5
-            of them lie above it.
+        max_skips: this many skips in a row are a divergence too.
         sound_step: the last step before any trouble. Go back to the newest checkpoint up to it.
         problem: None until the run has diverged, and then the reason.
         is_retry: set it on going back. Two high losses among the next 20 are then a divergence too, since they are
             the end of the bad data, which has not been passed over yet.
+        watch: the metric to watch, in which higher must be worse, or None for skips alone.
 
     Example:
         >>> import learners
@@ -33,7 +68,7 @@ class Watchdog:
         ...     if watchdog.has_diverged(step, {"loss": 2.0 if step <= 50 else 9.0, "consecutive_skips": 0}):
         ...         break
         >>> step, watchdog.sound_step, watchdog.problem
-        (65, 50, 'the loss has stayed far above its level of 2')
+        (65, 50, 'the loss has leapt from its level of 2')
     """
 
     max_skips: int = 50
@@ -41,46 +76,144 @@ class Watchdog:
     problem: str | None = None
     is_retry: bool = False
     _losses: list[float] = dataclasses.field(default_factory=list, repr=False)
-    _first: float | None = dataclasses.field(default=None, repr=False)
-    _lowest: float = dataclasses.field(default=_HUGE, repr=False)
-    _last_sound: float = dataclasses.field(default=_HUGE, repr=False)
-    """A falling loss runs below its level, so a drop is measured from here."""
-    _wait: int = dataclasses.field(default=0, repr=False)
-    """The usual losses that must follow before a step counts as sound again."""
+    """The latest values before the excursion. Lists are replaced, not changed, since a save may still hold them."""
+    # Only checkpoints of release 0.1.0 hold these four.
+    _first: dataclasses.InitVar[float | None] = None
+    _lowest: dataclasses.InitVar[float] = _HUGE
+    _last_sound: dataclasses.InitVar[float] = _HUGE
+    _wait: dataclasses.InitVar[int] = 0
     _retried: int = dataclasses.field(default=0, repr=False)
+    _: dataclasses.KW_ONLY
+    watch: str | None = "loss"
+    _excursion: list[float] = dataclasses.field(default_factory=list, repr=False)
+    """The values from an outlier on, for as long as most of them are outliers. Their steps are in doubt."""
+    _highest: float = dataclasses.field(default=-_HUGE, repr=False)
+    """The highest that the top of the usual range has been."""
+    _largest_rise: float = dataclasses.field(default=0.0, repr=False)
+    """The largest quick rise that was no leap."""
+    _skips: int = dataclasses.field(default=0, repr=False)
+    """The last call's `consecutive_skips`."""
+
+    def __post_init__(self, first: float | None, lowest: float, last_sound: float, wait: int) -> None:
+        if first is not None:
+            self._highest = first
+        if wait:  # its last losses were in doubt, so they must not set the level
+            self._losses = self._losses[:-_WARMUP]
 
     def has_diverged(self, step: int, metrics: Mapping[str, SupportsFloat]) -> bool:
-        """Call it for each step, in order. It reads `loss` and `consecutive_skips`."""
+        """Takes in one step's metrics, and returns whether the run has diverged by now.
+
+        Call it for each step, in order. It needs `consecutive_skips` and the watched metric, whose value on a skipped
+        step does not count.
+
+        Raises:
+            ConfigError: if the watched metric is not among the metrics.
+        """
+        if self.watch is not None and self.watch not in metrics:
+            raise ConfigError(f"Watchdog: there is no metric '{self.watch}' to watch. {suggest(self.watch, metrics)}")
+        if self.problem is not None:
+            return True
+
+        # Under `accumulate` the count stays above 0 through the next group's calls, so only a rise marks a skip.
         skips = int(float(metrics["consecutive_skips"]))
-        if self.problem is None and skips >= self.max_skips:
+        is_skipped = float(metrics.get("skipped", skips > self._skips)) > 0
+        self._skips = skips
+
+        if skips >= self.max_skips:
             self.problem = f"{skips} steps in a row were skipped"
-        elif self.problem is None and not skips:
-            loss = float(metrics["loss"])
-            self._add(int(step), loss if math.isfinite(loss) else _HUGE)
+        elif self.watch is not None and not is_skipped:
+            self._observe(float(metrics[self.watch]))
+
+        if self.problem is None and not skips and not self._excursion:
+            self.sound_step = int(step)
         return self.problem is not None
 
-    def _add(self, step: int, loss: float) -> None:
-        self._losses = losses = [*self._losses[1 - _WINDOW :], loss]
-        recent, level = losses[-_RECENT:], min(self._lowest, statistics.median(losses))
-        if len(losses) <= _RECENT or self._first is None:
-            self._first = level
-        if len(losses) == _WINDOW:
-            self._lowest = level
-        noise = statistics.median_low([abs(a - b) for a, b in itertools.pairwise(losses)] or [0])
-        margin = max(5 * noise, abs(level) / 10, (self._first - level) / 20)
+    def _observe(self, value: float) -> None:
+        """Adds a value to the excursion, and judges that. A usual value ends its own excursion at once."""
+        self._excursion = [*self._excursion, value if abs(value) < _HUGE else _HUGE]
+        not_finite = self._excursion.count(_HUGE)
+        if not_finite >= _LASTING:
+            self.problem = f"the {self.watch} is not finite"
+        elif len(self._losses) >= _WARMUP:
+            self._judge_excursion()
+        elif 2 * not_finite <= len(self._excursion):
+            self.is_retry = False  # there is no level yet to hold the retry to
+            self._end_excursion()
 
-        # Batches that a model can learn by heart bring the loss down while they wreck the weights.
-        low, high = min(level, self._last_sound) - margin, level + margin
-        is_usual = low <= loss <= high
-        self._wait = max(self._wait - 1, 0) if is_usual or len(losses) < _RECENT else _RECENT
-        if not self._wait and statistics.median(recent) <= level + margin / 2:
-            self.sound_step, self._last_sound = step, statistics.median(losses[-5:])
-        above, below = sum(x > high for x in recent), sum(x < low for x in recent)
-        self._retried += self.is_retry
-        if self._retried == _RECENT:
-            self._retried = 0
-            self.is_retry, self.problem = False, "the loss has leapt again" if above > 1 else None
-        if above >= _ABOVE and above + below >= _FAR:
-            self.problem = f"the loss has stayed far {'from' if below else 'above'} its level of {level:.3g}"
-        elif recent.count(_HUGE) >= _FAR:
-            self.problem = "the loss is not finite"
+    def _judge_excursion(self) -> None:
+        usual = _UsualRange.of(self._losses)
+        self._highest = max(self._highest, usual.top)
+        level = median(self._losses[-_FEW:])
+        highs = usual.high_outliers(self._excursion)
+        lows = usual.low_outliers(self._excursion)
+        outliers = len(highs) + len(lows)
+
+        if outliers >= _LASTING and self._is_leap(usual, level, highs, lows):
+            self.problem = f"the {self.watch} has leapt from its level of {level:.3g}"
+            return
+        if self.is_retry:
+            self._judge_retry(usual)
+        if self.problem is not None or (self.is_retry and outliers):
+            return
+
+        is_back = 2 * outliers <= len(self._excursion)
+        if is_back or len(self._excursion) >= _LONGEST_EXCURSION:
+            self._end_excursion()
+            self._remember_rise(level, highs)
+
+    def _is_leap(self, usual: _UsualRange, level: float, highs: list[float], lows: list[float]) -> bool:
+        """Whether the excursion is a leap. It compares only differences, so offset and scale do not matter."""
+        if len(highs) < _FEW:
+            return False  # a drop alone is good news
+        goes_both_ways = len(lows) >= _FEW
+        height = median(highs) - (median(lows) if goes_both_ways else level)
+        # In reinforcement learning the loss jumps with each rollout, so the earlier jumps set the bar. A young run
+        # may not have shown one yet, so its bar is higher.
+        youth = _WINDOW / len(self._losses)
+        if height <= max(6 * youth * usual.width, 4 * self._largest_rise):
+            return False
+
+        progress = self._highest - usual.bottom
+        noise = median(abs(after - before) for before, after in itertools.pairwise(self._excursion))
+        # Batches that a model can learn by heart bring the loss far down while they wreck the weights.
+        if goes_both_ways:
+            return height > max(progress, 4 * noise)
+        # A loss that has been constant, like GRPO's at first, shows its noise only now.
+        if height <= (1.5 if usual.width else 10) * noise:
+            return False
+
+        third = len(self._excursion) // 3
+        early = median(self._excursion[:third]) - level
+        middle = median(self._excursion[third:-third]) - level
+        late = median(self._excursion[-third:]) - level
+        if early < 0.6 * late:
+            return False  # it is still climbing, as in a warm-up
+        if height > 2 * progress:
+            return True
+
+        # A warm restart or a curriculum's next stage can undo as much progress, but takes some steps or soon heals.
+        took_one_step = self._excursion[0] - self._losses[-1] > height / 2
+        has_settled = len(self._excursion) >= _SETTLED and middle < 1.1 * late
+        return took_one_step and has_settled and late > progress / 10
+
+    def _judge_retry(self, usual: _UsualRange) -> None:
+        """Waits for all the retry's values, so that the next try passes over as many batches."""
+        self._retried += 1
+        if self._retried < _RETRY:
+            return
+        self._retried = 0
+        self.is_retry = False
+        if len(usual.high_outliers(self._excursion[-_RETRY:])) >= 2:
+            self.problem = f"the {self.watch} has leapt again"
+
+    def _end_excursion(self) -> None:
+        finite = [value for value in self._excursion if value != _HUGE]
+        self._losses = (self._losses + finite)[-_WINDOW:]
+        self._excursion = []
+
+    def _remember_rise(self, old_level: float, highs: list[float]) -> None:
+        """Notes how far the level has just risen, and how far it rose in an excursion that lasted."""
+        rise = median(self._losses[-_FEW:]) - median(self._losses[-_WARMUP:-_FEW])
+        if len(highs) >= _LASTING and _HUGE not in highs:
+            rise = max(rise, median(highs) - old_level)
+        self._largest_rise = max(self._largest_rise, rise)

@@ -6,7 +6,9 @@ python -m scripts.faults clean
 
 import contextlib
 import dataclasses
+import functools
 import io
+import itertools
 import json
 import sys
 import tempfile
@@ -27,6 +29,13 @@ FAULTS = {
     "noise": (50, lambda windows, rng: (rng.integers(256, size=windows.shape, dtype=np.int32), 1)),
 }
 """How many batches are bad from `FIRST` on, and what they hold: bytes, and a factor on the loss."""
+VARIANTS = {
+    "plain": [],
+    "spike": ["skip.spike=true"],
+    "accumulate": ["accumulate=2"],
+    "accumulate and spike": ["accumulate=2", "skip.spike=true"],
+}
+"""Overrides of the recipe `default`."""
 
 
 def task(data):
@@ -52,13 +61,15 @@ def journal(config, **options):
 
 
 def recover():
-    for fault in FAULTS:
-        for limit in (0, 5):
-            status, loss, decisions = journal("default", task="scripts.faults:task", data=fault, recover=limit)
+    for name, overrides in VARIANTS.items():
+        run = functools.partial(journal, "default", overrides=overrides, task="scripts.faults:task")
+        _, clean_loss, decisions = run(data="none", recover=5)
+        print(f"{name}, no fault: held-out loss {clean_loss:.3f}, {len(decisions)} recoveries", flush=True)
+        for fault, limit in itertools.product(("nan", "ascent", "noise", "zeros"), (0, 5)):
+            status, loss, decisions = run(data=fault, recover=limit)
+            outcome = "stops" if status else f"held-out loss {loss:.3f} ({loss / clean_loss - 1:+.1%})"
             went = [f"{each['diverged_at']} to {each['back_to']}" for each in decisions]
-            print(
-                f"{fault}, --recover {limit}: status {status}, held-out loss {loss}, went back from {went}", flush=True
-            )
+            print(f"{name}, {fault}, --recover {limit}: {outcome}, went back from {went}", flush=True)
 
 
 def clean():

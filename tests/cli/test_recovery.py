@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 
 import numpy as np
 import pytest
@@ -82,6 +81,14 @@ def test_it_goes_back_and_passes_over_the_batches_since(data, expected, passed_o
     assert last["first"] == pytest.approx(task("0,0,0").batch(last["step"] - 1 + passed_over, slice(1))[0, 0])
     assert (last["step"] - last["total_skips"], last["loss"] < 1.5) == (120, True)
     assert [x["step"] for x in lines(run)] == sorted(x["step"] for x in lines(run))
+
+
+def test_it_recovers_under_accumulate_and_spike(command, tmp_path):
+    options = "accumulate=4 skip.spike=true --steps 80 --save-every 50 --recover 5"
+    command(f"train c.json {options} --task {TASK} --workdir run --data 160,100,5.4")  # 30 times the loss
+    run = Place(tmp_path / "run")
+    assert decisions(run) == [(1, 180, 150), *((number, 170, 150) for number in (2, 3, 4, 5))]
+    assert lines(run)[-1]["loss"] < 1.5
 
 
 @pytest.mark.slow
@@ -168,31 +175,6 @@ def test_two_processes_decide_alike(command, tmp_path):
     one, two = Place(tmp_path / "one"), Place(tmp_path / "run")
     assert decisions(two) == decisions(one) == [(1, 70, 40)]
     assert lines(two)[-1]["loss"] == pytest.approx(lines(one)[-1]["loss"], rel=1e-5)
-
-
-def verdict(losses):
-    watchdog = learners.Watchdog()
-    for step, loss in enumerate(losses, 1):
-        watchdog = learners.Watchdog(**json.loads(json.dumps(vars(watchdog), allow_nan=False)))
-        if watchdog.has_diverged(step, {"loss": loss, "consecutive_skips": 0}):
-            return step, watchdog.sound_step
-    return None
-
-
-def test_the_watchdog_on_curves():
-    rng, steps = np.random.default_rng(0), np.arange(600)
-    falling = 2 + 4 * np.exp(-steps / 40) + 0.05 * rng.normal(size=600)
-
-    def changed(start, stop, values):
-        return np.concatenate([falling[:start], np.broadcast_to(values, stop - start), falling[stop:]])
-
-    assert verdict(falling) is verdict(falling - 10) is verdict(np.ones(600)) is None
-    assert verdict(2.3 * np.exp(-steps / 20) + 0.01 * rng.lognormal(size=600)) is None
-    assert verdict(changed(300, 310, 9)) is None  # a spike that heals
-    assert verdict(changed(300, 600, 3)) == verdict(changed(300, 600, math.nan)) == (315, 300)
-    assert verdict(changed(300, 600, [0.1] * 30 + [5] * 270)) == (335, 300)
-    found, sound = verdict(falling + np.maximum(steps - 300, 0) / 400)
-    assert 300 < sound < 380 < found < 450
 
 
 def test_one_skipped_spike_does_not_flatten_the_picture(tmp_path):
