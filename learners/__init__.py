@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from learners.divergence import Watchdog as Watchdog
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
+    from learners.errors import DivergenceError as DivergenceError
     from learners.gradients.loss import Loss as Loss
     from learners.jobs.fit import FitReport as FitReport
     from learners.jobs.fit import fit as fit
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from learners.parts.averages import periodic_incremental_update as periodic_incremental_update
     from learners.reports.explain import Explanation as Explanation
     from learners.state import SkipReason as SkipReason
+    from learners.training.api import train as train
+    from learners.training.loop import TrainResult as TrainResult
     from learners.variables.state import LearnerState as LearnerState
     from learners.weights.exporting import export_variables as export_variables
     from learners.weights.loading import load_variables as load_variables
@@ -39,6 +42,7 @@ _MODULES = {
     "CompositeLearner": "learner",
     "Config": "config.schema",
     "ConfigError": "errors",
+    "DivergenceError": "errors",
     "Explanation": "reports.explain",
     "FitReport": "jobs.fit",
     "LearnerState": "variables.state",
@@ -48,6 +52,7 @@ _MODULES = {
     "Restored": "checkpoint.checkpointer",
     "SkipReason": "state",
     "Task": "jobs.job",
+    "TrainResult": "training.loop",
     "TrainState": "adapters.linen",
     "Watchdog": "divergence",
     "delayed_update": "parts.averages",
@@ -59,6 +64,7 @@ _MODULES = {
     "periodic_incremental_update": "parts.averages",
     "reestimate_batch_stats": "adapters.statistics",
     "register": "config.registry",
+    "train": "training.api",
 }
 __all__ = list(_MODULES)
 

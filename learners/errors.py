@@ -48,6 +48,26 @@ class CheckpointError(_Printable):
     """
 
 
+class DivergenceError(_Printable):
+    """A run of `train` cannot go on, because its steps keep being skipped or its weights are not finite.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, numpy as np
+        >>> task = learners.Task(
+        ...     init=lambda key: {"params": {"w": jnp.ones(())}},
+        ...     loss=lambda variables, x, key: jnp.mean(variables["params"]["w"] * x),
+        ...     batch_size=4,
+        ...     batch=lambda step, rows: np.full(4, np.nan, np.float32)[rows],
+        ... )
+        >>> try:
+        ...     learners.train(task, learners.CompositeLearner("diffusion"), "broken", steps=9, max_skips=1)
+        ... except learners.DivergenceError as error:
+        ...     print(error)
+        diffusion: ...
+        Stopped at step 1: the last 1 steps were skipped (reason: gradient; ...
+    """
+
+
 def nearest(word: object, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:
     matches = difflib.get_close_matches(str(word), list(candidates), n=1, cutoff=cutoff)
     return matches[0] if matches else None

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from learners.cli.options import Training
+import learners
+from learners.cli import sources
 from learners.cli.tasks import text
-from learners.cli.train.loop import train
 
 FIRST = 230
 FAULTS = {
@@ -53,9 +53,14 @@ def task(data):
     return dataclasses.replace(clean, batch=batch, loss=loss)
 
 
-def journal(config, **options):
+def journal(config, task, overrides=(), data=None, **options):
+    learner = learners.CompositeLearner(learners.load_config(config, overrides))
     with tempfile.TemporaryDirectory() as workdir, contextlib.redirect_stdout(io.StringIO()):
-        status = train(Training(config, workdir=workdir, save_every=100, **options))
+        status = 0
+        try:
+            learners.train(sources.task(task, data, None), learner, workdir, save_every=100, **options)
+        except learners.DivergenceError:
+            status = 1
         lines = list(map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines()))
     return status, lines[-1].get("eval/live/loss"), [line for line in lines if "recovery" in line]
 

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import learners
+from learners.training.speed import SPEED_METRICS
 
 ROOT = Path(__file__).parents[1]
 CONFIG = {
@@ -78,9 +79,9 @@ def logged(workdir):
 
 
 def journal(workdir):
-    """Its lines, less the one figure that depends on the clock."""
+    """Its lines, less the figures that depend on the machine."""
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if name != "examples_per_second"} for line in lines]
+    return [{name: value for name, value in line.items() if name not in SPEED_METRICS} for line in lines]
 
 
 def kill(run, workdir, steps, number, rng, during_rollback=False):

@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
     errors divergence optimizers config plan state arrays parts gradients planning update variables reports checkpoint
-    adapters.optax learner adapters checkpoint.snapshot checkpoint.checkpointer weights jobs __init__ cli __main__
+    adapters.optax learner adapters checkpoint.snapshot checkpoint.checkpointer weights jobs training
+    __init__ cli __main__
 """.split()  # noqa: SIM905
 CORE = ("optimizers", *LAYERS[LAYERS.index("plan") : LAYERS.index("variables")])
 

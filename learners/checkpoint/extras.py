@@ -18,6 +18,8 @@ from learners.state import Slot
 
 Keys = list[str | int]
 
+_MAX_DEPTH = 100
+
 
 class Separated(NamedTuple):
     data: Any
@@ -35,6 +37,10 @@ def split(extra: Any) -> Separated:
     tuples: list[Keys] = []
 
     def visit(node: Any, keys: Keys) -> Any:
+        if len(keys) > _MAX_DEPTH:
+            raise CheckpointError(
+                f"`extra[{keys[0]!r}]` is nested more than {_MAX_DEPTH} deep, or holds itself. Save a flatter form."
+            )
         where = "extra" + "".join(f"[{key!r}]" for key in keys)
         if isinstance(node, dict):
             for key in node:

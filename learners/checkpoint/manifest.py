@@ -172,7 +172,7 @@ class Manifest:
     def to_json(self) -> str:
         arrays = list(map(_plain, self.arrays))
         body = json.loads(json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"arrays": arrays}))
-        return json.dumps({**body, "sha256": _digest(body)})
+        return json.dumps({**body, "sha256": digest(body)})
 
     @classmethod
     def from_json(cls, text: str, where: str) -> Self:
@@ -184,7 +184,7 @@ class Manifest:
                     f"{where} has format version {version}, and this release reads versions up to {FORMAT_VERSION}. "
                     "Upgrade composite-learners."
                 )
-            if body.pop("sha256") != _digest(body):
+            if body.pop("sha256") != digest(body):
                 raise Damaged(f"{where} is damaged: its manifest does not match its checksum.")
             del body["format_version"]
             return cls(**body | {"arrays": tuple(map(_record, body["arrays"]))})
@@ -207,5 +207,5 @@ def _record(raw: dict[str, Any]) -> Record:
     return record._replace(shape=tuple(record.shape), batch=tuple(record.batch))
 
 
-def _digest(body: dict[str, Any]) -> str:
+def digest(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """The command line. JAX is imported inside the commands, so that `--help` answers at once."""
 
+import contextlib
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import learners
-from learners.cli.options import (
+from learners.cli.flags import (
     AsJson,
     BatchSize,
     Config,
@@ -17,13 +18,13 @@ from learners.cli.options import (
     Mesh,
     Overrides,
     TaskName,
-    Training,
+    TrainFlags,
     Transpose,
     Weights,
     option,
     renames,
 )
-from learners.errors import CheckpointError, ConfigError, MissingExtra, printable
+from learners.errors import CheckpointError, ConfigError, DivergenceError, MissingExtra, printable
 
 if TYPE_CHECKING:
     from learners.reports.render import Report
@@ -49,14 +50,26 @@ def _options(
 ) -> None: ...
 
 
-@app.command(help=Training.__doc__)
-def train(**options: Any) -> None:
-    from learners.cli.train import loop
+@app.command(help=TrainFlags.__doc__)
+def train(**given: Any) -> None:
+    flags = TrainFlags(**given)
+    keywords = flags.keywords()
 
-    raise typer.Exit(loop.train(Training(**options)))
+    import jax
+
+    from learners.cli import devices, sources
+    from learners.training import signals
+
+    devices.start_devices(flags)
+    # One host can end at once while it starts up. Several must end together, or the others would wait for it.
+    with signals.caught() if jax.process_count() > 1 else contextlib.nullcontext():
+        task = sources.task(flags.task, flags.data, flags.batch_size)  # the config may name what this registers
+        learner = learners.CompositeLearner(learners.load_config(flags.config, flags.overrides or ()))
+        workdir = flags.workdir or sources.default_workdir(flags.config, flags.task)
+        learners.train(task, learner, workdir, **keywords)
 
 
-train.__signature__ = signature(Training)  # type: ignore[attr-defined]
+train.__signature__ = signature(TrainFlags)  # type: ignore[attr-defined]
 
 
 @app.command()
@@ -164,6 +177,8 @@ def _show(report: "Report", as_json: bool) -> None:
 def main() -> None:
     try:
         app(prog_name="learners")
+    except DivergenceError as error:
+        _fail(str(error), status=1)
     except (ConfigError, CheckpointError, MissingExtra, OSError) as error:
         _fail(str(error))
     except (MemoryError, RuntimeError, ValueError) as error:
@@ -172,6 +187,6 @@ def main() -> None:
         _fail(f"Out of memory. Lower --batch-size, or raise `microbatches` or the mesh's size.\n{error}")
 
 
-def _fail(message: str) -> None:
+def _fail(message: str, status: int = 2) -> None:
     print(printable(message), file=sys.stderr)
-    sys.exit(2)
+    sys.exit(status)

@@ -40,7 +40,7 @@ def _compiled(pattern: str) -> regex.Pattern[str]:
             sizes[-1].append(1)
     if sum(map(sum, sizes)) > _MAX_COPIES + 10 * len(pattern):
         raise regex.error(f"its repeats come to over {_MAX_COPIES:,} characters. Write '+' for a large count")
-    return regex.compile(pattern)
+    return regex.compile(pattern, regex.DOTALL)  # a name may hold a newline
 
 
 def fullmatch(pattern: str, path: str) -> regex.Match[str] | None:

@@ -138,3 +138,12 @@ def sentence(metrics: Mapping[str, Any]) -> str:
     ]
     places += [f"{count - len(named):,} more"] if count > len(named) > 0 else []
     return printable(f"{_SENTENCES[reason]}{', in ' if places else ''}{' and in '.join(places)}.")
+
+
+def reason_of(metrics: Mapping[str, float]) -> str:
+    return SkipReason(int(metrics["skip_reason"])).name.lower().replace("_", " ")
+
+
+def without_culprits(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Leaves out the codes of the culprits, which mean nothing to a reader."""
+    return {name: value for name, value in metrics.items() if name not in METRICS}

@@ -53,10 +53,11 @@ class Task:
         evaluate: `evaluate(variables or model, batch)` gives mean metrics. An NNX model comes in evaluation mode.
         held_out: the batches to evaluate on.
         after_update: the hook of `CompositeLearner.step`. For NNX its variables are the model's `nnx.State`.
-        on_log: `on_log(step, metrics)` gets each line of the journal, on process 0. It is for a tracker.
+        on_log: `on_log(step, metrics)` gets each line of `metrics.jsonl`, on process 0. It is for a tracker.
         batch_axes: the mesh axis that splits the batch, or several. By default, all but `model` and `tensor`.
         axis_rules: Flax's logical axis rules, such as `[("embed", "fsdp"), ("mlp", "tp")]`. They are in force wherever
             the model is built or run. A mesh must have every axis that they or `batch_axes` name.
+        name: a run stores it, and tells you if it is resumed with a task of another name. `--task` sets it.
 
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
@@ -82,6 +83,7 @@ class Task:
     after_update: AfterUpdate | None = None
     batch_axes: AxisNames | None = None
     axis_rules: AxisRules = ()
+    name: str | None = None
 
     def __post_init__(self) -> None:
         axes_of_task(self)  # refuses what it cannot read
@@ -160,19 +162,32 @@ class Job:
 
         return deferred.values(build, keys, self.binding.variable_shardings())
 
-    def step(self, seed: int, learner: CompositeLearner | None = None) -> jax.stages.Wrapped:
-        """The jitted `(variables, state, batch) -> (variables, state, metrics)`. `learner` may have other rates."""
-        run = functools.partial((learner or self.learner).step, inputs=self.inputs, after_update=self.task.after_update)
+    @functools.cached_property
+    def local_devices(self) -> list[jax.Device]:
+        """Those of this host that the job runs on."""
+        return list(self._rows_split().addressable_devices)
 
-        def step(variables: PyTree, state: LearnerState, batch: PyTree) -> tuple[PyTree, LearnerState, Metrics]:
-            with self.context():
-                key = jax.random.fold_in(jax.random.key(seed), 1)
-                variables, new, metrics = run(self.loss, variables, state, batch, key=key)
-            state = with_arrays(state, arrays_of(new))
-            metrics.pop("aux", None)
-            return variables, state, metrics
+    def step(self, seed: int) -> jax.stages.Wrapped:
+        """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
+        learner_step = functools.partial(self.learner.step, self.loss)
+        return jax.jit(functools.partial(self.apply, learner_step, seed), donate_argnums=(0, 1))
 
-        return jax.jit(step, donate_argnums=(0, 1))
+    def apply(
+        self, learner_step: Callable[..., Any], seed: int, variables: PyTree, state: LearnerState, batch: PyTree
+    ) -> tuple[PyTree, LearnerState, Metrics]:
+        """Calls a learner's `step`, to which the loss is bound, on this job's mesh and with its inputs and hook."""
+        for array in jax.tree.leaves(batch):
+            if array.shape[:1] != (self.task.batch_size,):
+                raise ConfigError(
+                    f"The task gave an array of shape {array.shape}, but its `batch_size` is {self.task.batch_size}."
+                )
+        with self.context():
+            key = jax.random.fold_in(jax.random.key(seed), 1)
+            variables, new_state, metrics = learner_step(
+                variables, state, batch, key=key, inputs=self.inputs, after_update=self.task.after_update
+            )
+        metrics.pop("aux", None)
+        return variables, with_arrays(state, arrays_of(new_state)), metrics
 
     @functools.cached_property
     def _batch_sharding(self) -> Sharding:
@@ -212,7 +227,10 @@ class Job:
 
     def batch(self, step: int) -> PyTree:
         """One step's batch, of which this host loads only the rows that its devices need."""
-        shapes, structure = jax.tree.flatten(self.batch_shapes)
+        batch_shapes = self.batch_shapes  # checks the task's rows, once
+        if self._mesh is None:
+            return self.rows(step, 0, self.task.batch_size)  # `jit` moves arrays to one device faster than we could
+        shapes, structure = jax.tree.flatten(batch_shapes)
         rows = functools.cache(lambda start, stop: jax.tree.leaves(self.rows(step, start, stop)))
 
         def assemble(index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
@@ -233,6 +251,8 @@ class Job:
                     f"The task's stream gave an array of {array.dtype}{list(array.shape)}, but each of {count} hosts "
                     f"must give numbers in {size / count:g} rows. Batch it with `drop_remainder=True`."
                 )
+        if self._mesh is None:
+            return share
         if count == 1:
             return jax.device_put(share, sharding)
         local = {index[0].indices(size) for index in sharding.addressable_devices_indices_map((size,)).values()}  # type: ignore[index]

@@ -12,6 +12,7 @@ from learners.errors import ConfigError, listing
 from learners.jobs.axes import USUAL_AXES, TaskAxes
 from learners.learner import CompositeLearner
 from learners.plan import PARAMS, Key, Leaf, PyTree, with_axis
+from learners.reports import render
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
 
@@ -22,6 +23,34 @@ def parse_mesh(text: str) -> dict[str, int]:
     if len(sizes) < len(pairs):
         raise ConfigError(f"Cannot read the mesh '{text}'. Give each axis once, with its size: data=2,model=4.")
     return sizes
+
+
+def mesh_for(axes: TaskAxes, mesh: Mesh | Mapping[str, int] | str | None) -> Mesh | None:
+    """Returns the mesh to train on, with Auto axes. None stands for one device.
+
+    The default is the mesh of `jax.set_mesh`. Without that, one host uses one device, and several split the batch.
+    """
+    if not mesh and not jax.sharding.get_mesh().empty:
+        mesh = jax.sharding.get_mesh()
+    if not mesh and jax.process_count() == 1:
+        return None
+    if isinstance(mesh, Mesh):
+        _check_device_count(mesh.shape)
+        return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    mesh = mesh or axes.default_sizes(data=jax.device_count())
+    sizes = parse_mesh(render.mesh(mesh) if isinstance(mesh, Mapping) else str(mesh))
+    _check_device_count(sizes)
+    return make_mesh(sizes, jax.devices()[: math.prod(sizes.values())], axes)
+
+
+def _check_device_count(sizes: Mapping[str, int]) -> None:
+    count = math.prod(sizes.values())
+    leaves_hosts_out = jax.process_count() > 1 and count < jax.device_count()
+    if count > jax.device_count() or leaves_hosts_out:
+        raise ConfigError(
+            f"The mesh {render.mesh(sizes)} has {count} devices, but JAX sees {jax.device_count()}. "
+            "Change the mesh, or add --simulate to try it on the CPU."
+        )
 
 
 def make_mesh(

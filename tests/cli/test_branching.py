@@ -48,7 +48,7 @@ def test_a_cooldown_ends_by_itself_and_resumes_without_the_trunk(command, tmp_pa
     (Place(tmp_path) / "trunk/checkpoints/12").index_file().delete()
     before, branch = files(tmp_path / "trunk"), f"{TRAIN} {TINY} --workdir cool --branch-from trunk --cooldown 5"
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="Falling back to step 8"):
-        patch.setattr("learners.cli.train.journal.Journal.write", lambda *_: open("no such file"))  # noqa: SIM115
+        patch.setattr("learners.training.metrics_writer.MetricsWriter.write", lambda *_: open("no such file"))  # noqa: SIM115
         command(branch, status=2)
     assert files(tmp_path / "trunk") == before
     (tmp_path / "trunk").rename(tmp_path / "gone")

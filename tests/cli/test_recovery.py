@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import learners
-from learners.cli.train import journal, recovery
 from learners.reports import plots
+from learners.training import metrics_file, recovery
+from learners.training.metrics_writer import MetricsWriter
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
 from tests.cli.test_resuming import lines
@@ -108,9 +109,9 @@ def test_it_stops_once_its_tries_are_used_up_and_a_restart_goes_on_counting(comm
     [
         (recovery.Recovery, "write", 1),
         (learners.Checkpointer, "rollback", 1),
-        (journal, "set_aside", 1),
-        (journal, "cut", 1),
-        (journal.Journal, "__init__", 2),
+        (metrics_file, "set_aside", 1),
+        (metrics_file, "note_recovery", 1),
+        (MetricsWriter, "open", 2),
         (learners.Checkpointer, "save", 5),
     ],
 )

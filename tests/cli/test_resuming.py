@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import learners
+from learners.training.speed import SPEED_METRICS
 from scripts import kill_and_resume
 from tests.helpers import SGD, single
 from tests.places import Place, start_python
@@ -21,7 +22,7 @@ FAULTY = "--task tests.cli.test_resuming:faulty"
 
 def lines(workdir, name="metrics.jsonl"):
     found = map(json.loads, (workdir / name).read().splitlines())
-    return [{key: value for key, value in line.items() if key != "examples_per_second"} for line in found]
+    return [{key: value for key, value in line.items() if key not in SPEED_METRICS} for line in found]
 
 
 def faulty(data):

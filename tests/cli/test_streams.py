@@ -21,8 +21,8 @@ from safetensors.numpy import save_file
 
 import learners
 from learners.checkpoint.storage.store import Store
-from learners.cli.train import feeds, workers
 from learners.jobs.job import Job
+from learners.training import stream_state, stream_workers
 from scripts import kill_and_resume
 from tests.cli.test_processes import free_address
 from tests.helpers import assert_close, assert_identical, mesh_of, single, sweep
@@ -132,14 +132,14 @@ def test_streams_that_cannot_serve(command):
         with pytest.raises(learners.ConfigError, match=message):
             on(**options)
     with pytest.raises(learners.ConfigError, match="holds a set"):
-        feeds.encode({"seen": {1}})
+        stream_state.encode({"seen": {1}})
 
 
 def test_a_position_keeps_its_types():
     state = {1: random.Random(0).getstate(), "numpy": np.random.default_rng(0).bit_generator.state, "raw": [b"\xff"]}
-    assert feeds.decode(json.loads(json.dumps(feeds.encode(state)))) == state
+    assert stream_state.decode(json.loads(json.dumps(stream_state.encode(state)))) == state
     arrays = [np.arange(3, dtype=np.uint32), np.float32(0.1), np.zeros((0, 4))]
-    assert_identical(feeds.decode(json.loads(json.dumps(feeds.encode(arrays)))), arrays)
+    assert_identical(stream_state.decode(json.loads(json.dumps(stream_state.encode(arrays)))), arrays)
 
 
 @pytest.mark.slow
@@ -222,7 +222,7 @@ def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
         output = command(f"{TRAIN}tracked --steps 6 --log-every 8")
     assert journal("step") == [1, 3, 5, 6, 8, 9]
     assert journal("skip_reason") == [0, 1, 1, 1, 0, 0]
-    assert [speed is not None and speed > 0 for speed in journal("examples_per_second")] == [1, 0, 0, 0, 1, 1]
+    assert min(journal("examples_per_second")) > 0
     assert all(f"Step {step} was skipped (reason: gradient)" in output for step in (3, 5, 6))
     assert output.count("TRACKED") == 6
 
@@ -346,7 +346,7 @@ def stuck():
 
 @pytest.mark.slow
 def test_a_read_that_hangs_after_a_signal_is_given_up(command, monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(stream_workers, "PATIENCE_SECONDS", 1)
     assert "SIGTERM: saved step 3" in command(f"{TRAIN}stuck --steps 9", status=128 + signal.SIGTERM)
 
 
@@ -369,8 +369,9 @@ def test_a_signal_to_the_process_groups_of_two_hosts_and_their_workers(tmp_path)
             if host.poll() is None:
                 os.killpg(host.pid, signal.SIGKILL)
     assert [host.returncode for host in hosts] == [128 + signal.SIGTERM] * 2, outputs
-    step = Store(tmp_path / "checkpoints").latest()
-    assert (journal("step", tmp_path)[-1], journal("seen", tmp_path)[-1]) == (step, 2 * step - 1.5)
+    store = Store(tmp_path / "checkpoints")
+    step = store.latest()
+    assert store.manifest(step).metrics["seen"] == 2 * step - 1.5
 
 
 def loading(data):

@@ -12,10 +12,9 @@ from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.cli import sources
 from learners.jobs import compiler
 from learners.jobs.job import Job, axes_of_task
-from learners.jobs.meshes import make_mesh
+from learners.jobs.meshes import make_mesh, mesh_for
 from tests.cli.test_meshes import gpu_nodes
 from tests.helpers import ADAM, assert_close, is_split_as, mesh_of, single, sweep
 
@@ -199,9 +198,9 @@ def test_only_the_tasks_batch_axes_cross_nodes():
 )
 def test_a_default_mesh_has_the_tasks_axes(monkeypatch, fields, for_hosts, for_slices):
     task = bare_task(**fields)
-    assert sources.mesh_for(task, None) is None
+    assert mesh_for(axes_of_task(task), None) is None
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert dict(sources.mesh_for(task, None).shape) == for_hosts
+    assert dict(mesh_for(axes_of_task(task), None).shape) == for_hosts
     assert axes_of_task(task).default_sizes(data=2, fsdp=4) == for_slices
 
 

@@ -1,6 +1,7 @@
-"""The options that commands share, and those of `learners train`. It imports no JAX, so that `--help` is quick."""
+"""The flags that commands share, and those of `learners train`. It imports no JAX, so that `--help` is quick."""
 
 import dataclasses
+import re
 from typing import Annotated, Any, Literal
 
 import typer
@@ -27,7 +28,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with exact cou
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
+class TrainFlags:
     """Train a task, or resume the run in its workdir."""
 
     config: Config
@@ -53,6 +54,7 @@ class Training:
     from_step: Annotated[int | None, option("Rolls back to this step, once; or branches from it.", "N", min=0)] = None
     skip_batches: Annotated[int, option("With --from-step, passes over this many batches.", "N", min=0)] = 0
     recover: Annotated[int, option("Goes back and on by itself after a divergence, up to N times.", "N", min=0)] = 0
+    watch: Annotated[str, option("The metric in which --recover looks for a leap, or none.", "METRIC")] = "loss"
     branch_from: Annotated[str | None, option("A new run goes on from this one's state and data.", "WORKDIR")] = None
     cooldown: Annotated[int | None, option("Lowers a branch's rates to 0 in so many updates.", "STEPS", min=1)] = None
     restart_stream: Annotated[
@@ -70,6 +72,7 @@ class Training:
     ] = None
     input: Annotated[list[str] | None, option("A value for one of the config's inputs.", "NAME=NUMBER")] = None
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False
+    profile: Annotated[str | None, option("Writes a JAX trace of the steps in between.", "START:STOP")] = None
     mesh: Mesh = None
     simulate: Annotated[bool, typer.Option("--simulate", help="Simulate the mesh's devices on the CPU.")] = False
     coordinator: Annotated[str | None, option("The address of process 0, for several hosts.", "HOST:PORT")] = None
@@ -77,14 +80,40 @@ class Training:
     process_id: Annotated[int | None, option("With --coordinator.", "N", min=0)] = None
     detect_cluster: Annotated[bool, typer.Option("--detect-cluster", help="Let JAX find the other hosts.")] = False
 
-    def __post_init__(self) -> None:
-        if self.skip_batches and self.from_step is None:
-            raise ConfigError("--skip-batches needs --from-step, which may name the newest step.")
-        if self.cooldown and (self.branch_from is None or self.steps):
-            raise ConfigError("--cooldown needs --branch-from, and takes the place of --steps.")
-        if self.init_from is None and (self.transpose or self.allow_missing or self.allow_unused):
-            raise ConfigError("--transpose, --allow-missing and --allow-unused need --init-from.")
-        renames(self.rename)  # refuses a malformed one before anything starts
+    def keywords(self) -> dict[str, Any]:
+        """Returns the keywords of `learners.train`: all flags but those for the task, the config and the devices."""
+        keywords = {name: value for name, value in vars(self).items() if name not in _NO_KEYWORDS}
+        return keywords | {
+            "watch": None if self.watch.lower() == "none" else self.watch,
+            "rename": renames(self.rename),
+            "input": _inputs(self.input),
+            "profile": _window(self.profile),
+        }
+
+
+_NO_KEYWORDS = (
+    *("config", "overrides", "task", "batch_size", "workdir"),
+    *("simulate", "coordinator", "num_processes", "process_id", "detect_cluster"),
+)
+
+
+def _inputs(texts: list[str] | None) -> dict[str, str]:
+    inputs = {}
+    for text in texts or ():
+        name, equals, number = text.partition("=")
+        if not equals:
+            raise ConfigError(f"--input takes NAME=NUMBER, not '{text}'.")
+        inputs[name] = number
+    return inputs
+
+
+def _window(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r" *([0-9]{1,12}) *[:,] *([0-9]{1,12}) *", text)
+    if match is None:
+        raise ConfigError(f"--profile takes START:STOP, such as 10:20, not '{text}'.")
+    return int(match[1]), int(match[2])
 
 
 def renames(texts: list[str] | None) -> dict[Any, Any]:

@@ -6,16 +6,18 @@ import jax
 
 from learners.adapters.statistics import STATISTICS, reestimate_batch_stats
 from learners.checkpoint.checkpointer import Checkpointer
-from learners.checkpoint.storage import hosts
+from learners.checkpoint.manifest import Request
 from learners.checkpoint.storage.files import Files
 from learners.checkpoint.storage.store import Store
-from learners.checkpoint.storage.writer import Writer
-from learners.cli.train.feeds import Feed
-from learners.errors import ConfigError
+from learners.checkpoint.storage.writer import Reason, Writer
+from learners.errors import ConfigError, Damaged
 from learners.gradients.loss import as_loss
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.plan import Flat, PyTree
+from learners.reports import render
+from learners.training.console import say
+from learners.training.data import DataIterator
 from learners.update import copies
 from learners.variables.containers import Variables
 from learners.variables.state import LearnerState
@@ -26,12 +28,30 @@ Scores = dict[str, dict[str, float]]
 _STATISTICS_BATCHES = 32
 
 
+def as_metrics(scores: Scores) -> dict[str, float]:
+    return {_metric_name(weights, name): score for weights, each in scores.items() for name, score in each.items()}
+
+
+def _metric_name(weights: str, name: str) -> str:
+    return f"eval/{weights}/{name}"
+
+
+def show(scores: Scores) -> None:
+    if scores:
+        rows = [[weights, *(f"{score:.4f}" for score in each.values())] for weights, each in scores.items()]
+        say("", render.as_text([render.Table("On held-out data", ["weights", *scores["live"]], rows)]))
+
+
 class Evaluator:
     """Works on the live weights, the slow ones and each average, holding only one further copy at a time."""
 
-    def __init__(self, job: Job, feed: Feed, workdir: Files, seed: int) -> None:
-        self._job, self._feed, self._workdir, self._seed = job, feed, workdir, seed
+    def __init__(self, job: Job, data: DataIterator, workdir: Files, seed: int) -> None:
+        self._job = job
+        self._data = data
+        self._workdir = workdir
+        self._seed = seed
         self._averages: dict[str, str | None] = {"slow": None} if copies.formulas(job.plan) else {}
+        """For each name in the scores, the `average=` of `eval_variables`."""
         if self._averages.keys() & job.learner.config.averages.keys():
             raise ConfigError("averages.slow: the slow weights are scored under that name. Give the average another.")
         self._averages |= {name: name for name in job.learner.config.averages}
@@ -40,7 +60,7 @@ class Evaluator:
 
     def metric_names(self) -> list[str]:
         names = self._job.evaluated_names() if self._scorable else []
-        return [f"eval/{weights}/{name}" for weights in ("live", *self._averages) for name in names]
+        return [_metric_name(weights, name) for weights in ("live", *self._averages) for name in names]
 
     def scores(self, variables: PyTree, state: LearnerState, final: bool) -> Scores:
         if not self._scorable:
@@ -52,24 +72,26 @@ class Evaluator:
         return scores
 
     def save_final_models(self, variables: PyTree, state: LearnerState) -> None:
-        """Those that are not there yet."""
+        """Saves those that are missing or damaged."""
         bare = CompositeLearner({"rules": [{"update": "none"}]})
         for name in self._averages:
-            with Checkpointer(self._workdir.path(f"final/{name}"), bare, keep=1) as checkpointer:
-                weights = None if int(state.step) in checkpointer.steps else self._final_model(name, variables, state)
-                if weights is not None:
+            store = self._store_of(name)
+            if _is_sound(store, int(state.step)):
+                continue
+            weights = self._final_model(name, variables, state)
+            if weights is not None:
+                _set_aside(store, store.steps(lambda step: step == int(state.step)), "damaged")
+                with Checkpointer(store.directory, bare, keep=1) as checkpointer:
                     checkpointer.save(weights, bare.init(weights).replace(step=state.step))
 
     def set_aside_final_models(self, after: int) -> None:
-        """Those of later steps than the run resumes from are about to be made again."""
-        for name in hosts.on_first(lambda: self._workdir.entries("final")):
-            if name in self._averages:
-                store = Store(self._workdir.path(f"final/{name}"))
-                later = store.steps(lambda step: step > after)
-                if later:
-                    with contextlib.closing(Writer(store)) as writer:
-                        writer.lock()
-                        writer.set_aside(later, "rolled-back")
+        """Sets aside those of later steps than the run goes on from, since they are about to be made again."""
+        for name in self._averages:
+            store = self._store_of(name)
+            _set_aside(store, store.steps(lambda step: step > after), "rolled-back")
+
+    def _store_of(self, name: str) -> Store:
+        return Store(self._workdir.path(f"final/{name}"))
 
     def _weights(self, name: str, variables: PyTree, state: LearnerState) -> PyTree:
         return self._job.learner.eval_variables(variables, state, average=self._averages[name])
@@ -80,20 +102,43 @@ class Evaluator:
             return None
         weights = self._weights(name, variables, state)
         if name not in self._statistics:
-            self._statistics[name] = self._estimate(weights)
+            self._statistics[name] = self._estimate(name, weights)
         statistics = self._statistics[name]
         return None if statistics is None else Variables(weights).rebuild(statistics)
 
-    def _estimate(self, weights: PyTree) -> Flat | None:
+    def _estimate(self, name: str, weights: PyTree) -> Flat | None:
         job = self._job
 
         def forward(variables: PyTree, batch: PyTree) -> PyTree:
             return as_loss(job.loss(variables, batch, jax.random.key(self._seed))).state_updates or {}
 
-        batches = self._feed.first_batches(_STATISTICS_BATCHES)
+        batches = self._data.first_batches(_STATISTICS_BATCHES)
         try:
             with job.context():
                 weights = reestimate_batch_stats(weights, forward, batches, learner=job.learner)
-        except ConfigError:  # the task never updates its statistics
+        except ConfigError as error:  # as if the task never updates its statistics
+            say(f"final/{name} is not written. {error}")
             return None
         return {key: value for key, value in Variables(weights).leaves.items() if key[0] == STATISTICS}
+
+
+def _is_sound(store: Store, step: int) -> bool:
+    """Whether a step is stored, and all of its arrays match their checksums."""
+
+    def read(step: int) -> None:
+        store.read(step, [Request(record, record.type, None) for record in store.manifest(step).records])
+
+    if not store.has(step):
+        return False
+    try:
+        store.find(step, read)
+    except Damaged:
+        return False
+    return True
+
+
+def _set_aside(store: Store, steps: list[int], reason: Reason) -> None:
+    if steps:
+        with contextlib.closing(Writer(store)) as writer:
+            writer.lock()
+            writer.set_aside(steps, reason)

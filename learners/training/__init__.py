@@ -1,0 +1,1 @@
+"""`learners.train`: the training loop, with its data, its log and its checkpoints."""

@@ -1,0 +1,123 @@
+"""Where a run's metrics go: `metrics.jsonl`, TensorBoard, the task's `on_log`, and at the end a picture."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+
+from learners.checkpoint.storage.files import Files
+from learners.errors import MissingExtra, missing_extra, printable
+from learners.gradients import blame
+from learners.training import metrics_file
+from learners.training.console import say
+from learners.training.metrics_file import Appender, Line
+
+OnLog = Callable[[int, Mapping[str, float]], object]
+
+
+class MetricsWriter:
+    """Only process 0 writes. A full disk, or a tracker that is down, costs a warning and does not end the run.
+
+    Attributes:
+        last_line: the last one that the file held when the run started.
+    """
+
+    def __init__(self, workdir: Files, tensorboard: bool, on_log: OnLog | None) -> None:
+        self.last_line: Line = {}
+        self._workdir = workdir
+        self._event_writer = _import_event_writer() if tensorboard else None
+        self._on_log = on_log
+        self._file: Appender | None = None
+        self._events: Any = None
+        self._rollbacks: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        has_written = self._file is not None
+        self._close()
+        if has_written:
+            with contextlib.suppress(MissingExtra), _warning_unless_written(self._workdir.path("metrics.png")):
+                self._draw()
+
+    def open(self, step: int, rollback: Mapping[str, Any] | None) -> None:
+        """Goes on from a step. It forgets what was logged after that, since those steps are about to be taken again."""
+        if jax.process_index() != 0:
+            return
+        self._close()
+        if step:
+            metrics_file.mark_saved(self._workdir)
+        else:
+            metrics_file.mark_unsaved(self._workdir)
+        lines = metrics_file.cut(self._workdir, after=step)
+        self.last_line = lines[-1] if lines else {}
+        self._file = Appender(self._workdir, lines)
+        self._rollbacks = [rollback["step"]] if rollback else []
+        if self._event_writer:
+            self._events = self._event_writer(self._workdir.path("tensorboard"), purge_step=step + 1)
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Logs a step, and returns its line."""
+        logged = blame.without_culprits(metrics)
+        line = {"step": step} | logged
+        if self._file is None:
+            return line
+        if metrics["skip_reason"]:
+            say(f"Step {step} was skipped (reason: {blame.reason_of(metrics)}). {blame.sentence(metrics)}")
+        self._file.add({name: value if math.isfinite(value) else None for name, value in line.items()})  # as JSON
+        if self._events:
+            for name, value in logged.items():
+                self._events.add_scalar(name, value, step)
+        if self._on_log:
+            try:
+                self._on_log(step, logged)
+            except Exception as error:
+                warnings.warn(printable(f"The task's `on_log` failed: {error!r}"), RuntimeWarning, stacklevel=1)
+        return line
+
+    def flush(self) -> None:
+        """Stores all lines. Call it before a save, or a resumed run would lack those before its checkpoint."""
+        if self._file:
+            self._file.flush()
+
+    def note_saved(self) -> None:
+        if self._file:
+            metrics_file.mark_saved(self._workdir)
+
+    def _close(self) -> None:
+        self.flush()
+        self._file = None
+        if self._events:
+            with _warning_unless_written(self._workdir.path("tensorboard")):
+                self._events.close()
+        self._events = None
+
+    def _draw(self) -> None:
+        from learners.reports import plots
+
+        lines = metrics_file.read(self._workdir)
+        if lines:
+            picture = io.BytesIO()
+            plots.run(lines, picture, self._rollbacks)
+            self._workdir.write("metrics.png", picture.getvalue())
+
+
+@contextlib.contextmanager
+def _warning_unless_written(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(f"{path} could not be written: {error}", RuntimeWarning, stacklevel=1)
+
+
+def _import_event_writer() -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise missing_extra("--tensorboard", "tensorboard") from None
+    return SummaryWriter

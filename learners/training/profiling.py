@@ -1,0 +1,64 @@
+"""A JAX trace of some of a run's steps."""
+
+import contextlib
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Self
+
+import jax
+
+from learners.checkpoint.storage.files import Files
+from learners.training.console import say
+
+_NO_MARK = contextlib.nullcontext()
+
+
+class Profiler:
+    """Traces the steps after `start`, up to `stop`, into the workdir's `profile` folder. Each host writes its own."""
+
+    def __init__(self, workdir: Files, window: tuple[int, int] | None) -> None:
+        self._workdir = workdir
+        self._window = range(*window) if window else range(0)
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        """Where JAX writes, while a trace is under way. The workdir may be a bucket."""
+        self._has_traced = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._folder:
+            self.switch()
+        if self._window and not self._has_traced:
+            say(f"--profile: this run took none of the steps {self._window.start + 1} to {self._window.stop}.")
+
+    def switches_at(self, step: int) -> bool:
+        """Whether the trace starts or stops once so many steps are done."""
+        return (step in self._window) != (self._folder is not None)
+
+    def switch(self) -> None:
+        """Starts the trace, or stops it."""
+        if self._folder is None:
+            folder = tempfile.TemporaryDirectory(prefix="learners-")
+            jax.profiler.start_trace(folder.name)
+            self._folder = folder
+            self._has_traced = True
+            return
+        with self._folder as name:
+            self._folder = None
+            try:
+                jax.profiler.stop_trace()
+                self._copy_to_workdir(Path(name))
+            except OSError as error:
+                warnings.warn(f"The profile could not be written: {error}", RuntimeWarning, stacklevel=1)
+
+    def _copy_to_workdir(self, folder: Path) -> None:
+        for path in folder.rglob("*"):
+            if path.is_file():
+                self._workdir.write(f"profile/{path.relative_to(folder)}", path.read_bytes())
+        say(f"The profile is in {self._workdir.path('profile')}.")
+
+    def marking(self, step: int) -> contextlib.AbstractContextManager[object]:
+        """Shows a trace's viewer where this step begins."""
+        return jax.profiler.StepTraceAnnotation("train", step_num=step) if self._folder else _NO_MARK

@@ -1,0 +1,98 @@
+"""From the metrics of single steps to those of whole updates, which under `accumulate` take several."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from learners.gradients.loss import Reduction
+from learners.training.stepper import Stepper, StepReport
+
+
+class Summary(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+    """The loss and the task's metrics are those of the step's group so far. A call that it dropped has its own."""
+    previous_update: int | None
+    """The step of the update before this one. None under `accumulate` for a step that made no update."""
+
+
+@dataclasses.dataclass
+class _Group:
+    """The calls since the last update. Their metrics are combined as those of microbatches are."""
+
+    calls: int = 0
+    weight: float = 0.0
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def add(self, report: StepReport, reductions: Mapping[str, Reduction]) -> None:
+        self.calls += 1
+        self.weight += report.weight
+        combined = {name: report.metrics[name] for name in reductions}
+        for name in combined.keys() & self.metrics.keys():
+            combined[name] = self._combine(reductions[name], self.metrics[name], combined[name], report.weight)
+        self.metrics = combined
+
+    def _combine(self, reduction: Reduction, old: float, new: float, weight: float) -> float:
+        match reduction:
+            case "sum":
+                return old + new
+            case "max":
+                return float(np.maximum(old, new))  # Python's `max` may drop a NaN
+            case "min":
+                return float(np.minimum(old, new))
+            case "row_mean":
+                share = 1 / self.calls
+            case _:
+                share = weight / self.weight if self.weight else math.nan
+        return (1 - share) * old + share * new
+
+
+class Summarizer:
+    """Follows a run's steps in order.
+
+    Attributes:
+        weight_seen: the sum of all batches' `Loss.weight`.
+        last_update: the step of the last update. Without `accumulate`, a skipped step counts as one too.
+    """
+
+    METRICS = ("updates", "weight_seen")
+
+    def __init__(self, stepper: Stepper, progress: Mapping[str, Any]) -> None:
+        """Goes on from what `progress` has returned, or from an empty dict."""
+        self._stepper = stepper
+        self.weight_seen: float = progress.get("weight_seen", 0.0)
+        self.last_update: int = progress.get("last_update", stepper.step)
+        self._group = _Group(**progress.get("group", {}))
+
+    def progress(self) -> dict[str, Any]:
+        """Returns JSON data, for a checkpoint."""
+        return {"weight_seen": self.weight_seen, "last_update": self.last_update, "group": vars(self._group)}
+
+    def add(self, report: StepReport) -> Summary:
+        if math.isfinite(report.weight):
+            self.weight_seen += report.weight
+        metrics = report.metrics | {"updates": report.updates, "weight_seen": self.weight_seen}
+        if self._stepper.accumulates:
+            metrics |= self._add_to_group(report)
+            if not metrics["updated"]:
+                return Summary(report.step, metrics, previous_update=None)
+        previous_update = self.last_update
+        self.last_update = report.step
+        return Summary(report.step, metrics, previous_update)
+
+    def _add_to_group(self, report: StepReport) -> dict[str, float]:
+        """Returns the metrics of the step's group, or none for a call that the group goes on without."""
+        is_skipped = report.metrics["skip_reason"] != 0
+        if is_skipped and report.group_size > 0:
+            return {}
+        # A stream's last batch flushes its group even if it is dropped itself.
+        is_dropped = is_skipped and report.metrics["updated"]
+        group = self._group
+        if not is_dropped:
+            group.add(report, self._stepper.reductions)
+        if report.group_size == 0:
+            self._group = _Group()
+        return group.metrics
