@@ -57,7 +57,7 @@ def train(**given: Any) -> None:
 
     import jax
 
-    from learners.cli import devices, sources
+    from learners.cli import devices, sources, tracebacks
     from learners.training import signals
 
     devices.start_devices(flags)
@@ -66,7 +66,8 @@ def train(**given: Any) -> None:
         task = sources.task(flags.task, flags.data, flags.batch_size)  # the config may name what this registers
         learner = learners.CompositeLearner(learners.load_config(flags.config, flags.overrides or ()))
         workdir = flags.workdir or sources.default_workdir(flags.config, flags.task)
-        learners.train(task, learner, workdir, **keywords)
+        with tracebacks.hiding_those_of_saves():
+            learners.train(task, learner, workdir, **keywords)
 
 
 train.__signature__ = signature(TrainFlags)  # type: ignore[attr-defined]

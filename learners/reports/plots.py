@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from learners.config.calls import Clock, default_clock, find_varying
 from learners.config.schema import Config
-from learners.errors import ConfigError, missing_extra
+from learners.errors import ConfigError, missing_extra, printable
 
 try:
     from matplotlib.figure import Figure
@@ -28,12 +28,12 @@ def _draw(panels: Mapping[str, Curves], path: str | IO[bytes] | None, log: Seque
         raise ConfigError(f"{path}: '.{suffix}' is no format for a picture. Use .png, .svg or .pdf.")
     for axes, (title, curves) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lines = [axes.plot(xs, ys, "o" if np.size(xs) == 1 else "-", linewidth=1.3)[0] for xs, ys in curves.values()]
-        axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+        axes.set_title(printable(title), loc="left", fontsize=10, parse_math=False)
         is_log = title in log and any(np.any(np.greater(ys, 0)) for _, ys in curves.values())
         axes.set(xlabel="step", yscale="log" if is_log else "linear")
         axes.grid(alpha=0.3)
         if list(curves) not in ([title], []):
-            for text in axes.legend(lines, list(curves), fontsize=8).get_texts():
+            for text in axes.legend(lines, list(map(printable, curves)), fontsize=8).get_texts():
                 text.set_parse_math(False)
     if path is not None:
         figure.savefig(path, dpi=120)

@@ -137,7 +137,8 @@ class Loop:
         """Saves a first step if a recovery may need it, or if a branch must outlast its trunk."""
         saver = self._run.saver
         if not saver.has_saved and (self._run.options.recover or self._record.branch):
-            self._save(metrics={}, wait=True)
+            self._save(metrics={}, is_scheduled=True)
+            saver.wait()
         self._evaluator.set_aside_final_models(after=self._first_step)
 
     def _has_ended(self) -> bool:
@@ -166,11 +167,13 @@ class Loop:
             if data.has_ended() or signals.can_stop_alone():
                 break
 
-        reports = stepper.read_reports()
-        if is_first:
-            self._check_first_metrics(reports[0].metrics)
-        self._monitor.observe(reports)
-        return [self._summarizer.add(report) for report in reports]
+        summaries = []
+        for report in stepper.read_reports():
+            if is_first:
+                self._check_first_metrics(report.metrics)
+            self._monitor.observe(report)
+            summaries.append(self._summarizer.add(report))
+        return summaries
 
     def _check_first_metrics(self, metrics: Mapping[str, float]) -> None:
         for name in ("step", *Summarizer.METRICS, *SPEED_METRICS):
@@ -247,30 +250,32 @@ class Loop:
 
     def _save_if_due(self, due: Due, metrics: Mapping[str, float], is_interrupted: bool) -> None:
         saver = self._run.saver
-        is_stopping = due.is_last or is_interrupted
         is_best = saver.is_best(metrics, self._record.best)
         # In a series of skips nothing is learnt, and a save would only push a good step out.
         # But one bad batch does not cost a milestone.
         is_learning = metrics["consecutive_skips"] <= (1 if due.milestone else 0)
-        if not (is_stopping or ((due.save or is_best) and is_learning)):
+        is_scheduled = due.is_last or ((due.save or is_best) and is_learning)
+        if not (is_scheduled or is_interrupted):
             return
         if saver.metric and is_best:
             self._record.best = {saver.metric: metrics[saver.metric]}
+        # A recovery goes back to a scheduled step, so no other may push that out.
+        needs_earlier_steps = self._monitor.is_in_doubt or (self._run.options.recover > 0 and not is_scheduled)
+        is_first_save = not saver.has_saved
         with self._meter.paused():
             self._run.writer.flush()
-            saver.suspend_pruning(self._monitor.is_in_doubt)
-            is_first_save = not saver.has_saved
-            self._save(blame.without_culprits(metrics), wait=is_stopping or is_first_save)
-            if is_first_save:
+            saver.suspend_pruning(needs_earlier_steps)
+            self._save(blame.without_culprits(metrics), is_scheduled)
+            if is_first_save or is_interrupted or due.is_last:
+                saver.wait()
                 self._run.writer.note_saved()
 
-    def _save(self, metrics: Mapping[str, float], wait: bool) -> None:
+    def _save(self, metrics: Mapping[str, float], is_scheduled: bool) -> None:
+        self._record.is_unscheduled = not is_scheduled
         self._record.position = self._run.data.position()
         self._record.progress = self._summarizer.progress()
         self._record.watchdog = self._monitor.stored()
         self._run.saver.save(*self._run.stepper.arrays(), self._record, metrics)
-        if wait:
-            self._run.saver.wait()
 
     def _finish(self, line: dict[str, float], scores: Scores) -> TrainResult:
         stepper = self._run.stepper

@@ -5,16 +5,19 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
 from learners.checkpoint.storage.files import Files
-from learners.errors import MissingExtra, missing_extra, printable
+from learners.errors import MissingExtra, printable
 from learners.gradients import blame
 from learners.training import metrics_file
 from learners.training.console import say
 from learners.training.metrics_file import Appender, Line
+
+if TYPE_CHECKING:
+    from learners.training.tensorboard import EventFile
 
 OnLog = Callable[[int, Mapping[str, float]], object]
 
@@ -29,10 +32,10 @@ class MetricsWriter:
     def __init__(self, workdir: Files, tensorboard: bool, on_log: OnLog | None) -> None:
         self.last_line: Line = {}
         self._workdir = workdir
-        self._event_writer = _import_event_writer() if tensorboard else None
+        self._has_tensorboard = tensorboard
         self._on_log = on_log
         self._file: Appender | None = None
-        self._events: Any = None
+        self._events: EventFile | None = None
         self._rollbacks: list[int] = []
 
     def __enter__(self) -> Self:
@@ -42,7 +45,7 @@ class MetricsWriter:
         has_written = self._file is not None
         self._close()
         if has_written:
-            with contextlib.suppress(MissingExtra), _warning_unless_written(self._workdir.path("metrics.png")):
+            with contextlib.suppress(MissingExtra), self._writing("metrics.png"):
                 self._draw()
 
     def open(self, step: int, rollback: Mapping[str, Any] | None) -> None:
@@ -58,8 +61,11 @@ class MetricsWriter:
         self.last_line = lines[-1] if lines else {}
         self._file = Appender(self._workdir, lines)
         self._rollbacks = [rollback["step"]] if rollback else []
-        if self._event_writer:
-            self._events = self._event_writer(self._workdir.path("tensorboard"), purge_step=step + 1)
+        if self._has_tensorboard:
+            from learners.training.tensorboard import EventFile
+
+            with self._writing("tensorboard"):
+                self._events = EventFile(self._workdir.path("tensorboard"), first_step=step + 1)
 
     def write(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Logs a step, and returns its line."""
@@ -69,10 +75,11 @@ class MetricsWriter:
             return line
         if metrics["skip_reason"]:
             say(f"Step {step} was skipped (reason: {blame.reason_of(metrics)}). {blame.sentence(metrics)}")
-        self._file.add({name: value if math.isfinite(value) else None for name, value in line.items()})  # as JSON
+        # JSON has no NaN.
+        self._file.add({name: value if math.isfinite(value) else None for name, value in line.items()})
         if self._events:
-            for name, value in logged.items():
-                self._events.add_scalar(name, value, step)
+            with self._writing("tensorboard"):
+                self._events.add(step, logged)
         if self._on_log:
             try:
                 self._on_log(step, logged)
@@ -93,7 +100,7 @@ class MetricsWriter:
         self.flush()
         self._file = None
         if self._events:
-            with _warning_unless_written(self._workdir.path("tensorboard")):
+            with self._writing("tensorboard"):
                 self._events.close()
         self._events = None
 
@@ -106,18 +113,9 @@ class MetricsWriter:
             plots.run(lines, picture, self._rollbacks)
             self._workdir.write("metrics.png", picture.getvalue())
 
-
-@contextlib.contextmanager
-def _warning_unless_written(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        warnings.warn(f"{path} could not be written: {error}", RuntimeWarning, stacklevel=1)
-
-
-def _import_event_writer() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError:
-        raise missing_extra("--tensorboard", "tensorboard") from None
-    return SummaryWriter
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            warnings.warn(f"{self._workdir.path(name)} could not be written: {error}", RuntimeWarning, stacklevel=1)

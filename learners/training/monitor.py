@@ -1,7 +1,7 @@
 """Whether a run has diverged: by its skips, by its weights, and under `recover` by a `Watchdog`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -43,11 +43,10 @@ class DivergenceMonitor:
     def note_retry(self, is_strict: bool) -> None:
         self._watchdog.is_retry = is_strict
 
-    def observe(self, reports: Iterable[StepReport]) -> None:
-        for report in reports:
-            self._metrics = report.metrics
-            if self._options.recover and not loss_scale.is_settling(self._plan.config, report.metrics):
-                self._watchdog.has_diverged(report.step, report.metrics)
+    def observe(self, report: StepReport) -> None:
+        self._metrics = report.metrics
+        if self._options.recover and not loss_scale.is_settling(self._plan.config, report.metrics):
+            self._watchdog.has_diverged(report.step, report.metrics)
 
     @property
     def alarm(self) -> str | None:

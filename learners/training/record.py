@@ -19,6 +19,8 @@ class RunRecord:
     rollback: dict[str, Any] | None = None
     """The last `from_step`: its `step`, and a digest of the `run` that went on from there."""
     recoveries: int = 0
+    is_unscheduled: bool = False
+    """Whether the step was saved only because a signal stopped the run."""
     best: dict[str, float] = dataclasses.field(default_factory=dict)
     """The best held-out score of all saved steps."""
     watchdog: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,8 @@ from learners.checkpoint.manifest import digest
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files, json_object
 from learners.checkpoint.storage.store import Store
-from learners.errors import CheckpointError, failing_as
+from learners.errors import CheckpointError, Damaged, failing_as
+from learners.training.record import RunRecord
 
 _NAME = "recovery.json"
 _CHECKSUM = "sha256"
@@ -93,11 +94,19 @@ class Target(NamedTuple):
 
 def choose_target(store: Store, sound_step: int, last: Recovery | None) -> Target | None:
     """Returns the newest stored step that was sound. One that no sound step has followed gets a single try."""
-    steps = store.steps(lambda step: step <= sound_step, limit=2)
+    # A run that was stopped and resumed must go where an unbroken one goes.
+    steps = store.steps(lambda step: step <= sound_step and _is_scheduled(store, step), limit=2)
+    steps = steps or store.steps(lambda step: step <= sound_step, limit=2)
     if not steps:
         return None
     newest = steps[-1]
-    was_tried = last is not None and last.back_to == newest == sound_step
-    if last is not None and was_tried:
+    if last is not None and last.back_to == newest == sound_step:  # it has had its try
         return Target(newest if last.is_proven else steps[0], is_proven=True)
     return Target(newest, is_proven=newest < sound_step)
+
+
+def _is_scheduled(store: Store, step: int) -> bool:
+    try:
+        return not RunRecord.of(store.manifest_in(str(step))).is_unscheduled
+    except Damaged:
+        return True  # the restore will say so, and go further back

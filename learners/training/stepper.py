@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from learners.arrays.numerics import is_inexact
 from learners.gradients import accumulation
 from learners.gradients.loss import Loss, Reduction, as_loss
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.plan import PyTree
+from learners.update.metrics import Metrics
 from learners.variables.state import LearnerState
 
 # These travel among the metrics, under names that no metric of a task is likely to have.
@@ -39,7 +41,7 @@ class Stepper:
     """Takes steps without waiting for the device, and reads their metrics later.
 
     Each array that enters or leaves `jit`, and each node of a pytree, costs the host time on every step. So the
-    variables and the state are kept as a flat list, and the metrics come back as one vector of each kind of number.
+    variables and the state are kept as a flat list, and the metrics come back as one vector.
 
     Attributes:
         step: the steps taken so far.
@@ -58,7 +60,8 @@ class Stepper:
         self._leaves: list[jax.Array] = []
         self._structure = jax.tree.structure(None)
         self._names: list[str] = []
-        self._unread: list[tuple[jax.Array, jax.Array]] = []
+        self._layout = np.dtype([])
+        self._unread: list[jax.Array] = []
         self._flags = {flag: jnp.array(flag) for flag in (False, True)} if self.accumulates else {}
         self._jitted = jax.jit(self._traced_step, static_argnums=0, donate_argnums=1)
 
@@ -79,29 +82,27 @@ class Stepper:
 
     def take_step(self, batch: PyTree, flush: bool) -> None:
         """Hands the device a step. With `flush`, it ends its group of accumulated calls."""
-        self._leaves, vectors = self._jitted(self._structure, self._leaves, batch, self._flags.get(flush))
-        self._unread.append(vectors)
+        self._leaves, words = self._jitted(self._structure, self._leaves, batch, self._flags.get(flush))
+        self._unread.append(words)
         self.step += 1
 
-    def read_reports(self) -> list[StepReport]:
-        """Waits for the steps since the last call, and returns a report on each."""
-        for floats, integers in self._unread:
-            floats.copy_to_host_async()
-            integers.copy_to_host_async()
-        reports = []
-        first_step = self.step - len(self._unread) + 1
-        for step, (floats, integers) in enumerate(self._unread, first_step):
-            metrics = dict(zip(self._names, floats.tolist() + integers.tolist(), strict=True))
+    def read_reports(self) -> Iterator[StepReport]:
+        """Yields a report on each step since the last call, as soon as the device has finished that step."""
+        unread = self._unread
+        self._unread = []
+        for words in unread:
+            words.copy_to_host_async()
+        for step, words in enumerate(unread, start=self.step - len(unread) + 1):
+            values = np.asarray(words).view(self._layout).item()
+            metrics = dict(zip(self._names, values, strict=True))
             self.updates = metrics.pop(_UPDATES)
             weight = metrics.pop(_WEIGHT)
             group_size = metrics.pop(_GROUP_SIZE)
-            reports.append(StepReport(step, self.updates, weight, group_size, metrics))
-        self._unread.clear()
-        return reports
+            yield StepReport(step, self.updates, weight, group_size, metrics)
 
     def _traced_step(
         self, structure: PyTreeDef, leaves: list[jax.Array], batch: PyTree, flush: jax.Array | None
-    ) -> tuple[list[jax.Array], tuple[jax.Array, jax.Array]]:
+    ) -> tuple[list[jax.Array], jax.Array]:
         variables, state = jax.tree.unflatten(structure, leaves)
         step = functools.partial(self._learner.step, self._loss, flush=False if flush is None else flush)
         variables, state, metrics = self._job.apply(step, self._seed, variables, state, batch)
@@ -109,11 +110,14 @@ class Stepper:
         group_sizes = [group.calls for group in accumulation.groups_of(state.learners)]
         metrics[_GROUP_SIZE] = functools.reduce(jnp.maximum, group_sizes, jnp.int32(0))
         metrics[_UPDATES] = state.applied
-        floats = {name: metrics[name] for name in sorted(metrics) if is_inexact(metrics[name])}
-        integers = {name: metrics[name] for name in sorted(metrics) if name not in floats}
-        self._names = [*floats, *integers]
-        vectors = jnp.stack(list(floats.values())), jnp.stack(list(integers.values()))
-        return jax.tree.leaves((variables, state)), vectors
+        return jax.tree.leaves((variables, state)), self._pack(metrics)
+
+    def _pack(self, metrics: Metrics) -> jax.Array:
+        """Returns the bits of all metrics as one vector, and notes how the host can take that apart."""
+        self._names = sorted(metrics)
+        values = [metrics[name] for name in self._names]
+        self._layout = np.dtype([("", value.dtype) for value in values])
+        return jnp.hstack([jax.lax.bitcast_convert_type(value, jnp.uint32) for value in values])
 
     def _loss(self, *arguments: Any) -> Loss:
         """The task's loss, which also reports its weight."""

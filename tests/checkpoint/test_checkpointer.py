@@ -300,3 +300,13 @@ def test_an_abstract_nnx_model_is_restored_in_place(tmp_path):
     assert_identical(again.state, optimizer.state)
     for restored in (bare, whole, learners.load_variables(tmp_path, model)):
         assert_identical(as_linen(restored), as_linen(model))
+
+
+@pytest.mark.parametrize("depth", [5000, None])
+def test_an_extra_that_is_nested_without_end_is_refused(depth, tmp_path):
+    nested = []
+    for _ in range(depth or 0):
+        nested = [nested]
+    nested.append(0 if depth else nested)
+    with pytest.raises(learners.CheckpointError, match=r"`extra\['x'\]` is nested more than 100 deep"):
+        learners.Checkpointer(tmp_path, single()).save(params(w=0), single().init(params(w=0)), extra={"x": nested})

@@ -217,7 +217,7 @@ def test_what_needs_all_rows_at_once_is_refused(config):
 @pytest.mark.slow
 def test_the_command_line_counts_updates(command, tmp_path):
     train = "train lookahead accumulate=3 steps_per_epoch=null updates_per_epoch=7 --workdir run --log-every 1"
-    train += " --task tests.cli.test_streams:counted --steps"
+    train += " --task tests.training.test_streams:counted --steps"
     assert "Step 6: loss" in command(f"{train} 2")
     assert "Step 9: loss" in command(f"{train} 3")
     assert (tmp_path / "run/metrics.jsonl").read_text().count('"updated": 1') == 3

@@ -197,3 +197,10 @@ def test_hyperparameters_come_from_the_learner_not_from_the_state():
     assert_close(new, params(w=-0.5))
     with pytest.raises(learners.ConfigError, match="keeps other state for: main"):
         single({"name": "adamax", "learning_rate": 0.1}).update(variables, state, {"w": 1.0})
+
+
+def test_a_dot_matches_a_newline_in_a_name():
+    learner = single(rules=[{"match": ".*", "learner": "main"}])
+    variables = {"params": {"two\nlines": jnp.ones(())}}
+    variables, _, _ = learner.update(variables, learner.init(variables), variables["params"])
+    assert variables["params"]["two\nlines"] == 0

@@ -106,10 +106,14 @@ class Disk(_Root):
         """A reader sees the old content or the new one, and never a part."""
         path = self.path(name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path + UNFINISHED, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with open(path + UNFINISHED, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            self.delete(name + UNFINISHED)  # on a full disk, it would take the last room
+            raise
         _rename(path + UNFINISHED, path)
 
     def delete(self, name: str) -> None:

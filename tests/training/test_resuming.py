@@ -17,7 +17,7 @@ from tests.helpers import SGD, single
 from tests.places import Place, start_python
 
 TINY = "--task scripts.kill_and_resume:task"
-FAULTY = "--task tests.cli.test_resuming:faulty"
+FAULTY = "--task tests.training.test_resuming:faulty"
 
 
 def lines(workdir, name="metrics.jsonl"):
@@ -98,7 +98,7 @@ def with_options(data, batch_size):
 def test_each_difference_from_the_saved_run_is_printed(command, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(kill_and_resume.CONFIG))
     (tmp_path / "a.txt").write_text("one")
-    train = "train c.json --task tests.cli.test_resuming:with_options --data a.txt --workdir run"
+    train = "train c.json --task tests.training.test_resuming:with_options --data a.txt --workdir run"
     command(f"{train} --batch-size 8 --steps 1")
     assert "differs" not in command(f"{train} --batch-size 8 --steps 2 --keep 1")
     (tmp_path / "a.txt").write_text("two")
@@ -209,7 +209,7 @@ def test_overflows_while_the_scale_settles_stop_nothing_and_inputs_are_set(comma
         "{extends: default, loss_scale: {init: 1048576}, inputs: {lr: 1},"
         " learners: {rest: {optimizer: {learning_rate: '${vars.rate}'}}}, vars: {rate: {input: lr}}}"
     )
-    train = "train half.yaml --task tests.cli.test_resuming:overflowing --workdir run --max-skips 2 --log-every 1"
+    train = "train half.yaml --task tests.training.test_resuming:overflowing --workdir run --max-skips 2 --log-every 1"
     command(f"{train} --steps 1 --input lr=0.5")
     assert "input lr: 0.5 -> 0.25" in command(f"{train} --steps 3 --input lr=0.25")
     records = lines(Place(tmp_path / "run"))
@@ -275,7 +275,7 @@ def best_at_15():
 @pytest.mark.slow
 def test_the_best_evaluation_is_saved_between_the_periodic_saves(command, tmp_path):
     (tmp_path / "sgd.json").write_text(json.dumps(single(SGD).config.to_dict()))
-    train = "train sgd.json --task tests.cli.test_resuming:best_at_15 --workdir run --eval-every 5 --save-every 10"
+    train = "train sgd.json --task tests.training.test_resuming:best_at_15 --workdir run --eval-every 5 --save-every 10"
     for steps, kept in ((20, ["10", "15", "20", "5"]), (30, ["10", "15", "20", "30", "5"])):
         command(f"{train} --keep-best eval/loss --steps {steps}")
         assert Place(tmp_path / "run/checkpoints").names() == kept

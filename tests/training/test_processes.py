@@ -1,15 +1,22 @@
+import dataclasses
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import learners
 from scripts.kill_and_resume import ROOT, check, finish, start
-from tests.cli.test_resuming import lines
+from tests.helpers import params, single
 from tests.places import Place, save, start_python
+from tests.training import tasks
+from tests.training.test_resuming import lines
 
 
 @pytest.mark.slow
@@ -193,3 +200,59 @@ def test_what_each_host_holds_for_itself_is_stored_whole_or_refused(tmp_path):
     for host, (output, errors) in enumerate(on_two_hosts(EACH_HOSTS_OWN, tmp_path)):
         expected = [refusals[0], f"[{1.0 + host}]", *refusals[1:], f"[{-1.0 - host}] {100 + host}"]
         assert re.findall("RESULT (.*)", output) == expected, errors
+
+
+def on_two_hosts_train(workdir, *flags, config):
+    """Returns each host's exit status and output."""
+    cluster = ["--mesh", "data=2", "--simulate", "--coordinator", free_address(), "--num-processes", "2"]
+    hosts = [start(workdir, 99, *flags, *cluster, "--process-id", index, config=config) for index in "01"]
+    try:
+        outputs = [host.communicate(timeout=120)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    return [host.returncode for host in hosts], outputs
+
+
+def ending(data):
+    """One host has so many batches. The other has two more, and then a short one."""
+    length = int(data) + 3 * jax.process_index()
+    rows = np.float32([[index + 1, 1] for index in range(length)])
+    stream = tasks.Stream(lambda index: rows[index : min(index + 1, int(data) + 2)], length)
+    return dataclasses.replace(tasks.linear(), batch=None, stream=stream)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "accumulate", "expected"), [(20, 1, -210), (7, 4, -8.5)])
+def test_two_hosts_stop_and_save_where_the_first_stream_ends(length, accumulate, expected, tmp_path):
+    single(accumulate=accumulate).config.save(tmp_path / "sgd.yaml")
+    flags = ["--task", "tests.training.test_processes:ending", "--data", str(length)]
+    statuses, outputs = on_two_hosts_train(tmp_path / "run", *flags, config=tmp_path / "sgd.yaml")
+    assert statuses == [0, 0], outputs
+    assert Place(tmp_path / "run/checkpoints").names() == [str(length)]
+    assert learners.load_variables(tmp_path / "run", params(w=0))["params"]["w"] == expected
+
+
+def preempted():
+    if jax.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return tasks.by_step()
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_host_while_they_start_ends_both(tmp_path):
+    flags = ["--task", "tests.training.test_processes:preempted"]
+    statuses, outputs = on_two_hosts_train(tmp_path, *flags, config="diffusion")
+    assert (statuses, Place(tmp_path).names()) == ([143, 143], []), outputs
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("127.0.0.1:2", "127.0.0.1:2"), ("", "127.0.0.1:1")])
+def test_the_environment_may_name_the_address_to_bind(variable, expected, command, monkeypatch):
+    def initialize(*arguments, coordinator_bind_address, **keywords):
+        raise OSError(f"binding {coordinator_bind_address}")
+
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", variable)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    cluster = "--coordinator 127.0.0.1:1 --num-processes 2 --process-id 0"
+    assert command(f"train default {cluster}", status=2) == f"binding {expected}\n"

@@ -24,11 +24,11 @@ from learners.checkpoint.storage.store import Store
 from learners.jobs.job import Job
 from learners.training import stream_state, stream_workers
 from scripts import kill_and_resume
-from tests.cli.test_processes import free_address
 from tests.helpers import assert_close, assert_identical, mesh_of, single, sweep
+from tests.training.test_processes import free_address
 
-TRAIN = "train lookahead --workdir run --log-every 1 --task tests.cli.test_streams:"
-HERE = "tests.cli.test_streams"
+TRAIN = "train lookahead --workdir run --log-every 1 --task tests.training.test_streams:"
+HERE = "tests.training.test_streams"
 
 
 def journal(name, workdir="run"):

@@ -16,9 +16,9 @@ from learners.cli.tasks import text
 from learners.config.cooldown import cooled
 from learners.jobs.job import Job
 from scripts import kill_and_resume
-from tests.cli.test_resuming import TINY, lines
 from tests.helpers import SGD, assert_close, params, single, sweep
 from tests.places import Place
+from tests.training.test_resuming import TINY, lines
 
 TRAIN = "train default --save-every 4 --log-every 1"
 RISING = {"name": "linear_schedule", "init_value": 0, "end_value": 1, "transition_steps": 8}
@@ -126,7 +126,7 @@ def vocabulary(data):
 @pytest.mark.slow
 def test_a_vocabulary_grows_on_a_resume_in_a_branch_and_from_weights(command, tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(single().config.to_dict()))
-    train = "train c.json --task tests.cli.test_branching:vocabulary"
+    train = "train c.json --task tests.training.test_branching:vocabulary"
     command(f"{train} --data 32 --workdir a --steps 2")
     train += " --data 40 --steps 4"
     assert "grow='its/path'" in command(f"{train} --workdir a", status=2)
