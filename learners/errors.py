@@ -59,12 +59,14 @@ class DivergenceError(_Printable):
         ...     batch_size=4,
         ...     batch=lambda step, rows: np.full(4, np.nan, np.float32)[rows],
         ... )
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
         >>> try:
-        ...     learners.train(task, learners.CompositeLearner("diffusion"), "broken", steps=9, max_skips=1)
+        ...     learners.train(task, learner, "broken", steps=20, max_skips=10)
         ... except learners.DivergenceError as error:
         ...     print(error)
-        diffusion: ...
-        Stopped at step 1: the last 1 steps were skipped (reason: gradient; ...
+        config: ...
+        Stopped at step 10: the last 10 steps were skipped (reason: gradient; ...
     """
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import sweep
-from tests.training.tasks import log
+from tests.training.tasks import SPEED, log
 
 DATA = Path(__file__).parents[1] / "data" / "workdirs"
 SGD = {"optimizer": {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9}}
@@ -32,5 +32,6 @@ def test_it_resumes(release, flags, message, command, tmp_path):
 
     unbroken = list(map(json.loads, (DATA / release / "unbroken.jsonl").read_text().splitlines()))
     for ours, theirs in zip(log("run"), unbroken, strict=True):
-        theirs.pop("examples_per_second", None)
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4)
+        for name in theirs.keys() - SPEED:
+            expected = theirs[name]
+            assert ours[name] == (pytest.approx(expected, rel=1e-4) if isinstance(expected, float) else expected)

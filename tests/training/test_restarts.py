@@ -72,10 +72,9 @@ def test_a_branch_that_is_killed_before_its_second_save_recovers_as_an_unbroken_
 def test_a_step_that_was_saved_for_a_signal_does_not_change_a_recovery(tmp_path):
     task = mean_of_rows(range(50, 70), 5)
     keywords = {"steps": 80, "save_every": 20, "recover": 1, "keep": 1}
+    preempted = interrupted(task, 44, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
-        learners.train(
-            interrupted(task, 44, lambda: signal.raise_signal(signal.SIGTERM)), SLOW_SGD, tmp_path, **keywords
-        )
+        learners.train(preempted, SLOW_SGD, tmp_path, **keywords)
     learners.train(task, SLOW_SGD, tmp_path, **keywords)
     assert recoveries(tmp_path) == [(70, 40)]
 
