@@ -27,6 +27,7 @@ from scripts.counts import counts
 from scripts.diloco import diloco
 from scripts.few_bytes import FEW, MASTER, few_bytes_gpt2, few_bytes_text
 from scripts.loading import loading, many_tensors
+from scripts.loop_cost import loop_cost
 from scripts.many_steps import many_steps
 from scripts.memory import peak_rise
 from scripts.td3 import optax_td3, our_td3, td3_batches, td3_networks
@@ -391,7 +392,7 @@ def checkpoints():
 
 MAIN = [guarded, plain, checked, rounding, few_bytes, muon, experts, microbatches, accumulate, frozen, text_task, td3]
 ROWS = [*MAIN, dry_runs, compilation, stack_compilation, init, planning, python_time, checkpoints, many_steps]
-ROWS += [loading, many_tensors]
+ROWS += [loading, many_tensors, loop_cost]
 ON_REQUEST = [large_compilation, few_bytes_text, few_bytes_gpt2, diloco, counts]
 
 if __name__ == "__main__":

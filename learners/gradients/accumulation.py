@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from learners.arrays import codec, control
 from learners.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, widen
-from learners.config.calls import value_at
+from learners.config.calls import Clock, value_at
 from learners.config.schema import Config
 from learners.gradients import blame, replicas
 from learners.gradients.stage import Gradients, Objective, Stage, StageState, first_reason, in_order
@@ -39,6 +39,10 @@ class Group(NamedTuple):
 
 def groups_of(learners: Mapping[str, SubState]) -> list[Group]:
     return [getattr(own, Accumulation.name) for own in learners.values() if hasattr(own, Accumulation.name)]
+
+
+def calls_per_update(config: Config, clock: Clock) -> jax.Array:
+    return jnp.round(value_at(config.accumulate, clock))
 
 
 class Accumulation(Stage):
@@ -82,7 +86,7 @@ class Accumulation(Stage):
         groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
         groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}
         calls = jnp.stack([group.calls for group in groups.values()])
-        group_size = jnp.round(value_at(self.config.accumulate, call.clock))
+        group_size = calls_per_update(self.config, call.clock)
         is_full = ~(calls.max() < group_size)  # not `>=`, so that a schedule that gives NaN is seen by the verdict
         ready = (counts & is_full) | (call.flush & (calls.max() > 0))
         means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}

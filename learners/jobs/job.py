@@ -270,8 +270,11 @@ class Job:
         return dict(jax.tree.map(lambda *values: float(np.average(values, weights=sizes)), *jax.device_get(results)))
 
     def evaluated_names(self) -> list[str]:
-        """The keys of `evaluate`'s result."""
-        return list(jax.eval_shape(self._evaluate, self.shapes, self.task.held_out[0]))
+        """Returns the keys of `evaluate`'s result, and refuses one that is no dict of scalars."""
+        scores = jax.eval_shape(self._evaluate, self.shapes, self.task.held_out[0])
+        if not isinstance(scores, Mapping) or any(getattr(score, "shape", None) != () for score in scores.values()):
+            raise ConfigError("A Task's `evaluate` must return a dict of scalars, such as {'loss': losses.mean()}.")
+        return list(scores)
 
     @functools.cached_property
     def _evaluate(self) -> jax.stages.Wrapped:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from learners.checkpoint.storage.files import Directory, Files, open_directory
@@ -28,7 +29,7 @@ from learners.training.profiling import Profiler
 from learners.training.resuming import Starter
 from learners.training.saving import Saver
 from learners.training.stepper import Stepper
-from learners.training.streams import open_stream
+from learners.training.streams import StreamedBatches
 
 
 def train(
@@ -149,7 +150,7 @@ def train(
 
 def _train(job: Job, options: Options, workdir: Files, updates: int) -> TrainResult:
     with contextlib.ExitStack() as stack:
-        data = stack.enter_context(_open_data(job, options))
+        data = stack.enter_context(contextlib.closing(_open_data(job, options)))
         stack.enter_context(signals.caught(data.on_signal))
         saver = stack.enter_context(Saver(job.learner, options, workdir))
         writer = stack.enter_context(MetricsWriter(workdir, options.tensorboard, job.task.on_log))
@@ -163,10 +164,10 @@ def _train(job: Job, options: Options, workdir: Files, updates: int) -> TrainRes
                 return result
 
 
-def _open_data(job: Job, options: Options) -> contextlib.AbstractContextManager[DataIterator]:
+def _open_data(job: Job, options: Options) -> DataIterator:
     if job.task.stream is None:
-        return contextlib.nullcontext(BatchesByStep(job))
-    return open_stream(job, job.task.stream, options.restart_stream)
+        return BatchesByStep(job)
+    return StreamedBatches(job, job.task.stream, options.restart_stream)
 
 
 def _check_hosts() -> None:
@@ -206,8 +207,9 @@ def _read_inputs(config: Config, given: Mapping[str, Any]) -> dict[str, float]:
     for name, value in given.items():
         if name not in config.inputs:
             raise ConfigError(f"--input: the config has no input '{name}'. {suggest(name, config.inputs)}")
+        is_array_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
         try:
-            inputs[name] = values.FINITE.check(values.number(value))
+            inputs[name] = values.FINITE.check(values.number(value.item() if is_array_scalar else value))
             for use in find_inputs(config):
                 if use.name == name:
                     use.check(inputs[name])

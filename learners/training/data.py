@@ -59,6 +59,9 @@ class DataIterator(abc.ABC):
     def first_batches(self, count: int) -> Iterator[PyTree]:
         """Yields those that a new run starts with. Call it only after the last step."""
 
+    def close(self) -> None:  # noqa: B027
+        """Runs at the end of the run, however that ends."""
+
     def on_signal(self) -> None:  # noqa: B027
         """Runs in the handler of a signal that the run is going to stop for."""
 

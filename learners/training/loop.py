@@ -16,7 +16,7 @@ from learners.gradients import blame
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.plan import PyTree
-from learners.training import evaluation, recovery, settings, signals
+from learners.training import evaluation, metrics_file, recovery, settings, signals
 from learners.training.console import ProgressBar, say
 from learners.training.data import DataIterator
 from learners.training.evaluation import Evaluator, Scores
@@ -86,6 +86,7 @@ class Loop:
         self._record = start.record
         self._stored_metrics = start.metrics
         self._has_changed = start.has_changed
+        self._is_retry = start.is_retry
         self._total_updates = updates
         learner = run.job.learner
         if (branch := self._record.branch) and branch["cooldown"]:
@@ -109,7 +110,7 @@ class Loop:
         if self._has_ended():
             return self._finish_again()
         signals.stop_if_received()
-        self._run.writer.open(self._first_step, self._record.rollback)
+        self._run.writer.open(self._first_step, self._run.saver.has_saved, self._record.rollback)
 
         with self._meter, self._bar:
             while True:
@@ -120,7 +121,7 @@ class Loop:
 
                 scores = self._evaluate(final=due.is_last) if due.evaluation else {}
                 metrics = current.metrics | evaluation.as_metrics(scores)
-                line = self._log(summaries, metrics if due.evaluation else None)
+                line = self._log(summaries, evaluated={current.step: metrics} if due.evaluation else {})
 
                 if due.recovery_check and self._decide_to_recover(due):
                     return None
@@ -128,7 +129,7 @@ class Loop:
                 self._save_if_due(due, metrics, is_interrupted=bool(stop_signal))
                 if stop_signal:
                     say(f"{stop_signal}: saved step {current.step}. Run the same command to resume.")
-                    signals.stop_if_received()
+                    signals.stop()
                 if due.is_last:
                     break
         return self._finish(line, scores)
@@ -143,34 +144,49 @@ class Loop:
 
     def _has_ended(self) -> bool:
         stepper = self._run.stepper
+        if stepper.updates >= self._total_updates:
+            return True
         # A stream that is empty from the start is an error, which taking a batch raises.
-        return stepper.updates >= self._total_updates or (stepper.step > 0 and self._run.data.has_ended())
+        has_used_data = stepper.step > 0 or self._record.recoveries > 0
+        return has_used_data and self._run.data.has_ended()
 
     def _take_steps(self) -> list[Summary]:
         """Takes steps until something is due, and returns what each of them has measured."""
         stepper = self._run.stepper
-        data = self._run.data
-        profiler = self._run.profiler
-        is_first = stepper.step == self._first_step
-        if profiler.switches_at(stepper.step):
+        if self._run.profiler.switches_at(stepper.step):
             with self._meter.paused():
-                profiler.switch()
+                self._run.profiler.switch()
+        if stepper.step == self._first_step:
+            stop = stepper.step + 1  # so that a mistake in the names of metrics shows at once
+        else:
+            stop = self._timetable.next_stop(stepper, self._summarizer.last_update)
+        try:
+            self._dispatch(until=stop)
+        except Exception:
+            self._log(self._read_summaries(), evaluated={})  # a skip before a crash may explain it
+            raise
+        return self._read_summaries()
 
-        # The first step stands alone, so that a mistake in the names of metrics shows at once.
-        stop = stepper.step + 1 if is_first else self._timetable.next_stop(stepper, self._summarizer.last_update)
-        while stepper.step < stop:
+    def _dispatch(self, until: int) -> None:
+        """Hands steps to the device, without waiting for it."""
+        stepper = self._run.stepper
+        data = self._run.data
+        while stepper.step < until:
             batch = data.next()
             flush = stepper.accumulates and data.has_ended()
             self._meter.begin_step()
-            with profiler.marking(stepper.step + 1):
+            with self._run.profiler.marking(stepper.step + 1):
                 stepper.take_step(batch, flush)
+            self._meter.end_step()
             if data.has_ended() or signals.can_stop_alone():
                 break
 
+    def _read_summaries(self) -> list[Summary]:
         summaries = []
-        for report in stepper.read_reports():
-            if is_first:
-                self._check_first_metrics(report.metrics)
+        for report in self._run.stepper.read_reports():
+            if report.step == self._first_step + 1:
+                with self._meter.paused():
+                    self._check_first_metrics(report.metrics)
             self._monitor.observe(report)
             summaries.append(self._summarizer.add(report))
         return summaries
@@ -179,25 +195,22 @@ class Loop:
         for name in ("step", *Summarizer.METRICS, *SPEED_METRICS):
             if name in metrics:
                 raise ConfigError(f"The task has a metric named '{name}', which metrics.jsonl needs. Rename it.")
+        names = [*metrics, *self._evaluator.metric_names()]
         ranked = self._run.saver.metric
-        if ranked is not None and ranked not in metrics:
-            names = [*metrics, *self._evaluator.metric_names()]
-            if ranked not in names:
-                raise ConfigError(f"--keep-best: there is no metric '{ranked}'. {suggest(ranked, names)}")
+        if ranked is not None and ranked not in names:
+            raise ConfigError(f"--keep-best: there is no metric '{ranked}'. {suggest(ranked, names)}")
         if self._has_changed:
             # The first release stored no metrics with a step.
-            settings.show_rates(self._stored_metrics or self._run.writer.last_line, metrics)
+            settings.show_rates(self._stored_metrics or metrics_file.last_line(self._run.workdir), metrics)
 
     def _evaluate(self, final: bool) -> Scores:
         with self._meter.paused():
             return self._evaluator.scores(*self._run.stepper.arrays(), final)
 
-    def _log(self, summaries: Sequence[Summary], evaluated: Mapping[str, float] | None) -> dict[str, float]:
-        """Writes the lines that are due, and returns the last. The last step has one if it has been `evaluated`."""
+    def _log(self, summaries: Sequence[Summary], evaluated: dict[int, dict[str, float]]) -> dict[str, float]:
+        """Writes the lines that are due and those of `evaluated` steps, and returns the last."""
         lines = {summary.step: summary.metrics for summary in summaries if self._timetable.has_line(summary)}
-        current = summaries[-1]
-        if evaluated is not None:
-            lines[current.step] = dict(evaluated)
+        lines |= evaluated
         speed = self._meter.measure(self._summarizer.weight_seen) if lines else {}
         line = {}
         for step, metrics in lines.items():
@@ -301,4 +314,8 @@ class Loop:
             advice = "Its stream has ended. Make that longer"
         say(f"{self._run.workdir.root} is already at step {stepper.step}. {advice}, or choose another --workdir.")
         metrics = {name: math.nan if value is None else value for name, value in self._stored_metrics.items()}
-        return TrainResult(variables, state, {"step": stepper.step} | metrics)
+        if self._is_retry:  # the bad batches were the stream's last, so the step that it went back to is the result
+            scores = self._evaluate(final=True)
+            evaluation.show(scores)
+            metrics |= evaluation.as_metrics(scores)
+        return TrainResult(variables, state, metrics | {"step": stepper.step, "updates": stepper.updates})

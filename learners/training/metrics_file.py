@@ -29,6 +29,11 @@ def read(workdir: Files) -> list[Line]:
     return lines
 
 
+def last_line(workdir: Files) -> Line:
+    lines = read(workdir)
+    return lines[-1] if lines else {}
+
+
 def _encode(lines: Iterable[Line]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
@@ -62,11 +67,9 @@ def set_aside(workdir: Files, after: int) -> None:
         _write(workdir, unused_name(workdir, "metrics.rolled-back", ".jsonl"), _encode(lines))
 
 
-def cut(workdir: Files, after: int) -> list[Line]:
-    """Drops the lines after a step, and returns the others."""
-    kept = [line for line in read(workdir) if line["step"] <= after]
-    _write(workdir, NAME, _encode(kept))
-    return kept
+def cut(workdir: Files, after: int) -> None:
+    """Drops the lines after a step."""
+    _write(workdir, NAME, _encode(line for line in read(workdir) if line["step"] <= after))
 
 
 def note_recovery(workdir: Files, decision: Line) -> None:
@@ -84,12 +87,11 @@ def note_recovery(workdir: Files, decision: Line) -> None:
 class Appender:
     """Adds lines to the file. Those that cannot be written now, as on a full disk, wait for the next attempt."""
 
-    def __init__(self, workdir: Files, lines: list[Line]) -> None:
-        """`lines` are those that the file holds."""
+    def __init__(self, workdir: Files) -> None:
         self._workdir = workdir
         self._unsent = bytearray()
         self._file: io.FileIO | None = None
-        self._uploaded = b"" if isinstance(workdir, Disk) else _encode(lines)
+        self._uploaded = b"" if isinstance(workdir, Disk) else workdir.read(NAME) or b""
         self._next_attempt = 0.0
 
     def add(self, line: Line) -> None:

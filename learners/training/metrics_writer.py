@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-import jax
-
+from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.files import Files
 from learners.errors import MissingExtra, printable
 from learners.gradients import blame
 from learners.training import metrics_file
 from learners.training.console import say
-from learners.training.metrics_file import Appender, Line
+from learners.training.metrics_file import Appender
 
 if TYPE_CHECKING:
     from learners.training.tensorboard import EventFile
@@ -23,14 +22,9 @@ OnLog = Callable[[int, Mapping[str, float]], object]
 
 
 class MetricsWriter:
-    """Only process 0 writes. A full disk, or a tracker that is down, costs a warning and does not end the run.
-
-    Attributes:
-        last_line: the last one that the file held when the run started.
-    """
+    """Only process 0 writes. A full disk, or a tracker that is down, costs a warning and does not end the run."""
 
     def __init__(self, workdir: Files, tensorboard: bool, on_log: OnLog | None) -> None:
-        self.last_line: Line = {}
         self._workdir = workdir
         self._has_tensorboard = tensorboard
         self._on_log = on_log
@@ -48,18 +42,18 @@ class MetricsWriter:
             with contextlib.suppress(MissingExtra), self._writing("metrics.png"):
                 self._draw()
 
-    def open(self, step: int, rollback: Mapping[str, Any] | None) -> None:
+    def open(self, step: int, has_saved: bool, rollback: Mapping[str, Any] | None) -> None:
         """Goes on from a step. It forgets what was logged after that, since those steps are about to be taken again."""
-        if jax.process_index() != 0:
-            return
+        hosts.on_first(lambda: self._open(step, has_saved, rollback))
+
+    def _open(self, step: int, has_saved: bool, rollback: Mapping[str, Any] | None) -> None:
         self._close()
-        if step:
+        if has_saved:
             metrics_file.mark_saved(self._workdir)
         else:
             metrics_file.mark_unsaved(self._workdir)
-        lines = metrics_file.cut(self._workdir, after=step)
-        self.last_line = lines[-1] if lines else {}
-        self._file = Appender(self._workdir, lines)
+        metrics_file.cut(self._workdir, after=step)
+        self._file = Appender(self._workdir)
         self._rollbacks = [rollback["step"]] if rollback else []
         if self._has_tensorboard:
             from learners.training.tensorboard import EventFile
@@ -88,7 +82,6 @@ class MetricsWriter:
         return line
 
     def flush(self) -> None:
-        """Stores all lines. Call it before a save, or a resumed run would lack those before its checkpoint."""
         if self._file:
             self._file.flush()
 

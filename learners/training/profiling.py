@@ -40,12 +40,24 @@ class Profiler:
     def switch(self) -> None:
         """Starts the trace, or stops it."""
         if self._folder is None:
-            folder = tempfile.TemporaryDirectory(prefix="learners-")
+            self._start()
+        else:
+            self._stop(self._folder)
+
+    def _start(self) -> None:
+        folder = tempfile.TemporaryDirectory(prefix="learners-")
+        try:
             jax.profiler.start_trace(folder.name)
-            self._folder = folder
-            self._has_traced = True
+        except RuntimeError as error:  # another trace is under way, which is no reason to end the run
+            folder.cleanup()
+            self._window = range(0)
+            warnings.warn(f"The profile could not be started: {error}", RuntimeWarning, stacklevel=1)
             return
-        with self._folder as name:
+        self._folder = folder
+        self._has_traced = True
+
+    def _stop(self, folder: tempfile.TemporaryDirectory[str]) -> None:
+        with folder as name:
             self._folder = None
             try:
                 jax.profiler.stop_trace()

@@ -186,7 +186,7 @@ class Starter:
         if self._store.steps(lambda later: later > step, limit=1):
             hosts.on_first(lambda: metrics_file.set_aside(self._workdir, after=step))
             say(f"Rolled back. Set aside: {listing(self._saver.checkpointer.rollback(step))}.")
-            hosts.on_first(lambda: len(metrics_file.cut(self._workdir, after=step)))
+            hosts.on_first(lambda: metrics_file.cut(self._workdir, after=step))
         stored.record.rollback = rollback
         return self._go_on(stored)
 

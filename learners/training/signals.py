@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import jax
 
@@ -27,15 +28,16 @@ def caught(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
     previous = {number: signal.getsignal(number) or signal.SIG_DFL for number in (signal.SIGTERM, signal.SIGINT)}
 
     def note(number: int, frame: object) -> None:
+        if _received and number == signal.SIGINT:
+            raise KeyboardInterrupt
         _received.append(number)
-        signal.signal(signal.SIGINT, previous[signal.SIGINT])
         on_signal()
 
     try:
         for number in previous:
             signal.signal(number, note)
         yield
-        _raise_if_received()
+        stop_if_received()
     finally:
         _received.clear()
         for number, handler in previous.items():
@@ -58,14 +60,13 @@ def agree() -> str | None:
 
 
 def stop_if_received() -> None:
-    """Raises as Python does for Ctrl-C, or exits with the status of SIGTERM. All hosts call it together."""
+    """Stops if any host has received a signal. All hosts call it together."""
     if agree():
-        _raise_if_received()
+        stop()
 
 
-def _raise_if_received() -> None:
-    if not _received:
-        return
+def stop() -> NoReturn:
+    """Raises as Python does for Ctrl-C, or exits with the status of SIGTERM."""
     if _received[0] == signal.SIGINT:
         raise KeyboardInterrupt
     raise SystemExit(128 + _received[0])

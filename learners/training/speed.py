@@ -21,6 +21,8 @@ class SpeedMeter:
         self._job = job
         self._data = data
         self._thread = threading.get_ident()
+        self._compiled_at = 0.0
+        self._step_began_at = 0.0
         self._restart(weight_seen)
 
     def __enter__(self) -> Self:
@@ -37,18 +39,20 @@ class SpeedMeter:
         self._data_seconds_before = self._data.seconds
         self._started_at = time.perf_counter()
         """Time that does not count is added to this."""
-        self._step_began_at = self._started_at
-
-    def begin_step(self) -> None:
-        self._steps += 1
-        self._step_began_at = time.perf_counter()
 
     def _on_event(self, event: str, duration_secs: float, **details: str | int) -> None:
-        """JAX reports the end of each tracing, lowering and compiling. All of the step up to there is left out."""
+        """JAX reports the end of each tracing, lowering and compiling."""
         if "/compile/" in event and threading.get_ident() == self._thread:
-            now = time.perf_counter()
-            self._started_at += now - self._step_began_at
-            self._step_began_at = now
+            self._compiled_at = time.perf_counter()
+
+    def begin_step(self) -> None:
+        self._step_began_at = time.perf_counter()
+
+    def end_step(self) -> None:
+        """Counts a step that has been handed to the device. If it had to be compiled, that time is left out."""
+        self._steps += 1
+        if self._compiled_at > self._step_began_at:
+            self._started_at += self._compiled_at - self._step_began_at
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -56,8 +60,7 @@ class SpeedMeter:
         seconds = time.perf_counter() - self._started_at
         data_seconds = self._data.seconds - self._data_seconds_before
         yield
-        self._step_began_at = time.perf_counter()
-        self._started_at = self._step_began_at - seconds
+        self._started_at = time.perf_counter() - seconds
         self._data_seconds_before = self._data.seconds - data_seconds
 
     def measure(self, weight_seen: float) -> dict[str, float]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from learners.config.calls import Clock
 from learners.gradients import accumulation
 from learners.gradients.loss import Loss, Reduction, as_loss
 from learners.jobs.job import Job
@@ -21,7 +22,8 @@ from learners.variables.state import LearnerState
 # These travel among the metrics, under names that no metric of a task is likely to have.
 _WEIGHT = "<weight>"
 _UPDATES = "<updates>"
-_GROUP_SIZE = "<group size>"
+_CALLS_HELD = "<calls held>"
+_CALLS_LEFT = "<calls left>"
 
 
 class StepReport(NamedTuple):
@@ -32,7 +34,7 @@ class StepReport(NamedTuple):
     """The count of updates so far."""
     weight: float
     """The batch's `Loss.weight`."""
-    group_size: int
+    calls_held: int
     """Under `accumulate`, the calls that now wait for an update."""
     metrics: dict[str, float]
 
@@ -46,12 +48,14 @@ class Stepper:
     Attributes:
         step: the steps taken so far.
         updates: the updates made, as of the last `read_reports`.
+        steps_to_update: how many steps the next update then was away, at the least.
         reductions: the task's `Loss.reduce` for each of its metrics, and for `loss`. It is known from the first step.
     """
 
     def __init__(self, job: Job, seed: int) -> None:
         self.step = 0
         self.updates = 0
+        self.steps_to_update = 1
         self.reductions: dict[str, Reduction] = {}
         self.accumulates = job.learner.config.accumulate != 1
         self._job = job
@@ -96,9 +100,10 @@ class Stepper:
             values = np.asarray(words).view(self._layout).item()
             metrics = dict(zip(self._names, values, strict=True))
             self.updates = metrics.pop(_UPDATES)
+            self.steps_to_update = metrics.pop(_CALLS_LEFT, 1)
             weight = metrics.pop(_WEIGHT)
-            group_size = metrics.pop(_GROUP_SIZE)
-            yield StepReport(step, self.updates, weight, group_size, metrics)
+            calls_held = metrics.pop(_CALLS_HELD, 0)
+            yield StepReport(step, self.updates, weight, calls_held, metrics)
 
     def _traced_step(
         self, structure: PyTreeDef, leaves: list[jax.Array], batch: PyTree, flush: jax.Array | None
@@ -107,9 +112,9 @@ class Stepper:
         step = functools.partial(self._learner.step, self._loss, flush=False if flush is None else flush)
         variables, state, metrics = self._job.apply(step, self._seed, variables, state, batch)
 
-        group_sizes = [group.calls for group in accumulation.groups_of(state.learners)]
-        metrics[_GROUP_SIZE] = functools.reduce(jnp.maximum, group_sizes, jnp.int32(0))
         metrics[_UPDATES] = state.applied
+        if self.accumulates:
+            metrics |= _count_calls(state, metrics)
         return jax.tree.leaves((variables, state)), self._pack(metrics)
 
     def _pack(self, metrics: Metrics) -> jax.Array:
@@ -125,3 +130,12 @@ class Stepper:
         self.reductions = {name: loss.reduce.get(name, "mean") for name in ("loss", *loss.metrics)}
         metrics = {**loss.metrics, _WEIGHT: loss.weight}
         return dataclasses.replace(loss, metrics=metrics, reduce={**loss.reduce, _WEIGHT: "sum"})
+
+
+def _count_calls(state: LearnerState, metrics: Metrics) -> Metrics:
+    """Returns how many calls the open group of `accumulate` holds, and how many more it needs."""
+    config = state.plan.config
+    inputs = {name: metrics[f"inputs/{name}"] for name in config.inputs}
+    needed = accumulation.calls_per_update(config, Clock(state.applied, inputs, state.plan.real))
+    held = jnp.array([group.calls for group in accumulation.groups_of(state.learners)], jnp.int32).max(initial=0)
+    return {_CALLS_HELD: held, _CALLS_LEFT: jnp.maximum(needed.astype(jnp.int32) - held, 1)}

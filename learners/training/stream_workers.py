@@ -7,9 +7,10 @@ may leave a lock taken.
 import contextlib
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing import resource_tracker
-from typing import NoReturn
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
 
 import jax
 
@@ -18,56 +19,63 @@ from learners.training import signals
 PATIENCE_SECONDS = 5
 
 
-def shielding(stream: object) -> contextlib.AbstractContextManager[None]:
-    """Threads and processes that start within inherit a blocked SIGTERM. This thread sees it only afterwards.
+class Workers:
+    """The processes that a stream starts while it is shielded."""
 
-    So one host leaves an unknown stream alone: its workers may have started before, and a read may never return.
+    def __init__(self, stream: object) -> None:
+        self.processes: set[BaseProcess] = set()
+        self._stream = stream
+        # One host leaves an unknown stream alone: its workers may have started before, and a read may never return.
+        self._is_shielded = type(stream).__module__.startswith("grain.") or jax.process_count() > 1
+
+    @contextlib.contextmanager
+    def shielding(self) -> Iterator[None]:
+        """Threads and processes that start within inherit a blocked SIGTERM. This thread sees it only afterwards."""
+        if not self._is_shielded:
+            yield
+            return
+        resource_tracker.ensure_running()  # its start unblocks the signal again
+        others = set(multiprocessing.active_children())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            self.processes |= set(multiprocessing.active_children()) - others
+
+    def end(self) -> None:
+        """Closes the stream and ends its workers. At its exit, Python would send them SIGTERM and wait for ever."""
+        if hasattr(self._stream, "close"):
+            with contextlib.suppress(Exception), Alarm() as alarm:
+                alarm.start()
+                self._stream.close()
+        for process in self.processes:
+            process.kill()
+
+
+class Alarm:
+    """Once started, it ends a wait for workers that have died all the same, with a TimeoutError.
+
+    The end of its `with` block stops it, and gives back any alarm that the program had set.
     """
-    is_shielded = type(stream).__module__.startswith("grain.") or jax.process_count() > 1
-    return _blocking_sigterm() if is_shielded else contextlib.nullcontext()
+
+    def __init__(self) -> None:
+        self._previous: tuple[Any, int] | None = None
+
+    def __enter__(self) -> "Alarm":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._previous:
+            handler, seconds = self._previous
+            signal.alarm(seconds)
+            signal.signal(signal.SIGALRM, handler)
+
+    def start(self) -> None:
+        if self._previous is None and signals.is_main_thread():
+            handler = signal.signal(signal.SIGALRM, _ring) or signal.SIG_DFL
+            self._previous = handler, signal.alarm(PATIENCE_SECONDS)
 
 
-@contextlib.contextmanager
-def _blocking_sigterm() -> Iterator[None]:
-    resource_tracker.ensure_running()  # its start unblocks the signal again
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
-def ending_workers(stream: object) -> Iterator[None]:
-    """Ends the workers that start within. At its exit, Python would send them SIGTERM and wait for ever."""
-    others = set(multiprocessing.active_children())
-    try:
-        yield
-    finally:
-        if hasattr(stream, "close") and set(multiprocessing.active_children()) - others:
-            attempt(stream.close)
-        for child in set(multiprocessing.active_children()) - others:
-            child.kill()
-
-
-def attempt(clean_up: Callable[[], None]) -> None:
-    """Gives a stream a few seconds to clean up. If it fails, that must not hide how the run has ended."""
-    with contextlib.suppress(Exception):
-        start_alarm()
-        clean_up()
-    stop_alarm()
-
-
-def start_alarm() -> None:
-    """Ends a wait for workers that have died all the same, with a TimeoutError."""
-
-    def ring(*_: object) -> NoReturn:
-        raise TimeoutError(f"The task's stream has not answered in {PATIENCE_SECONDS} seconds.")
-
-    if signals.is_main_thread():
-        signal.signal(signal.SIGALRM, ring)
-        signal.alarm(PATIENCE_SECONDS)
-
-
-def stop_alarm() -> None:
-    signal.alarm(0)
+def _ring(*_: object) -> NoReturn:
+    raise TimeoutError(f"The task's stream has not answered in {PATIENCE_SECONDS} seconds.")

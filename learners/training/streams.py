@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from learners.checkpoint.storage import hosts
 from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job, Stream
 from learners.plan import PyTree
-from learners.training import stream_state, stream_workers
+from learners.training import stream_state
 from learners.training.console import say
 from learners.training.data import Changes, DataIterator, digest_first_row
+from learners.training.stream_workers import Alarm, Workers
 
 _STATES = "stream"
 _NEXT_RECORDS = "next record"
@@ -35,23 +37,13 @@ class _Read(NamedTuple):
         return isinstance(self.error, StopIteration)
 
 
-@contextlib.contextmanager
-def open_stream(job: Job, stream: Stream, may_restart: bool) -> Iterator["StreamedBatches"]:
-    """Leaves the stream where it was found, so that the same task can be trained again."""
-    with stream_workers.ending_workers(stream):
-        batches = StreamedBatches(job, stream, may_restart)
-        try:
-            yield batches
-        finally:
-            stream_workers.attempt(batches.rewind)
-
-
 class StreamedBatches(DataIterator):
     """Reads ahead while the device works on a step. Its position is the state after the last batch that was used."""
 
     def __init__(self, job: Job, stream: Stream, may_restart: bool) -> None:
         self._job = job
         self._stream = stream
+        self._workers = Workers(stream)
         self._may_restart = may_restart
         self._is_alone = jax.process_count() == 1
         self._share = job.task.batch_size // jax.process_count()
@@ -60,16 +52,31 @@ class StreamedBatches(DataIterator):
         self._ahead: collections.deque[_Read] = collections.deque()
         self._agreed_count = 0
         """How many further batches all hosts are known to have."""
+        self._has_any_ended = False
         self._last: tuple[Any, PyTree] | None = None
         """The state that the last batch was read from, and that batch."""
         self._final_position: dict[str, Any] | None = None
         """The position to save, once `first_batches` has gone back."""
-        self._is_reading = False
+        self._alarm: Alarm | None = None
+        """That of the call to the stream which is under way."""
         self._is_stopping = False
+
+    def close(self) -> None:
+        """Puts the stream back to where it was found, so that the task can be trained again, or ends its workers."""
+        if self._workers.processes:
+            self._workers.end()
+            return
+        try:
+            self._rewind()
+        except Exception as error:  # it must not hide how the run has ended
+            message = f"The task's stream cannot go back to its start, so give the next run a new one: {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def next(self) -> PyTree:
         state_before = self._state
-        rows = self._take()
+        # Without an agreement, some host's stream may have raised. The others must not wait for that host.
+        with contextlib.nullcontext() if self._is_alone or self._agreed_count else hosts.sharing_errors():
+            rows = self._take()
         self._last = state_before, rows
         return self._job.placed(rows)
 
@@ -90,10 +97,18 @@ class StreamedBatches(DataIterator):
         """Whether any host has run out of batches."""
         if self._is_alone:
             return self._ends_at(0)
-        count = next((index for index in range(_AGREE_EVERY) if self._ends_at(index)), _AGREE_EVERY)
+        self._peek(_AGREE_EVERY - 1)  # one read on each step keeps it that far ahead
         if self._agreed_count == 0:
-            self._agreed_count = min(hosts.from_all(count))
-        return self._agreed_count == 0
+            self._agreed_count = min(hosts.from_all(self._count_ahead()))
+            self._has_any_ended = self._agreed_count == 0 and any(hosts.from_all(self._ends_at(0)))
+        return self._has_any_ended
+
+    def _count_ahead(self) -> int:
+        """Returns how many whole batches this host has read ahead."""
+        for index in range(_AGREE_EVERY):
+            if self._peek(index).error or self._ends_at(index):
+                return index
+        return _AGREE_EVERY
 
     def _ends_at(self, index: int) -> bool:
         """Whether the stream has no batch so far ahead. A short last batch is left out."""
@@ -117,29 +132,37 @@ class StreamedBatches(DataIterator):
         return self._ahead[index]
 
     def _read(self) -> _Read:
-        self._is_reading = True
-        try:
-            if self._is_stopping:
-                stream_workers.start_alarm()
-            with stream_workers.shielding(self._stream):
-                rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
+        with self._calling_stream():
+            rows = jax.tree.map(np.array, next(self._stream))  # a copy, since it may fill the same buffers again
             return _Read(rows, stream_state.encode(self._stream.get_state()))
-        finally:
-            self._is_reading = False
+
+    @contextlib.contextmanager
+    def _calling_stream(self) -> Iterator[None]:
+        with Alarm() as alarm:
+            self._alarm = alarm
             if self._is_stopping:
-                stream_workers.stop_alarm()
+                alarm.start()
+            try:
+                with self._workers.shielding():
+                    yield
+            finally:
+                self._alarm = None
 
     def on_signal(self) -> None:
         """One host needs no further batch to stop, so it does not wait long for one."""
         self._is_stopping = self._is_alone and self._last is not None
-        if self._is_stopping and self._is_reading:
-            stream_workers.start_alarm()
+        if self._is_stopping and self._alarm:
+            self._alarm.start()
 
     def position(self) -> dict[str, Any]:
+        """Returns each host's state, and the digest of its next record.
+
+        A stream that has ended has no next record. It gives the state before its last batch, and that batch's digest.
+        """
         if self._final_position:
             return self._final_position
         record: Any = self._next_record()
-        if record is None and self._last:  # at the stream's end, the last record stands in for the next
+        if record is None and self._last:
             state_before, rows = self._last
             record = [state_before, digest_first_row(rows)]
         return {_STATES: hosts.from_all(self._state), _NEXT_RECORDS: hosts.from_all(record)}
@@ -161,7 +184,7 @@ class StreamedBatches(DataIterator):
                 "taken from, so going on would repeat or lose records. Resume as that run was started, or add "
                 "--restart-stream to keep the weights and the state, and read the data from its beginning."
             )
-        self.rewind()
+        self._rewind()
         say("The stream starts again from its beginning.")
 
     def _try_position(self, position: Mapping[str, Any], changes: Changes) -> str | None:
@@ -211,13 +234,13 @@ class StreamedBatches(DataIterator):
         return self._next_record() != record
 
     def _go_to(self, state: Any) -> None:
-        with stream_workers.shielding(self._stream):
+        with self._calling_stream():
             self._stream.set_state(stream_state.decode(state))
         self._state = state
         self._ahead.clear()
         self._agreed_count = 0
 
-    def rewind(self) -> None:
+    def _rewind(self) -> None:
         self._go_to(self._first_state)
 
     def pass_over(self, count: int) -> None:
@@ -228,7 +251,7 @@ class StreamedBatches(DataIterator):
     def first_batches(self, count: int) -> Iterator[PyTree]:
         self._final_position = self.position()
         self._is_stopping = False
-        self.rewind()
+        self._rewind()
         for _ in range(count):
             if self.has_ended():
                 return

@@ -14,7 +14,7 @@ from learners.training.stepper import Stepper, StepReport
 class Summary(NamedTuple):
     step: int
     metrics: dict[str, float]
-    """The loss and the task's metrics are those of the step's group so far. A call that it dropped has its own."""
+    """The loss and the task's metrics are those of the last whole group. A call that was dropped has its own."""
     previous_update: int | None
     """The step of the update before this one. None under `accumulate` for a step that made no update."""
 
@@ -66,10 +66,16 @@ class Summarizer:
         self.weight_seen: float = progress.get("weight_seen", 0.0)
         self.last_update: int = progress.get("last_update", stepper.step)
         self._group = _Group(**progress.get("group", {}))
+        self._last_group_metrics: dict[str, float] = progress.get("last_group_metrics", {})
 
     def progress(self) -> dict[str, Any]:
         """Returns JSON data, for a checkpoint."""
-        return {"weight_seen": self.weight_seen, "last_update": self.last_update, "group": vars(self._group)}
+        return {
+            "weight_seen": self.weight_seen,
+            "last_update": self.last_update,
+            "group": vars(self._group),
+            "last_group_metrics": self._last_group_metrics,
+        }
 
     def add(self, report: StepReport) -> Summary:
         if math.isfinite(report.weight):
@@ -84,15 +90,19 @@ class Summarizer:
         return Summary(report.step, metrics, previous_update)
 
     def _add_to_group(self, report: StepReport) -> dict[str, float]:
-        """Returns the metrics of the step's group, or none for a call that the group goes on without."""
+        """Returns the metrics that take the place of the call's own."""
         is_skipped = report.metrics["skip_reason"] != 0
-        if is_skipped and report.group_size > 0:
+        ends_group = report.calls_held == 0
+        if is_skipped and not ends_group:  # the call alone is dropped
             return {}
-        # A stream's last batch flushes its group even if it is dropped itself.
+        # A stream's last batch flushes its group to an update, even if it is dropped itself.
         is_dropped = is_skipped and report.metrics["updated"]
-        group = self._group
         if not is_dropped:
-            group.add(report, self._stepper.reductions)
-        if report.group_size == 0:
-            self._group = _Group()
-        return group.metrics
+            self._group.add(report, self._stepper.reductions)
+        if not ends_group:
+            return self._last_group_metrics
+        metrics = self._group.metrics
+        self._group = _Group()
+        if report.metrics["updated"]:
+            self._last_group_metrics = metrics
+        return metrics

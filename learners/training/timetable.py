@@ -40,10 +40,11 @@ class Timetable:
     def next_stop(self, stepper: Stepper, last_update: int) -> int:
         """Returns the next step at which something may be due."""
         step = stepper.step
-        if _has_multiple(self._eval_periods, after=last_update, up_to=step):
-            return step + 1  # an evaluation is waiting for the end of a group
         stops = [(step // period + 1) * period for period in self._periods]
         stops += [edge for edge in self._options.profile or () if edge > step]
+        # Under `accumulate`, a line or an evaluation waits for the end of its group.
+        if last_update == 0 or _has_multiple([self._options.log_every, *self._eval_periods], last_update, step):
+            stops.append(step + stepper.steps_to_update)
         earliest_end = step + self._updates - stepper.updates
         return min(*stops, earliest_end)
 

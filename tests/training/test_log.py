@@ -95,8 +95,12 @@ def test_the_speed_leaves_out_compiling_saving_and_evaluating(tmp_path, monkeypa
     monkeypatch.setattr(learners.Checkpointer, "save", taking(1000, learners.Checkpointer.save))
     monkeypatch.setattr(Stepper, "read_reports", taking(3, Stepper.read_reports))
     task = linear(weight_at=lambda index: 5, evaluate=lambda variables, batch: {"loss": 0.0}, held_out=[np.zeros(2)])
-    task = dataclasses.replace(task, loss=taking(1000, task.loss), batch=taking(1, task.batch))
-    learners.train(task, single(), tmp_path, steps=8, log_every=4, save_every=2, eval_every=4)
+
+    def compiling(step, rows):  # this is a wait for data like any other
+        return np.asarray(jax.jit(lambda x: x)(task.batch(step, rows)))
+
+    slow = dataclasses.replace(task, loss=taking(1000, task.loss), batch=taking(1, compiling))
+    learners.train(slow, single(), tmp_path, steps=8, log_every=4, save_every=2, eval_every=4)
 
     first, _, last = log(tmp_path, speed=True)
     assert first["step_seconds"] < 10
@@ -202,3 +206,24 @@ def test_a_checkpoint_that_finds_no_room_ends_in_one_message(tmp_path):
     result = subprocess.run([sys.executable, "-B", "-c", program, *flags], cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
     assert result.stderr.splitlines()[-1].startswith(f"Saving {tmp_path}/checkpoints/2 failed")
+
+
+@pytest.mark.slow
+def test_a_line_is_written_as_soon_as_its_update_is_made(tmp_path):
+    asked, logged = [], []
+    task = linear(lambda index: asked.append(index + 1) or 1, on_log=lambda step, _: logged.append((step, asked[-1])))
+    learners.train(task, single(accumulate=3), tmp_path, steps=40, log_every=50)
+    assert logged == [(3, 3), (51, 51), (102, 102), (120, 120)]
+
+
+@pytest.mark.slow
+def test_a_step_within_a_group_competes_with_the_loss_of_its_last_update(tmp_path):
+    task = linear(lambda index: 5 if index == 4 else 20 - index)
+    learners.train(task, single(accumulate=4), tmp_path, steps=3, save_every=5, keep=1, keep_best="loss")
+    assert learners.Checkpointer(tmp_path / "checkpoints", single()).steps == [12]
+
+
+def test_the_skips_before_a_crash_are_logged(tmp_path):
+    with pytest.raises(IndexError):
+        learners.train(linear([1, 1, np.nan, 1].__getitem__), single(), tmp_path, steps=9)
+    assert column(tmp_path, "loss") == [1, None]

@@ -233,6 +233,23 @@ def test_two_hosts_stop_and_save_where_the_first_stream_ends(length, accumulate,
     assert learners.load_variables(tmp_path / "run", params(w=0))["params"]["w"] == expected
 
 
+def failing():
+    def batch_at(index):
+        if index == 13 and jax.process_index() == 1:
+            raise OSError("a record is lost")
+        return np.ones((1, 2), np.float32)
+
+    return dataclasses.replace(tasks.linear(), batch=None, stream=tasks.Stream(batch_at))
+
+
+@pytest.mark.slow
+def test_an_error_in_one_hosts_stream_ends_both_at_its_step(tmp_path):
+    flags = ["--task", "tests.training.test_processes:failing", "--save-every", "13"]
+    statuses, outputs = on_two_hosts_train(tmp_path, *flags, config="diffusion")
+    assert (statuses, Place(tmp_path / "checkpoints").names()) == ([2, 2], ["13"]), outputs
+    assert all("a record is lost" in output for output in outputs)
+
+
 def preempted():
     if jax.process_index() == 1:
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,6 +1,7 @@
 """What a restart finds in the workdir: a recovery, a damaged file, other data."""
 
 import dataclasses
+import shutil
 import signal
 
 import jax
@@ -160,3 +161,21 @@ def test_a_final_model_is_written_from_a_short_stream_and_again_once_it_is_damag
     learners.train(task, learner, tmp_path, steps=9)
     assert Place(tmp_path / "final/ema").names() == ["5", "5.damaged"]
     assert_identical(learners.load_variables(tmp_path / "final/ema", result.variables), final)
+
+
+@pytest.mark.slow
+def test_checkpoints_that_go_missing_after_a_crash_under_recover_are_noticed(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        learners.train(interrupted(linear(), 5, lambda: 1 / 0), single(), tmp_path, steps=9, recover=1)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(learners.CheckpointError, match="Put the checkpoints back"):
+        learners.train(linear(), single(), tmp_path, steps=9, recover=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("save_every", "step"), [(4, 4), (100, 0)])
+def test_a_recovery_from_a_streams_last_batches_ends_with_the_step_before(save_every, step, tmp_path):
+    scored = {"evaluate": lambda variables, batch: {"loss": variables["params"]["w"]}, "held_out": [np.zeros(2)]}
+    task = linear(lambda index: 1 if index < 6 else np.nan, length=10, **scored)
+    metrics = learners.train(task, single(), tmp_path, steps=99, recover=1, save_every=save_every).metrics
+    assert (metrics["step"], metrics["eval/live/loss"]) == (step, -step)

@@ -3,10 +3,13 @@
 import dataclasses
 import inspect
 import json
+import multiprocessing
 import signal
+import time
 from concurrent import futures
 from pathlib import Path
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -181,3 +184,30 @@ def test_a_notebook_shows_one_progress_bar(tmp_path):
     (bar,) = (output.data["text/html"] for output in cell.outputs if output.output_type == "display_data")
     assert all(text in bar for text in ("25/25", "loss 25.0000", "examples/s"))
     assert "Warning" not in json.dumps(cell.outputs)
+
+
+def test_an_evaluation_that_cannot_work_is_refused_at_the_first_step(tmp_path):
+    task = linear(evaluate=lambda variables, batch: 1.0, held_out=[np.zeros(2)])
+    with pytest.raises(learners.ConfigError, match="must return a dict of scalars"):
+        learners.train(task, single(), tmp_path, steps=10**6)
+
+
+@pytest.mark.slow
+def test_an_input_may_be_an_array_scalar(tmp_path):
+    learner = single({"name": "sgd", "learning_rate": {"input": "rate"}}, inputs={"rate": 1})
+    assert weight_of(learners.train(linear(), learner, tmp_path, steps=1, input={"rate": np.float32(0.5)})) == -0.5
+
+
+@pytest.mark.slow
+def test_the_programs_own_processes_and_alarm_outlast_a_run(tmp_path):
+    tracker = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,), daemon=True)
+    stream = iter(grain.MapDataset.source(np.ones((9, 2, 2), np.float32)).to_iter_dataset())
+    task = dataclasses.replace(linear(on_log=lambda *_: tracker.start()), batch=None, stream=stream)
+    signal.alarm(1000)
+    try:
+        learners.train(task, single(), tmp_path, steps=1)
+        assert (tracker.is_alive(), signal.getsignal(signal.SIGALRM)) == (True, signal.SIG_DFL)
+    finally:
+        seconds_left = signal.alarm(0)
+        tracker.kill()
+    assert seconds_left > 0
