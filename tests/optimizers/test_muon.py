@@ -189,7 +189,7 @@ def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank,
 @pytest.mark.parametrize(
     ("platform", "precision", "gram", "expected"),
     [
-        ("cpu", None, None, True),
+        pytest.param("cpu", None, None, True, marks=pytest.mark.cpu_program),
         ("cpu", None, False, False),
         ("tpu", None, None, False),
         ("cuda", None, None, False),
