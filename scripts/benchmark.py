@@ -237,6 +237,7 @@ def td3():
     batches = td3_batches(200)
     sides = {"ours": our_td3(), "optax": optax_td3(branch=True), "optax, with a select": optax_td3(branch=False)}
     sides["optax, with a skip"] = optax_td3(branch=True, skip=True)
+    sides["optax, select and skip"] = optax_td3(branch=False, skip=True)
     sides["ours, without the skip"] = our_td3("skip.nonfinite=false")
 
     def scanned(side):
