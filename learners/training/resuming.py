@@ -158,7 +158,9 @@ class Starter:
         options = self._options
         if options.from_step is None or options.branch_from:
             return None
-        run = {"settings": self._settings, "config": self._config}
+        # A folder that goes on filling must not make the same command roll back again.
+        chosen = {name: value for name, value in self._settings.items() if name != settings.DATA_FILES}
+        run: dict[str, Any] = {"settings": chosen, "config": self._config}
         if options.skip_batches:
             run["passes over"] = options.skip_batches
         digest = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()

@@ -15,6 +15,8 @@ from learners.training.options import Options
 
 Settings = dict[str, Any]
 
+DATA_FILES = "data files"
+
 _SAMPLE_BYTES = 2**24
 
 
@@ -27,6 +29,7 @@ def settings_of(job: Job, options: Options) -> Settings:
     }
     settings |= {f"input {name}": value for name, value in job.inputs.items()}
     settings["data content"] = hosts.on_first(lambda: _sampled_digest(options.data))
+    settings[DATA_FILES] = hosts.on_first(lambda: _listing_digest(options.data))
     return settings
 
 
@@ -43,12 +46,22 @@ def _sampled_digest(path: str | None) -> str | None:
     return None
 
 
+def _listing_digest(path: str | None) -> str | None:
+    """Describes a folder by the names in it. None if it is no local folder."""
+    if path is None:
+        return None
+    with contextlib.suppress(OSError):
+        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        return f"{len(names):,} names, {hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]}"
+    return None
+
+
 def comparable(stored: Settings | None, current: Settings) -> Settings:
     """Returns a step's settings, with the current ones in place of those that either side does not know."""
     if stored is None:
         return current
-    is_unnamed = stored.get("task") is None or current["task"] is None
-    return stored | {"task": current["task"]} if is_unnamed else stored
+    unknown = (name for name in ("task", DATA_FILES) if stored.get(name) is None or current[name] is None)
+    return stored | {name: current[name] for name in unknown}
 
 
 def changes_of_data(old: Settings, new: Settings) -> Changes:

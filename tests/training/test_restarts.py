@@ -179,3 +179,16 @@ def test_a_recovery_from_a_streams_last_batches_ends_with_the_step_before(save_e
     task = linear(lambda index: 1 if index < 6 else np.nan, length=10, **scored)
     metrics = learners.train(task, single(), tmp_path, steps=99, recover=1, save_every=save_every).metrics
     assert (metrics["step"], metrics["eval/live/loss"]) == (step, -step)
+
+
+@pytest.mark.slow
+def test_a_new_file_in_the_data_folder_is_a_difference_but_no_reason_to_roll_back_again(tmp_path, capsys):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    learners.train(linear(), single(), tmp_path / "run", data=folder, steps=2)
+    learners.train(linear(), single(), tmp_path / "run", data=folder, steps=3, from_step=2)
+    assert "differs" not in capsys.readouterr().out
+    (folder / "new").touch()
+    learners.train(linear(), single(), tmp_path / "run", data=folder, steps=4, from_step=2)
+    output = capsys.readouterr().out
+    assert ('data files: "0 names' in output, "has been made before" in output) == (True, True)
