@@ -57,7 +57,7 @@ class Watchdog:
         max_skips: this many skips in a row are a divergence too.
         sound_step: the last step before any trouble. Go back to the newest checkpoint up to it.
         problem: None until the run has diverged, and then the reason.
-        is_retry: set it on going back. Two high losses among the next 20 are then a divergence too, since they are
+        is_retry: set it on going back. Two outliers among the next 20 losses are then a divergence too, since they are
             the end of the bad data, which has not been passed over yet.
         watch: the metric to watch, in which higher must be worse, or None for skips alone.
 
@@ -77,7 +77,7 @@ class Watchdog:
     is_retry: bool = False
     _losses: list[float] = dataclasses.field(default_factory=list, repr=False)
     """The latest values before the excursion. Lists are replaced, not changed, since a save may still hold them."""
-    # Only checkpoints of release 0.1.0 hold these four.
+    # Only the checkpoints of older releases hold these four.
     _first: dataclasses.InitVar[float | None] = None
     _lowest: dataclasses.InitVar[float] = _HUGE
     _last_sound: dataclasses.InitVar[float] = _HUGE
@@ -87,6 +87,7 @@ class Watchdog:
     watch: str | None = "loss"
     _excursion: list[float] = dataclasses.field(default_factory=list, repr=False)
     """The values from an outlier on, for as long as most of them are outliers. Their steps are in doubt."""
+    _skipped_in_excursion: bool = dataclasses.field(default=False, repr=False)
     _highest: float = dataclasses.field(default=-_HUGE, repr=False)
     """The highest that the top of the usual range has been."""
     _largest_rise: float = dataclasses.field(default=0.0, repr=False)
@@ -121,7 +122,9 @@ class Watchdog:
 
         if skips >= self.max_skips:
             self.problem = f"{skips} steps in a row were skipped"
-        elif self.watch is not None and not is_skipped:
+        elif is_skipped:
+            self._skipped_in_excursion = bool(self._excursion)
+        elif self.watch is not None:
             self._observe(float(metrics[self.watch]))
 
         if self.problem is None and not skips and not self._excursion:
@@ -163,38 +166,46 @@ class Watchdog:
 
     def _is_leap(self, usual: _UsualRange, level: float, highs: list[float], lows: list[float]) -> bool:
         """Whether the excursion is a leap. It compares only differences, so offset and scale do not matter."""
-        if len(highs) < _FEW:
-            return False  # a drop alone is good news
-        goes_both_ways = len(lows) >= _FEW
-        height = median(highs) - (median(lows) if goes_both_ways else level)
         # In reinforcement learning the loss jumps with each rollout, so the earlier jumps set the bar. A young run
         # may not have shown one yet, so its bar is higher.
         youth = _WINDOW / len(self._losses)
-        if height <= max(6 * youth * usual.width, 4 * self._largest_rise):
-            return False
-
+        bar = max(6 * youth * usual.width, 4 * self._largest_rise)
         progress = self._highest - usual.bottom
         noise = median(abs(after - before) for before, after in itertools.pairwise(self._excursion))
-        # Batches that a model can learn by heart bring the loss far down while they wreck the weights.
-        if goes_both_ways:
-            return height > max(progress, 4 * noise)
-        # A loss that has been constant, like GRPO's at first, shows its noise only now.
-        if height <= (1.5 if usual.width else 10) * noise:
-            return False
 
+        # A drop is good news, unless it wrecks the weights, as batches do that a model can learn by heart.
+        # The wreck shows as a high loss, or as gradients that are skipped.
+        if len(lows) >= _FEW:
+            has_rebounded = len(highs) >= _FEW
+            depth = (median(highs) if has_rebounded else level) - median(lows)
+            return (has_rebounded or self._skipped_in_excursion) and depth > max(bar, progress, 4 * noise)
+
+        # Noise that grows still comes back to the old level now and then.
+        if len(highs) < 0.9 * len(self._excursion):
+            return False
+        height = median(highs) - level
+        # A loss that has been constant, like GRPO's at first, shows its noise only now.
+        noise_bar = (1.5 if usual.width else 10) * noise
+        return height > max(bar, noise_bar) and self._has_shape_of_leap(level, height, progress, noise)
+
+    def _has_shape_of_leap(self, level: float, height: float, progress: float, noise: float) -> bool:
+        """Whether a high excursion came suddenly and stays. `progress` is how far the loss has fallen in the run."""
         third = len(self._excursion) // 3
         early = median(self._excursion[:third]) - level
         middle = median(self._excursion[third:-third]) - level
         late = median(self._excursion[-third:]) - level
-        if early < 0.6 * late:
-            return False  # it is still climbing, as in a warm-up
-        if height > 2 * progress:
-            return True
+        may_be_climbing = early - noise / 2 < 0.6 * late
+        heals_fast = late < early / 3
+        if may_be_climbing or heals_fast:
+            return False
 
-        # A warm restart or a curriculum's next stage can undo as much progress, but takes some steps or soon heals.
+        # Warm restarts and the stages of a curriculum undo progress too. The less that a rise undoes, the more it must
+        # look like bad data, which comes in one step and does not heal.
         took_one_step = self._excursion[0] - self._losses[-1] > height / 2
         has_settled = len(self._excursion) >= _SETTLED and middle < 1.1 * late
-        return took_one_step and has_settled and late > progress / 10
+        if not took_one_step:
+            return has_settled and late > 2 * progress
+        return height > progress or (has_settled and late > progress / 10)
 
     def _judge_retry(self, usual: _UsualRange) -> None:
         """Waits for all the retry's values, so that the next try passes over as many batches."""
@@ -203,13 +214,15 @@ class Watchdog:
             return
         self._retried = 0
         self.is_retry = False
-        if len(usual.high_outliers(self._excursion[-_RETRY:])) >= 2:
+        values = self._excursion[-_RETRY:]
+        if len(usual.high_outliers(values) + usual.low_outliers(values)) >= 2:
             self.problem = f"the {self.watch} has leapt again"
 
     def _end_excursion(self) -> None:
         finite = [value for value in self._excursion if value != _HUGE]
         self._losses = (self._losses + finite)[-_WINDOW:]
         self._excursion = []
+        self._skipped_in_excursion = False
 
     def _remember_rise(self, old_level: float, highs: list[float]) -> None:
         """Notes how far the level has just risen, and how far it rose in an excursion that lasted."""

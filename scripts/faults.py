@@ -70,7 +70,8 @@ def recover():
         run = functools.partial(journal, "default", overrides=overrides, task="scripts.faults:task")
         _, clean_loss, decisions = run(data="none", recover=5)
         print(f"{name}, no fault: held-out loss {clean_loss:.3f}, {len(decisions)} recoveries", flush=True)
-        for fault, limit in itertools.product(("nan", "ascent", "noise", "zeros"), (0, 5)):
+        limits = (5,) if overrides else (0, 5)
+        for fault, limit in itertools.product(("nan", "ascent", "noise", "zeros"), limits):
             status, loss, decisions = run(data=fault, recover=limit)
             outcome = "stops" if status else f"held-out loss {loss:.3f} ({loss / clean_loss - 1:+.1%})"
             went = [f"{each['diverged_at']} to {each['back_to']}" for each in decisions]

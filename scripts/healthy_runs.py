@@ -238,7 +238,8 @@ def ppo(rng: jax.Array, epochs: int, minibatches: int, rate: float, environments
     learner = adam(rate)
 
     def train_step(carry: Any, batch: dict[str, jax.Array]) -> tuple[Any, Metrics]:
-        variables, state, metrics = learner.step(ppo_loss, *carry, batch)
+        variables, state = carry
+        variables, state, metrics = learner.step(ppo_loss, variables, state, batch)
         return (variables, state), metrics
 
     def iteration(carry: Any, rng: jax.Array) -> tuple[Any, Metrics]:
@@ -307,8 +308,6 @@ TUNING = [
     functools.partial(gan, data="ring", watched=("discriminator",), batch_size=256),
     functools.partial(gan, data="digits", watched=("generator",)),
     functools.partial(flow_matching, batch_size=64),
-]
-HELD_OUT = [
     functools.partial(vae, start=0, length=300, kl_weight=2, batch_size=128),
     functools.partial(vae, start=600, length=500),
     functools.partial(noisy_labels, start=600, length=1000, batch_size=128),
@@ -325,7 +324,24 @@ HELD_OUT = [
     functools.partial(flow_matching, batch_size=8),
     functools.partial(flow_matching, batch_size=256),
 ]
-SUITES = {"tuning": (TUNING, range(6)), "held-out": (HELD_OUT, range(100, 106))}
+HELD_OUT = [
+    functools.partial(vae, start=0, length=600, kl_weight=3, batch_size=32),
+    functools.partial(vae, start=400, length=300, kl_weight=2, batch_size=128),
+    functools.partial(noisy_labels, start=900, length=1000, batch_size=96),
+    functools.partial(noisy_labels, start=500, length=600, batch_size=256),
+    functools.partial(more_classes, first=5, period=400),
+    functools.partial(warm_restarts, peak=0.012, period=500, batch_size=32),
+    functools.partial(warm_restarts, peak=0.008, period=300, batch_size=128),
+    functools.partial(grpo, kl_weight=0.02, prompts=32),
+    functools.partial(grpo, kl_weight=0.2, frozen_steps=250, prompts=4),
+    functools.partial(ppo, epochs=4, minibatches=16, rate=1e-3, environments=16),
+    functools.partial(ppo, epochs=5, minibatches=4, rate=2.5e-3, environments=4),
+    functools.partial(gan, data="ring", watched=BOTH_SIDES, batch_size=128),
+    functools.partial(gan, data="ring", watched=("discriminator",), batch_size=32),
+    functools.partial(gan, data="digits", watched=("generator",), batch_size=128),
+    functools.partial(flow_matching, batch_size=16),
+]
+SUITES = {"tuning": (TUNING, range(6)), "held-out": (HELD_OUT, range(200, 206))}
 
 
 def describe(run: functools.partial) -> str:
