@@ -195,7 +195,7 @@ class Watchdog:
         middle = median(self._excursion[third:-third]) - level
         late = median(self._excursion[-third:]) - level
         may_be_climbing = early - noise / 2 < 0.6 * late
-        heals_fast = late < early / 3
+        heals_fast = early > 3 * late and middle > 1.25 * late
         if may_be_climbing or heals_fast:
             return False
 

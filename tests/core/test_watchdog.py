@@ -63,6 +63,7 @@ LEAPS = {
     "a jump over five steps": (FALLING + 10 * np.minimum(SINCE_300, 5), (331, 301)),
     "a drop and then a jump": (changed(300, 600, [0.1] * 30 + [5] * 270), (335, 300)),
     "a jump and then a drop": (changed(300, 330, [14, 12, 10, 8, 6, 4, 2] + [0] * 23), (316, 300)),
+    "a few huge losses and then a wreck": (changed(300, 600, [1e4] * 3 + [20] * 297), (315, 300)),
     "NaNs": (changed(300, 600, math.nan), (315, 300)),
     "NaNs from the start": (np.full(600, math.nan), (15, 0)),
 }
