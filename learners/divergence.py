@@ -45,6 +45,48 @@ class _UsualRange(NamedTuple):
         return [value for value in values if value < fence]
 
 
+class _Rise(NamedTuple):
+    """How far an excursion lies above the old level: in its first step, in each of its thirds, and in the median."""
+
+    first_step: float
+    early: float
+    middle: float
+    late: float
+    height: float
+    length: int
+
+    @classmethod
+    def of(cls, excursion: list[float], level: float, previous: float, height: float) -> "_Rise":
+        third = len(excursion) // 3
+        early = median(excursion[:third]) - level
+        middle = median(excursion[third:-third]) - level
+        late = median(excursion[-third:]) - level
+        return cls(excursion[0] - previous, early, middle, late, height, len(excursion))
+
+    @property
+    def is_exploding(self) -> bool:
+        """Whether it keeps growing exponentially. A loss that leaves 0 grows fast at first, but then slows down."""
+        keeps_growing = self.middle > 20 * self.early > 0 and self.late > 20 * self.middle
+        return keeps_growing and self.length >= _SETTLED
+
+    @property
+    def heals_fast(self) -> bool:
+        return self.early > 3 * self.late and self.middle > 1.25 * self.late
+
+    def is_like_bad_data(self, progress: float, noise: float) -> bool:
+        """Whether it came suddenly and stays. `progress` is how far the loss has fallen in the run."""
+        may_be_climbing = self.early - noise / 2 < 0.6 * self.late
+        if may_be_climbing or self.heals_fast:
+            return False
+        # Warm restarts and the stages of a curriculum undo progress too. The less that a rise undoes, the more it must
+        # look like bad data, which comes in one step and does not heal.
+        took_one_step = self.first_step > self.height / 2
+        has_settled = self.length >= _SETTLED and self.middle < 1.1 * self.late
+        if not took_one_step:
+            return has_settled and self.late > 2 * progress
+        return self.height > progress or (has_settled and self.late > progress / 10)
+
+
 @dataclasses.dataclass
 class Watchdog:
     """Watches a run on the host. Its fields are JSON data, so `vars(watchdog)` can be saved as a step's `extra`.
@@ -88,6 +130,7 @@ class Watchdog:
     _excursion: list[float] = dataclasses.field(default_factory=list, repr=False)
     """The values from an outlier on, for as long as most of them are outliers. Their steps are in doubt."""
     _skipped_in_excursion: bool = dataclasses.field(default=False, repr=False)
+    """Whether a step was skipped during the excursion, or just before it."""
     _highest: float = dataclasses.field(default=-_HUGE, repr=False)
     """The highest that the top of the usual range has been."""
     _largest_rise: float = dataclasses.field(default=0.0, repr=False)
@@ -123,13 +166,22 @@ class Watchdog:
         if skips >= self.max_skips:
             self.problem = f"{skips} steps in a row were skipped"
         elif is_skipped:
-            self._skipped_in_excursion = bool(self._excursion)
+            self._skipped_in_excursion = True
         elif self.watch is not None:
             self._observe(float(metrics[self.watch]))
 
         if self.problem is None and not skips and not self._excursion:
             self.sound_step = int(step)
         return self.problem is not None
+
+    def restarted(self, step: int) -> "Watchdog":
+        """Returns a watchdog that learns the level anew after this step, for when the data or the loss changes.
+
+        Unlike a new one, it knows how far the loss has fallen, and so does not take a warm restart for a leap.
+        """
+        return Watchdog(
+            self.max_skips, int(step), watch=self.watch, _highest=self._highest, _largest_rise=self._largest_rise
+        )
 
     def _observe(self, value: float) -> None:
         """Adds a value to the excursion, and judges that. A usual value ends its own excursion at once."""
@@ -166,46 +218,36 @@ class Watchdog:
 
     def _is_leap(self, usual: _UsualRange, level: float, highs: list[float], lows: list[float]) -> bool:
         """Whether the excursion is a leap. It compares only differences, so offset and scale do not matter."""
-        # In reinforcement learning the loss jumps with each rollout, so the earlier jumps set the bar. A young run
-        # may not have shown one yet, so its bar is higher.
-        youth = _WINDOW / len(self._losses)
-        bar = max(6 * youth * usual.width, 4 * self._largest_rise)
+        youth = _WINDOW / len(self._losses)  # a young run may not have shown its usual swings yet
+        bar = 6 * youth * usual.width
         progress = self._highest - usual.bottom
         noise = median(abs(after - before) for before, after in itertools.pairwise(self._excursion))
+        # In reinforcement learning the loss jumps with each rollout, so the earlier jumps raise the bar.
+        earlier_rises = 4 * self._largest_rise
 
         # A drop is good news, unless it wrecks the weights, as batches do that a model can learn by heart.
         # The wreck shows as a high loss, or as gradients that are skipped.
         if len(lows) >= _FEW:
             has_rebounded = len(highs) >= _FEW
             depth = (median(highs) if has_rebounded else level) - median(lows)
-            return (has_rebounded or self._skipped_in_excursion) and depth > max(bar, progress, 4 * noise)
+            is_deep = depth > max(bar, earlier_rises, progress, 4 * noise)
+            return is_deep and (has_rebounded or self._skipped_in_excursion)
 
         # Noise that grows still comes back to the old level now and then.
         if len(highs) < 0.9 * len(self._excursion):
             return False
         height = median(highs) - level
-        # A loss that has been constant, like GRPO's at first, shows its noise only now.
-        noise_bar = (1.5 if usual.width else 10) * noise
-        return height > max(bar, noise_bar) and self._has_shape_of_leap(level, height, progress, noise)
-
-    def _has_shape_of_leap(self, level: float, height: float, progress: float, noise: float) -> bool:
-        """Whether a high excursion came suddenly and stays. `progress` is how far the loss has fallen in the run."""
-        third = len(self._excursion) // 3
-        early = median(self._excursion[:third]) - level
-        middle = median(self._excursion[third:-third]) - level
-        late = median(self._excursion[-third:]) - level
-        may_be_climbing = early - noise / 2 < 0.6 * late
-        heals_fast = early > 3 * late and middle > 1.25 * late
-        if may_be_climbing or heals_fast:
+        rise = _Rise.of(self._excursion, level, previous=self._losses[-1], height=height)
+        if rise.is_exploding and rise.late > progress:
+            return True
+        # A loss that has been all but constant, like GRPO's at first, shows its noise only now.
+        was_constant = 1000 * progress < noise
+        if height <= max(bar, (10 if was_constant else 1.5) * noise):
             return False
-
-        # Warm restarts and the stages of a curriculum undo progress too. The less that a rise undoes, the more it must
-        # look like bad data, which comes in one step and does not heal.
-        took_one_step = self._excursion[0] - self._losses[-1] > height / 2
-        has_settled = len(self._excursion) >= _SETTLED and middle < 1.1 * late
-        if not took_one_step:
-            return has_settled and late > 2 * progress
-        return height > progress or (has_settled and late > progress / 10)
+        # A skip shows that the gradients have leapt too. Then the loss may climb on, or be small beside its past.
+        if self._skipped_in_excursion and rise.first_step > max(rise.early / 2, bar) and not rise.heals_fast:
+            return True
+        return height > earlier_rises and rise.is_like_bad_data(progress, noise)
 
     def _judge_retry(self, usual: _UsualRange) -> None:
         """Waits for all the retry's values, so that the next try passes over as many batches."""

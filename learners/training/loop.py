@@ -98,6 +98,8 @@ class Loop:
         self._timetable = Timetable(run.options, self._total_updates, run.saver.ranks_by_evaluation)
         self._summarizer = Summarizer(run.stepper, self._record.progress)
         self._monitor = DivergenceMonitor(run.job.plan, run.options, run.stepper, self._record.watchdog)
+        if start.has_changed:  # with other data or another loss, the old level says nothing
+            self._monitor.restart()
         if start.is_retry:  # the last try puts up with more, since nothing could follow it
             self._monitor.note_retry(is_strict=self._record.recoveries < run.options.recover)
         self._evaluator = Evaluator(run.job, run.data, run.workdir, run.options.seed)
@@ -235,7 +237,7 @@ class Loop:
             outcome = "" if failure else " The steps are finite, so the run goes on."
             say(f"At step {step}, {problem}. {cause}.{outcome}")
             if not failure:
-                self._monitor.dismiss_alarm()
+                self._monitor.restart()
             return False
         run.writer.flush()
         decision = Recovery(number, problem, step, *target, run.data.position(), self._record.rollback)

@@ -15,6 +15,8 @@ from learners.training.options import Options
 from learners.training.stepper import Stepper, StepReport
 from learners.variables.containers import Variables
 
+_FIRST_STEPS = 30
+"""The watchdog sees these even without `recover`. A resume or a branch that adds it must know where the loss began."""
 _HARMLESS = (SkipReason.SPIKE, SkipReason.EMPTY_BATCH, SkipReason.NONE)
 """These end by themselves, and say nothing against the weights. NONE is for a good call that waits for its group."""
 
@@ -29,32 +31,34 @@ class DivergenceMonitor:
         self._stepper = stepper
         self._metrics: Mapping[str, float] = {}
         """Those of the last step."""
-        is_same_metric = stored.get("watch", "loss") == options.watch
-        self._watchdog = self._make_watchdog(stored if is_same_metric else {})
-
-    def _make_watchdog(self, stored: Mapping[str, Any]) -> Watchdog:
-        settings = {"max_skips": self._options.max_skips, "watch": self._options.watch}
-        return Watchdog(**{"sound_step": self._stepper.step, **stored, **settings})
+        fields: dict[str, Any] = {"sound_step": stepper.step, "watch": "loss", **stored}
+        if fields["watch"] != options.watch:
+            fields = {"sound_step": stepper.step, "watch": options.watch}
+        fields["max_skips"] = options.max_skips
+        self._watchdog = Watchdog(**fields)
 
     def stored(self) -> dict[str, Any]:
         """Returns JSON data, for a checkpoint."""
-        return dict(vars(self._watchdog)) if self._options.recover else {}
+        step = self._stepper.step
+        is_current = self._options.recover or step < _FIRST_STEPS
+        return dict(vars(self._watchdog if is_current else self._watchdog.restarted(step)))
 
     def note_retry(self, is_strict: bool) -> None:
         self._watchdog.is_retry = is_strict
 
     def observe(self, report: StepReport) -> None:
         self._metrics = report.metrics
-        if self._options.recover and not loss_scale.is_settling(self._plan.config, report.metrics):
+        is_watched = self._options.recover or report.step <= _FIRST_STEPS
+        if is_watched and not loss_scale.is_settling(self._plan.config, report.metrics):
             self._watchdog.has_diverged(report.step, report.metrics)
 
     @property
     def alarm(self) -> str | None:
-        return self._watchdog.problem
+        return self._watchdog.problem if self._options.recover else None
 
-    def dismiss_alarm(self) -> None:
-        """Accepts where the run is now, and watches anew from there."""
-        self._watchdog = self._make_watchdog({})
+    def restart(self) -> None:
+        """Accepts where the run is now, and learns its level anew from there."""
+        self._watchdog = self._watchdog.restarted(self._stepper.step)
 
     @property
     def sound_step(self) -> int:

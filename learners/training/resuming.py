@@ -237,7 +237,6 @@ class Starter:
         record = dataclasses.replace(stored.record, settings=self._settings)
         if changes:
             say("This differs from the run that saved it:", *(f"  {change}" for change in changes))
-            record.watchdog = {}  # with other data or another loss, its level says nothing
         restored = stored.restored
         return Start(restored.variables, restored.state, record, stored.manifest.metrics, has_changed=bool(changes))
 

@@ -52,6 +52,8 @@ HEALTHY = {
     "a rise from exactly 0": SINCE_300**2 * np.exp(0.3 * noise()),
     "a rise from exactly 0, without noise": SINCE_300 / 100,
     "noise after exactly 0": (STEPS >= 300) * abs(noise()),
+    "noise after nearly 0": (STEPS >= 300) * abs(noise()) + 1e-8 * noise(1),
+    "a rise from nearly 0 by a high power": SINCE_300**4.0 + 1e-8 * noise(),
     "a mix of two tasks": (noise(1) > 0) + 0.01 * noise(),
     "a restart that heals": FALLING + 3 * (STEPS >= 300) * np.exp(-SINCE_300 / 30),
 }
@@ -64,6 +66,7 @@ LEAPS = {
     "a drop and then a jump": (changed(300, 600, [0.1] * 30 + [5] * 270), (335, 300)),
     "a jump and then a drop": (changed(300, 330, [14, 12, 10, 8, 6, 4, 2] + [0] * 23), (316, 300)),
     "a few huge losses and then a wreck": (changed(300, 600, [1e4] * 3 + [20] * 297), (315, 300)),
+    "a jump and then an explosion": (changed(300, 340, 60 * 2.0 ** np.arange(40)), (330, 300)),
     "NaNs": (changed(300, 600, math.nan), (315, 300)),
     "NaNs from the start": (np.full(600, math.nan), (15, 0)),
 }
@@ -185,6 +188,24 @@ def test_a_drop_counts_if_steps_are_skipped_during_it():
         watchdog.has_diverged(step, {"loss": loss, "consecutive_skips": step == 308})
     assert watchdog.problem.startswith("the loss has leapt")
     assert watchdog.sound_step == 300
+
+
+@pytest.mark.parametrize(("spikes", "expected"), [(0, (None, 600)), (10, ("the loss has leapt", 300))])
+def test_a_leap_that_is_small_beside_the_fall_counts_if_spikes_come_with_it(spikes, expected):
+    converged = 0.01 * np.exp(0.3 * noise()) + 8 * np.exp(-STEPS / 15)
+    watchdog = learners.Watchdog()
+    for step, loss in enumerate(converged * np.where(STEPS >= 300, 30, 1), 1):
+        watchdog.has_diverged(step, {"loss": loss, "consecutive_skips": step - 300 if 0 < step - 300 <= spikes else 0})
+    assert (watchdog.problem and watchdog.problem[:18], watchdog.sound_step) == expected
+
+
+def test_a_restarted_watchdog_takes_a_new_level_but_remembers_the_fall():
+    watchdog = learners.Watchdog()
+    verdict(FALLING[:200], watchdog)
+    small_stage = 2 + 0.2 * (STEPS >= 400) + 0.002 * noise()
+    assert verdict(small_stage[200:], first_step=201) == (415, 400)
+    assert verdict(small_stage[200:], watchdog.restarted(200), first_step=201) is None
+    assert verdict(changed(400, 600, 50)[200:], watchdog.restarted(200), first_step=201) == (415, 400)
 
 
 def test_it_watches_another_metric():

@@ -192,3 +192,13 @@ def test_a_new_file_in_the_data_folder_is_a_difference_but_no_reason_to_roll_bac
     learners.train(linear(), single(), tmp_path / "run", data=folder, steps=4, from_step=2)
     output = capsys.readouterr().out
     assert ('data files: "0 names' in output, "has been made before" in output) == (True, True)
+
+
+@pytest.mark.slow
+def test_a_run_that_adds_recover_later_knows_how_far_its_loss_has_fallen(tmp_path):
+    def loss_at(index):  # a curriculum's next stage undoes a twentieth of the fall
+        return 4 * np.exp(-index / 30) + 0.15 * (index >= 400) + 0.002 * np.random.default_rng(index).normal()
+
+    learners.train(linear(loss_at), single(), tmp_path, steps=300)
+    learners.train(linear(loss_at), single(), tmp_path, steps=500, recover=1, seed=1)
+    assert recoveries(tmp_path) == []

@@ -16,7 +16,7 @@ from tests.places import Place
 from tests.training.test_processes import free_address
 from tests.training.test_resuming import lines
 
-TASK = "tests.cli.test_recovery:task"
+TASK = "tests.training.test_recovery:task"
 TRAIN = f"train c.json --task {TASK} --steps 120 --save-every 20 --max-skips 12"
 CONFIG = {"rules": [{"learner": "all"}], "learners": {"all": {"optimizer": {"name": "sgd", "learning_rate": 0.005}}}}
 
