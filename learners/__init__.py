@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from learners.reports.explain import Explanation as Explanation
     from learners.state import SkipReason as SkipReason
     from learners.training.api import train as train
-    from learners.training.loop import TrainResult as TrainResult
+    from learners.training.result import TrainResult as TrainResult
     from learners.variables.state import LearnerState as LearnerState
     from learners.weights.exporting import export_variables as export_variables
     from learners.weights.loading import load_variables as load_variables
@@ -52,7 +52,7 @@ _MODULES = {
     "Restored": "checkpoint.checkpointer",
     "SkipReason": "state",
     "Task": "jobs.job",
-    "TrainResult": "training.loop",
+    "TrainResult": "training.result",
     "TrainState": "adapters.linen",
     "Watchdog": "divergence",
     "delayed_update": "parts.averages",

@@ -22,10 +22,11 @@ from learners.learner import CompositeLearner
 from learners.training import signals
 from learners.training.console import say
 from learners.training.data import BatchesByStep, DataIterator
-from learners.training.loop import Loop, Run, TrainResult
+from learners.training.loop import Loop, Run
 from learners.training.metrics_writer import MetricsWriter
 from learners.training.options import Options
 from learners.training.profiling import Profiler
+from learners.training.result import TrainResult
 from learners.training.resuming import Starter
 from learners.training.saving import Saver
 from learners.training.stepper import Stepper

@@ -4,7 +4,6 @@ It hands the device one step after another without waiting. Only at a step where
 the metrics of the steps since, and then evaluate, log, look for a divergence and save.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from learners.errors import ConfigError, DivergenceError, suggest
 from learners.gradients import blame
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
-from learners.plan import PyTree
 from learners.training import evaluation, metrics_file, recovery, settings, signals
 from learners.training.console import ProgressBar, say
 from learners.training.data import DataIterator
@@ -25,44 +23,13 @@ from learners.training.monitor import DivergenceMonitor
 from learners.training.options import Options
 from learners.training.profiling import Profiler
 from learners.training.recovery import Recovery
+from learners.training.result import TrainResult
 from learners.training.resuming import Start
 from learners.training.saving import Saver
 from learners.training.speed import SPEED_METRICS, SpeedMeter
 from learners.training.stepper import Stepper
 from learners.training.summaries import Summarizer, Summary
 from learners.training.timetable import Due, Timetable
-from learners.variables.state import LearnerState
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    """What `train` returns.
-
-    Example:
-        >>> import jax.numpy as jnp, learners, numpy as np
-        >>> from flax import nnx
-        >>> task = learners.Task(
-        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
-        ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
-        ...     batch_size=4,
-        ...     batch=lambda step, rows: np.eye(4, dtype=np.float32)[rows],
-        ... )
-        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 2.0}}
-        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
-        >>> result = learners.train(task, learner, "linear", steps=50)
-        config: ...
-        >>> model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
-        >>> nnx.update(model, result.variables)
-        >>> bool(jnp.allclose(model(jnp.eye(4)), jnp.eye(4), atol=0.01))
-        True
-    """
-
-    variables: PyTree
-    """The live weights: Linen's variables, or the `nnx.State` of the model."""
-    state: LearnerState
-    """The learner's state. `learner.eval_variables(variables, state)` gives the weights to evaluate."""
-    metrics: dict[str, float]
-    """Those of the last line of `metrics.jsonl`. The speed is missing if the run had ended before this call."""
 
 
 class Run(NamedTuple):

@@ -40,7 +40,7 @@ class DivergenceMonitor:
     def stored(self) -> dict[str, Any]:
         """Returns JSON data, for a checkpoint."""
         step = self._stepper.step
-        is_current = self._options.recover or step < _FIRST_STEPS
+        is_current = self._options.recover or (step < _FIRST_STEPS and self._watchdog.problem is None)
         return dict(vars(self._watchdog if is_current else self._watchdog.restarted(step)))
 
     def note_retry(self, is_strict: bool) -> None:

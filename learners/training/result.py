@@ -1,0 +1,37 @@
+"""The end of a run."""
+
+import dataclasses
+
+from learners.plan import PyTree
+from learners.variables.state import LearnerState
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    """What `train` returns.
+
+    Example:
+        >>> import jax.numpy as jnp, learners, numpy as np
+        >>> from flax import nnx
+        >>> task = learners.Task(
+        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
+        ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
+        ...     batch_size=4,
+        ...     batch=lambda step, rows: np.eye(4, dtype=np.float32)[rows],
+        ... )
+        >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 2.0}}
+        >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+        >>> result = learners.train(task, learner, "linear", steps=50)
+        config: ...
+        >>> model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+        >>> nnx.update(model, result.variables)
+        >>> bool(jnp.allclose(model(jnp.eye(4)), jnp.eye(4), atol=0.01))
+        True
+    """
+
+    variables: PyTree
+    """The live weights: Linen's variables, or the `nnx.State` of the model."""
+    state: LearnerState
+    """The learner's state. `learner.eval_variables(variables, state)` gives the weights to evaluate."""
+    metrics: dict[str, float]
+    """Those of the last line of `metrics.jsonl`. The speed is missing if the run had ended before this call."""
