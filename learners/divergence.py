@@ -84,7 +84,10 @@ class _Rise(NamedTuple):
         has_settled = self.length >= _SETTLED and self.middle < 1.1 * self.late
         if not took_one_step:
             return has_settled and self.late > 2 * progress
-        return self.height > progress or (has_settled and self.late > progress / 10)
+        if self.height > progress:
+            return True
+        # Label noise that starts to grow makes a small rise, with noise of its own size.
+        return has_settled and self.late > progress / 10 and self.height > 3 * noise
 
 
 @dataclasses.dataclass
@@ -223,7 +226,7 @@ class Watchdog:
         progress = self._highest - usual.bottom
         noise = median(abs(after - before) for before, after in itertools.pairwise(self._excursion))
         # In reinforcement learning the loss jumps with each rollout, so the earlier jumps raise the bar.
-        earlier_rises = 4 * self._largest_rise
+        earlier_rises = 8 * self._largest_rise
 
         # A drop is good news, unless it wrecks the weights, as batches do that a model can learn by heart.
         # The wreck shows as a high loss, or as gradients that are skipped.

@@ -341,7 +341,7 @@ HELD_OUT = [
     functools.partial(gan, data="digits", watched=("generator",), batch_size=128),
     functools.partial(flow_matching, batch_size=16),
 ]
-SUITES = {"tuning": (TUNING, range(6)), "held-out": (HELD_OUT, range(300, 306))}
+SUITES = {"tuning": (TUNING, range(6)), "held-out": (HELD_OUT, range(400, 412))}
 
 
 def describe(run: functools.partial) -> str:
