@@ -1,7 +1,7 @@
 """Shows that a `Watchdog` leaves healthy runs alone, though their losses rise, swing or jump.
 
 python -m scripts.healthy_runs tuning     # the runs that its thresholds were chosen on
-python -m scripts.healthy_runs held-out   # other settings and other seeds
+python -m scripts.healthy_runs held-out   # other settings, with seeds that it was not tuned on
 
 Each run is a small real training. A watchdog changes nothing before its first alarm, so it reads the metrics later.
 """
