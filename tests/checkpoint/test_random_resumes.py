@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import learners
-from tests.core.test_against_the_manual import SHAPES, draw_average, draw_config, setting, train
 from tests.helpers import assert_identical, sweep
+from tests.random_runs import SHAPES, draw_average, draw_config, setting, train
 from tests.reference import Reference
 
 CHANGES = {
