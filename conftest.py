@@ -2,7 +2,7 @@ import gc
 import os
 
 # Set before JAX and NumPy load.
-os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/sources.py
+os.environ.setdefault("PJRT_NPROC", "32")  # or simulated devices can deadlock: see learners/cli/resolve.py
 # Loaded from the cache, a program for several CPU devices may start its collectives in another order, and deadlock.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would spin on the other worker's core
@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 
 def take_the_forms_of_an_accelerator(size):
-    from learners.arrays import control
+    from learners.core.arrays import control
 
     jax.lax.platform_dependent = lambda *arguments, default, **_: default(*arguments)
     control.is_large = lambda tree: size == "large"

@@ -4,32 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from learners.adapters.linen import TrainState as TrainState
-    from learners.adapters.nnx import Optimizer as Optimizer
-    from learners.adapters.optax import metrics_of as metrics_of
-    from learners.adapters.statistics import reestimate_batch_stats as reestimate_batch_stats
     from learners.checkpoint.checkpointer import Checkpointer as Checkpointer
     from learners.checkpoint.checkpointer import Restored as Restored
-    from learners.checkpoint.matching import MigrationReport as MigrationReport
+    from learners.checkpoint.migration.matching import MigrationReport as MigrationReport
     from learners.config.load import load_config as load_config
     from learners.config.registry import register as register
     from learners.config.schema import Config as Config
-    from learners.divergence import Watchdog as Watchdog
+    from learners.core.gradients.loss import Loss as Loss
+    from learners.core.parts.averages import delayed_update as delayed_update
+    from learners.core.parts.averages import periodic_incremental_update as periodic_incremental_update
+    from learners.core.state import SkipReason as SkipReason
     from learners.errors import CheckpointError as CheckpointError
     from learners.errors import ConfigError as ConfigError
     from learners.errors import DivergenceError as DivergenceError
-    from learners.gradients.loss import Loss as Loss
-    from learners.jobs.fit import FitReport as FitReport
-    from learners.jobs.fit import fit as fit
+    from learners.flax.batch_stats import reestimate_batch_stats as reestimate_batch_stats
+    from learners.flax.nnx_optimizer import Optimizer as Optimizer
+    from learners.flax.train_state import TrainState as TrainState
     from learners.jobs.job import Task as Task
     from learners.learner import CompositeLearner as CompositeLearner
-    from learners.parts.averages import delayed_update as delayed_update
-    from learners.parts.averages import periodic_incremental_update as periodic_incremental_update
+    from learners.optax_compat import metrics_of as metrics_of
     from learners.reports.explain import Explanation as Explanation
-    from learners.state import SkipReason as SkipReason
+    from learners.sizing.fit import FitReport as FitReport
+    from learners.sizing.fit import fit as fit
     from learners.training.api import train as train
     from learners.training.result import TrainResult as TrainResult
-    from learners.variables.state import LearnerState as LearnerState
+    from learners.training.watchdog import Watchdog as Watchdog
+    from learners.variables.learner_state import LearnerState as LearnerState
     from learners.weights.exporting import export_variables as export_variables
     from learners.weights.loading import load_variables as load_variables
 
@@ -44,25 +44,25 @@ _MODULES = {
     "ConfigError": "errors",
     "DivergenceError": "errors",
     "Explanation": "reports.explain",
-    "FitReport": "jobs.fit",
-    "LearnerState": "variables.state",
-    "Loss": "gradients.loss",
-    "MigrationReport": "checkpoint.matching",
-    "Optimizer": "adapters.nnx",
+    "FitReport": "sizing.fit",
+    "LearnerState": "variables.learner_state",
+    "Loss": "core.gradients.loss",
+    "MigrationReport": "checkpoint.migration.matching",
+    "Optimizer": "flax.nnx_optimizer",
     "Restored": "checkpoint.checkpointer",
-    "SkipReason": "state",
+    "SkipReason": "core.state",
     "Task": "jobs.job",
     "TrainResult": "training.result",
-    "TrainState": "adapters.linen",
-    "Watchdog": "divergence",
-    "delayed_update": "parts.averages",
+    "TrainState": "flax.train_state",
+    "Watchdog": "training.watchdog",
+    "delayed_update": "core.parts.averages",
     "export_variables": "weights.exporting",
-    "fit": "jobs.fit",
+    "fit": "sizing.fit",
     "load_config": "config.load",
     "load_variables": "weights.loading",
-    "metrics_of": "adapters.optax",
-    "periodic_incremental_update": "parts.averages",
-    "reestimate_batch_stats": "adapters.statistics",
+    "metrics_of": "optax_compat",
+    "periodic_incremental_update": "core.parts.averages",
+    "reestimate_batch_stats": "flax.batch_stats",
     "register": "config.registry",
     "train": "training.api",
 }

@@ -13,24 +13,24 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from learners.adapters.optax import Transformation
 from learners.config.load import ConfigLike, load_config
 from learners.config.schema import Config
 from learners.config.selector import Selection
+from learners.core.gradients import backward, replicas, skip_source, staged
+from learners.core.gradients.loss import Loss, as_loss, require_reductions
+from learners.core.gradients.replicas import AxisName
+from learners.core.plan import Flat, PyTree
+from learners.core.update import copies, keywords, sublearner
+from learners.core.update.metrics import Metrics
 from learners.errors import ConfigError, listing, suggest
-from learners.gradients import backward, blame, replicas, staged
-from learners.gradients.loss import Loss, as_loss, require_reductions
-from learners.gradients.replicas import AxisName
-from learners.plan import Flat, PyTree
+from learners.optax_compat import Transformation
 from learners.reports.explain import Explanation, explain
-from learners.update import copies, keywords, sublearner
-from learners.update.metrics import Metrics
 from learners.variables import resetting, stepping
 from learners.variables.binding import bind
 from learners.variables.constants import OWN_RNGS, given_to
 from learners.variables.containers import as_array, read_state_updates
 from learners.variables.hooks import AfterUpdate
-from learners.variables.state import LearnerState, arrays_of, assemble, with_arrays
+from learners.variables.learner_state import LearnerState, arrays_of, assemble, with_arrays
 from learners.variables.stepping import Inputs, Names
 
 LossFunction = Callable[..., Loss | jax.Array]
@@ -207,7 +207,7 @@ class CompositeLearner:
             raise ConfigError(
                 f"{self._config.source}: there is no average '{average}'. {suggest(average, state.averages)}"
             )
-        return view.rebuild(copies.to_evaluate(state.plan, average, state.plan.moving(view.leaves), arrays_of(state)))
+        return view.rebuild(copies.to_evaluate(state.plan, average, state.plan.mutable(view.leaves), arrays_of(state)))
 
     @overload
     def reset(
@@ -262,7 +262,7 @@ class CompositeLearner:
             >>> int(learner.adopt({"params": params}, opt_state).step)
             1
         """
-        from learners.checkpoint import adoption  # it imports the libraries for storage, which take a while
+        from learners.checkpoint.foreign import adoption  # it imports the libraries for storage, which take a while
 
         return adoption.adopt(self._config, variables, source, migrate, step)
 
@@ -295,7 +295,7 @@ class CompositeLearner:
 
         It names up to three leaves or layers, and counts the others. Call it in the process that took the step.
         """
-        return blame.sentence(metrics)
+        return skip_source.sentence(metrics)
 
 
 @contextlib.contextmanager

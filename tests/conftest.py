@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from learners.cli.main import main
-from tests.places import Place, in_the_bucket
+from tests.support.places import Place, in_the_bucket
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,11 @@ import pytest
 from flax import linen, nnx
 
 import learners
-from learners.cli.tasks import text
-from tests.core.test_kfac import by_hand, kfac, natural, one_step
-from tests.helpers import ADAM, assert_close, assert_identical, random_like, random_tree, run, single
-from tests.optimizers.test_muon import in_float64
-from tests.optimizers.test_soap import SOAP, by_the_paper, gradients
+from learners.tasks import text
+from tests.support.helpers import ADAM, assert_close, assert_identical, random_like, random_tree, run, single
+from tests.support.kfac import by_hand, kfac, natural, one_step
+from tests.support.muon import in_float64
+from tests.support.soap import SOAP, by_the_paper, gradients
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
 ON_HOST = {("pinned_host", jax.memory.Space.Host)}

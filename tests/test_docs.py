@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import learners
-from learners.jobs import compiler
+from learners.sizing import compiler
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]

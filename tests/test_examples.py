@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import learners
-from tests.helpers import assert_close
+from tests.support.helpers import assert_close
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import (
+from tests.support.helpers import (
     ADAM,
     SGD,
     assert_close,

@@ -1,24 +1,28 @@
 import ast
+import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import learners
-from tests.helpers import assert_close, assert_identical
+from tests.support.helpers import assert_close, assert_identical
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
-    errors divergence optimizers config plan state arrays parts gradients planning update variables reports checkpoint
-    adapters.optax learner adapters checkpoint.snapshot checkpoint.checkpointer weights jobs training
-    __init__ cli __main__
+    errors optimizers config
+    core.plan core.state core.arrays.numerics core.jaxprs.analysis core.arrays core.jaxprs core.parts core.gradients
+    core.planning core.update core
+    variables reports checkpoint optax_compat learner flax checkpoint.snapshot checkpoint.checkpointer
+    weights jobs sizing training __init__ tasks cli __main__
 """.split()  # noqa: SIM905
-CORE = ("optimizers", *LAYERS[LAYERS.index("plan") : LAYERS.index("variables")])
+CORE = ("optimizers", "core")
 
 
 def layer_of(module):
-    """The position in LAYERS of a module such as `parts.clip`. One that is not listed is an error."""
+    """The position in LAYERS of a module such as `core.parts.clip`. One that is not listed is an error."""
     fits = [layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")]
     assert fits, f"Add {module} to LAYERS."
     return LAYERS.index(max(fits, key=len))
@@ -45,6 +49,23 @@ def test_imports_run_one_way():
                 assert layer_of("__init__" if exported else rest) <= layer, f"{module} imports {name}"
             if module.startswith(CORE):
                 assert top not in ("flax", "orbax", "yaml", "rich"), f"{module} imports {name}"
+
+
+def test_one_package_looks_inside_jaxprs():
+    readers = [
+        path for path in SOURCES if re.search(r"make_jaxpr|\.jaxpr\b|jax\.extend(\.| import )core", path.read_text())
+    ]
+    assert {path.parent.name for path in readers} == {"jaxprs"}
+
+
+def test_no_two_source_files_have_one_name():
+    counts = Counter(path.name for path in SOURCES)
+    assert [name for name, count in counts.items() if count > 1] == ["__init__.py"]
+
+
+def test_no_test_file_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert [name for name in imports_of(path) if re.match(r"tests\..*\btest_", name)] == [], path
 
 
 def test_the_comparisons_see_structure_and_shape():

@@ -13,25 +13,26 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from learners.adapters.linen import TrainState, learner_variables
-from learners.adapters.nnx import Optimizer
-from learners.adapters.views import ModelView
-from learners.arrays.checksums import checksums
-from learners.checkpoint import arguments, extras, snapshot, stale
-from learners.checkpoint.growth import Growth
+from learners.checkpoint import extras, snapshot, validation
 from learners.checkpoint.manifest import FIELDS, Manifest, Read
-from learners.checkpoint.matching import MigrationReport
+from learners.checkpoint.migration import stale
+from learners.checkpoint.migration.growth import Growth
+from learners.checkpoint.migration.matching import MigrationReport
 from learners.checkpoint.refreshing import refreshing
 from learners.checkpoint.restoring import Restoring
 from learners.checkpoint.storage import hosts, retention, writer
-from learners.checkpoint.storage.files import Directory
+from learners.checkpoint.storage.filesystems import Directory
 from learners.checkpoint.storage.store import Found, Store
 from learners.checkpoint.storage.writer import Writer
+from learners.core.arrays.checksums import checksums
+from learners.core.plan import Flat, PyTree
 from learners.errors import CheckpointError, Damaged, listing
+from learners.flax.nnx_optimizer import Optimizer
+from learners.flax.nnx_variables import ModelView
+from learners.flax.train_state import TrainState, learner_variables
 from learners.learner import CompositeLearner
-from learners.plan import Flat, PyTree
 from learners.variables import unseeded
-from learners.variables.state import LearnerState, caught_up
+from learners.variables.learner_state import LearnerState, caught_up
 
 _log = logging.getLogger("learners")
 
@@ -125,12 +126,12 @@ class Checkpointer:
         if frozen not in ("each_step", "once"):
             raise CheckpointError(f"`frozen` must be 'each_step' or 'once'; got {frozen!r}.")
         self._retention = retention.Retention(
-            arguments.count("keep", keep, least=1),
-            arguments.count("keep_every", keep_every, least=1),
-            arguments.metric_name("keep_best", keep_best),
+            validation.count("keep", keep, least=1),
+            validation.count("keep_every", keep_every, least=1),
+            validation.metric_name("keep_best", keep_best),
         )
         self._learner, self._frozen, self._store = learner, frozen, Store(directory)
-        self._writer = Writer(self._store, arguments.seconds("timeout", timeout))
+        self._writer = Writer(self._store, validation.seconds("timeout", timeout))
         self._going_back: _GoingBack | None = None
         self._inherits_metric = keep_best is None
 
@@ -157,7 +158,7 @@ class Checkpointer:
         """The best step by `keep_best`, this run's or an earlier one's. None if no step has that metric."""
         summaries = retention.readable(self._store, self.steps)
         ranking = self._retention.continuing(summaries)
-        arguments.metric_name("keep_best", ranking.best)
+        validation.metric_name("keep_best", ranking.best)
         return ranking.best_of(summaries)
 
     def _stored_metric(self) -> str | None:
@@ -195,7 +196,7 @@ class Checkpointer:
             metrics: numbers for `keep_best`. Saving the same step again adds to them, and rolls nothing back.
             step: the number to save under, by default the TrainState's or the state's `step`.
         """
-        step, scores = arguments.count("step", step, least=0), arguments.metrics(metrics)
+        step, scores = validation.count("step", step, least=0), validation.metrics(metrics)
         parts = extras.split(extra)
         run = snapshot.take(variables, state, parts.arrays)
         snapshot.check_hosts_agree(run, parts.data)
@@ -245,7 +246,7 @@ class Checkpointer:
 
         Nothing is deleted. With several hosts, all call it.
         """
-        if arguments.count("step", step, least=0) is None:
+        if validation.count("step", step, least=0) is None:
             raise CheckpointError("`step` must be an integer: the step to go back to.")
         self._writer.lock()
         if not self._store.has(int(step)):
@@ -305,12 +306,12 @@ class Checkpointer:
         """
         if isinstance(step, Optimizer):
             raise TypeError("`step` must be a number. Restore an NNX model with restore(model, optimizer=optimizer).")
-        step = arguments.count("step", step, least=0)
+        step = validation.count("step", step, least=0)
         if rename is not None and not isinstance(rename, Mapping):
             raise CheckpointError(f"`rename` must map regexes to new paths; got a {type(rename).__name__}.")
         if rename and not migrate:
             raise CheckpointError("`rename` changes the checkpoint's meaning, and needs `migrate=True`.")
-        patterns = arguments.regexes("grow", grow)
+        patterns = validation.regexes("grow", grow)
         self.wait()
         train_state = variables_like if isinstance(variables_like, TrainState) else None
         like, model = learner_variables(train_state) if train_state else variables_like, None

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from learners.arrays import specs
-from learners.arrays.checksums import Array
 from learners.checkpoint.manifest import EXTRA, Manifest, Read, Record, Request
+from learners.core.arrays import specs
+from learners.core.arrays.checksums import Array
+from learners.core.state import Slot
 from learners.errors import CheckpointError
-from learners.state import Slot
 
 Keys = list[str | int]
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from learners.core.plan import LeafKey, Plan, Shape
+from learners.core.state import VARIABLE, Slot
 from learners.errors import CheckpointError, Damaged
-from learners.plan import Key, Plan, Shape
-from learners.state import VARIABLE, Slot
 
 FORMAT_VERSION = 3
 EXTRA = "extra"
@@ -65,16 +65,16 @@ class Record(NamedTuple):
     """For int8 codes, the record of their scales. A reader pairs the two; a manifest lists each by itself."""
 
     @classmethod
-    def of_variable(cls, array: str, key: Key, shape: Sequence[int], dtype: np.dtype) -> "Record":
+    def of_variable(cls, array: str, key: LeafKey, shape: Sequence[int], dtype: np.dtype) -> "Record":
         return cls(array, Slot(VARIABLE, leaf=key), tuple(shape), str(dtype))
 
     @property
-    def key(self) -> Key:
+    def key(self) -> LeafKey:
         assert self.slot.leaf is not None
         return self.slot.leaf
 
     @property
-    def variable(self) -> Key:
+    def variable(self) -> LeafKey:
         """The key of the variable that it belongs to. `key` may name only some of its layers."""
         return (self.key[0], self.layers.variable) if self.layers else self.key
 

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from learners import parts
-from learners.arrays import codec, specs
 from learners.checkpoint.manifest import Manifest, Read, Record, Request
-from learners.parts import master
-from learners.plan import with_axis, without_axis
-from learners.state import Slot
-from learners.update import copies
+from learners.core import parts
+from learners.core.arrays import codec, specs
+from learners.core.parts import master
+from learners.core.plan import with_axis, without_axis
+from learners.core.state import Slot
+from learners.core.update import copies
 
 
 def refreshing(read: Read, manifest: Manifest) -> Read:

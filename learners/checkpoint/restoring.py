@@ -9,23 +9,23 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from learners.arrays import codec
-from learners.arrays.codec import is_scaled
-from learners.checkpoint.assembly import Wanted, assemble, first_values, lacking
 from learners.checkpoint.manifest import Manifest, Read, Record
-from learners.checkpoint.matching import Matching, variable_slot
-from learners.checkpoint.stored import Span, Stored
+from learners.checkpoint.migration.assembly import Wanted, assemble, first_values, lacking
+from learners.checkpoint.migration.matching import Matching, variable_slot
+from learners.checkpoint.migration.record_index import Span, Stored
 from learners.config.schema import Config
 from learners.config.selector import fullmatch
+from learners.core.arrays import codec
+from learners.core.arrays.codec import is_scaled
+from learners.core.plan import RNGS, Flat, LeafKey, Matrix, Plan, PyTree, Shape, label
+from learners.core.planning import routing, stacks, state_spec
+from learners.core.planning.state_spec import ArraySpec
+from learners.core.state import Slot
 from learners.errors import CheckpointError
-from learners.plan import RNGS, Flat, Key, Matrix, Plan, PyTree, Shape, label
-from learners.planning import blueprint, routing, stacks
-from learners.planning.blueprint import Entry
-from learners.state import Slot
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables, type_of
+from learners.variables.learner_state import LearnerState
 from learners.variables.shardings import own_sharding
-from learners.variables.state import LearnerState
 
 
 class Restoring:
@@ -86,14 +86,14 @@ class Restoring:
         return assemble(read, wanted, first_values(self._given, self._shardings, lacking(wanted)))
 
     def state(self, read: Read, leaves: Flat) -> LearnerState:
-        def spans_of(entry: Entry) -> list[Span | None]:
+        def spans_of(entry: ArraySpec) -> list[Span | None]:
             leaf = self._plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
             return self._spans([entry.slot._replace(leaf=x.key) for x in leaf.members] if leaf else [entry.slot])
 
-        likes = list(map(self._like, blueprint.of(self._plan).entries))
+        likes = list(map(self._like, state_spec.of(self._plan).entries))
         return assemble_state(self._plan, likes, spans_of, read, lambda indices: self._first_state(indices, leaves))
 
-    def _like(self, entry: Entry) -> jax.ShapeDtypeStruct:
+    def _like(self, entry: ArraySpec) -> jax.ShapeDtypeStruct:
         placed = entry._replace(spec=PartitionSpec(*self._batch_spec, *(entry.spec or ()))) if self._batch else entry
         return jax.ShapeDtypeStruct(self._batch + entry.shape, entry.dtype, sharding=placed.sharding(self.replicated))
 
@@ -109,7 +109,7 @@ class Restoring:
 def assemble_state(
     plan: Plan,
     likes: Sequence[jax.ShapeDtypeStruct],
-    spans_of: Callable[[Entry], list[Span | None]],
+    spans_of: Callable[[ArraySpec], list[Span | None]],
     read: Read,
     first_state: Callable[[tuple[int, ...]], Sequence[Value]],
 ) -> LearnerState:
@@ -120,7 +120,7 @@ def assemble_state(
         spans_of: says where an entry is stored, or each of its layers.
         first_state: makes the entries with these indices, for what is not stored.
     """
-    whole = blueprint.of(plan)
+    whole = state_spec.of(plan)
     numbered, structure = jax.tree.flatten(whole.assemble(range(len(whole.entries))), is_leaf=is_scaled)
     wanted = {}
     for indices in numbered:  # of an array, or of codes and their scales
@@ -136,7 +136,7 @@ def assemble_state(
 
 
 def _match_once(
-    manifest: Manifest, plan: Plan, types: Mapping[Key, tuple[Shape, np.dtype]], rename: Mapping[str, Any]
+    manifest: Manifest, plan: Plan, types: Mapping[LeafKey, tuple[Shape, np.dtype]], rename: Mapping[str, Any]
 ) -> tuple[Matching, list[str]]:
     """Leaves out the renames that the step has been through, since a preempted job is started again as it was."""
     done = [pattern for pattern, new in rename.items() if [pattern, new] in manifest.renames]
@@ -149,7 +149,7 @@ def _match_once(
     return Matching(Stored(manifest.records, plan, rename), plan.unrolled, types, manifest.config), []
 
 
-def _members(view: Variables, records: Sequence[Record], batch: Shape) -> dict[Key, jax.ShapeDtypeStruct]:
+def _members(view: Variables, records: Sequence[Record], batch: Shape) -> dict[LeafKey, jax.ShapeDtypeStruct]:
     """One member's type, for each variable that is batched."""
     stored, members = {record.slot.leaf: record.batch for record in records if record.slot.is_variable}, {}
     for key, value in view.leaves.items() if batch else ():
@@ -161,26 +161,27 @@ def _members(view: Variables, records: Sequence[Record], batch: Shape) -> dict[K
 def _with_stored_rows(plan: Plan, records: Sequence[Record]) -> Plan:
     """Up to format 2, NorMuon read every matrix as (in, out). State of that shape goes on as it was made."""
     stored = {x.slot.leaf: x.shape for x in records if x.slot.algorithm == "normuon" and x.slot.name == "nu"}
-    turned = {leaf.variable.key for leaf in plan.leaves if leaf.facts.matrix == Matrix((1,), (0,))}
+    turned = {leaf.variable.key for leaf in plan.leaves if leaf.metadata.matrix == Matrix((1,), (0,))}
     if not stored or not turned:
         return plan
 
-    def as_before(keys: set[Key]) -> Plan:
+    def as_before(keys: set[LeafKey]) -> Plan:
         variables = [
-            x._replace(facts=x.facts._replace(matrix=None)) if key in keys else x for key, x in plan.variables.items()
+            x._replace(metadata=x.metadata._replace(matrix=None)) if key in keys else x
+            for key, x in plan.variables.items()
         ]
         return dataclasses.replace(plan, leaves=routing.route(plan.config, variables).leaves)
 
-    def fitting(plan: Plan) -> set[Key]:
+    def fitting(plan: Plan) -> set[LeafKey]:
         slots = [
-            e.slot for e in blueprint.of(plan).entries if e.slot.name == "nu" and stored.get(e.slot.leaf) == e.shape
+            e.slot for e in state_spec.of(plan).entries if e.slot.name == "nu" and stored.get(e.slot.leaf) == e.shape
         ]
         return {plan.by_key[slot.leaf].variable.key for slot in slots if slot.leaf}
 
     return as_before(fitting(as_before(turned)) - fitting(plan))
 
 
-def _member(key: Key, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
+def _member(key: LeafKey, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
     shape, dtype = type_of(value)
     if shape[: len(batch)] != batch:
         raise CheckpointError(

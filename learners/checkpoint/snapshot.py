@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.adapters.linen import TrainState, learner_variables
-from learners.adapters.nnx import Optimizer
-from learners.arrays.checksums import Array, checksums
 from learners.checkpoint.manifest import EXTRA, FIELDS, Record, type_names, with_layers
-from learners.checkpoint.matching import variable_slot
+from learners.checkpoint.migration.matching import variable_slot
 from learners.checkpoint.storage import hosts
+from learners.core.arrays.checksums import Array, checksums
+from learners.core.gradients.accumulation import groups_of
+from learners.core.parts import describe, matrices
+from learners.core.plan import Flat, LeafKey, Plan, PyTree, Shape
+from learners.core.planning import state_spec
+from learners.core.state import Slot
 from learners.errors import CheckpointError, listing
-from learners.gradients.accumulation import groups_of
-from learners.parts import describe, matrices
-from learners.plan import Flat, Key, Plan, PyTree, Shape
-from learners.planning import blueprint
-from learners.state import Slot
+from learners.flax.nnx_optimizer import Optimizer
+from learners.flax.train_state import TrainState, learner_variables
 from learners.variables import replication
 from learners.variables.containers import Variables, as_array, type_of
-from learners.variables.state import LearnerState, arrays_of, caught_up
+from learners.variables.learner_state import LearnerState, arrays_of, caught_up
 
 
 class Snapshot(NamedTuple):
@@ -84,7 +84,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
     rows: list[tuple[Slot, Array, Shape]] = []
     for key, value in (view.leaves | fields).items():
         rows.append((variable_slot(plan, key), as_array(value), batch if key in members else ()))
-    for entry, value in zip(blueprint.of(plan).entries, jax.tree.leaves(state), strict=True):
+    for entry, value in zip(state_spec.of(plan).entries, jax.tree.leaves(state), strict=True):
         rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
     rows += [(slot, value, ()) for slot, value in extra.items()]
     records = tuple(
@@ -124,7 +124,7 @@ def fields_of(train_state: TrainState | None) -> Variables:
     return Variables({FIELDS: {name: getattr(train_state, name) for name in own}}, "TrainState")
 
 
-def _members(plan: Plan, view: Variables, batch: Shape) -> dict[Key, jax.ShapeDtypeStruct]:
+def _members(plan: Plan, view: Variables, batch: Shape) -> dict[LeafKey, jax.ShapeDtypeStruct]:
     """One member's type, for each variable that is batched. The members share the others."""
     members = {}
     for key, value in view.leaves.items() if batch else ():

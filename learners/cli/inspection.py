@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.storage.files import resolve
+from learners.checkpoint.storage.filesystems import resolve
 from learners.checkpoint.storage.store import SET_ASIDE, Store, checkpoint_directory, step_at
 from learners.errors import CheckpointError, listing
 from learners.reports import render

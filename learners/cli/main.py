@@ -57,15 +57,15 @@ def train(**given: Any) -> None:
 
     import jax
 
-    from learners.cli import devices, sources, tracebacks
+    from learners.cli import devices, resolve, tracebacks
     from learners.training import signals
 
     devices.start_devices(flags)
     # One host can end at once while it starts up. Several must end together, or the others would wait for it.
     with signals.caught() if jax.process_count() > 1 else contextlib.nullcontext():
-        task = sources.task(flags.task, flags.data, flags.batch_size)  # the config may name what this registers
+        task = resolve.task(flags.task, flags.data, flags.batch_size)  # the config may name what this registers
         learner = learners.CompositeLearner(learners.load_config(flags.config, flags.overrides or ()))
-        workdir = flags.workdir or sources.default_workdir(flags.config, flags.task)
+        workdir = flags.workdir or resolve.default_workdir(flags.config, flags.task)
         with tracebacks.hiding_those_of_saves():
             learners.train(task, learner, workdir, **keywords)
 
@@ -86,11 +86,11 @@ def explain(
 ) -> None:
     """Show who owns each parameter, and what its state costs."""
     from learners import CompositeLearner, Task, load_config
-    from learners.cli import sources
+    from learners.cli import resolve
     from learners.jobs.job import Job
     from learners.jobs.meshes import sharded_shapes
 
-    grid, target = sources.abstract_mesh(mesh), sources.target(task, data, None, weights)
+    grid, target = resolve.abstract_mesh(mesh), resolve.target(task, data, None, weights)
     learner = CompositeLearner(load_config(config, overrides or ()))
     if isinstance(target, Task):
         report = Job(target, learner, grid).explain()
@@ -118,9 +118,9 @@ def fit(
     """Report what a step costs on GPUs or a TPU slice, without having them."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # their runtimes are to compile, not to look for chips
     from learners import fit, load_config
-    from learners.cli import sources
+    from learners.cli import resolve
 
-    target = sources.target(task, data, batch_size, weights)
+    target = resolve.target(task, data, batch_size, weights)
     _show(fit(load_config(config, overrides or ()), target, tpu=tpu, gpu=gpu, mesh=mesh, slices=slices), as_json)
 
 
@@ -153,11 +153,11 @@ def export(
     max_shard_bytes: Annotated[int, option("The size of one file.", "N", min=1)] = 5 * 10**9,
 ) -> None:
     """Write a checkpoint's weights as safetensors."""
-    from learners.cli import sources
+    from learners.cli import resolve
     from learners.weights.exporting import Export, export_stored
     from learners.weights.ours import Choice
 
-    how = Export(renames(rename), sources.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
+    how = Export(renames(rename), resolve.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
     inner = [{"match": experts}] if experts else []
     files = export_stored(checkpoints, out, step, Choice(average, slow, ema_width), unroll, inner, how)
     print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")

@@ -13,7 +13,7 @@ from typing import Any
 import optax
 
 from learners.config import registry, trial, values
-from learners.config.calls import LEVELS, Chain, Constraint, Input, Link, Pairs, Scalar, Schedule
+from learners.config.calls import LEVELS, Chain, Constraint, Input, Pairs, Scalar, Schedule, TransformSpec
 from learners.config.selector import Blocks, MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
@@ -201,10 +201,10 @@ def read_chain(raw: Any, scope: Scope) -> Chain:
     return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_link(item, scope)).values()))
 
 
-def _read_link(raw: Any, scope: Scope) -> Link:
+def _read_link(raw: Any, scope: Scope) -> TransformSpec:
     name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
     arguments = _Reader(name, factory, scope, None).read(raw)
-    return trial.try_link(Link(name, arguments, factory, registry.traits_of(name)))
+    return trial.try_link(TransformSpec(name, arguments, factory, registry.traits_of(name)))
 
 
 def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:

@@ -169,7 +169,7 @@ class Constraint(Invocation):
 
 
 @dataclasses.dataclass(frozen=True)
-class Link(Invocation):
+class TransformSpec(Invocation):
     """One optimizer or transformation of a chain."""
 
     traits: Traits = dataclasses.field(repr=False)
@@ -189,7 +189,7 @@ class Link(Invocation):
             for x in self.walk()
         )
 
-    def build(self, clock: Clock, bind: Callable[["Link"], dict[str, Any]]) -> optax.GradientTransformation:
+    def build(self, clock: Clock, bind: Callable[["TransformSpec"], dict[str, Any]]) -> optax.GradientTransformation:
         """The transformation with its hyperparameters as of this clock.
 
         Building it anew for each step keeps schedules out of the state. `bind` gives the arguments
@@ -201,12 +201,12 @@ class Link(Invocation):
 
         return self.factory(**_thaw(self.arguments, resolve) | bind(self))
 
-    def nested(self) -> Iterator["Link"]:
+    def nested(self) -> Iterator["TransformSpec"]:
         for _, value in self.arguments:
             if isinstance(value, Chain):
                 yield from value.links
 
-    def walk(self) -> Iterator["Link"]:
+    def walk(self) -> Iterator["TransformSpec"]:
         """This link, and then those that it holds."""
         yield self
         for link in self.nested():
@@ -251,12 +251,12 @@ class Link(Invocation):
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    links: tuple[Link, ...]
+    links: tuple[TransformSpec, ...]
 
-    def build(self, clock: Clock, bind: Callable[[Link], dict[str, Any]]) -> optax.GradientTransformation:
+    def build(self, clock: Clock, bind: Callable[[TransformSpec], dict[str, Any]]) -> optax.GradientTransformation:
         return optax.chain(*(link.build(clock, bind) for link in self.links))
 
-    def walk(self) -> Iterator[Link]:
+    def walk(self) -> Iterator[TransformSpec]:
         """Every link, nested ones after the link that holds them."""
         for link in self.links:
             yield from link.walk()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import GAINS, Chain, Clock, Input, Link, Pairs, Scalar, Schedule, Varying
+from learners.config.calls import GAINS, Chain, Clock, Input, Pairs, Scalar, Schedule, TransformSpec, Varying
 from learners.config.schema import Config
 from learners.config.values import FINITE
 from learners.errors import ConfigError
@@ -27,7 +27,7 @@ class _Cooled(Schedule):
         return share * super().at(clock._replace(step=jnp.full_like(clock.step, self.start)))
 
 
-def _has_rate(link: Link) -> bool:
+def _has_rate(link: TransformSpec) -> bool:
     """That of Rprop is only its first step size."""
     return link.gain is not None and "learning_rate" not in link.traits.fixed_arguments
 
@@ -53,7 +53,7 @@ def cooled(config: Config, start: int, steps: int) -> Config:
         _, main = max(rated, default=(False, None))
         return Chain(tuple(of_link(link, falling if index == main else held) for index, link in enumerate(chain.links)))
 
-    def of_link(link: Link, change: Callable[[Any], Any]) -> Link:
+    def of_link(link: TransformSpec, change: Callable[[Any], Any]) -> TransformSpec:
         # SAM's adversary is no rate of training.
         inner = {name: of_chain(x) for name, x in link.arguments if isinstance(x, Chain) and name != "adv_optimizer"}
         rates = {name: change(link.argument(name)) for name in GAINS if isinstance(link.argument(name), int | Scalar)}

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 import optax
 
 from learners.errors import ConfigError, suggest
-from learners.optimizers import constraints, corrected, muon, schedules, soap, traits
+from learners.optimizers import corrected, muon, projections, schedules, soap, traits
 from learners.optimizers.traits import Role, Traits
 
 Factory = Callable[..., Any]
@@ -43,7 +43,7 @@ SCHEDULES: dict[str, Factory] = {
     **{factory.__name__: factory for factory in schedules.ALL},
 }
 CONSTRAINTS: dict[str, Factory] = {
-    f.__name__: f for f in (constraints.clip, constraints.max_norm, constraints.unit_norm)
+    f.__name__: f for f in (projections.clip, projections.max_norm, projections.unit_norm)
 }
 _BUILT_IN = (OPTIMIZERS, SCHEDULES, CONSTRAINTS)
 _registered: dict[str, Factory] = {}

@@ -16,7 +16,7 @@ from learners.config.references import escaped
 from learners.config.selector import Boolean, FrozenDict, Regex, Section, Selector, freeze, reader
 from learners.config.values import Bounds, Scope
 from learners.errors import suggest
-from learners.optimizers import storage
+from learners.optimizers import state_dtypes
 
 
 class Named(pydantic.BaseModel, extra="allow"):
@@ -233,7 +233,7 @@ class Learner(Section):
             found.append(
                 ("optimizer", "a line search must be the last link, or the step would not be the one it found.")
             )
-        obstacle = trial.why_not_narrowed(self.optimizer) if storage.has_codes(self.state_dtype) else None
+        obstacle = trial.why_not_narrowed(self.optimizer) if state_dtypes.has_codes(self.state_dtype) else None
         if obstacle:
             found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))
         if self.stop_step is not None and self.stop_step <= self.start_step:

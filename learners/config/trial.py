@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from learners.config.calls import Chain, Clock, Constraint, Input, Link, Scalar, Schedule, Varying
+from learners.config.calls import Chain, Clock, Constraint, Input, Scalar, Schedule, TransformSpec, Varying
 from learners.config.values import Problems
 from learners.optimizers import traits
 from learners.optimizers.traits import Role
@@ -55,7 +55,7 @@ def try_schedule(schedule: Schedule) -> None:
         raise ValueError(f"{schedule.name} must give one number for each step, not an array of shape {shape}.")
 
 
-def try_link(link: Link) -> Link:
+def try_link(link: TransformSpec) -> TransformSpec:
     """Returns the link, with what the trial showed about it."""
     _check_known_limits(link)
 
@@ -78,7 +78,7 @@ def try_link(link: Link) -> Link:
     return dataclasses.replace(link, has_state=bool(jax.tree.leaves(state)))
 
 
-def first_state(link: Link) -> optax.OptState | None:
+def first_state(link: TransformSpec) -> optax.OptState | None:
     """The shapes of its state for one float32 matrix, if it can be had."""
     try:
         state: optax.OptState = jax.eval_shape(lambda count, params: _build(link, count).init(params), _COUNT, _PARAMS)
@@ -87,7 +87,7 @@ def first_state(link: Link) -> optax.OptState | None:
     return state
 
 
-def roles_of(link: Link) -> set[Role | None]:
+def roles_of(link: TransformSpec) -> set[Role | None]:
     """Those of the arrays that it keeps in the shape of a matrix. None for one whose role is not known."""
     declared = {field: role for each in link.walk() for field, role in each.traits.roles}
     state = first_state(link)
@@ -102,14 +102,14 @@ def roles_of(link: Link) -> set[Role | None]:
     return found
 
 
-def _build(link: Link, count: jax.Array) -> optax.GradientTransformationExtraArgs:
+def _build(link: TransformSpec, count: jax.Array) -> optax.GradientTransformationExtraArgs:
     tx = link.build(_clock(count), lambda each: dict.fromkeys(each.masks(), _everything))
     if not isinstance(tx, optax.GradientTransformation):
         raise TypeError(f"it returns a {type(tx).__name__}, not an optax.GradientTransformation")
     return optax.with_extra_args_support(tx)
 
 
-def _check_known_limits(link: Link) -> None:
+def _check_known_limits(link: TransformSpec) -> None:
     if link.name != "lbfgs" and any(each.searches for each in link.nested()):
         raise ValueError(f"a line search cannot lie inside {link.name}. Make it the last link of the learner's chain.")
     if link.name == "sam" and link.argument("opaque_mode"):
@@ -144,7 +144,7 @@ def why_not_narrowed(chain: Chain) -> str | None:
     return None
 
 
-def _is_centered(link: Link) -> bool:
+def _is_centered(link: TransformSpec) -> bool:
     """By its state, which also shows a centered RMSProp inside a registered optimizer."""
 
     def is_its_state(node: object) -> bool:
@@ -177,7 +177,7 @@ def _turns_the_sign(chain: Chain) -> bool | None:
     return None if None in turns else turns.count(True) % 2 == 1
 
 
-def _link_turns_the_sign(link: Link) -> bool | None:
+def _link_turns_the_sign(link: TransformSpec) -> bool | None:
     """None where it is not known, and where the user has written the sign."""
     inner = [_turns_the_sign(value) for _, value in link.arguments if isinstance(value, Chain)]
     if link.is_registered or link.name == "set_to_zero" or any(each is not False for each in inner):
@@ -233,13 +233,13 @@ def _has_one_sign(value: Varying) -> bool:
     return len({level > 0 for level in _written(value) if level}) == 1
 
 
-def _unmasked(links: Iterable[Link], mask: object) -> Iterator[tuple[Link, object]]:
+def _unmasked(links: Iterable[TransformSpec], mask: object) -> Iterator[tuple[TransformSpec, object]]:
     """Each with the mask of the `masked` that holds it."""
     for link in links:
         yield from _unmasked(link.nested(), link.argument("mask")) if link.name == "masked" else [(link, mask)]
 
 
-def _descends(link: Link) -> bool:
+def _descends(link: TransformSpec) -> bool:
     for factor in () if link.is_registered else map(link.argument, _SIGNED_FACTORS):
         if isinstance(factor, int | Scalar) and min(_written(factor), default=-1) < 0:
             return True

@@ -13,7 +13,7 @@ import pydantic
 
 from learners.config import files
 from learners.errors import suggest
-from learners.optimizers.storage import STORAGE
+from learners.optimizers.state_dtypes import STORAGE
 
 Location = tuple[str | int, ...]
 _FLOAT_TYPES = ("float64", "float32", "bfloat16", "float16")

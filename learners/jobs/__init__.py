@@ -1,1 +1,1 @@
-"""A task, and running or compiling it on a mesh: what `learners train`, `explain` and `fit` share."""
+"""A task, and running it on a mesh: what `train`, `explain` and `fit` share."""

@@ -15,19 +15,19 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
-from learners.adapters.views import ModelView
+from learners.core.gradients.loss import Loss
+from learners.core.plan import Flat, LeafKey, PyTree
+from learners.core.update.metrics import Metrics
 from learners.errors import ConfigError, listing
-from learners.gradients.loss import Loss
+from learners.flax.nnx_variables import ModelView
 from learners.jobs.axes import AxisNames, AxisRules, TaskAxes, naming_missing_rules
 from learners.jobs.meshes import sharded_shapes
 from learners.learner import CompositeLearner, Inputs, LossFunction
-from learners.plan import Flat, Key, PyTree
 from learners.reports.explain import Explanation
-from learners.update.metrics import Metrics
 from learners.variables import deferred
 from learners.variables.binding import bind
 from learners.variables.hooks import AfterUpdate
-from learners.variables.state import LearnerState, arrays_of, with_arrays
+from learners.variables.learner_state import LearnerState, arrays_of, with_arrays
 
 
 class Stream(Protocol):
@@ -153,7 +153,7 @@ class Job:
         """The first variables, made in their shards."""
         return self.binding.variables.rebuild(self.first_values(seed, self.binding.variables.leaves))
 
-    def first_values(self, seed: int, keys: Collection[Key]) -> Flat:
+    def first_values(self, seed: int, keys: Collection[LeafKey]) -> Flat:
         """Those of some variables."""
 
         def build() -> PyTree:

@@ -7,11 +7,11 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from learners.arrays.specs import axes_of, split_over, to_spec
+from learners.core.arrays.specs import axes_of, split_over, to_spec
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, PyTree, with_axis
 from learners.errors import ConfigError, listing
 from learners.jobs.axes import USUAL_AXES, TaskAxes
 from learners.learner import CompositeLearner
-from learners.plan import PARAMS, Key, Leaf, PyTree, with_axis
 from learners.reports import render
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables
@@ -106,8 +106,8 @@ def sharded_shapes(
         return variables
     view = Variables(variables)
 
-    def shapes(specs: Mapping[Key, PartitionSpec]) -> PyTree:
-        def shape(key: Key, x: Value) -> jax.ShapeDtypeStruct:
+    def shapes(specs: Mapping[LeafKey, PartitionSpec]) -> PyTree:
+        def shape(key: LeafKey, x: Value) -> jax.ShapeDtypeStruct:
             own = getattr(getattr(x, "sharding", None), "spec", PartitionSpec())
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, specs.get(key, own)))
 
@@ -124,7 +124,7 @@ def sharded_shapes(
     return shapes({key: _default_spec(plan.within[key][0], mesh, model_axes) for key in params})
 
 
-def _default_spec(leaf: Leaf, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> PartitionSpec:
+def _default_spec(leaf: LeafSpec, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> PartitionSpec:
     """A stack is split as its layers would be."""
     shape = leaf.layer_shape
     split: list[tuple[str, ...]] = [()] * len(shape)

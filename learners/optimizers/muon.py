@@ -16,8 +16,8 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from learners.optimizers.matrix_view import MatrixView, Viewer, cut, join, plain_matrix, views_of
 from learners.optimizers.spread import StackSpec, spread
-from learners.optimizers.views import MatrixView, Viewer, cut, join, plain_matrix, views_of
 
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]

@@ -15,8 +15,8 @@ from jax import lax
 
 from learners.optimizers import decompositions
 from learners.optimizers.decompositions import matmul
+from learners.optimizers.matrix_view import MatrixView, Viewer, cut, join, plain_matrix, views_of
 from learners.optimizers.spread import StackSpec, dividing, spread, spread_in_one_loop
-from learners.optimizers.views import MatrixView, Viewer, cut, join, plain_matrix, views_of
 
 LEFT, RIGHT = 0, 1
 """A side is named by the axis of the gradient that it rotates."""

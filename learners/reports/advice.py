@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from learners.config.calls import Link, Scalar
+from learners.config.calls import Scalar, TransformSpec
 from learners.config.selector import Selector
+from learners.core.plan import PARAMS, LeafSpec, Plan
 from learners.errors import listing
-from learners.plan import PARAMS, Leaf, Plan
 from learners.reports import render
 
 _EMBEDDING = re.compile(r"(?i)embed|(^|/)(wte|wpe|lm_head)(/|$)")
@@ -15,14 +15,14 @@ _STACK = re.compile(r"(?i)(layers|blocks|stack|scan[a-z]*_\d+)$")
 _NORM_OR_BIAS = re.compile(r"(?i)(^|/)(bias|scale)$|norm[^/]*/[^/]*$")
 
 
-def weight_decay(plan: Plan, leaf: Leaf) -> Scalar | None:
+def weight_decay(plan: Plan, leaf: LeafSpec) -> Scalar | None:
     """The weight decay that reaches a leaf, optax's defaults included."""
 
-    def passes(link: Link, argument: str) -> bool:
+    def passes(link: TransformSpec, argument: str) -> bool:
         mask = link.argument(argument)
         return leaf.path in plan.masks[mask] if isinstance(mask, Selector) else mask is not False
 
-    def decays(links: Sequence[Link]) -> Iterator[Scalar]:
+    def decays(links: Sequence[TransformSpec]) -> Iterator[Scalar]:
         for link in links:
             if passes(link, "mask"):
                 if link.weight_decay and passes(link, "weight_decay_mask"):
@@ -50,7 +50,7 @@ def likely_mistakes(plan: Plan) -> Iterator[str]:
 
 def _undeclared_stacks(plan: Plan) -> Iterator[tuple[str, int, int]]:
     """The shortest prefixes whose parameters all have one axis more than usual, each with that axis and its size."""
-    below: dict[str, list[Leaf]] = defaultdict(list)
+    below: dict[str, list[LeafSpec]] = defaultdict(list)
     for leaf in plan.leaves:
         for prefix in leaf.prefixes[:-1] if leaf.collection == PARAMS else ():
             below[prefix].append(leaf)
@@ -64,7 +64,7 @@ def _undeclared_stacks(plan: Plan) -> Iterator[tuple[str, int, int]]:
             yield prefix, axis, leaves[0].shape[axis]
 
 
-def _shared_axis(prefix: str, leaves: list[Leaf]) -> int | None:
+def _shared_axis(prefix: str, leaves: list[LeafSpec]) -> int | None:
     if any(len(leaf.shape) < (3 if leaf.name == "kernel" else 2) for leaf in leaves):
         return None
     # Attention's kernels have three axes and their biases two, but such a bias has the kernel's last axes.
@@ -91,5 +91,5 @@ def _of_learner(plan: Plan, name: str) -> Iterator[str]:
         yield f"starts at step {learner.start_step}, which is not before `total_steps`."
 
 
-def _some(leaves: list[Leaf]) -> str:
+def _some(leaves: list[LeafSpec]) -> str:
     return listing(dict.fromkeys(render.pattern(leaf.path) for leaf in leaves), limit=3)

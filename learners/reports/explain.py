@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from learners.arrays import specs
 from learners.config.calls import Scalar, Varying, to_plain
 from learners.config.schema import Config
 from learners.config.selector import Selector
+from learners.core.arrays import specs
+from learners.core.parts import matrices, scales
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, label, without_axis
+from learners.core.planning import state_spec
+from learners.core.planning.state_spec import ArraySpec
 from learners.optimizers.spread import Axes
-from learners.parts import matrices, scales
-from learners.plan import PARAMS, Key, Leaf, Plan, label, without_axis
-from learners.planning import blueprint
-from learners.planning.blueprint import Entry
 from learners.reports import advice, render
 from learners.reports.render import Document, Table, size
 
@@ -187,9 +187,9 @@ def _group_row(group: LeafGroup) -> list[str]:
 
 
 def explain(plan: Plan) -> Explanation:
-    config, entries = plan.config, blueprint.of(plan).entries
+    config, entries = plan.config, state_spec.of(plan).entries
     twin = plan.unrolled
-    bytes_by_leaf: dict[Key, float] = defaultdict(float)
+    bytes_by_leaf: dict[LeafKey, float] = defaultdict(float)
     for entry in entries:
         if entry.slot.leaf and not entry.offloaded:
             layers = plan.by_key[entry.slot.leaf].layers or [plan.by_key[entry.slot.leaf]]
@@ -222,25 +222,25 @@ def explain(plan: Plan) -> Explanation:
     )
 
 
-def _per_device(plan: Plan, entry: Entry) -> int:
+def _per_device(plan: Plan, entry: ArraySpec) -> int:
     return entry.bytes // specs.shards(plan, entry.spec)
 
 
-def _parameters(leaves: Sequence[Leaf]) -> int:
+def _parameters(leaves: Sequence[LeafSpec]) -> int:
     return sum(leaf.size for leaf in leaves if leaf.collection == PARAMS)
 
 
-def _costs(plan: Plan, leaves: Sequence[Leaf], entries: Sequence[Entry]) -> tuple[int, int, int, int, int]:
+def _costs(plan: Plan, leaves: Sequence[LeafSpec], entries: Sequence[ArraySpec]) -> tuple[int, int, int, int, int]:
     """The fields of `Costs`."""
     on_device = sum(_per_device(plan, entry) for entry in entries if not entry.offloaded)
     offloaded = sum(_per_device(plan, entry) for entry in entries if entry.offloaded)
     return len(leaves), _parameters(leaves), sum(entry.bytes for entry in entries), on_device, offloaded
 
 
-def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key, float]) -> RuleEffect:
+def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[LeafKey, float]) -> RuleEffect:
     leaves = [leaf for leaf in plan.unrolled.leaves if leaf.rule == index]
     rule = None if index is None else plan.config.rules[index]
-    alike: dict[Hashable, list[Leaf]] = defaultdict(list)
+    alike: dict[Hashable, list[LeafSpec]] = defaultdict(list)
     for leaf in leaves:
         decay = advice.weight_decay(plan.unrolled, leaf)
         alike[render.shape_of(label(leaf.key)), leaf.shape, leaf.dtype, _split(plan, leaf), decay].append(leaf)
@@ -255,7 +255,7 @@ def _rule(plan: Plan, index: int | None, bytes_by_leaf: Mapping[Key, float]) -> 
     )
 
 
-def _split(plan: Plan, leaf: Leaf) -> tuple[Axes, ...] | None:
+def _split(plan: Plan, leaf: LeafSpec) -> tuple[Axes, ...] | None:
     """The mesh axes along each of its axes. A layer has those of its stack, less any that split the layers."""
     variable = leaf.position.stack if leaf.position else leaf
     if plan.specs[variable.key] is None:
@@ -264,7 +264,7 @@ def _split(plan: Plan, leaf: Leaf) -> tuple[Axes, ...] | None:
     return without_axis(split, leaf.axis) if leaf.position else split
 
 
-def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key, float]) -> LeafGroup:
+def _group(plan: Plan, leaves: list[LeafSpec], bytes_by_leaf: Mapping[LeafKey, float]) -> LeafGroup:
     first = leaves[0]
     return LeafGroup(
         path=render.folded([label(leaf.key) for leaf in leaves]),
@@ -281,7 +281,7 @@ def _group(plan: Plan, leaves: list[Leaf], bytes_by_leaf: Mapping[Key, float]) -
     )
 
 
-def _rate_scale(plan: Plan, leaves: list[Leaf]) -> list[float] | Literal["scheduled"] | None:
+def _rate_scale(plan: Plan, leaves: list[LeafSpec]) -> list[float] | Literal["scheduled"] | None:
     scheduled = False
 
     def read(value: Scalar) -> float:
@@ -295,7 +295,7 @@ def _rate_scale(plan: Plan, leaves: list[Leaf]) -> list[float] | Literal["schedu
     return [min(factors), max(factors)] if factors else None
 
 
-def _replicated(plan: Plan, entries: Sequence[Entry]) -> list[ReplicatedState]:
+def _replicated(plan: Plan, entries: Sequence[ArraySpec]) -> list[ReplicatedState]:
     if plan.layout is None or plan.layout.mesh.size == 1:
         return []
     sizes: dict[tuple[str, str], int] = defaultdict(int)

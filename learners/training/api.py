@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from learners.checkpoint.storage.files import Directory, Files, open_directory
+from learners.checkpoint.storage.filesystems import Directory, Files, open_directory
 from learners.checkpoint.storage.store import Store, checkpoint_directory
 from learners.config import values
 from learners.config.calls import default_clock, find_inputs

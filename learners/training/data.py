@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
+from learners.core.plan import PyTree
 from learners.jobs.job import Job
-from learners.plan import PyTree
 from learners.training.console import say
 
 _LAST_BATCH = "last batch"

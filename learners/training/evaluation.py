@@ -4,23 +4,23 @@ import contextlib
 
 import jax
 
-from learners.adapters.statistics import STATISTICS, reestimate_batch_stats
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.checkpoint.manifest import Request
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.filesystems import Files
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Reason, Writer
+from learners.core.gradients.loss import as_loss
+from learners.core.plan import Flat, PyTree
+from learners.core.update import copies
 from learners.errors import ConfigError, Damaged
-from learners.gradients.loss import as_loss
+from learners.flax.batch_stats import STATISTICS, reestimate_batch_stats
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
-from learners.plan import Flat, PyTree
 from learners.reports import render
 from learners.training.console import say
 from learners.training.data import DataIterator
-from learners.update import copies
 from learners.variables.containers import Variables
-from learners.variables.state import LearnerState
+from learners.variables.learner_state import LearnerState
 
 Scores = dict[str, dict[str, float]]
 """By the name of the weights, then by metric."""

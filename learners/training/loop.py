@@ -8,10 +8,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.filesystems import Files
 from learners.config.cooldown import cooled
+from learners.core.gradients import skip_source
 from learners.errors import ConfigError, DivergenceError, suggest
-from learners.gradients import blame
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
 from learners.training import evaluation, metrics_file, recovery, settings, signals
@@ -247,7 +247,7 @@ class Loop:
         with self._meter.paused():
             self._run.writer.flush()
             saver.suspend_pruning(needs_earlier_steps)
-            self._save(blame.without_culprits(metrics), is_scheduled)
+            self._save(skip_source.without_culprits(metrics), is_scheduled)
             if is_first_save or is_interrupted or due.is_last:
                 saver.wait()
                 self._run.writer.note_saved()

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from learners.checkpoint.storage.files import Disk, Files, unused_name
+from learners.checkpoint.storage.filesystems import Disk, Files, unused_name
 from learners.errors import CheckpointError, failing_as
 
 Line = dict[str, Any]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.filesystems import Files
+from learners.core.gradients import skip_source
 from learners.errors import MissingExtra, printable
-from learners.gradients import blame
 from learners.training import metrics_file
 from learners.training.console import say
 from learners.training.metrics_file import Appender
@@ -63,12 +63,12 @@ class MetricsWriter:
 
     def write(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Logs a step, and returns its line."""
-        logged = blame.without_culprits(metrics)
+        logged = skip_source.without_culprits(metrics)
         line = {"step": step} | logged
         if self._file is None:
             return line
         if metrics["skip_reason"]:
-            say(f"Step {step} was skipped (reason: {blame.reason_of(metrics)}). {blame.sentence(metrics)}")
+            say(f"Step {step} was skipped (reason: {skip_source.reason_of(metrics)}). {skip_source.sentence(metrics)}")
         # JSON has no NaN.
         self._file.add({name: value if math.isfinite(value) else None for name, value in line.items()})
         if self._events:

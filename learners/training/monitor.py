@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from learners.arrays import codec
-from learners.divergence import Watchdog
-from learners.gradients import blame, loss_scale
-from learners.plan import Plan
-from learners.state import SkipReason
+from learners.core.arrays import codec
+from learners.core.gradients import loss_scale, skip_source
+from learners.core.plan import Plan
+from learners.core.state import SkipReason
 from learners.training.options import Options
 from learners.training.stepper import Stepper, StepReport
+from learners.training.watchdog import Watchdog
 from learners.variables.containers import Variables
 
 _FIRST_STEPS = 30
@@ -92,7 +92,7 @@ class DivergenceMonitor:
         if reason == SkipReason.NONE:
             return f"the last {count} updates were skipped"
         return (
-            f"the last {count} steps were skipped (reason: {blame.reason_of(metrics)}; "
+            f"the last {count} steps were skipped (reason: {skip_source.reason_of(metrics)}; "
             f"loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g})"
         )
 

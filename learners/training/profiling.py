@@ -8,7 +8,7 @@ from typing import Self
 
 import jax
 
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.filesystems import Files
 from learners.training.console import say
 
 _NO_MARK = contextlib.nullcontext()

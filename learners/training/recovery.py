@@ -8,7 +8,7 @@ import pydantic
 
 from learners.checkpoint.manifest import digest
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Files, json_object
+from learners.checkpoint.storage.filesystems import Files, json_object
 from learners.checkpoint.storage.store import Store
 from learners.errors import CheckpointError, Damaged, failing_as
 from learners.training.record import RunRecord

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from learners.plan import PyTree
-from learners.variables.state import LearnerState
+from learners.core.plan import PyTree
+from learners.variables.learner_state import LearnerState
 
 
 @dataclasses.dataclass(frozen=True)

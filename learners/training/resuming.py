@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from learners.checkpoint.checkpointer import Checkpointer, RenamedBefore, Restored
 from learners.checkpoint.manifest import Manifest
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Files, resolve
+from learners.checkpoint.storage.filesystems import Files, resolve
 from learners.checkpoint.storage.store import Store, checkpoint_directory
+from learners.core.plan import PyTree
 from learners.errors import CheckpointError, ConfigError, Damaged, bullets, listing
 from learners.jobs.job import Job
-from learners.plan import PyTree
 from learners.training import metrics_file, recovery, settings
 from learners.training.console import say
 from learners.training.data import DataIterator
@@ -23,8 +23,8 @@ from learners.training.options import Options
 from learners.training.record import RunRecord
 from learners.training.recovery import Recovery
 from learners.training.saving import Saver
-from learners.variables.state import LearnerState
-from learners.weights import sources
+from learners.variables.learner_state import LearnerState
+from learners.weights import formats
 from learners.weights.conversion import Transpose
 from learners.weights.loading import Conversion, convert
 from learners.weights.ours import Choice
@@ -291,7 +291,7 @@ def _load(job: Job, options: Options, source: str) -> PyTree:
     transform = Transpose(options.transpose) if options.transpose else None
     conversion = Conversion(options.rename or {}, transform, options.allow_missing, options.allow_unused, options.grow)
     read = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
-    leaves, notes = sources.using(source, None, Choice(slow=False), read)
+    leaves, notes = formats.using(source, None, Choice(slow=False), read)
     say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
     missing = job.binding.variables.leaves.keys() - leaves.keys()
     return job.binding.variables.rebuild(leaves | first_values(missing))

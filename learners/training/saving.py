@@ -8,16 +8,16 @@ from typing import Self
 
 from learners.checkpoint.checkpointer import Checkpointer
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Files
+from learners.checkpoint.storage.filesystems import Files
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
+from learners.core.plan import PyTree
 from learners.learner import CompositeLearner
-from learners.plan import PyTree
 from learners.training import metrics_file
 from learners.training.options import Options
 from learners.training.record import RunRecord
-from learners.variables.state import LearnerState
+from learners.variables.learner_state import LearnerState
 
 
 class Saver:

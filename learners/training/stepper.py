@@ -11,13 +11,13 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from learners.config.calls import Clock
-from learners.gradients import accumulation
-from learners.gradients.loss import Loss, Reduction, as_loss
+from learners.core.gradients import accumulation
+from learners.core.gradients.loss import Loss, Reduction, as_loss
+from learners.core.plan import PyTree
+from learners.core.update.metrics import Metrics
 from learners.jobs.job import Job
 from learners.learner import CompositeLearner
-from learners.plan import PyTree
-from learners.update.metrics import Metrics
-from learners.variables.state import LearnerState
+from learners.variables.learner_state import LearnerState
 
 # These travel among the metrics, under names that no metric of a task is likely to have.
 _WEIGHT = "<weight>"

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from learners.checkpoint.storage import hosts
+from learners.core.plan import PyTree
 from learners.errors import CheckpointError, ConfigError
 from learners.jobs.job import Job, Stream
-from learners.plan import PyTree
 from learners.training import stream_state
 from learners.training.console import say
 from learners.training.data import Changes, DataIterator, digest_first_row

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from learners.gradients.loss import Reduction
+from learners.core.gradients.loss import Reduction
 from learners.training.stepper import Stepper, StepReport
 
 

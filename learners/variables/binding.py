@@ -9,12 +9,12 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.config.schema import Config
+from learners.core.plan import Flat, LeafKey, Plan, PyTree
+from learners.core.planning import creation, routing, state_spec
 from learners.errors import ConfigError, listing
-from learners.plan import Flat, Key, Plan, PyTree
-from learners.planning import blueprint, creation, routing
 from learners.variables import modules, replication, shardings
 from learners.variables.containers import EQUINOX_FIX, Value, Variables
-from learners.variables.state import LearnerState, assemble
+from learners.variables.learner_state import LearnerState, assemble
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +38,17 @@ class Binding:
         spec = getattr(shardings.own_sharding(value), "spec", None)
         return self.replicated if self.mesh is None or spec is None else NamedSharding(self.mesh, spec)
 
-    def variable_shardings(self) -> dict[Key, Sharding]:
+    def variable_shardings(self) -> dict[LeafKey, Sharding]:
         planned = {k: NamedSharding(self.mesh, s) for k, s in self.plan.specs.items() if self.mesh and s is not None}
         return {key: planned.get(key) or self.sharding_for(value) for key, value in self.variables.leaves.items()}
 
     def abstract_entries(self) -> list[jax.ShapeDtypeStruct]:
-        entries = blueprint.of(self.plan).entries
+        entries = state_spec.of(self.plan).entries
         return [jax.ShapeDtypeStruct(e.shape, e.dtype, sharding=e.sharding(self.replicated)) for e in entries]
 
     def first_values(self, wanted: tuple[int, ...], leaves: Flat | None = None) -> Sequence[Value]:
         """For the state's entries with these indices, made from `leaves` or else the bound variables."""
-        leaves = self.plan.moving(self.variables.leaves if leaves is None else leaves)
+        leaves = self.plan.mutable(self.variables.leaves if leaves is None else leaves)
         if any(isinstance(value, jax.ShapeDtypeStruct) for value in leaves.values()):
             abstract = self.abstract_entries()
             return [abstract[index] for index in wanted]
@@ -67,7 +67,7 @@ class Binding:
 
     def init(self) -> LearnerState:
         replication.check_plan(self.plan)
-        return assemble(self.plan, self.first_values(tuple(range(len(blueprint.of(self.plan).entries)))))
+        return assemble(self.plan, self.first_values(tuple(range(len(state_spec.of(self.plan).entries)))))
 
 
 def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Binding:
@@ -75,7 +75,7 @@ def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Bindin
     variables.require_params()
     mesh, sources = shardings.find(variables, given_shardings)
     facts = modules.facts(tree, variables)
-    leaves = [leaf._replace(facts=facts.get(leaf.key, leaf.facts)) for leaf in variables.shapes()]
+    leaves = [leaf._replace(metadata=facts.get(leaf.key, leaf.metadata)) for leaf in variables.shapes()]
     plan = dataclasses.replace(routing.route(config, leaves), annotations=shardings.annotations(variables))
     _refuse_trained_settings(plan, variables, tree)
     return Binding(variables, shardings.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
@@ -93,7 +93,7 @@ def replan(config: Config, old: Plan) -> Plan:
     """The plan for a state that another config made, provided that this config calls for the same state."""
     routed = routing.route(config, list(old.variables.values()), old.cohorts)
     new = dataclasses.replace(old, config=config, leaves=routed.leaves)
-    before, after = ([(e.slot, e.shape, e.dtype) for e in blueprint.of(plan).entries] for plan in (old, new))
+    before, after = ([(e.slot, e.shape, e.dtype) for e in state_spec.of(plan).entries] for plan in (old, new))
     if before != after:
         owners = sorted({slot.owner for slot, *_ in set(before) ^ set(after)})
         raise ConfigError(

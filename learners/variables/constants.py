@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
+from learners.core.plan import PyTree
 from learners.errors import ConfigError
-from learners.plan import PyTree
 
 T = TypeVar("T")
 

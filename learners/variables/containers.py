@@ -11,11 +11,11 @@ from flax import nnx
 from flax.core.meta import AxisMetadata
 from jax.experimental.sparse import JAXSparse
 
-from learners.arrays import codec
-from learners.arrays.trees import names
+from learners.core.arrays import codec
+from learners.core.arrays.trees import names
+from learners.core.plan import PARAMS, RNGS, Flat, LeafKey, LeafSpec, Plan, PyTree, Shape, label, type_name
 from learners.errors import ConfigError, bullets, listing
-from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name
-from learners.variables.state import LearnerState
+from learners.variables.learner_state import LearnerState
 
 _PLAIN_ARRAYS = "arrays"
 """The collection of what an `nnx.State` holds outside any variable."""
@@ -77,9 +77,9 @@ class Variables:
                 + (" Pass its `variables` or `eval_variables()`." if hasattr(tree, "collections") else "")
             )
         self.structure = jax.tree.structure(tree)
-        self.leaves: dict[Key, Value] = {}
-        self.keys: dict[Key, tuple[str, ...]] = {}
-        self.boxes: dict[Key, Box | None] = {}
+        self.leaves: dict[LeafKey, Value] = {}
+        self.keys: dict[LeafKey, tuple[str, ...]] = {}
+        self.boxes: dict[LeafKey, Box | None] = {}
         typed = isinstance(tree, nnx.State)
         for keys, value, box in _walk(tree):
             if typed:
@@ -91,11 +91,11 @@ class Variables:
                 raise ConfigError(f"Two leaves of the {what} have the path '{label(key)}'. Rename one.")
             self.leaves[key], self.keys[key], self.boxes[key] = value, keys, box
 
-    def rebuild(self, leaves: Mapping[Key, Value]) -> PyTree:
+    def rebuild(self, leaves: Mapping[LeafKey, Value]) -> PyTree:
         """The same containers and boxes around these leaves, and around the old ones where there is no new one."""
         return jax.tree.unflatten(self.structure, [leaves.get(key, old) for key, old in self.leaves.items()])
 
-    def _types(self) -> dict[Key, tuple[Shape, np.dtype]]:
+    def _types(self) -> dict[LeafKey, tuple[Shape, np.dtype]]:
         planned = {key: value for key, value in self.leaves.items() if key[0] != RNGS}
         others = [key for key, x in planned.items() if not hasattr(x, "dtype") and not isinstance(x, Number)]
         if others:
@@ -103,9 +103,9 @@ class Variables:
             raise ConfigError(f"Every variable must be an array, but {found}. Leave these out. {EQUINOX_FIX}")
         return {key: type_of(value) for key, value in planned.items()}
 
-    def shapes(self) -> list[Leaf]:
+    def shapes(self) -> list[LeafSpec]:
         """Everything that a plan covers."""
-        return [Leaf(key[0], self.keys[key], *shape_and_type) for key, shape_and_type in self._types().items()]
+        return [LeafSpec(key[0], self.keys[key], *shape_and_type) for key, shape_and_type in self._types().items()]
 
     def require_params(self) -> None:
         collections = sorted({collection for collection, _ in self.leaves})
@@ -137,7 +137,9 @@ class Variables:
             )
 
 
-def _how_to_fit(given: Mapping[Key, tuple[Shape, np.dtype]], planned: Mapping[Key, tuple[Shape, np.dtype]]) -> str:
+def _how_to_fit(
+    given: Mapping[LeafKey, tuple[Shape, np.dtype]], planned: Mapping[LeafKey, tuple[Shape, np.dtype]]
+) -> str:
     if given.keys() == planned.keys() and all(len(given[key][0]) > len(planned[key][0]) for key in planned):
         return (
             "They have the further axis of `pmap` or `vmap`. Make this call inside that transform, or take one "
@@ -196,6 +198,6 @@ def as_array(value: Value) -> jax.Array:
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
-def _shape_problems(given: Flat, expected: Mapping[Key, Value]) -> list[str]:
+def _shape_problems(given: Flat, expected: Mapping[LeafKey, Value]) -> list[str]:
     shapes = {key: (type_of(value)[0], type_of(expected[key])[0]) for key, value in given.items()}
     return [f"{label(key)}: shape {a}, but the variable has {b}" for key, (a, b) in shapes.items() if a != b]

@@ -1,6 +1,5 @@
 """Some of a model's first values, without building the others."""
 
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from learners.plan import Flat, Key, PyTree
+from learners.core.jaxprs import analysis
+from learners.core.plan import Flat, LeafKey, PyTree
 from learners.variables.containers import Variables
 
 
-def values(build: Callable[[], PyTree], keys: Collection[Key], shardings: Mapping[Key, Sharding]) -> Flat:
+def values(build: Callable[[], PyTree], keys: Collection[LeafKey], shardings: Mapping[LeafKey, Sharding]) -> Flat:
     """They are made in their shards, and the compiler leaves the rest of `build` out."""
     if not keys:
         return {}
@@ -23,10 +23,10 @@ def values(build: Callable[[], PyTree], keys: Collection[Key], shardings: Mappin
         return {key: leaves[key] for key in keys}
 
     # Weights that `build` has loaded or closed over are passed in. As constants, the compiler would copy them.
-    traced, shapes = jax.make_jaxpr(make, return_shape=True)()
+    make_from, constants, shapes = analysis.hoist_constants(make)
     places = [shardings.get(key) for key in sorted(shapes)]
-    run = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr), out_shardings=places)
-    made: Flat = jax.tree.unflatten(jax.tree.structure(shapes), run(list(map(_movable, traced.consts))))
+    run = jax.jit(make_from, out_shardings=places)
+    made: Flat = jax.tree.unflatten(jax.tree.structure(shapes), run(list(map(_movable, constants))))
     return made
 
 

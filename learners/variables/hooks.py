@@ -9,8 +9,8 @@ from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from learners.config.calls import Clock
+from learners.core.plan import RNGS, Flat, LeafKey, Plan, PyTree, by_collection, label
 from learners.errors import ConfigError
-from learners.plan import RNGS, Flat, Key, Plan, PyTree, by_collection, label
 from learners.variables import shardings
 from learners.variables.containers import Variables, read_state_updates
 
@@ -23,7 +23,7 @@ class FlatHook:
     identity: Hashable
     """Equal hooks share a trace of the update."""
     structure: PyTreeDef
-    keys: tuple[Key, ...]
+    keys: tuple[LeafKey, ...]
 
     def __call__(self, plan: Plan, aux: dict[str, PyTree], clock: Clock, leaves: Flat) -> Flat:
         variables = jax.tree.unflatten(self.structure, [leaves[key] for key in self.keys])

@@ -8,8 +8,8 @@ import jax
 from flax import nnx
 from jax.tree_util import KeyPath
 
-from learners.arrays.trees import names
-from learners.plan import Facts, Key, Matrix, PyTree
+from learners.core.arrays.trees import names
+from learners.core.plan import LeafKey, LeafMetadata, Matrix, PyTree
 from learners.variables.containers import Variables, is_equinox
 
 Ties = tuple[tuple[str, str], ...]
@@ -39,26 +39,26 @@ def with_facts(state: nnx.State, model: nnx.Module, ties: Ties) -> nnx.State:
     return nnx.map_state(describe, state)
 
 
-def facts(tree: PyTree, variables: Variables) -> dict[Key, Facts]:
+def facts(tree: PyTree, variables: Variables) -> dict[LeafKey, LeafMetadata]:
     """For the variables that have any. `variables` is the view of `tree`."""
     if isinstance(tree, nnx.Module):
         by_path = _of_nnx(tree, find_ties(tree))
         return {key: by_path[key[1]] for key in variables.leaves if key[1] in by_path}
-    found = {key: Facts(matrix) for key, matrix in _of_equinox(tree, ())}
+    found = {key: LeafMetadata(matrix) for key, matrix in _of_equinox(tree, ())}
     for key, box in variables.boxes.items():
         if isinstance(box, nnx.Variable) and _METADATA in box.get_metadata():
             found[key] = box.get_metadata(_METADATA)
     return found
 
 
-def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, Facts]:
+def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, LeafMetadata]:
     found = {}
     for path, module in nnx.iter_modules(model, graph=True):
         matrix = _kernel_of(module)
         if matrix:
-            found[joined((*path, "kernel"))] = Facts(matrix)
+            found[joined((*path, "kernel"))] = LeafMetadata(matrix)
     for alias, first in ties:
-        known = found.get(first, Facts())
+        known = found.get(first, LeafMetadata())
         found[first] = known._replace(aliases=(*known.aliases, alias))
     return found
 
@@ -79,7 +79,7 @@ def _kernel_of(module: nnx.Module) -> Matrix | None:
     return None
 
 
-def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[Key, Matrix]]:
+def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[LeafKey, Matrix]]:
     """Its layers store their outputs first. Only an embedding is laid out as in Flax."""
     for path, module in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree and is_equinox(node)):
         if not is_equinox(module):

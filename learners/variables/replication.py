@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import NamedSharding
 
-from learners.arrays import specs
+from learners.core.arrays import specs
+from learners.core.parts import describe
+from learners.core.plan import LeafKey, Plan, PyTree
+from learners.core.planning import state_spec
 from learners.errors import listing
-from learners.parts import describe
-from learners.plan import Key, Plan, PyTree
-from learners.planning import blueprint
 
 LARGE_BYTES = 2**20
 
@@ -24,7 +24,7 @@ def check_plan(plan: Plan) -> None:
     )
 
 
-def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object]) -> None:
+def check_arrays(plan: Plan, state: PyTree, variables: Mapping[LeafKey, object]) -> None:
     """For state that other code has placed."""
     large = [(index, entry) for index, entry in _large(plan) if not _is_meant(plan, entry)]
     arrays, found = jax.tree.leaves(state) if large else [], []
@@ -37,13 +37,13 @@ def check_arrays(plan: Plan, state: PyTree, variables: Mapping[Key, object]) -> 
 
 
 @functools.lru_cache(maxsize=32)
-def _large(plan: Plan) -> list[tuple[int, blueprint.Entry]]:
+def _large(plan: Plan) -> list[tuple[int, state_spec.ArraySpec]]:
     """The scales of int8 moments are left out: they are small beside their codes, and a split row has but one."""
-    entries = enumerate(blueprint.of(plan).entries)
+    entries = enumerate(state_spec.of(plan).entries)
     return [(index, e) for index, e in entries if e.slot.leaf and e.bytes >= LARGE_BYTES and not e.slot.is_scale]
 
 
-def _is_meant(plan: Plan, entry: blueprint.Entry) -> bool:
+def _is_meant(plan: Plan, entry: state_spec.ArraySpec) -> bool:
     """Whether the plan itself replicates this state of a split leaf."""
     is_split = entry.slot.leaf is not None and specs.shards(plan, specs.weight_spec(plan, entry.slot.leaf)) > 1
     return is_split and entry.spec is not None and specs.shards(plan, entry.spec) == 1
@@ -56,7 +56,7 @@ def _sharding(array: object) -> NamedSharding | None:
     return array.sharding if isinstance(array.sharding, NamedSharding) and array.sharding.num_devices > 1 else None
 
 
-def _warn(entries: Sequence[blueprint.Entry], fix: str) -> None:
+def _warn(entries: Sequence[state_spec.ArraySpec], fix: str) -> None:
     if entries:
         size = sum(entry.bytes for entry in entries) / 2**20
         names = listing((describe(entry.slot) for entry in entries), limit=3, separator="; ")

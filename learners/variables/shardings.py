@@ -11,9 +11,9 @@ from flax import linen, nnx
 from flax.core import meta, spmd
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from learners.arrays import specs
+from learners.core.arrays import specs
+from learners.core.plan import RNGS, Annotation, Layout, LeafKey, LeafSpec, Plan, PyTree, label
 from learners.errors import ConfigError, listing
-from learners.plan import RNGS, Annotation, Key, Layout, Leaf, Plan, PyTree, label
 from learners.variables.containers import Box, Value, Variables
 
 AnyMesh = Mesh | AbstractMesh
@@ -32,7 +32,7 @@ class Sources(NamedTuple):
     """True if the array was split when it was made, and may have gained an axis since that its metadata lacks."""
 
 
-def find(variables: Variables, shardings: PyTree = None) -> tuple[AnyMesh | None, dict[Key, Sources]]:
+def find(variables: Variables, shardings: PyTree = None) -> tuple[AnyMesh | None, dict[LeafKey, Sources]]:
     """The variables' mesh, and what each says of its spec. `shardings` stand in for those of the arrays."""
     given = {} if shardings is None else Variables(shardings, "shardings").leaves
     unknown = given.keys() - variables.leaves.keys()
@@ -52,7 +52,7 @@ def find(variables: Variables, shardings: PyTree = None) -> tuple[AnyMesh | None
     return _one_mesh(meshes), sources
 
 
-def annotations(variables: Variables) -> tuple[tuple[Key, Annotation], ...]:
+def annotations(variables: Variables) -> tuple[tuple[LeafKey, Annotation], ...]:
     """What Flax's own helpers would find on each variable, before the axis rules of their context."""
     found = []
     for key, box in sorted(variables.boxes.items()):
@@ -126,7 +126,7 @@ def _one_mesh(candidates: Iterable[AnyMesh | None]) -> AnyMesh | None:
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.shape == meshes[0].shape), meshes[0])
 
 
-def lay_out(plan: Plan, mesh: AbstractMesh | None, sources: Mapping[Key, Sources]) -> Plan:
+def lay_out(plan: Plan, mesh: AbstractMesh | None, sources: Mapping[LeafKey, Sources]) -> Plan:
     """Adds a layout to a plan. Without a mesh there is none, so that a pod's config also runs on one device."""
     if mesh is None:
         return plan
@@ -147,7 +147,7 @@ def lay_out(plan: Plan, mesh: AbstractMesh | None, sources: Mapping[Key, Sources
     return dataclasses.replace(plan, layout=Layout(mesh, tuple(found), tuple(of_state)))
 
 
-def _spec(plan: Plan, mesh: AbstractMesh, leaf: Leaf, sources: Sources) -> PartitionSpec | None:
+def _spec(plan: Plan, mesh: AbstractMesh, leaf: LeafSpec, sources: Sources) -> PartitionSpec | None:
     if sources.array is not None:
         return _checked(plan, mesh, leaf, sources.array, "the variable's sharding")
     if sources.metadata_in_doubt:
@@ -161,7 +161,7 @@ def _spec(plan: Plan, mesh: AbstractMesh, leaf: Leaf, sources: Sources) -> Parti
 
 
 def _checked(
-    plan: Plan, mesh: AbstractMesh, leaf: Leaf, spec: PartitionSpec | None, origin: str, exact_rank: bool = False
+    plan: Plan, mesh: AbstractMesh, leaf: LeafSpec, spec: PartitionSpec | None, origin: str, exact_rank: bool = False
 ) -> PartitionSpec | None:
     problem = None if spec is None else specs.problem(spec, leaf.shape, mesh, exact_rank)
     if problem:

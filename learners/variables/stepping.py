@@ -8,22 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from learners.arrays import placing
 from learners.config.schema import Config
+from learners.core.arrays import placing
+from learners.core.gradients import backward, replicas, staged
+from learners.core.gradients.replicas import AxisName
+from learners.core.gradients.stage import Call, Gradients
+from learners.core.plan import RNGS, PyTree
+from learners.core.planning import state_spec
+from learners.core.update import composite, keywords, sublearner
+from learners.core.update.deltas import Deltas
+from learners.core.update.metrics import Metrics
 from learners.errors import ConfigError, listing, suggest
-from learners.gradients import backward, replicas, staged
-from learners.gradients.replicas import AxisName
-from learners.gradients.stage import Call, Gradients
-from learners.plan import RNGS, PyTree
-from learners.planning import blueprint
-from learners.update import composite, keywords, sublearner
-from learners.update.deltas import Deltas
-from learners.update.metrics import Metrics
 from learners.variables import hooks, replication
 from learners.variables.binding import replan
 from learners.variables.containers import Variables, read_grads, read_state_updates
 from learners.variables.hooks import AfterUpdate
-from learners.variables.state import LearnerState, arrays_of, as_state, assemble, is_variable
+from learners.variables.learner_state import LearnerState, arrays_of, as_state, assemble, is_variable
 
 Inputs = Mapping[str, ArrayLike] | None
 Names = str | Iterable[str]
@@ -66,7 +66,7 @@ def make_call(
 
 def _warn_unless_offloaded(call: Call) -> None:
     """A step returns its state in host memory, but the shardings of the `jit` around it have the last word."""
-    entries = blueprint.of(call.plan).entries
+    entries = state_spec.of(call.plan).entries
     if not isinstance(call.state.step, jax.core.Tracer) or not any(entry.offloaded for entry in entries):
         return
     pairs = zip(entries, jax.tree.leaves(call.state), strict=True)
@@ -121,6 +121,6 @@ def apply(
     # RNG state lies outside the plan, and advances whatever the verdict.
     rngs = {key: value for key, value in found.state_updates.items() if key[0] == RNGS}
     found = found._replace(state_updates={key: x for key, x in found.state_updates.items() if key not in rngs})
-    variables = view.leaves if hook else call.plan.moving(view.leaves)
+    variables = view.leaves if hook else call.plan.mutable(view.leaves)
     outcome, metrics = composite.update(call, request, variables, found, traced)
     return outcome._replace(leaves=outcome.leaves | rngs), metrics

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 from jax.extend.random import define_prng_impl
 
+from learners.core.plan import PyTree
 from learners.errors import ConfigError
-from learners.plan import PyTree
 from learners.variables.containers import Variables
 
 

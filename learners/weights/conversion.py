@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from learners.checkpoint.arguments import regexes
 from learners.checkpoint.manifest import Read, Record
 from learners.checkpoint.storage import hosts
+from learners.checkpoint.validation import regexes
 from learners.config.selector import fullmatch
+from learners.core.plan import LeafKey
 from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import Key
 
 Transform = Callable[[str, np.ndarray], np.ndarray]
 NO_COLLECTION = ""
@@ -29,7 +29,7 @@ class Source(NamedTuple):
     read: Read
     """It need not cast."""
     is_ours: bool = False
-    batch_axes: Mapping[Key, int] = {}
+    batch_axes: Mapping[LeafKey, int] = {}
     """For the variables of a batched run, how many leading axes `vmap` or `pmap` has added."""
 
 

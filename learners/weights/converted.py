@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.checkpoint.manifest import Record, Request
-from learners.checkpoint.renaming import Rename, Route, routes
+from learners.checkpoint.migration.renaming import Rename, Route, routes
+from learners.core.plan import RNGS, LeafKey, Plan, Shape, label, without_axis
+from learners.core.state import VARIABLE, Slot
 from learners.errors import CheckpointError, listing
-from learners.plan import RNGS, Key, Plan, Shape, label, without_axis
-from learners.state import VARIABLE, Slot
 from learners.weights import conversion
 from learners.weights.conversion import Source, Transform, Transpose, as_function, cast, placed
 from learners.weights.names import Meaning, Names, in_collection
@@ -54,9 +54,9 @@ class Converted:
         paths = [(old, new) for route in found for old in route.sources for new in route.targets]
         calls = [(new, record) for old, new in paths for record in stored[old].values()]
         self._poison(calls)
-        self._recipes: dict[Key, list[_Recipe]] = {}
+        self._recipes: dict[LeafKey, list[_Recipe]] = {}
         """Several, if a tied weight is stored under several of its paths."""
-        self.meanings: dict[Key, Meaning] = {}
+        self.meanings: dict[LeafKey, Meaning] = {}
         self.records: list[Record] = []
         for route in found:
             for collection in stored[route.sources[0]]:
@@ -106,7 +106,7 @@ class Converted:
     def _add(self, meaning: Meaning, recipe: _Recipe) -> None:
         key, (record, *_) = meaning.key, recipe.parts
         others = self._recipes.setdefault(key, [])
-        if others and (not (meaning.leaf and meaning.leaf.facts.aliases) or recipe.path == others[0].path):
+        if others and (not (meaning.leaf and meaning.leaf.metadata.aliases) or recipe.path == others[0].path):
             raise CheckpointError(
                 f"Both {others[0].parts[0].key[1]} and {record.key[1]} would fill {label(key)}. Discard one with "
                 "`rename`; or to join them, give it their regexes as a tuple."
@@ -131,7 +131,7 @@ class Converted:
         """The transform of ones, which take no memory."""
         return self._transformed(path, np.broadcast_to(np.ones((), record.type), record.shape))
 
-    def check_scales(self, used: Collection[Key], as_numbers: Iterable[Key]) -> None:
+    def check_scales(self, used: Collection[LeafKey], as_numbers: Iterable[LeafKey]) -> None:
         """Refuses codes that would be taken for numbers, unless their scales are used or `transform` scales them."""
         parts = ((x.path, part) for key in as_numbers for x in self._recipes[key] for part in x.parts)
         codes = [part for path, part in parts if conversion.may_be_codes(part) and not self._scales(path, part)]

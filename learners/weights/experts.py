@@ -12,9 +12,9 @@ from learners.checkpoint.storage import hosts
 from learners.config.calls import to_plain
 from learners.config.load import load_config
 from learners.config.schema import Config, Stack
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, PyTree, Shape, label, with_axis, without_axis
+from learners.core.planning import stacks
 from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import PARAMS, Key, Leaf, PyTree, Shape, label, with_axis, without_axis
-from learners.planning import stacks
 from learners.variables.binding import Binding, bind
 from learners.variables.containers import Variables
 from learners.weights.converted import Converted
@@ -41,7 +41,7 @@ def frozen_config(given: Stacks | None) -> Config:
 
 def inner_stack(entries: Sequence[Stack], collection: str, layers: Layers, ndim: int) -> Inner | None:
     """By the first entry that fits a layer's path beyond its number. `ndim` is that of a layer."""
-    layer = Leaf(collection or PARAMS, tuple(layers.path_of(0).split("/")), (), np.dtype(float))
+    layer = LeafSpec(collection or PARAMS, tuple(layers.path_of(0).split("/")), (), np.dtype(float))
     for index, entry in enumerate(entries):
         prefix = stacks.prefix_of(entry, layer)
         if prefix is not None and len(prefix) > len(f"{layers.prefix}/0"):
@@ -51,7 +51,7 @@ def inner_stack(entries: Sequence[Stack], collection: str, layers: Layers, ndim:
     return None
 
 
-def bind_stacks(given: Stacks | None, tree: PyTree) -> tuple[Binding, dict[Key, Inner]]:
+def bind_stacks(given: Stacks | None, tree: PyTree) -> tuple[Binding, dict[LeafKey, Inner]]:
     """The inner stacks come beside the binding, by their variables."""
     config, inner = frozen_config(given), {}
     declared = config.stacks or ()
@@ -68,11 +68,11 @@ def bind_stacks(given: Stacks | None, tree: PyTree) -> tuple[Binding, dict[Key, 
 class Gathered:
     """Like `Converted`, with one array for all the experts of a layer, and for a very deep stack."""
 
-    def __init__(self, converted: Converted, inner: Mapping[Key, Inner]) -> None:
+    def __init__(self, converted: Converted, inner: Mapping[LeafKey, Inner]) -> None:
         self._converted = converted
-        self._groups: dict[Key, tuple[int, list[Record]]] = {}
-        experts: dict[Key, dict[int, Record]] = defaultdict(dict)
-        layers: dict[Key, dict[int, Record]] = defaultdict(dict)
+        self._groups: dict[LeafKey, tuple[int, list[Record]]] = {}
+        experts: dict[LeafKey, dict[int, Record]] = defaultdict(dict)
+        layers: dict[LeafKey, dict[int, Record]] = defaultdict(dict)
         for record in converted.records:
             _, leaf, places = converted.meanings[record.key]
             keys = tuple(record.key[1].split("/"))
@@ -100,7 +100,7 @@ class Gathered:
             widest = max((member.type for member in members), key=lambda dtype: dtype.itemsize)
             self.records.append(Record.of_variable("", key, with_axis(members[0].shape, axis, len(members)), widest))
 
-    def members(self, key: Key) -> list[Key]:
+    def members(self, key: LeafKey) -> list[LeafKey]:
         """What `Converted` has of this record."""
         return [expert.key for expert in self._groups[key][1]] if key in self._groups else [key]
 
@@ -126,7 +126,7 @@ class Gathered:
             return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)]).block_until_ready()
 
 
-def _in_order(key: Key, by_number: Mapping[int, Record]) -> list[Record]:
+def _in_order(key: LeafKey, by_number: Mapping[int, Record]) -> list[Record]:
     lacking = [number for number in range(len(by_number)) if number not in by_number]
     if lacking:
         raise CheckpointError(f"The stored weights lack the experts {listing(lacking)} of {label(key)}.")
@@ -140,7 +140,7 @@ def _in_order(key: Key, by_number: Mapping[int, Record]) -> list[Record]:
     return experts
 
 
-def _axis(meaning: Meaning, shape: Shape, count: int, inner: Mapping[Key, Inner]) -> int:
+def _axis(meaning: Meaning, shape: Shape, count: int, inner: Mapping[LeafKey, Inner]) -> int:
     """The first that gives the shape of a layer, unless `stacks` names one."""
     assert meaning.leaf is not None
     variable = meaning.leaf.position.stack if meaning.leaf.position else meaning.leaf

@@ -12,18 +12,18 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from learners.adapters.views import ModelView
-from learners.arrays import codec
-from learners.checkpoint import arguments
+from learners.checkpoint import validation
 from learners.checkpoint.manifest import Record, Request, with_layers
-from learners.checkpoint.renaming import Rename
+from learners.checkpoint.migration.renaming import Rename
 from learners.checkpoint.storage import hosts
-from learners.checkpoint.storage.files import Directory, resolve
+from learners.checkpoint.storage.filesystems import Directory, resolve
 from learners.config.selector import Selection
+from learners.core.arrays import codec
+from learners.core.plan import PARAMS, RNGS, LeafKey, PyTree
 from learners.errors import CheckpointError, listing
-from learners.plan import PARAMS, RNGS, Key, PyTree
+from learners.flax.nnx_variables import ModelView
 from learners.variables.containers import Value
-from learners.weights import conversion, experts, replicas, safetensors, sources, tensors
+from learners.weights import conversion, device_axis, experts, formats, safetensors, tensors
 from learners.weights.conversion import Source, Transform, Transpose, as_function, cast
 from learners.weights.experts import Stacks
 from learners.weights.ours import Choice
@@ -88,8 +88,8 @@ def export_variables(
         if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
             record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
             pieces += tensors.pieces(with_layers(plan, record), inner.get(key))
-    replicas.refuse_replicated([leaves[key] for key in plan.variables if key[0] == PARAMS])
-    ties = {leaf.key: leaf.facts.aliases for leaf in plan.unrolled.leaves}
+    device_axis.refuse_replicated([leaves[key] for key in plan.variables if key[0] == PARAMS])
+    ties = {leaf.key: leaf.metadata.aliases for leaf in plan.unrolled.leaves}
 
     def read(record: Record, number: int | None) -> np.ndarray:
         value, axis = leaves[record.key], record.layer_axis
@@ -109,7 +109,7 @@ def export_stored(
     entries = experts.frozen_config(inner).stacks or ()
 
     def write_all(source: Source) -> int:
-        source = replicas.unreplicated(source)
+        source = device_axis.unreplicated(source)
         if unroll and not any(record.layers for record in source.records):
             raise CheckpointError(f"--unroll: {directory} was saved by no config with `stacks`. Leave the option out.")
         weights = [x if unroll else x._replace(layers=None) for x in source.records if x.key[0] != RNGS and not x.prng]
@@ -128,7 +128,7 @@ def export_stored(
         pieces = [piece for x, own in zip(weights, found, strict=True) for piece in tensors.pieces(x, own)]
         return _write(path, pieces, {}, read, export)
 
-    return sources.using(directory, step, choice, write_all)
+    return formats.using(directory, step, choice, write_all)
 
 
 def _on_host(value: Value) -> np.ndarray:
@@ -139,13 +139,13 @@ def _on_host(value: Value) -> np.ndarray:
 
 
 def _write(
-    path: Directory, pieces: list[Piece], ties: Mapping[Key, tuple[str, ...]], read: ReadLayer, export: Export
+    path: Directory, pieces: list[Piece], ties: Mapping[LeafKey, tuple[str, ...]], read: ReadLayer, export: Export
 ) -> int:
     """Returns the number of files."""
     path, dtype = resolve(path), _floating(export.dtype)
     if not path.endswith(safetensors.SUFFIX):
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
-    limit = arguments.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
+    limit = validation.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
     named = tensors.named(pieces, ties, export.select, export.rename)
     transform = as_function(export.transform, [path for tensor in named.values() for path, _ in tensor])
     read = functools.lru_cache(maxsize=tensors.most_parts(export.rename))(read)
@@ -153,7 +153,7 @@ def _write(
         written = dict.fromkeys(piece.record for tensor in named.values() for _, piece in tensor)
         codes = [x for x in written if conversion.may_be_codes(x) and jnp.issubdtype(x.type, jnp.floating)]
         conversion.refuse_unscaled(codes, (piece.record for piece in pieces), "Leave the type as it is")
-    arguments.count("fused_axis", export.fused_axis, least=-64)
+    validation.count("fused_axis", export.fused_axis, least=-64)
 
     def type_for(own: np.dtype) -> np.dtype:
         return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own

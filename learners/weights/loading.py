@@ -13,21 +13,35 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh
 
-from learners.adapters.views import ModelView
-from learners.checkpoint import arguments, assembly, growth
-from learners.checkpoint.arguments import regexes
-from learners.checkpoint.assembly import Wanted
+from learners.checkpoint import validation
 from learners.checkpoint.manifest import Request
-from learners.checkpoint.renaming import Rename
-from learners.checkpoint.storage.files import Directory
-from learners.checkpoint.stored import Stored, conflict
+from learners.checkpoint.migration import assembly, growth
+from learners.checkpoint.migration.assembly import Wanted
+from learners.checkpoint.migration.record_index import Stored, conflict
+from learners.checkpoint.migration.renaming import Rename
+from learners.checkpoint.storage.filesystems import Directory
+from learners.checkpoint.validation import regexes
 from learners.config.selector import fullmatch
+from learners.core.plan import (
+    PARAMS,
+    RNGS,
+    Flat,
+    LeafKey,
+    LeafSpec,
+    Plan,
+    PyTree,
+    Shape,
+    label,
+    type_name,
+    with_axis,
+    without_axis,
+)
 from learners.errors import CheckpointError, bullets, listing
-from learners.plan import PARAMS, RNGS, Flat, Key, Leaf, Plan, PyTree, Shape, label, type_name, with_axis, without_axis
+from learners.flax.nnx_variables import ModelView
 from learners.variables import deferred, unseeded
 from learners.variables.binding import Binding
 from learners.variables.containers import Variables, type_of
-from learners.weights import sources
+from learners.weights import formats
 from learners.weights.conversion import Source, Transform, Transpose
 from learners.weights.converted import Converted
 from learners.weights.experts import Gathered, Inner, Stacks, bind_stacks
@@ -47,7 +61,7 @@ class Conversion(NamedTuple):
     allow_missing: Allowed = False
     allow_unused: Allowed = False
     grow: str | Sequence[str] = ()
-    inner: Mapping[Key, Inner] = {}
+    inner: Mapping[LeafKey, Inner] = {}
     """What `stacks` says beyond the layers."""
 
 
@@ -95,7 +109,7 @@ def load_variables(
         >>> learners.load_variables("old.safetensors", like, rename={"weight": "kernel"})["params"]["kernel"].tolist()
         [1.0, 1.0]
     """
-    step, choice = arguments.count("step", step, least=0), Choice(average, slow, ema_width)
+    step, choice = validation.count("step", step, least=0), Choice(average, slow, ema_width)
     is_function = inspect.isroutine(variables_like) or isinstance(variables_like, functools.partial)
     like: PyTree = variables_like
     if is_function:  # only a jitted function's own method tells its `out_shardings`
@@ -106,7 +120,7 @@ def load_variables(
         binding = dataclasses.replace(binding, mesh=None)
     view, shardings = Variables(model.variables if model else like), binding.variable_shardings()
 
-    def first_values(keys: Collection[Key]) -> Flat:
+    def first_values(keys: Collection[LeafKey]) -> Flat:
         if is_function:
             return deferred.values(variables_like, keys, shardings if binding.mesh else {})
         traced = {key: view.leaves[key] for key in keys if isinstance(view.leaves[key], jax.core.Tracer)}
@@ -121,7 +135,7 @@ def load_variables(
         return leaves | (_rng_state(source, binding) if is_as_saved else {})
 
     with jax.ensure_compile_time_eval():  # a task's `init` runs under `jit`
-        leaves = sources.using(directory, step, choice, load)
+        leaves = formats.using(directory, step, choice, load)
         abstract = {key: x for key, x in view.leaves.items() if isinstance(x, jax.ShapeDtypeStruct) and not is_function}
         for key, value in abstract.items():
             if key[0] == RNGS and key not in leaves:
@@ -144,7 +158,7 @@ def _rng_state(source: Source, binding: Binding) -> Flat:
 
 
 def convert(
-    source: Source, binding: Binding, conversion: Conversion, first_values: Callable[[Collection[Key]], Flat]
+    source: Source, binding: Binding, conversion: Conversion, first_values: Callable[[Collection[LeafKey]], Flat]
 ) -> tuple[Flat, list[str]]:
     """The variables that are stored, and notes on what was allowed not to match.
 
@@ -173,7 +187,7 @@ def convert(
             problem = conflict(record, shape, variable.dtype, [jnp.integer]) if record else why
             spans.append(None if problem else stored.span(record))
             missing += (
-                [(f"{label(member)}: {problem}", may_miss(member[1], key[1], *variable.facts.aliases))]
+                [(f"{label(member)}: {problem}", may_miss(member[1], key[1], *variable.metadata.aliases))]
                 if problem
                 else []
             )
@@ -216,9 +230,9 @@ def _predicate(name: str, allowed: Allowed) -> Callable[..., bool]:
     return lambda *paths: allowed is True or any(fullmatch(regex, path) for regex in own for path in paths)
 
 
-def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | None]]:
+def _members(stored: Stored, plan: Plan) -> dict[LeafKey, tuple[list[LeafKey], int | None]]:
     """For each variable the names under which to look for it or for its layers, and the axis of those."""
-    numbered: dict[Key, dict[str, tuple[int, Shape]]] = defaultdict(dict)
+    numbered: dict[LeafKey, dict[str, tuple[int, Shape]]] = defaultdict(dict)
     for slot, record in stored.by_slot.items():
         assert slot.leaf is not None
         for stack, places in without_numbers(slot.leaf[1], most=1):
@@ -226,8 +240,8 @@ def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | Non
                 prefix = "/".join(stack.split("/")[:place])
                 numbered[slot.leaf[0], stack].setdefault(prefix, (place, record.shape))
 
-    found: dict[Key, tuple[list[Key], int | None]] = {}
-    undeclared: dict[tuple[str, str, int], dict[Key, set[int]]] = defaultdict(dict)
+    found: dict[LeafKey, tuple[list[LeafKey], int | None]] = {}
+    undeclared: dict[tuple[str, str, int], dict[LeafKey, set[int]]] = defaultdict(dict)
     for key, variable in plan.variables.items():
         leaves, options = plan.within[key], numbered[key]
         found[key] = [member.key for leaf in leaves for member in leaf.members], leaves[0].layer_axis
@@ -251,7 +265,7 @@ def _members(stored: Stored, plan: Plan) -> dict[Key, tuple[list[Key], int | Non
     return found
 
 
-def _axis(variable: Leaf, prefix: str, axes: set[int], of_others: Iterable[set[int]]) -> int:
+def _axis(variable: LeafSpec, prefix: str, axes: set[int], of_others: Iterable[set[int]]) -> int:
     """The one that suits the shapes of all variables under this prefix."""
     for others in of_others if len(axes) > 1 else ():
         axes = (axes & others) or axes

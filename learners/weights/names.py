@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from learners.plan import PARAMS, Key, Leaf, Plan, Shape, with_axis
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, Shape, with_axis
 from learners.weights.conversion import NO_COLLECTION
 
 T = TypeVar("T")
 
 
 class Meaning(NamedTuple):
-    key: Key
+    key: LeafKey
     """The name as the model would spell it, with its numbers."""
-    leaf: Leaf | None = None
+    leaf: LeafSpec | None = None
     """A variable, or a layer of a stack that the config names."""
     places: tuple[int, ...] = ()
     """Those of the path's keys that number the slices of that leaf: a layer, an expert, or both."""
@@ -29,9 +29,11 @@ class Meaning(NamedTuple):
 class Names:
     def __init__(self, plan: Plan) -> None:
         leaves = sorted((*plan.variables.values(), *plan.unrolled.leaves), key=lambda x: x.collection == PARAMS)
-        self._known: dict[Key, tuple[Leaf, str]] = {}
+        self._known: dict[LeafKey, tuple[LeafSpec, str]] = {}
         """By collection and path, with what is to be taken off the front of that path."""
-        spellings = [(leaf, alias) for leaf in leaves for alias in leaf.facts.aliases] + [(x, x.path) for x in leaves]
+        spellings = [(leaf, alias) for leaf in leaves for alias in leaf.metadata.aliases] + [
+            (x, x.path) for x in leaves
+        ]
         for leaf, path in spellings:
             self._known[leaf.collection, path] = self._known[NO_COLLECTION, path] = leaf, ""
         for leaf, path in spellings:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from learners import parts
-from learners.checkpoint.foreign import learner_state
+from learners.checkpoint.foreign import stored_learner_state
 from learners.checkpoint.foreign.orbax_step import OrbaxStep
 from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys, StoredTree
 from learners.checkpoint.manifest import Manifest, Record
+from learners.core import parts
+from learners.core.plan import PARAMS, RNGS, LeafKey
+from learners.core.state import VARIABLE, Slot
 from learners.errors import CheckpointError, listing
-from learners.plan import PARAMS, RNGS, Key
-from learners.state import VARIABLE, Slot
 from learners.weights import ours
 from learners.weights.conversion import NO_COLLECTION, Source
 from learners.weights.ours import Choice
@@ -25,9 +25,11 @@ def source(step: OrbaxStep, choice: Choice) -> Source:
         raise CheckpointError(f"`ema_width` needs the steps of a Checkpointer, and plain Orbax wrote {step.path}.")
     wants_live = choice.slow is False and choice.average is None
     item = _item_with_variables(step)
-    with_states = [name for name in step.items if name in _STATE_NAMES and step.has_key(name, learner_state.MARK)]
+    with_states = [
+        name for name in step.items if name in _STATE_NAMES and step.has_key(name, stored_learner_state.MARK)
+    ]
     tree = step.open([item] if wants_live else [item, *with_states])
-    roots = learner_state.roots_in(tree)
+    roots = stored_learner_state.roots_in(tree)
 
     stored = [keys[1:] for keys in tree.records if keys[0] == item]
     live = []
@@ -62,9 +64,9 @@ def _is_beside(state: Keys, variables: Keys) -> bool:
 
 def _manifest(tree: StoredTree, root: Keys, live: list[Record]) -> Manifest:
     """Describes the variables and the state at this root, as a Checkpointer would have."""
-    batch = learner_state.batch_of(tree, root)
+    batch = stored_learner_state.batch_of(tree, root)
     members = [_as_member(record, batch) for record in live]
-    state = learner_state.records_of(tree, root, {record.key: record.shape for record in members})
+    state = stored_learner_state.records_of(tree, root, {record.key: record.shape for record in members})
     # The keys do not name the optimizers. Schedule-free and SAM are known by their fields.
     state = [record._replace(slot=record.slot._replace(algorithm="")) for record in state]
     return Manifest(0, {}, None, (*members, *state))
@@ -82,12 +84,12 @@ def _item_with_variables(step: OrbaxStep) -> str:
     usual = [name for name in _USUAL_ITEMS if name in items]
     if len(items) > 1 and not usual:
         raise CheckpointError(f"{step.path} holds several items: {listing(items)}. Add the right one to the path.")
-    if len(usual) > 1 and usual[0] == "state" and ("state",) in learner_state.roots_in(step.open(["state"])):
+    if len(usual) > 1 and usual[0] == "state" and ("state",) in stored_learner_state.roots_in(step.open(["state"])):
         return usual[1]  # that one is a bare LearnerState
     return (usual or items)[0]
 
 
-def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, Key]]:
+def _variables(stored: list[Keys]) -> Iterator[tuple[Keys, LeafKey]]:
     """The arrays that are variables, each with its collection and path."""
     root = _root(stored)
     inside = {keys: keys[len(root) :] for keys in stored if keys[: len(root)] == root and len(keys) > len(root)}

@@ -9,20 +9,20 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from learners import parts
-from learners.adapters.statistics import STATISTICS
-from learners.arrays import codec
-from learners.arrays.numerics import widen
-from learners.checkpoint.assembly import Wanted, requests_for
 from learners.checkpoint.manifest import FIELDS, Manifest, Read, Record, Request
+from learners.checkpoint.migration.assembly import Wanted, requests_for
+from learners.checkpoint.migration.record_index import Span, Stored
 from learners.checkpoint.refreshing import layers_of, refreshing
 from learners.checkpoint.storage.store import Folder, Store
-from learners.checkpoint.stored import Span, Stored
 from learners.config import registry
+from learners.core import parts
+from learners.core.arrays import codec
+from learners.core.arrays.numerics import upcast
+from learners.core.parts.master import MasterWeights
+from learners.core.plan import LeafKey, label
+from learners.core.state import Slot
 from learners.errors import CheckpointError, listing, suggest
-from learners.parts.master import MasterWeights
-from learners.plan import Key, label
-from learners.state import Slot
+from learners.flax.batch_stats import STATISTICS
 from learners.weights.conversion import Source
 from learners.weights.posthoc import Mixture
 
@@ -66,7 +66,7 @@ def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture:
             "Ask for the live weights, with `slow=False` or --no-slow; or `adopt` the state, for `eval_variables`."
         )
 
-    def described(key: Key, record: Record) -> Record:
+    def described(key: LeafKey, record: Record) -> Record:
         record = record._replace(slot=record.slot._replace(leaf=key))
         copies = [other.records[0] for other in others[record.key] if other.compute is None]
         is_asked_for = average is not None or choice.slow
@@ -96,7 +96,7 @@ def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture:
             if compute:
                 for _ in first.batch:
                     compute = jax.vmap(compute)
-                arrays = [compute(*map(widen, arrays if master else [layers_of(whole, first, variable), *arrays]))]
+                arrays = [compute(*map(upcast, arrays if master else [layers_of(whole, first, variable), *arrays]))]
             whole = _with_layers(whole, arrays[0].astype(dtype), first, variable)
         return np.asarray(whole) if sharding is None else jax.device_put(whole, sharding)
 
@@ -104,14 +104,14 @@ def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture:
     return Source(records, read, batch_axes=_batch_axes(live))
 
 
-def _batch_axes(variables: dict[Key, Record]) -> dict[Key, int]:
+def _batch_axes(variables: dict[LeafKey, Record]) -> dict[LeafKey, int]:
     """A TrainState's fields are stored whole, so only their shapes show that they are batched."""
     batch = max((record.batch for record in variables.values()), key=len, default=())
     fields = {key for key, x in variables.items() if x.key[0] == FIELDS and x.shape[: len(batch)] == batch}
     return {key: len(batch) for key, x in variables.items() if batch and (x.batch or key in fields)}
 
 
-def _variables(stored: Stored) -> dict[Key, Record]:
+def _variables(stored: Stored) -> dict[LeafKey, Record]:
     """The model's variables. Of a TrainState's further fields, only `batch_stats` may be some."""
     records = {x.key: x for x in stored.by_slot.values() if x.slot.is_variable}
     variables = {key: record for key, record in records.items() if key[0] != FIELDS}

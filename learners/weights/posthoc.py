@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from learners.arrays.numerics import wide
 from learners.checkpoint.manifest import Manifest, Record, Request
+from learners.checkpoint.migration.record_index import Stored
 from learners.checkpoint.storage.store import Folder, Store
-from learners.checkpoint.stored import Stored
+from learners.core.arrays.numerics import upcast_dtype
+from learners.core.parts import averages
+from learners.core.plan import PARAMS, LeafKey
+from learners.core.state import AVERAGE, AverageState, Slot
 from learners.errors import CheckpointError, Damaged
 from learners.optimizers.schedules import power_ema_exponent
-from learners.parts import averages
-from learners.plan import PARAMS, Key
-from learners.state import AVERAGE, AverageState, Slot
 
 _TOLERANCE = 0.03
 """How far the mixture's weighting of the steps may lie from the wanted one, relative to its norm."""
@@ -32,7 +32,7 @@ class _Term(NamedTuple):
     snapshots: int
     timing: tuple[int, int]
     """Its period, and the snapshots that it had missed when it began."""
-    copies: dict[Key, Record]
+    copies: dict[LeafKey, Record]
 
 
 class Mixture:
@@ -76,7 +76,7 @@ class Mixture:
         key, stored = request.record.key, request.record.type
         if not jnp.issubdtype(stored, jnp.inexact) or not (key[0] == PARAMS or self._averages_all):
             return self._store.read(self._first.step, [request])[0]  # such a leaf is copied, not averaged
-        request = request._replace(dtype=wide(stored))
+        request = request._replace(dtype=upcast_dtype(stored))
         total = first = self._store.read(self._first.step, [request])[0]
         for step, terms in self._by_step.items():
             with _as_older_step():

@@ -22,7 +22,7 @@ import safetensors
 from safetensors.numpy import save_file
 
 from learners.checkpoint.manifest import Record, Request
-from learners.checkpoint.storage.files import UNFINISHED, Files, json_object, open_directory
+from learners.checkpoint.storage.filesystems import UNFINISHED, Files, json_object, open_directory
 from learners.config import values
 from learners.errors import CheckpointError, failing_as, listing
 from learners.weights.conversion import NO_COLLECTION, Source, placed

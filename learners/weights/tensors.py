@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.renaming import Rename, Route, routes
+from learners.checkpoint.migration.renaming import Rename, Route, routes
 from learners.config.selector import Selection, read_selection
+from learners.core.plan import PARAMS, LeafKey, Shape, with_axis, without_axis
 from learners.errors import CheckpointError, ConfigError, listing
-from learners.plan import PARAMS, Key, Shape, with_axis, without_axis
 from learners.weights.experts import Inner
 from learners.weights.names import in_collection
 
@@ -56,7 +56,7 @@ def most_parts(rename: Rename | None) -> int:
 
 
 def named(
-    given: Sequence[Piece], ties: Mapping[Key, tuple[str, ...]], select: Selection, rename: Rename | None
+    given: Sequence[Piece], ties: Mapping[LeafKey, tuple[str, ...]], select: Selection, rename: Rename | None
 ) -> dict[str, Tensor]:
     """A name has the collection in front only where two collections have one path."""
     selector, by_path = read_selection(select), dict[str, dict[str, Piece]]()

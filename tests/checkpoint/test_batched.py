@@ -8,9 +8,19 @@ from flax import jax_utils, nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, assert_close, assert_identical, both_meshes, is_split_as, mesh_of, put, single, sweep
-from tests.models import LinenNet, NnxNet, X, linen_loss, nnx_loss
-from tests.places import LEARNER, LIKE, at
+from tests.support.helpers import (
+    ADAM,
+    assert_close,
+    assert_identical,
+    both_meshes,
+    is_split_as,
+    mesh_of,
+    put,
+    single,
+    sweep,
+)
+from tests.support.models import LinenNet, NnxNet, X, linen_loss, nnx_loss
+from tests.support.places import LEARNER, LIKE, at
 
 RICH = {"own": {"lookahead": {"period": 2}}, "averages": {"ema": {"decay": 0.5}}}
 

@@ -10,9 +10,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import learners
-from learners.arrays.checksums import checksums
 from learners.checkpoint.storage.store import Store
-from tests.helpers import (
+from learners.core.arrays.checksums import checksums
+from tests.support.helpers import (
     ADAM,
     assert_close,
     assert_identical,
@@ -24,7 +24,7 @@ from tests.helpers import (
     run,
     single,
 )
-from tests.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
+from tests.support.models import NnxNet, X, as_linen, linen_loss, nnx_loss, train_state
 
 RATE = {"name": "cosine_decay_schedule", "init_value": 0.1, "decay_steps": 20}
 RICH = {

@@ -12,9 +12,7 @@ from flax import serialization
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.checkpoint.test_stacks import LOWER_HALF, form, through
-from tests.core.test_int8 import INT8, moment, value_of
-from tests.helpers import (
+from tests.support.helpers import (
     ADAM,
     assert_identical,
     both_meshes,
@@ -26,7 +24,9 @@ from tests.helpers import (
     single,
     sweep,
 )
-from tests.twins import FROZEN, config, stack_all, train, unrolled
+from tests.support.int8 import INT8, moment, value_of
+from tests.support.stack_checkpoints import LOWER_HALF, form, through
+from tests.support.twins import FROZEN, config, stack_all, train, unrolled
 
 VARIABLES = {"params": random_tree(w=(8, 16), bias=(16,))}
 

@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 import learners
 from learners.cli.main import app
-from learners.cli.tasks import digits
-from scripts import kill_and_resume
+from learners.tasks import digits
+from scripts.tools import kill_and_resume
 
-TINY = "--task scripts.kill_and_resume:task"
+TINY = "--task scripts.tools.kill_and_resume:task"
 
 
 def records(workdir):
@@ -109,7 +109,7 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
         ("train default vars.lr=fast", "expected a number"),
         ("train diffusion", "--steps"),
         ("train default --task nowhere:task", "No module named 'nowhere'"),
-        ("train default --task scripts.kill_and_resume:tsak", "Did you mean 'task'"),
+        ("train default --task scripts.tools.kill_and_resume:tsak", "Did you mean 'task'"),
         ("train default --task digits --data x", "unexpected keyword argument 'data'"),
         ("train default --data missing.txt", "missing.txt"),
         ("train default --data file", "at least 195"),

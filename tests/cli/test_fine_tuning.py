@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from scripts import smollm
-from scripts.kill_and_resume import ROOT, finish, journal
+from examples import smollm
+from scripts.tools.kill_and_resume import ROOT, finish, journal
 
 CONFIG = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
 CONFIG |= {"num_hidden_layers": 30, "vocab_size": 256, "rms_norm_eps": 1e-5, "rope_theta": 100_000}
@@ -62,7 +62,7 @@ def llama_in_numpy(weights, tokens):
 @pytest.mark.slow
 def test_load_train_kill_resume_and_export(tmp_path):
     publish(tmp_path / "smollm")
-    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     blocks = re.findall(r"```console\n(learners .*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)
     train, export = (shlex.split(block.replace("\\\n", "")) for block in blocks[:2])
 

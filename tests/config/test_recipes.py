@@ -9,9 +9,9 @@ import pytest
 
 import learners
 from learners.config import files
-from scripts import race
-from tests.helpers import assert_close, random_like, random_tree, run, run_optax, sweep
-from tests.recipe_models import model_for
+from scripts.benchmarks import race
+from tests.support.helpers import assert_close, random_like, random_tree, run, run_optax, sweep
+from tests.support.recipe_models import model_for
 
 every_recipe = sweep("name", sorted(path.stem for path in files.RECIPES.glob("*.yaml")))
 

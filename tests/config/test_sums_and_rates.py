@@ -7,7 +7,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import ADAM, SGD, assert_close, params, random_tree, run, run_optax, single
+from tests.support.helpers import ADAM, SGD, assert_close, params, random_tree, run, run_optax, single
 
 VARS = {"lr": 0.01, "width": 512, "ratio": "${vars.width} / 256", "alias": "${vars.ratio}", "minus": -2}
 

@@ -9,7 +9,7 @@ import yaml
 import learners
 from learners.config import files
 from learners.config.json_schema import json_schema
-from tests.helpers import ADAM, SGD, assert_close, random_tree, run, run_optax, single
+from tests.support.helpers import ADAM, SGD, assert_close, random_tree, run, run_optax, single
 
 
 def rates(schedule, steps, **config):

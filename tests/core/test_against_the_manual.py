@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import learners
-from tests.helpers import assert_close, sweep
-from tests.random_runs import SHAPES, draw_change, draw_config, train
-from tests.reference import Reference
+from tests.support.helpers import assert_close, sweep
+from tests.support.random_runs import SHAPES, draw_change, draw_config, train
+from tests.support.reference import Reference
 
 
 @sweep("seed", range(int(os.environ.get("LEARNERS_SEEDS", "10"))), quick=[0])

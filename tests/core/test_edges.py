@@ -10,7 +10,7 @@ import pytest
 
 import learners
 from learners.config import registry
-from tests.helpers import (
+from tests.support.helpers import (
     ADAM,
     SGD,
     assert_close,

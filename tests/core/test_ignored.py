@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import learners
-from tests.helpers import ADAM, SGD, params, single
-from tests.models import NnxNet, X, nnx_loss
+from tests.support.helpers import ADAM, SGD, params, single
+from tests.support.models import NnxNet, X, nnx_loss
 
 VARIABLES = params(w=0) | {"batch_stats": {"mean": jnp.zeros(())}}
 

@@ -10,7 +10,7 @@ from jax.experimental import sparse
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, params, single, sweep
+from tests.support.helpers import ADAM, SGD, assert_close, assert_identical, mesh_of, params, single, sweep
 
 MUON = {"name": "muon", "learning_rate": 0.1}
 

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from learners.optimizers import decompositions
-from tests.helpers import SGD, assert_close, mesh_of, random_tree, single, sweep
+from tests.support.helpers import SGD, assert_close, mesh_of, random_tree, single, sweep
 
 ROWS = 300
 

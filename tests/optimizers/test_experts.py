@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from learners.optimizers import spread
-from scripts import workloads
-from tests.helpers import (
+from scripts.benchmarks import workloads
+from tests.support.helpers import (
     assert_close,
     both_meshes,
     mesh_of,

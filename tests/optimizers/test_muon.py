@@ -7,15 +7,14 @@ from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers as Axes
 
 import learners
+from learners.core.parts import matrices
 from learners.optimizers import muon, spread
-from learners.parts import matrices
-from tests.helpers import (
+from tests.support.helpers import (
     assert_close,
     both_meshes,
     collectives,
     is_split_as,
     mesh_of,
-    put,
     random_like,
     random_tree,
     run,
@@ -23,8 +22,7 @@ from tests.helpers import (
     single,
     sweep,
 )
-
-MUON = {"name": "muon", "learning_rate": 0.02}
+from tests.support.muon import MUON, compile_on, in_float64
 
 
 @sweep(
@@ -69,12 +67,6 @@ def test_axes_say_what_the_matrices_are():
 def test_what_is_no_matrix_is_refused(shape, arguments, message):
     with pytest.raises(learners.ConfigError, match=message):
         single(MUON | arguments).init({"params": {"w": jnp.ones(shape)}})
-
-
-def compile_on(mesh, spec, tree, learner):
-    variables = put({"params": tree}, mesh, spec)
-    args = variables, learner.init(variables), put(random_like(tree, 1), mesh, spec)
-    return jax.jit(learner.update).lower(*args).compile(), args
 
 
 @both_meshes
@@ -156,12 +148,6 @@ def test_polar_express_meets_its_bound_down_to_a_thousandth(steps, error, gram):
         {"name": "muon", "learning_rate": 1, "ns_coeffs": "polar_express", "ns_steps": steps, "gram": gram}
     )
     assert np.abs(singular_values_after(learner, np.geomspace(1.5e-3, 0.5, 16)) - 1).max() < error
-
-
-def in_float64(x, table):
-    for a, b, c in table:
-        x = a * x + (b * x @ x.T + c * x @ x.T @ x @ x.T) @ x
-    return x
 
 
 @sweep("name", ["standard", "polar_express", "dion"])

@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
+from learners.core.update import overflow
 from learners.optimizers import muon, spread
-from learners.update import overflow
-from tests.helpers import (
+from tests.support.helpers import (
     assert_identical,
     both_meshes,
     is_split_as,
@@ -24,7 +24,7 @@ from tests.helpers import (
     single,
     sweep,
 )
-from tests.optimizers.test_muon import MUON, compile_on
+from tests.support.muon import MUON, compile_on
 
 BFLOAT16 = MUON | {"ns_dtype": "bfloat16"}
 NAMES = ["standard", "polar_express", "dion"]

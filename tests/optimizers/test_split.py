@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from tests.helpers import (
+from tests.support.helpers import (
     assert_close,
     assert_identical,
     both_meshes,

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.config import registry
-from tests.helpers import (
+from tests.support.helpers import (
     ADAM,
     SGD,
     assert_close,

@@ -14,7 +14,7 @@ import numpy as np
 
 import learners
 from learners.checkpoint.manifest import FORMAT_VERSION
-from tests.helpers import ADAM, assert_close, assert_identical, single, sweep
+from tests.support.helpers import ADAM, assert_close, assert_identical, single, sweep
 
 DATA = Path(__file__).parents[1] / "data"
 CONFIG = {

@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from flax import linen
 
 import learners
-from tests.helpers import sweep
+from tests.support.helpers import sweep
 
 RECORDS = Path(__file__).parents[1] / "data" / "train_states"
 ADAM = {"name": "adam", "learning_rate": {"name": "cosine_decay_schedule", "init_value": 0.1, "decay_steps": 20}}

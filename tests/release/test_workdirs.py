@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import sweep
+from tests.support.helpers import sweep
 from tests.training.tasks import SPEED, log
 
 DATA = Path(__file__).parents[1] / "data" / "workdirs"

@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import learners
-from scripts.workloads import llama, shapes
-from tests.helpers import ADAM, mesh_of, put, random_tree, single
+from scripts.benchmarks.workloads import llama, shapes
+from tests.support.helpers import ADAM, mesh_of, put, random_tree, single
 
 BLOCK = {"kernel": (8, 8), "scale": (8,)}
 MODEL = {"params": shapes({"embed": {"embedding": (16, 8)}, "blocks": [BLOCK] * 4})}

@@ -12,13 +12,13 @@ from flax import nnx
 import learners
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
-from learners.cli.tasks import text
 from learners.config.cooldown import cooled
 from learners.jobs.job import Job
-from scripts import kill_and_resume
-from tests.helpers import SGD, assert_close, params, single, sweep
-from tests.places import Place
-from tests.training.test_resuming import TINY, lines
+from learners.tasks import text
+from scripts.tools import kill_and_resume
+from tests.support.helpers import SGD, assert_close, params, single, sweep
+from tests.support.places import Place
+from tests.support.runs import TINY, lines
 
 TRAIN = "train default --save-every 4 --log-every 1"
 RISING = {"name": "linear_schedule", "init_value": 0, "end_value": 1, "transition_steps": 8}

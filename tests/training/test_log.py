@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 import learners
-from learners.checkpoint.storage.files import Disk
+from learners.checkpoint.storage.filesystems import Disk
 from learners.jobs.job import Job
 from learners.training import data, metrics_file, speed
 from learners.training.stepper import Stepper
-from tests.helpers import single, sweep
-from tests.places import ROOT
+from tests.support.helpers import single, sweep
+from tests.support.places import ROOT
 from tests.training import tasks
 from tests.training.tasks import column, linear, log, weight_of
 

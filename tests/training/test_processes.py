@@ -2,7 +2,6 @@ import dataclasses
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 
@@ -12,22 +11,16 @@ import pytest
 from safetensors.numpy import load_file
 
 import learners
-from scripts.kill_and_resume import ROOT, check, finish, start
-from tests.helpers import params, single
-from tests.places import Place, save, start_python
+from scripts.tools.kill_and_resume import ROOT, check, finish, start
+from tests.support.helpers import params, single
+from tests.support.places import Place, save, start_python
+from tests.support.runs import free_address, lines
 from tests.training import tasks
-from tests.training.test_resuming import lines
 
 
 @pytest.mark.slow
 def test_kills_and_signals_change_nothing(tmp_path):
     check(tmp_path, [signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT])
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.mark.slow
@@ -54,8 +47,8 @@ def test_two_processes_train_and_one_resumes_on_another_mesh(place, tmp_path):
 TWO_HOSTS = """
 import contextlib, warnings
 from jax.sharding import PartitionSpec as P
-from learners.checkpoint.storage import arrays, files
-from tests.helpers import mesh_of, put
+from learners.checkpoint.storage import array_reader, filesystems
+from tests.support.helpers import mesh_of, put
 
 def attempt(call):
     try:
@@ -77,9 +70,9 @@ with learners.Checkpointer(sys.argv[1], LEARNER, keep=1, keep_best="loss", froze
     if jax.process_index() == 1:
         assert checkpointer.steps == [10, 20, 30]
     for host in (0, 1):
-        with failing(host, files.Disk, "entries"):
+        with failing(host, filesystems.Disk, "entries"):
             attempt(lambda: checkpointer.restore(like, 10).step)
-    with failing(1, arrays, "read"):
+    with failing(1, array_reader, "read"):
         attempt(lambda: checkpointer.restore(like))
     with warnings.catch_warnings(record=True) as caught:
         attempt(lambda: checkpointer.restore(like).step)
@@ -91,7 +84,7 @@ with learners.Checkpointer(sys.argv[1], LEARNER, keep=1, keep_best="loss", froze
     if jax.process_index() == 0:  # as for a log
         assert (checkpointer.latest_step, checkpointer.best_step) == (16, 15)
     checkpointer.wait()
-    with failing(0, arrays, "check"):
+    with failing(0, array_reader, "check"):
         checkpointer.save(restored.variables, restored.state, step=17)
         attempt(checkpointer.wait)
     attempt(lambda: (checkpointer.steps, checkpointer.best_step, checkpointer.restore(like).extra["buffer"].tolist()))
@@ -148,7 +141,7 @@ def test_a_program_that_forgets_to_close_still_gets_its_checkpoint(tmp_path):
 
 WEIGHTS_ON_TWO_HOSTS = """
 from jax.sharding import PartitionSpec as P
-from tests.helpers import mesh_of, put
+from tests.support.helpers import mesh_of, put
 
 whole = {"params": {"a": np.arange(8.0, dtype="f4").reshape(4, 2), "b": np.arange(6.0, dtype="f4")}}
 split = put(whole, mesh_of(x=2), P("x"))
@@ -170,7 +163,7 @@ EACH_HOSTS_OWN = """
 from flax import jax_utils
 from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
-from tests.helpers import mesh_of, params, single
+from tests.support.helpers import mesh_of, params, single
 
 host, mesh = jax.process_index(), mesh_of(x=2)
 ts = jax_utils.replicate(learners.TrainState.create(apply_fn=None, variables=params(w=0), learner=single()))

@@ -1,4 +1,4 @@
-"""`--recover`, on a task that takes no time. `scripts/faults.py` does the same on the `text` task."""
+"""`--recover`, on a task that takes no time. `scripts/benchmarks/faults.py` does the same on the `text` task."""
 
 import dataclasses
 import json
@@ -10,11 +10,10 @@ import learners
 from learners.reports import plots
 from learners.training import metrics_file, recovery
 from learners.training.metrics_writer import MetricsWriter
-from scripts import kill_and_resume
-from tests.helpers import sweep
-from tests.places import Place
-from tests.training.test_processes import free_address
-from tests.training.test_resuming import lines
+from scripts.tools import kill_and_resume
+from tests.support.helpers import sweep
+from tests.support.places import Place
+from tests.support.runs import free_address, lines
 
 TASK = "tests.training.test_recovery:task"
 TRAIN = f"train c.json --task {TASK} --steps 120 --save-every 20 --max-skips 12"

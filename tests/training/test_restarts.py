@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import learners
-from learners.checkpoint.storage.files import open_directory
+from learners.checkpoint.storage.filesystems import open_directory
 from learners.training.recovery import Recovery
-from scripts import kill_a_recovery, kill_and_resume
-from tests.helpers import SGD, assert_identical, single, sweep
-from tests.places import Place
+from scripts.tools import kill_a_recovery, kill_and_resume
+from tests.support.helpers import SGD, assert_identical, single, sweep
+from tests.support.places import Place
 from tests.training.tasks import Stream, column, linear, log, mean_of_rows, recoveries, weight_of
 
 SLOW_SGD = single(SGD | {"learning_rate": 0.005})

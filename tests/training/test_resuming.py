@@ -11,18 +11,12 @@ import numpy as np
 import pytest
 
 import learners
-from learners.training.speed import SPEED_METRICS
-from scripts import kill_and_resume
-from tests.helpers import SGD, single
-from tests.places import Place, start_python
+from scripts.tools import kill_and_resume
+from tests.support.helpers import SGD, single
+from tests.support.places import Place, start_python
+from tests.support.runs import TINY, lines
 
-TINY = "--task scripts.kill_and_resume:task"
 FAULTY = "--task tests.training.test_resuming:faulty"
-
-
-def lines(workdir, name="metrics.jsonl"):
-    found = map(json.loads, (workdir / name).read().splitlines())
-    return [{key: value for key, value in line.items() if key not in SPEED_METRICS} for line in found]
 
 
 def faulty(data):

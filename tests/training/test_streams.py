@@ -23,9 +23,9 @@ import learners
 from learners.checkpoint.storage.store import Store
 from learners.jobs.job import Job
 from learners.training import stream_state, stream_workers
-from scripts import kill_and_resume
-from tests.helpers import assert_close, assert_identical, mesh_of, single, sweep
-from tests.training.test_processes import free_address
+from scripts.tools import kill_and_resume
+from tests.support.helpers import assert_close, assert_identical, mesh_of, single, sweep
+from tests.support.runs import free_address
 
 TRAIN = "train lookahead --workdir run --log-every 1 --task tests.training.test_streams:"
 HERE = "tests.training.test_streams"
@@ -231,9 +231,8 @@ def test_every_skip_is_reported_and_the_callback_gets_every_line(command):
 def test_a_run_starts_from_stored_weights_once(command):
     stored = {f"{name}.weight": np.arange(64, dtype=np.float32).reshape(8, 8) for name in ("body", "old_head")}
     save_file(stored, "w.safetensors")
-    train = (
-        "train lookahead learners.model.optimizer.learning_rate=0 --workdir run --task scripts.kill_and_resume:task "
-    )
+    train = "train lookahead learners.model.optimizer.learning_rate=0 --workdir run"
+    train += " --task scripts.tools.kill_and_resume:task "
     train += r"--mesh fsdp=2 --init-from w.safetensors --rename (.*)/weight=\1/kernel --transpose .*/kernel"
     assert "old_head/kernel: left over" in command(f"{train} --steps 1", status=2)
     assert "matches none" in command(f"{train} --steps 1 --transpose body/weight", status=2)
@@ -254,7 +253,8 @@ def test_a_run_starts_from_another_runs_shards(command, monkeypatch):
         checkpointer.save(stored, single().init(stored))
     requests, read = [], Store.read
     monkeypatch.setattr(Store, "read", lambda self, step, own: requests.extend(own) or read(self, step, own))
-    train = "train lookahead learners.model.optimizer.learning_rate=0 --workdir run --task scripts.kill_and_resume:task"
+    train = "train lookahead learners.model.optimizer.learning_rate=0 --workdir run"
+    train += " --task scripts.tools.kill_and_resume:task"
     command(f"{train} --mesh fsdp=2 --init-from first --steps 1")
     assert all(request.sharding for request in requests)  # none is read whole, as a NumPy array
     assert any(not request.sharding.is_fully_replicated for request in requests)

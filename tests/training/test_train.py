@@ -17,8 +17,8 @@ import pytest
 import learners
 from learners.cli.flags import TrainFlags
 from learners.training.options import Options
-from scripts import kill_and_resume
-from tests.helpers import ADAM, assert_identical, single, sweep
+from scripts.tools import kill_and_resume
+from tests.support.helpers import ADAM, assert_identical, single, sweep
 from tests.training import tasks
 from tests.training.tasks import column, linear, log, weight_of
 
@@ -41,7 +41,7 @@ def test_the_keywords_are_the_flags_with_their_defaults():
 
 @pytest.mark.slow
 def test_the_command_and_the_function_give_the_same_bytes(command):
-    name = "scripts.kill_and_resume:task"
+    name = "scripts.tools.kill_and_resume:task"
     command(f"train default accumulate=2 --task {name} --workdir a --steps 7 --seed 3 --save-every 5 --recover 1")
     task = dataclasses.replace(kill_and_resume.task(), name=name)
     learner = learners.CompositeLearner(learners.load_config("default", ["accumulate=2"]))
@@ -168,7 +168,7 @@ def test_another_init_from_in_a_used_workdir_is_refused(tmp_path, monkeypatch):
 
 NOTEBOOK = """
 import learners
-from tests.helpers import single
+from tests.support.helpers import single
 from tests.training.tasks import linear
 result = learners.train(linear(), single(), {workdir!r}, steps=25)
 """

@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file
 
 import learners
-from tests import twins
-from tests.helpers import assert_close, assert_identical, mesh_of, params, put, random_tree, run, single
-from tests.models import NnxNet, as_linen
+from tests.support import twins
+from tests.support.helpers import assert_close, assert_identical, mesh_of, params, put, random_tree, run, single
+from tests.support.models import NnxNet, as_linen
 
 
 def test_names_layouts_and_types(tmp_path):

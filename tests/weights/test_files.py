@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import learners
-from learners.checkpoint.storage import files
-from tests.helpers import assert_close, assert_identical, params
+from learners.checkpoint.storage import filesystems
+from tests.support.helpers import assert_close, assert_identical, params
 
 
 @pytest.mark.parametrize("renames", [0, 1, 2])
@@ -14,14 +14,14 @@ from tests.helpers import assert_close, assert_identical, params
 def test_an_export_that_fails_half_way_never_loads_as_a_mix(renames, old_shard_bytes, tmp_path, monkeypatch):
     old, new = (params(a=[x, x], b=[x, x], c=[x, x]) for x in (1, 2))
     learners.export_variables(tmp_path / "model.safetensors", old, max_shard_bytes=old_shard_bytes)
-    replace, calls = files.Disk.replace, iter(range(9))
+    replace, calls = filesystems.Disk.replace, iter(range(9))
 
     def failing(*arguments):
         if next(calls) == renames:
             raise OSError("The disk has gone.")
         replace(*arguments)
 
-    monkeypatch.setattr(files.Disk, "replace", failing)
+    monkeypatch.setattr(filesystems.Disk, "replace", failing)
     with pytest.raises(OSError, match="has gone"):
         learners.export_variables(tmp_path / "model.safetensors", new, max_shard_bytes=8)
     if old_shard_bytes == 99 or (old_shard_bytes, renames) == (16, 0):  # no file of the old model was touched

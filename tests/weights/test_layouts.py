@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
 import learners
+from examples import gpt2_scanned
 from learners.weights import exporting
-from scripts import gpt2_scanned
-from tests.helpers import assert_identical, both_meshes, compilations, is_split_as, mesh_of, put, single, sweep
-from tests.weights.test_loading import abstract
+from tests.support.helpers import assert_identical, both_meshes, compilations, is_split_as, mesh_of, put, single, sweep
+from tests.support.weights import abstract
 
 EXPERTS = [{"match": "layers"}, {"match": r"layers/\d+/experts"}]
 

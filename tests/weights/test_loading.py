@@ -14,17 +14,13 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import save_file
 
 import learners
-from tests import twins
-from tests.helpers import ADAM, assert_identical, is_split_as, mesh_of, params, put, random_tree, single
-from tests.models import NnxNet, as_linen, train_state
+from tests.support import twins
+from tests.support.helpers import ADAM, assert_identical, is_split_as, mesh_of, params, put, random_tree, single
+from tests.support.models import NnxNet, as_linen, train_state
+from tests.support.weights import abstract, write_raw
 
 TREE = {"params": {"dense": random_tree(kernel=(8, 4), bias=(4,))}}
 NAMED = {f"dense.{name}": np.asarray(x) for name, x in TREE["params"]["dense"].items()}
-
-
-def abstract(tree, mesh=None, spec=P()):
-    sharding = mesh and jax.NamedSharding(mesh, spec)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 def write_shards(folder):
@@ -32,11 +28,6 @@ def write_shards(folder):
         save_file({name: array}, folder / f"{name}.safetensors")
     index = {"weight_map": {name: f"{name}.safetensors" for name in NAMED}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
-
-def write_raw(path, data=b"", **fields):
-    header = json.dumps({"w": {"data_offsets": [0, len(data)], **fields}}).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
 
 
 @pytest.mark.parametrize("source", ["", "model.safetensors.index.json", "consolidated.safetensors"])

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import learners
 from learners.checkpoint.storage.store import Store
-from tests.helpers import assert_identical, single, sweep
+from tests.support.helpers import assert_identical, single, sweep
 
 LIKE = {"params": {"blocks": {"w": jnp.ones((3, 500))}, "frozen": jnp.ones(2)}, "stats": {"count": jnp.zeros(())}}
 

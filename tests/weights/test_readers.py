@@ -21,8 +21,8 @@ from safetensors.numpy import load_file
 import learners
 from learners.checkpoint import snapshot
 from learners.variables.containers import Variables
-from learners.variables.state import caught_up
-from tests.helpers import (
+from learners.variables.learner_state import caught_up
+from tests.support.helpers import (
     ADAM,
     SGD,
     assert_close,

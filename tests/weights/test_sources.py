@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import learners
-from tests.helpers import params
-from tests.places import LIKE, save, w_of
-from tests.weights.test_loading import write_raw
+from tests.support.helpers import params
+from tests.support.places import LIKE, save, w_of
+from tests.support.weights import write_raw
 
 
 def value_in(source, **options):

@@ -4,20 +4,20 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from learners.checkpoint import stale
-from learners.checkpoint.foreign.learner_state import link_at
+from learners.checkpoint.foreign.stored_learner_state import link_at
 from learners.checkpoint.foreign.stored_tree import as_key_if_wanted
 from learners.checkpoint.manifest import Layers, Record
-from learners.checkpoint.stored import unowned
-from learners.parts.optimizer import algorithms
-from learners.plan import Key, Plan
-from learners.planning import blueprint
-from learners.state import Slot
+from learners.checkpoint.migration import stale
+from learners.checkpoint.migration.record_index import unowned
+from learners.core.parts.optimizer import algorithms
+from learners.core.plan import LeafKey, Plan
+from learners.core.planning import state_spec
+from learners.core.state import Slot
 
 
 def in_terms_of(plan: Plan, records: Sequence[Record]) -> list[Record]:
     """The records with their algorithms, their types of PRNG key and their layers, as far as they fit this plan."""
-    dtypes = {unowned(entry.slot): entry.dtype for entry in blueprint.of(plan).entries}
+    dtypes = {unowned(entry.slot): entry.dtype for entry in state_spec.of(plan).entries}
     typed = []
     for record in _with_algorithms(plan, records):
         dtype = dtypes.get(unowned(record.slot))
@@ -27,7 +27,7 @@ def in_terms_of(plan: Plan, records: Sequence[Record]) -> list[Record]:
 
 def _with_algorithms(plan: Plan, records: Sequence[Record]) -> Iterator[Record]:
     """Takes each stored link for one of the plan's that keeps the same fields."""
-    planned = _by_link(entry.slot for entry in blueprint.of(plan).entries)
+    planned = _by_link(entry.slot for entry in state_spec.of(plan).entries)
     variable_of = {record.key: record.variable for record in records if record.slot.leaf}
     renamed: dict[tuple[str, str], str] = {}
     for (learner, link), slots in _by_link(record.slot for record in records).items():
@@ -56,7 +56,7 @@ def _fields(slots: Collection[Slot]) -> set[str]:
     return {re.sub(r"\.[0-9]+$", "", slot.name) for slot in slots}
 
 
-def _heirs(plan: Plan, learner: str, variables: Collection[Key]) -> list[str]:
+def _heirs(plan: Plan, learner: str, variables: Collection[LeafKey]) -> list[str]:
     """The learners that may continue a stored one: that of its name, and then those that have its leaves."""
     with_its_leaves = [name for name, leaves in plan.owned.items() if any(x.variable.key in variables for x in leaves)]
     return [learner, *with_its_leaves] if learner in plan.owned else with_its_leaves

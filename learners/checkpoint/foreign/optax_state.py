@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.arrays import trees
-from learners.arrays.codec import without_scales
 from learners.checkpoint.foreign.param_paths import ParamPaths
 from learners.checkpoint.foreign.stored_tree import (
     BOX_KEYS,
@@ -23,17 +21,19 @@ from learners.checkpoint.foreign.stored_tree import (
     tuple_classes,
 )
 from learners.checkpoint.manifest import Record
+from learners.checkpoint.migration.record_index import Span, conflict, layer_axes
 from learners.checkpoint.restoring import assemble_state
-from learners.checkpoint.stored import Span, conflict, layer_axes
+from learners.core.arrays import trees
+from learners.core.arrays.codec import without_scales
+from learners.core.parts.optimizer import Optimizer
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, without_axis
+from learners.core.planning import state_spec
+from learners.core.planning.state_spec import ArraySpec
+from learners.core.state import CLOCK, COUNTER, Slot
 from learners.errors import ConfigError, bullets, listing
-from learners.parts.optimizer import Optimizer
-from learners.plan import PARAMS, Key, Leaf, Plan, without_axis
-from learners.planning import blueprint
-from learners.planning.blueprint import Entry
-from learners.state import CLOCK, COUNTER, Slot
 from learners.variables import resetting
 from learners.variables.binding import Binding
-from learners.variables.state import LearnerState, arrays_of, caught_up, with_arrays
+from learners.variables.learner_state import LearnerState, arrays_of, caught_up, with_arrays
 
 _log = logging.getLogger("learners")
 _ROOTS = ("opt_state", "optimizer_state", "optimizer")
@@ -48,12 +48,12 @@ class _Field(NamedTuple):
     kind: str
     """That tuple's class. Empty if it is not known, as in a checkpoint."""
     name: str
-    variable: Key | None
+    variable: LeafKey | None
     after: Keys
     """Any keys below the variable's."""
 
     @property
-    def place(self) -> tuple[str, Key | None, Keys]:
+    def place(self) -> tuple[str, LeafKey | None, Keys]:
         return self.name, self.variable, self.after
 
     def __str__(self) -> str:
@@ -133,8 +133,8 @@ def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Reco
     return fields
 
 
-def _our_fields(plan: Plan) -> Iterator[tuple[_Field, Entry]]:
-    whole = blueprint.of(plan)
+def _our_fields(plan: Plan) -> Iterator[tuple[_Field, ArraySpec]]:
+    whole = state_spec.of(plan)
     numbered = without_scales(whole.assemble(range(len(whole.entries))))
     chains = {name: getattr(own, Optimizer.name) for name, own in numbered.learners.items()}
     classes = dict(tuple_classes(chains))
@@ -159,10 +159,10 @@ class _Pairing:
         self._by_place: dict[object, list[_Field]] = defaultdict(list)
         for field in theirs:
             self._by_place[field.place].append(field)
-        self._taken: dict[Key, set[_Field]] = defaultdict(set)
+        self._taken: dict[LeafKey, set[_Field]] = defaultdict(set)
         self._donors: dict[Keys, set[Keys]] = defaultdict(set)
         self._spans: dict[Slot, list[Span | None]] = {}
-        self.lacking: set[Leaf] = set()
+        self.lacking: set[LeafSpec] = set()
         self.problems: list[str] = []
 
         ours = list(_our_fields(plan))
@@ -176,7 +176,7 @@ class _Pairing:
                 self._pair_shared(field, entry)
         self.problems += [f"{field} has no place in this config" for field in theirs if self._is_left_over(field)]
 
-    def spans_of(self, entry: Entry) -> list[Span | None]:
+    def spans_of(self, entry: ArraySpec) -> list[Span | None]:
         return self._spans.get(entry.slot, [None])
 
     def _candidates(self, ours: _Field) -> list[_Field]:
@@ -188,7 +188,7 @@ class _Pairing:
             return theirs.kind == ours.kind
         return self._their_moments[theirs.holder] == self._our_moments[ours.holder]
 
-    def _pair_for_leaf(self, ours: _Field, entry: Entry, leaf: Leaf) -> None:
+    def _pair_for_leaf(self, ours: _Field, entry: ArraySpec, leaf: LeafSpec) -> None:
         candidates = self._candidates(ours) or self._candidates(ours._replace(variable=leaf.key))
         field = next((field for field in candidates if field not in self._taken[leaf.key]), None)
         spans = _spans(self._theirs[field], entry, leaf) if field else None
@@ -202,7 +202,7 @@ class _Pairing:
         problem = f"has shape {self._theirs[field].shape}, not {entry.shape}" if field else "is missing"
         self.problems.append(f"{ours} {problem}")
 
-    def _pair_shared(self, ours: _Field, entry: Entry) -> None:
+    def _pair_shared(self, ours: _Field, entry: ArraySpec) -> None:
         """A count belongs to the tuples that gave the moments beside it."""
         donors = self._donors[ours.holder]
         records = [self._theirs[field] for field in self._candidates(ours) if field.holder in donors or not donors]
@@ -237,7 +237,7 @@ def _moments_by_tuple(fields: Iterable[_Field]) -> dict[Keys, set[str]]:
     return moments
 
 
-def _spans(record: Record, entry: Entry, leaf: Leaf | None) -> list[Span | None] | None:
+def _spans(record: Record, entry: ArraySpec, leaf: LeafSpec | None) -> list[Span | None] | None:
     """Where an array of ours, or each of its layers, lies in theirs. None if theirs does not fit."""
     record = as_key_if_wanted(record, entry.dtype)
     dtype = np.dtype("float32") if entry.has_scale else entry.dtype
@@ -284,10 +284,10 @@ def _step(tree: StoredTree, theirs: dict[_Field, Record], root: Keys) -> int:
 def _at_step(state: LearnerState, step: int) -> LearnerState:
     """Sets all clocks of a state in which they are 0."""
 
-    def advanced(entry: Entry, array: jax.Array) -> jax.Array:
+    def advanced(entry: ArraySpec, array: jax.Array) -> jax.Array:
         slot = entry.slot
         is_clock = slot.kind == CLOCK or (slot.of_average and slot.name == "clock")
         counts_steps = slot.kind == COUNTER and slot.name in ("step", "applied")
         return array + step if is_clock or counts_steps else array
 
-    return with_arrays(state, blueprint.of(state.plan).map(advanced, arrays_of(state)))
+    return with_arrays(state, state_spec.of(state.plan).map(advanced, arrays_of(state)))

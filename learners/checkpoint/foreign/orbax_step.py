@@ -11,12 +11,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Sharding
 
-from learners.arrays.checksums import Array
-from learners.arrays.trees import names
 from learners.checkpoint.foreign.stored_tree import UNKNOWN, Keys, StoredTree
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.storage.arrays import summary
-from learners.checkpoint.storage.files import (
+from learners.checkpoint.storage.array_reader import summary
+from learners.checkpoint.storage.filesystems import (
     COMMIT_FILE,
     ORBAX_METADATA,
     ORBAX_UNFINISHED,
@@ -24,6 +22,8 @@ from learners.checkpoint.storage.files import (
     json_object,
     open_directory,
 )
+from learners.core.arrays.checksums import Array
+from learners.core.arrays.trees import names
 from learners.errors import CheckpointError, listing
 
 _METADATA = "_METADATA"

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys
-from learners.plan import PARAMS, Key
+from learners.core.plan import PARAMS, LeafKey
 
 _SPAN = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 
@@ -19,7 +19,7 @@ class Located(NamedTuple):
     """The keys of one array, cut around its parameter's path."""
 
     before: Keys
-    variable: Key | None = None
+    variable: LeafKey | None = None
     """None if all parameters share the array. It may be one that the model no longer has."""
     after: Keys = ()
     prefix: str = ""
@@ -27,7 +27,7 @@ class Located(NamedTuple):
     layers: range | None = None
 
     @property
-    def leaf(self) -> Key | None:
+    def leaf(self) -> LeafKey | None:
         """The key that a plan has for the variable, or for these layers of it."""
         if self.variable is None or self.layers is None:
             return self.variable
@@ -38,8 +38,8 @@ class Located(NamedTuple):
 class ParamPaths:
     """The paths by which a state may know a model's variables."""
 
-    def __init__(self, variables: Collection[Key]) -> None:
-        self._keys: dict[str, Key] = {}
+    def __init__(self, variables: Collection[LeafKey]) -> None:
+        self._keys: dict[str, LeafKey] = {}
         for collection, path in variables:
             # An optimizer that was given all collections, or MaxText's layout, puts the collection first.
             self._keys[f"{collection or PARAMS}/{path}"] = collection, path

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from learners.arrays.checksums import Array
-from learners.arrays.trees import names
 from learners.checkpoint.manifest import Record, Request, type_names
-from learners.checkpoint.storage.arrays import as_requested
-from learners.plan import PyTree
-from learners.state import Slot
+from learners.checkpoint.storage.array_reader import as_requested
+from learners.core.arrays.checksums import Array
+from learners.core.arrays.trees import names
+from learners.core.plan import PyTree
+from learners.core.state import Slot
 
 Keys = tuple[str, ...]
 Fetch = Callable[[Mapping[Record, Sharding | None]], dict[Record, Array]]

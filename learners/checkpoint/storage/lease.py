@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from learners.checkpoint.storage.files import UNFINISHED, Files, json_object
+from learners.checkpoint.storage.filesystems import UNFINISHED, Files, json_object
 from learners.errors import CheckpointError
 
 HEARTBEAT_SECONDS = 10.0

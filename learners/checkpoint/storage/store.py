@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from learners.arrays.checksums import Array, checksums
 from learners.checkpoint.manifest import Manifest, Record, Request
-from learners.checkpoint.storage import arrays, hosts
-from learners.checkpoint.storage.files import ORBAX_METADATA, Directory, json_object, open_directory
+from learners.checkpoint.storage import array_reader, hosts
+from learners.checkpoint.storage.filesystems import ORBAX_METADATA, Directory, json_object, open_directory
+from learners.core.arrays.checksums import Array, checksums
+from learners.core.parts import describe
 from learners.errors import CheckpointError, Damaged, Unreachable, failing_as, listing
-from learners.parts import describe
 
 T = TypeVar("T")
 Folder = int | str
@@ -136,7 +136,7 @@ class Store:
 
     def read(self, step: Folder, requests: Sequence[Request]) -> list[Any]:
         """An array of its own for each request. A record may serve several."""
-        return arrays.as_requested(requests, functools.partial(self._read_verified, step))
+        return array_reader.as_requested(requests, functools.partial(self._read_verified, step))
 
     def _read_verified(self, step: Folder, wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
         by_folder: dict[str, dict[Record, Sharding | None]] = defaultdict(dict)
@@ -148,7 +148,7 @@ class Store:
             where = self.path(step) + ("" if folder == str(step) else f" needs {self.files.path(folder)}, which")
             with hosts.sharing_errors(), _reaching(self.files.path(folder)):
                 try:
-                    found = arrays.read(self._database(folder), part)
+                    found = array_reader.read(self._database(folder), part)
                 except Damaged as error:
                     raise Damaged(f"{where} is damaged: {error}") from None
             sums = checksums(found.values())

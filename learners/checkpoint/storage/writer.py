@@ -14,14 +14,14 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from learners.arrays import checksums
-from learners.arrays.checksums import Array
 from learners.checkpoint.manifest import Manifest, Record
-from learners.checkpoint.storage import arrays, hosts, retention
-from learners.checkpoint.storage.files import Files, unused_name
+from learners.checkpoint.storage import array_reader, hosts, retention
+from learners.checkpoint.storage.filesystems import Files, unused_name
 from learners.checkpoint.storage.lease import Lease
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import MANIFEST, MARK, Store
+from learners.core.arrays import checksums
+from learners.core.arrays.checksums import Array
 from learners.errors import CheckpointError, failing_as
 
 Reason = Literal["damaged", "rolled-back"]
@@ -193,7 +193,7 @@ class Writer:
         if is_step:
             self._files.write(f"{folder.staged}/{MANIFEST}", manifest.to_json().encode())
             self._store.manifest_in(folder.staged)
-        arrays.check(self._files.path_for_orbax(f"{folder.staged}/arrays"), folder.records)
+        array_reader.check(self._files.path_for_orbax(f"{folder.staged}/arrays"), folder.records)
         self._lease.acquire()
         self._files.commit(folder.name)
         mark_sound(self._files, folder.records)
@@ -273,7 +273,7 @@ def _for_orbax(array: Array) -> Array:
 def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return arrays.summary(str(error)) or type(error).__name__
+    return array_reader.summary(str(error)) or type(error).__name__
 
 
 def _at_exit() -> None:

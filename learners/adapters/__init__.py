@@ -1,1 +1,0 @@
-"""`TrainState` for Linen, `Optimizer` for NNX, and plain optax."""

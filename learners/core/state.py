@@ -1,0 +1,141 @@
+"""The pytrees that hold a run's arrays, and the slots that name each array by its meaning, as checkpoints do."""
+
+import collections
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+
+from learners.core.plan import LeafKey, PyTree
+
+
+class SubState(Protocol):
+    """One learner's state: a named tuple of two counters, and of a field for each of its parts."""
+
+    clock: jax.Array
+    """Accepted calls that included the learner. Its schedules read this."""
+    updates: jax.Array
+    """How often it has run."""
+
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
+
+    def _replace(self, **fields: PyTree) -> Self: ...
+
+
+# Plain Orbax restores only into the very structure that it stored. So the parts of the first release have their field
+# whether they are used or not, and a later part has one only where it is used.
+STORED_FIELDS = ("clock", "updates", "optimizer", "master", "slow", "kfac", "spike")
+
+
+def sub_state(**fields: PyTree) -> SubState:
+    fields = dict.fromkeys(STORED_FIELDS) | {"master": {}, "slow": {}} | fields
+    return _named_tuple(tuple(fields))(**fields)
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Callable[..., SubState]:
+    def rebuild(state: Any) -> tuple[Callable[[], SubState], tuple[()]]:
+        return functools.partial(sub_state, **state._asdict()), ()
+
+    # pickle cannot find such a class by its name.
+    return type("SubState", (collections.namedtuple("SubState", fields),), {"__slots__": (), "__reduce__": rebuild})
+
+
+class AverageState(NamedTuple):
+    clock: jax.Array
+    weight: jax.Array
+    """Up to 1, the share of the copy that counts as data. Above, 1 + the snapshots that its decay has counted."""
+    copies: dict[str, dict[str, jax.Array]]
+    """By collection, then by path."""
+
+
+class State(NamedTuple):
+    """The arrays of a `learners.LearnerState`, without its plan."""
+
+    step: jax.Array
+    applied: jax.Array
+    consecutive_skips: jax.Array
+    learners: dict[str, SubState]
+    averages: dict[str, AverageState]
+
+
+# The kinds of slot that belong to no part.
+VARIABLE = "variable"
+COUNTER = "counter"
+"""A counter of the whole run."""
+CLOCK = "clock"
+"""A counter of one learner."""
+AVERAGE = "average"
+
+_SCALE = ":scale"
+
+
+class Slot(NamedTuple):
+    kind: str
+    """One of the kinds above, or else the name of a part."""
+    owner: str = ""
+    """The learner or the average."""
+    name: str = ""
+    """Such as `mu` or `count`."""
+    leaf: LeafKey | None = None
+    """The variable that it belongs to. None if all leaves of its owner share it."""
+    algorithm: str = ""
+    cohort: int = 0
+
+    @property
+    def is_variable(self) -> bool:
+        return self.kind == VARIABLE
+
+    @property
+    def of_average(self) -> bool:
+        return self.kind == AVERAGE
+
+    @property
+    def learner(self) -> str | None:
+        """The learner whose state it is."""
+        return None if self.kind in (VARIABLE, COUNTER, AVERAGE) else self.owner
+
+    @property
+    def scale(self) -> "Slot":
+        """The slot of the rows' scales, if this one holds int8 codes."""
+        return self._replace(name=self.name + _SCALE)
+
+    @property
+    def is_scale(self) -> bool:
+        return self.name.endswith(_SCALE)
+
+
+class SkipReason(enum.IntEnum):
+    """Why a step was skipped: the values of the metric `skip_reason`.
+
+    Example:
+        >>> import learners
+        >>> learners.SkipReason(3).name
+        'RESULT'
+    """
+
+    NONE = 0
+    """The step was accepted."""
+    GRADIENT = 1
+    """A gradient is not finite, or their norm overflows."""
+    STATE_UPDATE = 2
+    """A state update is not finite in the type that it would be stored in."""
+    RESULT = 3
+    """All inputs are finite, but the new weights or the new state would not be."""
+    NORM = 4
+    """The gradient norm is above `skip.max_norm`."""
+    SPIKE = 5
+    """A learner's gradient norm, or a watched loss, leaps above those before it."""
+    EMPTY_BATCH = 6
+    """The whole batch has a `Loss.weight` of 0."""
+    HYPERPARAMETER = 7
+    """A schedule or an input has a value that is not finite, or that the config would refuse."""
+    LOSS = 8
+    """The loss is not finite, and an optimizer or the spike test needs it."""
+    REPLICA = 9
+    """Under `accumulate`, one replica's state has replaced the others', so the calls of this group are lost."""
+    WORKER = 10
+    """Another of DiLoCo's workers skips this step, on which all were to sync."""

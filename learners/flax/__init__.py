@@ -1,0 +1,1 @@
+"""The interfaces for Flax: `TrainState` for Linen, and `Optimizer` for NNX."""

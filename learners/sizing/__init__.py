@@ -1,0 +1,1 @@
+"""`fit`: what a step costs on an accelerator, as its compiler counts it without a device."""
