@@ -18,11 +18,12 @@ from learners.core.arrays.numerics import is_narrow
 from learners.core.gradients import replicas, stages_of
 from learners.core.gradients.loss import Loss
 from learners.core.gradients.replicas import AxisName
-from learners.core.gradients.stage import Call, Gradients, Objective
+from learners.core.gradients.stage import Gradients, Objective
 from learners.core.parts import PARTS, parts_of
-from learners.core.plan import PARAMS, Flat, Plan, PyTree, by_collection, label
+from learners.core.plan import PARAMS, Flat, LeafKey, Plan, PyTree, by_collection, label
+from learners.core.step import Call
 from learners.core.update import metrics
-from learners.core.update.deltas import Deltas, no_change
+from learners.core.update.deltas import no_change
 from learners.core.update.metrics import Metrics
 from learners.errors import ConfigError, bullets
 from learners.variables import stepping
@@ -54,6 +55,7 @@ class Transformation:
         _refuse_what_updates_cannot_express(self.config)
 
     def init(self, params: PyTree) -> LearnerState | optax.EmptyState:
+        """Returns the first state, which is empty if there are no parameters."""
         # This is how optax asks which parts of a state are shaped like the parameters.
         if type(params).__name__ == "_ParamsPlaceholder":
             raise ConfigError(
@@ -65,7 +67,8 @@ class Transformation:
             return optax.EmptyState()
         binding = bind(self.config, {PARAMS: params})
         is_nnx = any(isinstance(binding.variables.boxes[key], nnx.Variable) for key in binding.plan.annotated)
-        return annotated(binding.init()) if is_nnx else binding.init()
+        state = binding.init()
+        return annotated(state) if is_nnx else state
 
     def update(
         self,
@@ -80,39 +83,49 @@ class Transformation:
         flush: ArrayLike = False,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState | optax.EmptyState]:
+        """Returns the deltas and the new state. The keywords are those of `CompositeLearner.update`."""
         grads = Variables({PARAMS: updates}, "gradients")
         if isinstance(state, optax.EmptyState) and not grads.leaves:
             return updates, state
         state = as_state(state)
+
+        # The deltas come back in the structure of `params`, or without those in that of the gradients.
         if params is None:
-            given = grads
-            weights = _stand_ins(state.plan, grads.leaves, replicas.read(axis_name))
+            template = grads
+            flat_params = _stand_ins(state.plan, grads.leaves, replicas.read(axis_name))
         else:
-            given = Variables({PARAMS: params})
-            weights = {key: x for key, x in given.leaves.items() if key in state.plan.variables or key in grads.leaves}
-        view, state = stepping.open_state(self.config, by_collection(weights), state)
-        call = stepping.make_call(state, only, axis_name, inputs, flush, hook=None)
+            template = Variables({PARAMS: params})
+            known_keys = state.plan.variables.keys() | grads.leaves.keys()
+            flat_params = {key: param for key, param in template.leaves.items() if key in known_keys}
+        view, state = stepping.open_state(self.config, by_collection(flat_params), state)
+
+        step = stepping.make_step(state, only, axis_name, inputs, flush, after_update=None)
+        call = step.call._replace(returns_deltas=True, max_skips=self.max_skips)
         if params is None:
             _refuse_readers_of_weights(call)
-
-        if any(self.config.learners[name].optimizer.searches for name in call.only):
-            call = call._replace(value_fn=_as_objective(_pop_value_fn(extra), given, weight))
+        if any(self.config.learners[learner].optimizer.searches for learner in call.only):
+            call = call._replace(value_fn=_as_objective(_pop_value_fn(extra), template, weight))
+        step = step._replace(call=call)
 
         def through_stages(grads: PyTree) -> Gradients:
             value = extra.get("value")
-            return stepping.from_gradients(call, view, grads, None, axis_name, weight, value, conjugate=False)
+            return stepping.from_gradients(step, view, grads, None, axis_name, weight, value, conjugate=False)
 
-        found = through_stages(updates)
-        if found.lent and "grad" in extra:  # in a chain, the updates that reach us are no longer the gradient
-            slope = through_stages(extra["grad"]).grads
-            found = found._replace(lent={name: lent._replace(grads=slope) for name, lent in found.lent.items()})
-        if found.loss is not None:
-            extra["value"] = found.loss
+        gradients = through_stages(updates)
+        if gradients.search_losses and "grad" in extra:  # in a chain, the updates that reach us are not the gradient
+            true_grads = through_stages(extra["grad"]).grads
+            losses = {learner: loss._replace(grads=true_grads) for learner, loss in gradients.search_losses.items()}
+            gradients = gradients._replace(search_losses=losses)
+        if gradients.loss is not None:
+            extra["value"] = gradients.loss
+        outcome, _ = stepping.apply(step, view, gradients, extra)
 
-        outcome, _ = stepping.apply(call, view, found, extra, deltas=Deltas(self.max_skips))
-        still = {key: no_change(x) for key, x in weights.items() if key not in outcome.changes and _can_add_to(x)}
-        deltas = dict.fromkeys(given.leaves) | still | outcome.changes
-        return given.rebuild(deltas)[PARAMS], with_arrays(state, outcome.state)
+        deltas: dict[LeafKey, jax.Array | None] = dict.fromkeys(template.leaves)
+        for key, param in flat_params.items():
+            if key not in outcome.updates and _can_add_to(param):
+                deltas[key] = no_change(param)
+        deltas |= outcome.updates
+        return template.rebuild(deltas)[PARAMS], with_arrays(state, outcome.state)
 
 
 def metrics_of(opt_state: optax.OptState) -> Metrics:
@@ -155,16 +168,15 @@ def annotated(state: LearnerState) -> LearnerState:
 
 
 def _refuse_what_updates_cannot_express(config: Config) -> None:
-    reasons = [
-        f"rules[{index}].update: optax has no way to pass state updates"
-        for index, rule in enumerate(config.rules)
-        if rule.update == "state"
-    ]
+    reasons = []
+    for index, rule in enumerate(config.rules):
+        if rule.update == "state":
+            reasons.append(f"rules[{index}].update: optax has no way to pass state updates")
     reasons += [stage.not_in_optax for stage in stages_of(config) if stage.not_in_optax]
-    for name, learner in config.learners.items():
-        reasons += [
-            f"learners.{name}.{x.not_in_optax}" for x in PARTS if x.not_in_optax and x.is_enabled(config, learner)
-        ]
+    for learner, options in config.learners.items():
+        for part in PARTS:
+            if part.not_in_optax and part.is_enabled(config, options):
+                reasons.append(f"learners.{learner}.{part.not_in_optax}")
     if reasons:
         raise ConfigError(f"{config.source}: `as_optax` cannot express:{bullets(reasons)}\nUse `update` or `step`.")
 
@@ -182,13 +194,13 @@ def _without_settings(params: PyTree) -> PyTree:
 
 
 def _can_add_to(leaf: Value) -> bool:
-    """Not even 0 can be added to a PRNG key, so its update is None."""
+    """Returns False for a PRNG key, to which not even 0 can be added. Its delta is None."""
     _, dtype = type_of(leaf)
     return not jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _stand_ins(plan: Plan, grads: Flat, axes: replicas.Axes) -> Flat:
-    """Zeros in the place of the parameters, typed as those would be."""
+    """Returns zeros that stand in for parameters which the caller has not passed, typed as those would be."""
     zeros = {}
     for key, (shape, dtype) in plan.types.items():
         if key in grads and jnp.shape(grads[key]) == shape and not axes:
@@ -199,6 +211,7 @@ def _stand_ins(plan: Plan, grads: Flat, axes: replicas.Axes) -> Flat:
 
 
 def _refuse_readers_of_weights(call: Call) -> None:
+    """Refuses an update without `params` if anything in it would read them."""
     plan = call.plan
     readers = [f"the average '{name}'" for name in plan.averaged]
     for name in call.only:
@@ -219,13 +232,15 @@ def _pop_value_fn(extra: dict[str, Any]) -> Callable[[PyTree], jax.Array]:
             "`tx.update(grads, state, params, value=loss, grad=grads, value_fn=loss_of_params)`."
         )
     value_fn = extra.pop("value_fn")
-    names = inspect.signature(value_fn).parameters.keys() & extra.keys() - {"value", "grad"}
+    names = inspect.signature(value_fn).parameters.keys() & (extra.keys() - {"value", "grad"})
     arguments = {name: extra.pop(name) for name in sorted(names)}
     return lambda params: value_fn(params, **arguments)
 
 
 def _as_objective(value_fn: Callable[[PyTree], jax.Array], params: Variables, weight: ArrayLike) -> Objective:
-    def objective(leaves: Flat, batch: None, key: jax.Array | None) -> tuple[jax.Array, Loss]:
+    """Turns optax's `value_fn` into the loss function that the gradient stages take."""
+
+    def objective(leaves: Flat, batch: None, rng: jax.Array | None) -> tuple[jax.Array, Loss]:
         value = value_fn(params.rebuild(leaves)[PARAMS])
         return value, Loss(value, state_updates={}, weight=weight)
 

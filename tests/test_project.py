@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "learners").rglob("*.py"))
 LAYERS = """
     errors optimizers config
-    core.plan core.state core.arrays.numerics core.jaxprs.analysis core.arrays core.jaxprs core.parts core.gradients
-    core.planning core.update core
+    core.plan core.state core.arrays.numerics core.jaxprs.analysis core.arrays core.jaxprs core.step core.parts
+    core.gradients core.planning core.update core
     variables reports checkpoint optax_compat learner flax checkpoint.snapshot checkpoint.checkpointer
     weights jobs sizing training __init__ tasks cli __main__
 """.split()  # noqa: SIM905

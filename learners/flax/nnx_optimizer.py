@@ -16,7 +16,7 @@ from learners.core.gradients.replicas import AxisName
 from learners.core.plan import FP8, PARAMS, Flat, LeafKey, Plan, PyTree, by_collection
 from learners.core.planning import state_spec
 from learners.core.state import Slot
-from learners.core.update import keywords
+from learners.core.update import extra_args
 from learners.core.update.metrics import Metrics
 from learners.errors import ConfigError
 from learners.flax import late_loads
@@ -175,7 +175,7 @@ class Optimizer(nnx.Pytree):
         if not callable(loss_fn):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
         for name in ("key", "rngs"):
-            if extra.get(name) is not None and keywords.is_read(self._plan, name, {name: extra[name]}) is False:
+            if extra.get(name) is not None and extra_args.is_read(self._plan, name, {name: extra[name]}) is False:
                 raise TypeError(f"Unexpected keyword '{name}'. {OWN_RNGS}")
         view = self.view(model)
         loss = view.functional(given_to(loss_fn, extra.pop("constants", None)), self._plan)

@@ -1,4 +1,4 @@
-"""From the arguments of one call to the core's update. `update`, `step` and `as_optax` share these steps."""
+"""From the arguments of one call to the core's update. `update`, `step` and `as_optax` share these functions."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -10,14 +10,15 @@ from jax.typing import ArrayLike
 
 from learners.config.schema import Config
 from learners.core.arrays import placing
-from learners.core.gradients import backward, replicas, staged
+from learners.core.gradients import backward, replica_checks, replicas, stage_storages, stages_of, wrap_in_stages
 from learners.core.gradients.replicas import AxisName
-from learners.core.gradients.stage import Call, Gradients
-from learners.core.plan import RNGS, PyTree
+from learners.core.gradients.stage import GradientFn, Gradients, Objective, StageState
+from learners.core.plan import RNGS, Flat, Plan, PyTree
 from learners.core.planning import state_spec
-from learners.core.update import composite, keywords, sublearner
-from learners.core.update.deltas import Deltas
+from learners.core.step import Call, Step
+from learners.core.update import composite, extra_args
 from learners.core.update.metrics import Metrics
+from learners.core.update.outcome import Outcome
 from learners.errors import ConfigError, listing, suggest
 from learners.variables import hooks, replication
 from learners.variables.binding import replan
@@ -30,7 +31,7 @@ Names = str | Iterable[str]
 
 
 def open_state(config: Config, variables: PyTree, state: LearnerState) -> tuple[Variables, LearnerState]:
-    """Checks that the variables and the state belong together, and gives the state this config's plan."""
+    """Checks that the variables and the state belong together. Returns both, the state with this config's plan."""
     state = as_state(state)
     view = Variables(variables)
     view.check(state.plan)
@@ -41,36 +42,52 @@ def open_state(config: Config, variables: PyTree, state: LearnerState) -> tuple[
     return view, state
 
 
-def make_call(
+def make_step(
     state: LearnerState,
     only: Names | None,
     axis_name: AxisName,
     inputs: Inputs,
     flush: ArrayLike,
-    hook: AfterUpdate | None,
-) -> Call:
-    plan, axes = state.plan, replicas.read(axis_name)
-    names = list(plan.owned) if only is None else [only] if isinstance(only, str) else list(only)
+    after_update: AfterUpdate | None,
+) -> Step:
+    """Checks the keywords that all interfaces take, and returns the step as the gradient stages get it."""
+    plan = state.plan
+    axes = replicas.read(axis_name)
+    call = Call(plan, _included_learners(plan, only), axes)
+    if jnp.ndim(flush):
+        raise ConfigError("`flush` must be one boolean.")
+    # If one replica flushes, all must.
+    any_flushes = flush if isinstance(flush, bool) else jax.lax.pmax(jnp.asarray(flush, bool), axes)
+    hook_reads_inputs = "inputs" in hooks.keywords_of(after_update)
+    input_values = extra_args.read_inputs(plan, inputs, axes, hook_reads_inputs)
+    step = Step(call, arrays_of(state), input_values, any_flushes)
+    _warn_unless_offloaded(step)
+    return step
+
+
+def _included_learners(plan: Plan, only: Names | None) -> tuple[str, ...]:
+    """Returns the learners that `only` names and that have any leaves, in the plan's order."""
+    if only is None:
+        return tuple(plan.owned)
+    names = [only] if isinstance(only, str) else list(only)
     for name in names:
         if name not in plan.config.learners:
             raise ConfigError(f"There is no learner '{name}'. {suggest(name, plan.config.learners)}")
-    included = tuple(name for name in plan.owned if name in names)
-    if jnp.ndim(flush):
-        raise ConfigError("`flush` must be one boolean.")
-    ends = flush if isinstance(flush, bool) else jax.lax.pmax(jnp.asarray(flush, bool), axes)
-    values = keywords.read_inputs(plan, inputs, axes, hook_reads="inputs" in hooks.keywords_of(hook))
-    call = Call(plan, arrays_of(state), included, axes, values, ends)
-    _warn_unless_offloaded(call)
-    return call
+    return tuple(name for name in plan.owned if name in names)
 
 
-def _warn_unless_offloaded(call: Call) -> None:
-    """A step returns its state in host memory, but the shardings of the `jit` around it have the last word."""
-    entries = state_spec.of(call.plan).entries
-    if not isinstance(call.state.step, jax.core.Tracer) or not any(entry.offloaded for entry in entries):
+def _warn_unless_offloaded(step: Step) -> None:
+    """Warns if state that is to be offloaded enters a traced step in device memory.
+
+    A step returns that state in host memory, but the shardings of the `jit` around it have the last word.
+    """
+    entries = state_spec.of(step.plan).entries
+    if not isinstance(step.state.step, jax.core.Tracer) or not any(entry.offloaded for entry in entries):
         return
-    pairs = zip(entries, jax.tree.leaves(call.state), strict=True)
-    owners = {entry.slot.owner for entry, array in pairs if entry.offloaded and not placing.is_offloaded(array)}
+    owners = set()
+    for entry, array in zip(entries, jax.tree.leaves(step.state), strict=True):
+        if entry.offloaded and not placing.is_offloaded(array):
+            owners.add(entry.slot.owner)
     if owners:
         warnings.warn(
             f"`offload` is set for {listing(sorted(owners))}, but that state enters the step in device memory. If the "
@@ -80,47 +97,71 @@ def _warn_unless_offloaded(call: Call) -> None:
         )
 
 
+def run_stages(
+    step: Step,
+    innermost: GradientFn,
+    objective: Objective | None,
+    variables: Flat,
+    batch: PyTree = None,
+    rng: jax.Array | None = None,
+) -> Gradients:
+    """Computes the gradients, through the enabled stages around `innermost`."""
+    gradient_fn = wrap_in_stages(step, innermost)
+    return gradient_fn(objective, variables, batch, rng, _stage_state(step))
+
+
+def _stage_state(step: Step) -> StageState:
+    """Collects what the stages keep for the included learners, as plain arrays."""
+    stage_state: StageState = {stage.name: {} for stage in stages_of(step.plan.config)}
+    for learner in step.call.only:
+        for storage in stage_storages(step.plan, learner):
+            stored = storage.state_in(step.state.learners[learner])
+            if stored is not None:
+                stage_state[storage.name][learner] = state_spec.decode_state(storage, stored)
+    return stage_state
+
+
 def from_gradients(
-    call: Call,
+    step: Step,
     view: Variables,
     grads: PyTree,
     state_updates: PyTree,
     axis_name: AxisName,
-    weight: ArrayLike,
+    sample_weight: ArrayLike,
     value: ArrayLike | None,
     conjugate: bool,
 ) -> Gradients:
-    """Passes what the caller has computed through the stages."""
-    grads = read_grads(call.plan, grads, call.only)
-    written = read_state_updates(call.plan, view.leaves, state_updates)
-    replicas.refuse_shards(call.plan, view.leaves, call.state.step, grads, axis_name)
-    replicas.refuse_summed_gradients(grads, call.axes)
-    replicas.refuse_own_state_updates(call.plan, written, axis_name)
-    compute = staged(call, backward.given(call, grads, written, weight, value, conjugate))
-    return compute(None, view.leaves, None, None, sublearner.stage_state(call))
+    """Checks the gradients and state updates that the caller has computed, and passes them through the stages."""
+    plan = step.plan
+    flat_grads = read_grads(plan, grads, step.call.only)
+    flat_updates = read_state_updates(plan, view.leaves, state_updates)
+    replica_checks.refuse_shards(plan, view.leaves, step.state.step, flat_grads, axis_name)
+    replica_checks.refuse_summed_gradients(flat_grads, step.call.axes)
+    replica_checks.refuse_own_state_updates(plan, flat_updates, axis_name)
+    stand_in = backward.given(step, flat_grads, flat_updates, sample_weight, value, conjugate)
+    return run_stages(step, stand_in, None, view.leaves)
 
 
 def apply(
-    call: Call,
-    view: Variables,
-    found: Gradients,
-    extra: dict[str, Any],
-    after_update: AfterUpdate | None = None,
-    deltas: Deltas | None = None,
-) -> tuple[composite.Outcome, Metrics]:
-    """Makes the update. `deltas` asks for optax's updates beside the new variables."""
-    keywords.check(call.plan, call.only, extra, may_be_chained=deltas is not None)
-    extra = keywords.in_use(call.plan, extra)
+    step: Step, view: Variables, gradients: Gradients, extra: dict[str, Any], after_update: AfterUpdate | None = None
+) -> tuple[Outcome, Metrics]:
+    """Makes the update. `extra` are the caller's further keywords, for optax."""
+    call = step.call
+    plan = call.plan
+    extra_args.check(plan, call.only, extra, may_be_chained=call.returns_deltas)
+    extra = extra_args.in_use(plan, extra)
     if isinstance(extra.get("key"), jax.Array):  # replicas that drew other noise would drift apart
         extra = extra | {"key": replicas.first_key(extra["key"], call.axes)}
-    static, traced = keywords.split(extra)
-    if after_update and any(call.plan.config.learners[name].reuse_gradient for name in call.only):
+    static_args, traced_args = extra_args.split(extra)
+
+    if after_update and any(plan.config.learners[learner].reuse_gradient for learner in call.only):
         raise ConfigError("`after_update` moves the weights from the last search's point. Take `reuse_gradient` out.")
     hook = None if after_update is None else hooks.flatten(after_update, view)
-    request = composite.Request(call.only, static, deltas, hook)
+    step = step._replace(call=call._replace(static_args=static_args, after_update=hook), extra_args=traced_args)
+
     # RNG state lies outside the plan, and advances whatever the verdict.
-    rngs = {key: value for key, value in found.state_updates.items() if key[0] == RNGS}
-    found = found._replace(state_updates={key: x for key, x in found.state_updates.items() if key not in rngs})
-    variables = view.leaves if hook else call.plan.mutable(view.leaves)
-    outcome, metrics = composite.update(call, request, variables, found, traced)
-    return outcome._replace(leaves=outcome.leaves | rngs), metrics
+    rng_state = {key: value for key, value in gradients.state_updates.items() if key[0] == RNGS}
+    state_updates = {key: value for key, value in gradients.state_updates.items() if key not in rng_state}
+    variables = view.leaves if hook else plan.mutable(view.leaves)
+    outcome, metrics = composite.update(step, variables, gradients._replace(state_updates=state_updates))
+    return outcome._replace(variables=outcome.variables | rng_state), metrics

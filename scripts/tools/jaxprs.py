@@ -4,7 +4,7 @@
     python -m scripts.tools.jaxprs | diff before.txt -
 
 A fingerprint covers how each result is computed from the arguments: every primitive, with its parameters, constants and
-types. It ignores names, the order of independent equations, and work whose result nothing reads.
+types. It ignores names, the order of independent equations, work whose result nothing reads, and `& True`.
 """
 
 import functools
@@ -37,6 +37,9 @@ def digest_of_constant(value):
     return digest(np.asarray(value).tobytes())
 
 
+TRUE = digest_of_constant(True)
+
+
 def digests_of_results(jaxpr, arguments):
     """Returns a digest for each result of a jaxpr, and a last one for its side effects."""
     constants = [digest_of_constant(constant) for constant in getattr(jaxpr, "consts", ())]
@@ -58,6 +61,9 @@ def digests_of_results(jaxpr, arguments):
 def digests_of_equation(equation, operands):
     name = equation.primitive.name
     params = equation.params
+    if name == "and" and TRUE in operands:
+        other = operands[1 - operands.index(TRUE)]
+        return [other, other]
     # A body sees the digests of its operands, so the order in which it has closed over them does not matter.
     if name == "jit":
         return digests_of_results(params["jaxpr"], operands)

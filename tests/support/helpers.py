@@ -111,7 +111,7 @@ def is_split_as(array, spec):
 
 def of_a_good_step(compiled):
     """Its text, less the search for the culprits of a skip."""
-    return "\n".join(line for line in compiled.as_text().splitlines() if "/blame/" not in line)
+    return "\n".join(line for line in compiled.as_text().splitlines() if "/skip_source/" not in line)
 
 
 def collectives(compiled):

@@ -1,18 +1,19 @@
-"""From a loss to the gradients of one update, through stages that each wrap the next."""
+"""From a loss to the gradients of one update, through stages that each wrap the next. Start at `stage.py`."""
 
 import functools
 
 from learners.config.schema import Config, Learner
 from learners.core.gradients import accumulation, loss_scale, microbatches, replicas, sam, value_fn
-from learners.core.gradients.stage import Call, Compute, Stage
+from learners.core.gradients.stage import GradientFn, Stage
 from learners.core.parts import parts_of
 from learners.core.parts.base import Part
 from learners.core.plan import Flat, Plan, PyTree
+from learners.core.step import Step
 
 # Outermost first.
 STAGES: tuple[type[Stage], ...] = (
     accumulation.Accumulation,
-    value_fn.Lending,
+    value_fn.ValueFunctions,
     loss_scale.LossScaling,
     sam.Sam,
     replicas.Exchange,
@@ -22,37 +23,43 @@ STAGES: tuple[type[Stage], ...] = (
 
 
 def stages_of(config: Config) -> list[type[Stage]]:
+    """Returns the stages that the config enables, outermost first."""
     return [stage for stage in STAGES if stage.is_enabled(config)]
 
 
-def staged(call: Call, innermost: Compute) -> Compute:
-    """`innermost` is the backward pass, or stands in for it with the caller's own gradients."""
-    compute = innermost
-    for stage in reversed(stages_of(call.plan.config)):
-        compute = stage(call, compute)
-    return compute
+def wrap_in_stages(step: Step, innermost: GradientFn) -> GradientFn:
+    """Wraps the enabled stages around the backward pass, or around what stands in for it."""
+    gradient_fn = innermost
+    for stage in reversed(stages_of(step.plan.config)):
+        gradient_fn = stage(step, gradient_fn)
+    return gradient_fn
 
 
-class Keeper(Part):
-    """Declares a stage's state for one learner, and takes no part in the update."""
+class StageStorage(Part):
+    """Presents a stage's state for one learner as that of a part, so that it is sharded, saved and migrated alike.
+
+    It takes no part in the update.
+    """
 
     def __init__(self, plan: Plan, learner: str, stage: type[Stage]) -> None:
         super().__init__(plan, learner)
-        self.name, self.roles, self._stage = stage.name, stage.roles, stage
+        self.name = stage.name
+        self.roles = stage.roles
+        self._stage = stage
 
     @staticmethod
     def is_enabled(config: Config, options: Learner) -> bool:
         return True
 
-    def init(self, weights: Flat) -> PyTree:
-        return self._stage.init(self.plan.config, weights)
+    def init(self, params: Flat) -> PyTree:
+        return self._stage.init(self.plan.config, params)
 
 
 @functools.lru_cache(maxsize=256)
-def keepers(plan: Plan, learner: str) -> tuple[Part, ...]:
-    return tuple(Keeper(plan, learner, stage) for stage in stages_of(plan.config))
+def stage_storages(plan: Plan, learner: str) -> tuple[Part, ...]:
+    return tuple(StageStorage(plan, learner, stage) for stage in stages_of(plan.config))
 
 
 def state_owners(plan: Plan, learner: str) -> tuple[Part, ...]:
-    """All that may keep state for a learner."""
-    return *keepers(plan, learner), *parts_of(plan, learner)
+    """Returns all that may keep state for a learner: its stages, and then its parts."""
+    return *stage_storages(plan, learner), *parts_of(plan, learner)

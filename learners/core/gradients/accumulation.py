@@ -1,4 +1,15 @@
-"""One update from the gradients of several calls."""
+"""`accumulate`: one update from the gradients of several calls, which form a group.
+
+Each call goes through three steps:
+
+1. It is checked by itself. A bad call is dropped, so that it does not spoil the others of its group.
+2. A good call joins the group's running mean.
+3. If the group is then full, or the caller flushes it, the mean is emitted as an update, and the group starts anew.
+
+Replicas each accumulate their own gradients where they can, and exchange them only when an update is emitted. A program
+may then copy one replica's state over the others', as a save and restore under `pmap` does. That is noticed, the group
+is dropped, and from then on they exchange on every call.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -11,34 +22,53 @@ from learners.config.calls import Clock, value_at
 from learners.config.schema import Config
 from learners.core.arrays import codec, control
 from learners.core.arrays.numerics import Condition, all_of, any_of, counter, finite, finite_where_changed, upcast
-from learners.core.gradients import replicas, skip_source
-from learners.core.gradients.stage import Gradients, Objective, Stage, StageState, first_reason, in_order
+from learners.core.gradients import norms, replicas, skip_source
+from learners.core.gradients.stage import (
+    Check,
+    Gradients,
+    GroupStatus,
+    Objective,
+    Stage,
+    StageState,
+    causes_first,
+    first_failure,
+)
 from learners.core.parts import averages
 from learners.core.parts.base import by_key, by_path
 from learners.core.plan import RNGS, Flat, PyTree
 from learners.core.state import SkipReason, SubState
 
-_NEVER_APART = -1
+_ALWAYS_EXCHANGE = -1
 
 
 class Group(NamedTuple):
     """A learner's calls since its last update."""
 
     mean: dict[str, jax.Array]
-    """Of their gradients. Unlike a sum it need not be cleared, since a group's first call takes its place."""
+    """The mean of their gradients. Unlike a sum it need not be cleared, since a group's first call overwrites it."""
     loss: jax.Array
+    """The mean of their losses."""
     weight: jax.Array
+    """The sum of their `Loss.weight`."""
     calls: jax.Array
     drops: jax.Array
-    """Calls that have been dropped since the last good one."""
+    """How many calls have been dropped since the last good one."""
     replica: jax.Array
-    """Above 0, `mean` is that of this replica alone, counted from 1."""
+    """Whose gradients `mean` holds: above 0 those of one replica, counted from 1; else those of all.
+
+    It is `_ALWAYS_EXCHANGE` once one replica's state has been seen on another.
+    """
     waited: jax.Array
-    """Accepted calls that made no update, in the whole run. The first learner of each call counts it."""
+    """How many good calls have made no update, in the whole run. Of each call's learners, only the first counts it."""
+
+
+Groups = dict[str, Group]
+"""By learner."""
 
 
 def groups_of(learners: Mapping[str, SubState]) -> list[Group]:
-    return [getattr(own, Accumulation.name) for own in learners.values() if hasattr(own, Accumulation.name)]
+    """Returns the groups in these learners' states. There are none without `accumulate`."""
+    return [getattr(state, Accumulation.name) for state in learners.values() if hasattr(state, Accumulation.name)]
 
 
 def calls_per_update(config: Config, clock: Clock) -> jax.Array:
@@ -54,132 +84,190 @@ class Accumulation(Stage):
         return config.accumulate != 1
 
     @staticmethod
-    def init(config: Config, weights: Flat) -> Group:
-        real = jnp.result_type(*(jnp.finfo(x.dtype).dtype for x in weights.values()))
-        zeros = by_path({key: jnp.zeros_like(x) for key, x in weights.items()})
-        return Group(zeros, jnp.zeros((), real), jnp.zeros((), real), *(counter() for _ in range(4)))
+    def init(config: Config, params: Flat) -> Group:
+        real = jnp.result_type(*(jnp.finfo(param.dtype).dtype for param in params.values()))
+        return Group(
+            mean=by_path({key: jnp.zeros_like(param) for key, param in params.items()}),
+            loss=jnp.zeros((), real),
+            weight=jnp.zeros((), real),
+            calls=counter(),
+            drops=counter(),
+            replica=counter(),
+            waited=counter(),
+        )
 
     def __call__(
-        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+        self, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        call, found = self.call, self.inner(loss, weights, batch, key, state)
-        groups: dict[str, Group] = state[self.name]
-        if not groups:
-            return found
-        written = {name: x for name, x in found.state_updates.items() if name[0] != RNGS}
-        before = codec.take(call.plan, weights, written)
-        grads = {name: upcast(x) for name, x in call.by_leaf(found.grads).items()}
-        sizes = call.sizes(grads)
-        checks = [(SkipReason.REPLICA, self._is_intact(groups)), *self._checks(found, sizes, written, before).items()]
-        reason = first_reason(in_order(checks))
-        # Or else XLA would compute the reason again in the kernels of each learner.
-        dropped = jax.lax.optimization_barrier(reason)
-        blamed = skip_source.find_if(dropped != 0, call, dropped, sizes, written, weights, {})
-        counts = dropped == 0
-        is_intact = dropped != SkipReason.REPLICA
-        if call.keeps_gradients_apart:
-            # The norm so far decides whether a call writes its state updates, so all replicas must see the same one.
-            is_judged = bool(written) and (self.config.skip.max_norm is not None or self.config.skip.spike is not None)
-            exchanges = any_of(is_judged, *(x.replica == _NEVER_APART for x in groups.values()))
-            grads = control.branch(exchanges, self._exchanged, grads)
+        gradients = self.inner(objective, variables, batch, rng, state)
+        old_groups: Groups = state[self.name]
+        if not old_groups:  # the call includes no learner
+            return gradients
+        grads = {key: upcast(grad) for key, grad in self.call.trained_leaves(gradients.grads).items()}
+        writes = {key: value for key, value in gradients.state_updates.items() if key[0] != RNGS}
+        old_values = codec.take(self.call.plan, variables, writes)
 
-        groups = {name: _emptied(group, ~is_intact) for name, group in groups.items()}
-        groups = {name: self._with_call(name, group, grads, found, counts) for name, group in groups.items()}
+        # Check this call.
+        partial_norms = norms.partial_norms(self.call, grads)
+        checks = self._checks(gradients, old_groups, partial_norms, writes, old_values)
+        # Without the barrier, XLA would compute the reason again in the kernels of each learner.
+        drop_reason = jax.lax.optimization_barrier(first_failure(checks))
+        drop_source = skip_source.find_if(
+            drop_reason != 0, self.step, drop_reason, partial_norms, writes, variables, {}
+        )
+        is_good = drop_reason == 0
+        is_intact = drop_reason != SkipReason.REPLICA
+        writes = {key: jnp.where(is_good, value, old_values[key]) for key, value in writes.items()}
+
+        # Add it to each learner's group.
+        grads = self._exchange_early(grads, old_groups, has_writes=bool(writes))
+        groups = {}
+        for learner, group in old_groups.items():
+            group = _empty_if(~is_intact, group)
+            groups[learner] = self._add_call(learner, group, grads, gradients, is_good)
+
+        # Emit an update if one is due.
         calls = jnp.stack([group.calls for group in groups.values()])
-        group_size = calls_per_update(self.config, call.clock)
-        is_full = ~(calls.max() < group_size)  # not `>=`, so that a schedule that gives NaN is seen by the verdict
-        ready = (counts & is_full) | (call.flush & (calls.max() > 0))
-        means = {name: x for group in groups.values() for name, x in by_key(group.mean).items()}
-        if call.keeps_gradients_apart:
-            means = control.branch(ready, self._exchanged, means)
+        group_size = calls_per_update(self.config, self.step.clock)
+        is_full = ~(calls.max() < group_size)  # not `>=`, so that a schedule that gives NaN reaches the verdict
+        is_flushed = self.step.flush & (calls.max() > 0)
+        should_emit = (is_good & is_full) | is_flushed
+        means = self._means(groups, should_emit)
+        new_groups = self._next_groups(groups, means, should_emit, is_good, is_intact)
 
-        groups = {name: x._replace(mean={}) for name, x in groups.items()}
-        still_open = {name: self._after_call(name, x, counts, is_intact) for name, x in groups.items()}
-        kept = control.when(ready, self._after_update, still_open)
-        for name, group in state[self.name].items():
-            kept[name] = kept[name]._replace(mean=by_path({key: means[key] for key in by_key(group.mean)}))
-        written = {name: jnp.where(counts, x, before[name]) for name, x in written.items()}
-        return found._replace(
+        loss_of_fullest = jnp.stack([group.loss for group in groups.values()])[calls.argmax()]
+        drops = jnp.stack([group.drops for group in groups.values()]).max()
+        status = GroupStatus(
+            progress=jnp.where(should_emit, 1, calls.max() / group_size).astype(self.call.plan.real),
+            loss=None if gradients.loss is None else loss_of_fullest,
+            drop_reason=drop_reason,
+            drop_source=drop_source,
+            ended_drops=jnp.where(is_good | should_emit, drops, 0),
+        )
+        return gradients._replace(
             grads=means,
-            weight=1,
-            state=found.state | {self.name: kept},
-            ready=ready,
-            state_updates=found.state_updates | written,
-            checks={},
-            value=None if found.loss is None else jnp.stack([x.loss for x in groups.values()])[calls.argmax()],
-            dropped=dropped,
-            filled=jnp.where(ready, 1, calls.max() / group_size).astype(call.plan.real),
-            blamed=blamed,
-            forgiven=jnp.where(counts | ready, jnp.stack([x.drops for x in groups.values()]).max(), 0),
+            sample_weight=1,
+            stage_state=gradients.stage_state | {self.name: new_groups},
+            state_updates=gradients.state_updates | writes,
+            checks={},  # they have decided about this call, and must not skip the update of the others
+            should_emit=should_emit,
+            group=status,
         )
 
-    def _checks(self, found: Gradients, sizes: Flat, written: Flat, before: Flat) -> Mapping[SkipReason, Condition]:
-        """Those of the verdict that concern one call."""
-        plan = self.call.plan
-        found = found.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(found.weight) != 0)
+    def _checks(
+        self, gradients: Gradients, groups: Groups, partial_norms: Flat, writes: Flat, old_values: Flat
+    ) -> list[Check]:
+        """Returns those of the verdict's checks that can be made on one call, causes first."""
+        gradients = gradients.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(gradients.sample_weight) != 0)
         if self.config.skip.nonfinite:
-            is_finite = self.call.are_finite(sizes) & jnp.isfinite(found.weight)
-            can_store = all_of(finite_where_changed(written, before), averages.can_hold(plan, written))
-            found = found.requiring(SkipReason.GRADIENT, is_finite).requiring(SkipReason.STATE_UPDATE, can_store)
-            links = (link for name in self.call.only for link in self.config.learners[name].optimizer.walk())
-            if any(link.traits.needs_loss is not False for link in links):
-                found = found.requiring(SkipReason.LOSS, finite(found.loss))
-        return found.checks
+            is_finite = norms.are_finite(self.step, partial_norms) & jnp.isfinite(gradients.sample_weight)
+            gradients = gradients.requiring(SkipReason.GRADIENT, is_finite)
+            can_store = all_of(finite_where_changed(writes, old_values), averages.can_hold(self.call.plan, writes))
+            gradients = gradients.requiring(SkipReason.STATE_UPDATE, can_store)
+            if any(self.call.may_read_the_loss(learner) for learner in self.call.only):
+                gradients = gradients.requiring(SkipReason.LOSS, finite(gradients.loss))
+        return causes_first([(SkipReason.REPLICA, self._are_intact(groups)), *gradients.checks.items()])
 
-    def _with_call(self, name: str, group: Group, grads: Flat, found: Gradients, counts: jax.Array) -> Group:
-        weight = jnp.where(counts, found.weight, 0).astype(group.weight.dtype)
-        total = jnp.where(counts, group.weight + weight, 1)
-        is_heavier = weight > group.weight
-        lighter_share = jnp.where(is_heavier, group.weight, weight) / total
+    def _add_call(self, learner: str, group: Group, grads: Flat, gradients: Gradients, is_good: jax.Array) -> Group:
+        """Adds this call to a learner's group, if it is good."""
+        weight = jnp.where(is_good, gradients.sample_weight, 0).astype(group.weight.dtype)
+        total_weight = jnp.where(is_good, group.weight + weight, 1)
+        is_call_heavier = weight > group.weight
+        lighter_share = jnp.where(is_call_heavier, group.weight, weight) / total_weight
+        is_first = group.calls == 0
 
-        def moved(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
+        def running_mean(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
             new = jnp.where(is_usable, new, 0)
             # From the heavier value towards the lighter one, which may be so large as to swallow the other's digits.
-            heavier = jnp.where(is_heavier, new, old)
-            lighter = jnp.where(is_heavier, old, new)
-            mean = jnp.where(group.calls == 0, new, heavier + lighter_share * (lighter - heavier))
-            return jnp.where(counts, mean, jnp.where(group.calls == 0, 0, old)).astype(old.dtype)
+            heavier = jnp.where(is_call_heavier, new, old)
+            lighter = jnp.where(is_call_heavier, old, new)
+            with_call = jnp.where(is_first, new, heavier + lighter_share * (lighter - heavier))
+            without_call = jnp.where(is_first, 0, old)
+            return jnp.where(is_good, with_call, without_call).astype(old.dtype)
 
-        running = self.call.running[name]
-        return group._replace(
-            mean=by_path({key: moved(old, grads[key], running) for key, old in by_key(group.mean).items()}),
-            loss=group.loss if found.loss is None else moved(group.loss, found.loss, jnp.isfinite(found.loss)),
-            weight=group.weight + weight,
-            calls=group.calls + counts,
-        )
+        is_active = self.step.is_active(learner)
+        mean = {key: running_mean(old, grads[key], is_active) for key, old in by_key(group.mean).items()}
+        loss = group.loss
+        if gradients.loss is not None:
+            loss = running_mean(loss, gradients.loss, jnp.isfinite(gradients.loss))
+        return group._replace(mean=by_path(mean), loss=loss, weight=group.weight + weight, calls=group.calls + is_good)
 
-    def _after_call(self, name: str, group: Group, counts: jax.Array, is_intact: jax.Array) -> Group:
-        """The group's counters, for a call that makes no update."""
+    def _next_groups(
+        self, groups: Groups, means: Flat, should_emit: jax.Array, is_good: jax.Array, is_intact: jax.Array
+    ) -> Groups:
+        """Returns the groups to store: with this call counted, and started anew if they are emitted."""
+        counters = {}
+        for learner, group in groups.items():
+            without_mean = group._replace(mean={})  # it stays as it is, and so need not pass through the branch
+            counters[learner] = self._count_call(learner, without_mean, is_good, is_intact)
+        counters = control.when(should_emit, self._start_anew, counters)
+
+        next_groups = {}
+        for learner, group in groups.items():
+            mean = {key: means[key] for key in by_key(group.mean)}
+            next_groups[learner] = counters[learner]._replace(mean=by_path(mean))
+        return next_groups
+
+    def _count_call(self, learner: str, group: Group, is_good: jax.Array, is_intact: jax.Array) -> Group:
+        """Updates a group's counters as for a call that emits nothing."""
         holder = jnp.where(group.calls > 0, self._replica, 0)
+        may_stay_apart = is_intact & (group.replica != _ALWAYS_EXCHANGE)
         return group._replace(
-            drops=jnp.where(counts, 0, group.drops + 1),
-            replica=jnp.where(is_intact & (group.replica != _NEVER_APART), holder, _NEVER_APART),
-            waited=group.waited + counts if name == self.call.only[0] else group.waited,
+            drops=jnp.where(is_good, 0, group.drops + 1),
+            replica=jnp.where(may_stay_apart, holder, _ALWAYS_EXCHANGE),
+            waited=group.waited + is_good if self._counts_waiting(learner) else group.waited,
         )
 
-    def _after_update(self, groups: dict[str, Group]) -> dict[str, Group]:
-        """Empties the groups. The call has not waited after all."""
-        return {
-            name: _emptied(group, True)._replace(
+    def _start_anew(self, groups: Groups) -> Groups:
+        """Empties the groups once they are emitted, and takes back the wait that `_count_call` has counted."""
+        emptied = {}
+        for learner, group in groups.items():
+            always_exchanges = group.replica == _ALWAYS_EXCHANGE
+            emptied[learner] = _empty_if(True, group)._replace(
                 drops=jnp.zeros_like(group.drops),
-                replica=jnp.where(group.replica == _NEVER_APART, _NEVER_APART, jnp.zeros_like(group.replica)),
-                waited=group.waited - 1 if name == self.call.only[0] else group.waited,
+                replica=jnp.where(always_exchanges, _ALWAYS_EXCHANGE, jnp.zeros_like(group.replica)),
+                waited=group.waited - 1 if self._counts_waiting(learner) else group.waited,
             )
-            for name, group in groups.items()
-        }
+        return emptied
 
-    def _exchanged(self, grads: Flat) -> Flat:
+    def _counts_waiting(self, learner: str) -> bool:
+        return learner == self.call.only[0]
+
+    # The rest serves replicas that each accumulate their own gradients.
+
+    def _exchange_early(self, grads: Flat, groups: Groups, has_writes: bool) -> Flat:
+        """Averages this call's gradients over the replicas, if that cannot wait until the update."""
+        if not self.step.accumulates_per_replica:
+            return grads
+        # The norm so far decides whether a call writes its state updates, so all replicas must see the same one.
+        judges_the_norm = self.config.skip.max_norm is not None or self.config.skip.spike is not None
+        always_exchanges = [group.replica == _ALWAYS_EXCHANGE for group in groups.values()]
+        cannot_wait = any_of(has_writes and judges_the_norm, *always_exchanges)
+        return control.branch(cannot_wait, self._mean_over_replicas, grads)
+
+    def _means(self, groups: Groups, should_emit: jax.Array) -> Flat:
+        """Returns all groups' mean gradients. If they are emitted, they are the same on all replicas."""
+        means: Flat = {}
+        for group in groups.values():
+            means |= by_key(group.mean)
+        if not self.step.accumulates_per_replica:
+            return means
+        return control.branch(should_emit, self._mean_over_replicas, means)
+
+    def _mean_over_replicas(self, grads: Flat) -> Flat:
         return replicas.mean(grads, self.call.axes)
 
     @functools.cached_property
     def _replica(self) -> jax.Array | int:
-        return jax.lax.axis_index(self.call.axes) + 1 if self.call.keeps_gradients_apart else 0
+        """What `Group.replica` says of a mean that was accumulated here."""
+        return jax.lax.axis_index(self.call.axes) + 1 if self.step.accumulates_per_replica else 0
 
-    def _is_intact(self, groups: Mapping[str, Group]) -> jax.Array:
-        """False if a program has copied one replica's state to the others. They then exchange on every call."""
-        own = jnp.all(jnp.stack([(x.replica <= 0) | (x.replica == self._replica) for x in groups.values()]))
-        return jax.lax.pmin(own, self.call.axes) if self.call.keeps_gradients_apart else own
+    def _are_intact(self, groups: Groups) -> jax.Array:
+        """Returns False if any replica holds a mean that another one has accumulated."""
+        belongs_here = [(group.replica <= 0) | (group.replica == self._replica) for group in groups.values()]
+        is_intact = jnp.all(jnp.stack(belongs_here))
+        return jax.lax.pmin(is_intact, self.call.axes) if self.step.accumulates_per_replica else is_intact
 
 
-def _emptied(group: Group, condition: Condition) -> Group:
+def _empty_if(condition: Condition, group: Group) -> Group:
     return group._replace(weight=jnp.where(condition, 0, group.weight), calls=jnp.where(condition, 0, group.calls))

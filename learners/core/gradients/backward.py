@@ -1,4 +1,4 @@
-"""The innermost stage: one forward and backward pass, or else the gradients that the caller has brought."""
+"""What the stages wrap: one forward and backward pass, or else the gradients that the caller has brought."""
 
 import functools
 from collections.abc import Callable
@@ -10,133 +10,165 @@ from jax.typing import ArrayLike
 
 from learners.core.arrays import codec, control, varying
 from learners.core.arrays.numerics import Condition, is_narrow, upcast, upcast_dtype
-from learners.core.gradients import totals
+from learners.core.gradients import observers, totals
 from learners.core.gradients.loss import Loss, Modes, Reported
-from learners.core.gradients.stage import Call, Compute, Gradients, Objective, StageState, Statistics
+from learners.core.gradients.stage import GradientFn, Gradients, Objective, StageState
+from learners.core.gradients.totals import Arguments
 from learners.core.jaxprs import analysis
-from learners.core.plan import Flat, LeafKey, PyTree, Shape
+from learners.core.plan import Flat, Plan, PyTree, Shape
+from learners.core.step import Statistics, Step
 from learners.errors import ConfigError, listing
 
 T = TypeVar("T")
 
 
 def backward(
-    call: Call, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    step: Step, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
 ) -> Gradients:
-    """Under microbatches, the gradients go to their total. The loss's state updates are flat, and already filtered."""
-    assert loss is not None
+    """Differentiates the objective by the variables that train.
 
-    def objective(chosen: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
-        return _watched(call, lambda chosen: loss(weights | chosen, batch, key), probes)(chosen)
+    Under microbatches, it adds the gradients to their total in `state`, and returns none of its own.
+    """
+    assert objective is not None
+    call = step.call
 
-    chosen = call.differentiated(weights)
-    probes = varying.along(call.probes(near=(weights, batch)), varying.axes_of(chosen))
+    def with_observers(trained: Flat, probes: Statistics) -> tuple[jax.Array, Loss]:
+        observed = _observed(step, lambda trained: objective(variables | trained, batch, rng), probes)
+        return observed(trained)
+
+    trained = call.differentiated(variables)
+    probes = observers.probes(call, near=(variables, batch))
+    probes = varying.along(probes, varying.axes_of(trained))
     total = totals.kept_in(state)
     if total is None:
-        (grads, statistics), result = _gradient_if(call.needs_gradients, objective, (chosen, probes))
+        (grads, statistics), loss = _gradient_if(step.needs_gradients, with_observers, (trained, probes))
     else:
-        total, (grads, statistics), result = totals.add_microbatch(call, objective, (chosen, probes), total)
+        total, (grads, statistics), loss = totals.add_microbatch(step, with_observers, (trained, probes), total)
 
-    # Along these axes, `shard_map` has summed the gradients.
-    summed = varying.axes_of(result.value) - varying.axes_of(chosen)
-    if summed and chosen and call.axes:
-        raise ConfigError(f"axis_name: the loss also differs along {listing(sorted(summed))}. Name that axis too.")
-    if summed and chosen:  # independent replicas that start from the same weights
-        return backward(call, loss, weights | varying.along(chosen, summed), batch, key, state)
+    # `shard_map` sums the gradients along each axis on which the loss varies and the variables do not.
+    summed_axes = varying.axes_of(loss.value) - varying.axes_of(trained)
+    if summed_axes and trained:
+        if call.axes:
+            axes = listing(sorted(summed_axes))
+            raise ConfigError(f"axis_name: the loss also differs along {axes}. Name that axis too.")
+        # These are independent replicas that start from the same weights, so each must get its own gradients.
+        variables = variables | varying.along(trained, summed_axes)
+        return backward(step, objective, variables, batch, rng, state)
 
-    reported = Reported.of(result, call.plan.real)
+    reported = Reported.of(loss, call.plan.real)
     _check_rows(reported, batch)
-    state_updates = result.state_updates | codec.take(call.plan, grads, call.fp8_scales)
-    if total is not None:
-        return Gradients({}, result.weight, totals.keep_in(state, total), True, statistics, state_updates, reported, {})
-    grads = _received(call, codec.holding(call.plan, grads, call.trained), conjugate=True)
-    return Gradients(grads, result.weight, state, True, statistics, state_updates, reported, checks={})
-
-
-def _received(call: Call, grads: Flat, conjugate: bool) -> Flat:
-    """`jax.grad` gives the conjugate of the direction in which the loss rises."""
-
-    def one(key: LeafKey, grad: jax.Array) -> jax.Array:
-        grad = jnp.asarray(grad)
-        if grad.dtype == jnp.float16:  # a GPU may drop the cast that made it ahead of the norm, and so an overflow
-            grad = jax.lax.optimization_barrier(grad)
-        dtype = upcast_dtype(call.plan.variables[key].dtype)
-        grad = grad if is_narrow(grad.dtype) and dtype == jnp.float32 else grad.astype(dtype)
-        return grad.conj() if conjugate else grad
-
-    return {key: one(key, grad) for key, grad in grads.items()}
+    state_updates = loss.state_updates | codec.take(call.plan, grads, call.fp8_scales)
+    if total is None:
+        grads = _normalized(call.plan, codec.holding(call.plan, grads, call.trained), conjugate=True)
+    else:
+        grads = {}
+        state = totals.keep_in(state, total)
+    return Gradients(grads, loss.weight, state, reported, state_updates, statistics)
 
 
 def given(
-    call: Call, grads: Flat, state_updates: Flat, weight: ArrayLike, value: ArrayLike | None, conjugate: bool
-) -> Compute:
-    for part in call.observers.values():
+    step: Step, grads: Flat, state_updates: Flat, sample_weight: ArrayLike, value: ArrayLike | None, conjugate: bool
+) -> GradientFn:
+    """Returns a stand-in for `backward` that hands on the gradients which the caller has computed."""
+    needy = next(iter(observers.of(step.call).values()), None)
+    if needy is not None:
         raise ConfigError(
-            f"{call.plan.config.source}: learners.{part.learner}.{part.name}: {part.why_gradients_are_not_enough()}. "
-            "Call `step` or `train_step`."
+            f"{step.plan.config.source}: learners.{needy.learner}.{needy.name}: "
+            f"{needy.why_gradients_are_not_enough()}. Call `step` or `train_step`."
         )
-    if jnp.ndim(weight):
+    if jnp.ndim(sample_weight):
         raise ConfigError("`weight` must be one number, such as the count of the batch's tokens.")
-    reported = Reported({} if value is None else {"loss": upcast(jnp.asarray(value))}, {}, Modes())
-    found = Gradients(_received(call, grads, conjugate), weight, {}, True, {}, state_updates, reported, {})
+    metrics = {} if value is None else {"loss": upcast(jnp.asarray(value))}
+    grads = _normalized(step.plan, grads, conjugate)
 
-    def compute(
-        loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+    def stand_in(
+        objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        # Only a line search brings a loss, for the points that it tries.
-        return found._replace(state=state) if loss is None else backward(call, loss, weights, batch, key, state)
+        if objective is not None:  # only a line search brings one, for the points that it tries
+            return backward(step, objective, variables, batch, rng, state)
+        return Gradients(grads, sample_weight, state, Reported(metrics, {}, Modes()), state_updates)
 
-    return compute
+    return stand_in
 
 
-def _watched(call: Call, loss: Callable[[Flat], T], probes: Statistics) -> Callable[[Flat], T]:
-    for name, part in call.observers.items():
-        own = call.state.learners[part.learner]
-        due = part.due(part.state_in(own), call.clock_of(part.learner)) & call.running[part.learner]
-        loss = functools.partial(part.watch, loss, probe=probes[name], due=due)
-    return loss
+def _normalized(plan: Plan, grads: Flat, conjugate: bool) -> Flat:
+    """Gives each gradient a type that the update can take.
+
+    `conjugate` is for gradients from `jax.grad`, which gives the conjugate of the direction in which the loss rises.
+    """
+    normalized = {}
+    for key, grad in grads.items():
+        grad = jnp.asarray(grad)
+        if grad.dtype == jnp.float16:  # a GPU may drop the cast that made it ahead of the norm, and so an overflow
+            grad = jax.lax.optimization_barrier(grad)
+        dtype = upcast_dtype(plan.variables[key].dtype)
+        may_stay_narrow = is_narrow(grad.dtype) and dtype == jnp.float32
+        if not may_stay_narrow:
+            grad = grad.astype(dtype)
+        normalized[key] = grad.conj() if conjugate else grad
+    return normalized
+
+
+def _observed(step: Step, loss_fn: Callable[[Flat], T], probes: Statistics) -> Callable[[Flat], T]:
+    """Wraps the loss in each observer, so that its gradients by the probes are their statistics."""
+    for key, part in observers.of(step.call).items():
+        part_state = part.state_in(step.state.learners[part.learner])
+        is_due = part.due(part_state, step.clock_of(part.learner)) & step.is_active(part.learner)
+        loss_fn = functools.partial(part.watch, loss_fn, probe=probes[key], due=is_due)
+    return loss_fn
 
 
 def _check_rows(reported: Reported, batch: PyTree) -> None:
-    sizes = sorted({jnp.shape(x)[0] for x in jax.tree.leaves(batch) if getattr(x, "ndim", 0)})
-    for name in (name for name, mode in reported.modes if mode == "rows" and sizes):
+    """Checks that each array of `aux` that is reduced by "rows" has the examples on its first axis."""
+    batch_sizes = sorted({jnp.shape(array)[0] for array in jax.tree.leaves(batch) if getattr(array, "ndim", 0)})
+    if not batch_sizes:
+        return
+    names = [name for name, mode in reported.modes if mode == "rows"]
+    for name in names:
         for array in jax.tree.leaves(reported.aux[name]):
-            if not any(_has_examples_first(array.shape, rows) for rows in sizes):
+            if not any(_has_examples_first(array.shape, rows) for rows in batch_sizes):
                 raise ConfigError(
-                    f"reduce: '{name}' has {len(array)} rows, but the batch that the loss got has {listing(sizes)}. "
-                    "Put the axis of the examples first."
+                    f"reduce: '{name}' has {len(array)} rows, but the batch that the loss got has "
+                    f"{listing(batch_sizes)}. Put the axis of the examples first."
                 )
 
 
 def _has_examples_first(shape: Shape, rows: int) -> bool:
-    """Whether the first axis is that of the examples, or of their flattened tokens."""
+    """Returns whether the first axis is that of the examples, or that of their flattened tokens."""
+    if shape[0] == rows:
+        return True
     may_be_time_major = shape[1:2] == (rows,)
-    return shape[0] == rows or (rows > 0 and shape[0] % rows == 0 and not may_be_time_major)
+    return rows > 0 and shape[0] % rows == 0 and not may_be_time_major
 
 
 def _gradient_if(
-    needed: Condition,
-    objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]],
-    arguments: tuple[Flat, Statistics],
-) -> tuple[tuple[Flat, Statistics], Loss]:
-    """The gradients and the loss, or else zeros and the loss."""
+    is_needed: Condition, objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]], arguments: Arguments
+) -> tuple[Arguments, Loss]:
+    """Returns the gradients and the loss. If no gradients are needed, it returns zeros, and saves the backward pass."""
 
-    def forward_only() -> tuple[tuple[Flat, Statistics], Loss]:
-        return jax.tree.map(jnp.zeros_like, arguments), objective(*arguments)[1]
+    def forward_only() -> tuple[Arguments, Loss]:
+        _, loss = objective(*arguments)
+        return jax.tree.map(jnp.zeros_like, arguments), loss
 
-    def both_passes() -> tuple[tuple[Flat, Statistics], Loss]:
+    def both_passes() -> tuple[Arguments, Loss]:
         return jax.grad(objective, (0, 1), has_aux=True)(*arguments)
 
-    if isinstance(needed, bool):
-        return both_passes() if needed else forward_only()
-    objective = jax.jit(objective)  # traced once, whatever follows
+    if isinstance(is_needed, bool):
+        return both_passes() if is_needed else forward_only()
+    objective = jax.jit(objective)  # so that it is traced once, whatever follows
     zeros = jax.tree.map(jnp.zeros_like, arguments)
-    if analysis.has_effects(objective, *arguments):  # under `vmap` both branches run, and a callback must not run twice
+
+    # Under `vmap` both sides of a branch run, and a callback must not run twice. So they share one forward pass.
+    if analysis.has_effects(objective, *arguments):
         value, pullback, loss = jax.vjp(objective, *arguments, has_aux=True)
-        return control.branch(needed, lambda _: pullback(jnp.ones_like(value)), zeros), loss
+        grads = control.branch(is_needed, lambda _: pullback(jnp.ones_like(value)), zeros)
+        return grads, loss
+
+    # Otherwise each side has a forward pass of its own, and the compiler drops the idle one if nobody reads the loss.
     residuals = jax.eval_shape(lambda: jax.tree.leaves(jax.vjp(objective, *arguments, has_aux=True)[1]))
-    # Each side has a forward pass of its own, so that the compiler can drop the idle one if nobody reads the loss.
-    if not control.is_large(residuals):
-        return control.when(needed, lambda _: both_passes()[0], zeros), forward_only()[1]
-    result: tuple[tuple[Flat, Statistics], Loss] = jax.lax.cond(needed, both_passes, forward_only)
-    return result
+    if control.is_large(residuals):
+        result: tuple[Arguments, Loss] = jax.lax.cond(is_needed, both_passes, forward_only)
+        return result
+    grads = control.when(is_needed, lambda _: both_passes()[0], zeros)
+    _, loss = forward_only()
+    return grads, loss

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def add_gradients(sums: T, pullback: Any, cotangent: jax.Array) -> T:
-    """`sums + pullback(cotangent)`, for a pullback from `jax.vjp`."""
+    """Returns `sums + pullback(cotangent)`, for a pullback from `jax.vjp`."""
     is_scanned = analysis.can_add_to_refs(pullback, cotangent)
     if not any(is_scanned):
         return _add_afterwards(sums, pullback, cotangent)
@@ -33,6 +33,7 @@ def _add_afterwards(sums: T, pullback: Any, cotangent: jax.Array) -> T:
 
 
 def _add_through_refs(is_scanned: list[bool], sums: T, pullback: Any, cotangent: jax.Array) -> T:
+    """Hands the pullback a ref to each sum whose gradient a `scan` makes, and adds the others afterwards."""
     structure: Any
     arrays, structure = jax.tree.flatten(sums)
     by_value = jax.ad.GradValue()  # type: ignore[attr-defined]
@@ -50,7 +51,7 @@ def _add_through_refs(is_scanned: list[bool], sums: T, pullback: Any, cotangent:
 
 
 def _unless_transformed(function: Callable[..., T], fallback: Callable[..., T], *args: PyTree) -> T:
-    """`function(*args)`, or `fallback(*args)` under `vmap` and `grad`, which cannot pass through refs in a `scan`."""
+    """Calls `function`, but `fallback` under `vmap` and `grad`, which cannot pass through refs in a `scan`."""
     arrays, structure = jax.tree.flatten(args)
 
     def flat_fallback(*arrays: jax.Array) -> T:
@@ -60,7 +61,8 @@ def _unless_transformed(function: Callable[..., T], fallback: Callable[..., T], 
 
     @batchable.def_vmap
     def batched(size: int, is_batched: list[bool], *arrays: jax.Array) -> tuple[T, PyTree]:
-        results = jax.vmap(flat_fallback, [0 if each else None for each in is_batched])(*arrays)
+        in_axes = [0 if has_batch_axis else None for has_batch_axis in is_batched]
+        results = jax.vmap(flat_fallback, in_axes)(*arrays)
         return results, jax.tree.map(lambda _: True, results)
 
     differentiable = jax.custom_jvp(lambda *arrays: batchable(*arrays))

@@ -1,7 +1,7 @@
 """What a loss function returns, and how its metrics and `aux` are combined over microbatches and replicas."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 import jax
@@ -54,14 +54,22 @@ class Loss:
 
 
 _ARRAY_FIELDS = ("value", "weight", "state_updates", "metrics", "aux")
-jax.tree_util.register_pytree_with_keys(
-    Loss,
-    lambda loss: ([(GetAttrKey(name), getattr(loss, name)) for name in _ARRAY_FIELDS], tuple(loss.reduce.items())),
-    lambda reduce, children: Loss(*children, reduce=dict(reduce)),  # type: ignore[misc]
-)
+
+
+def _flatten(loss: Loss) -> tuple[list[tuple[GetAttrKey, PyTree]], tuple[tuple[str, Reduction], ...]]:
+    children = [(GetAttrKey(name), getattr(loss, name)) for name in _ARRAY_FIELDS]
+    return children, tuple(loss.reduce.items())
+
+
+def _unflatten(reduce: tuple[tuple[str, Reduction], ...], children: Iterable[PyTree]) -> Loss:
+    return Loss(**dict(zip(_ARRAY_FIELDS, children, strict=True)), reduce=dict(reduce))
+
+
+jax.tree_util.register_pytree_with_keys(Loss, _flatten, _unflatten)
 
 
 def as_loss(result: Loss | ArrayLike) -> Loss:
+    """Returns what a loss function has returned as a `Loss`, and checks its fields."""
     if isinstance(result, tuple | list | dict) or result is None:
         raise ConfigError(
             f"A loss function returns a scalar or a `learners.Loss`, not a {type(result).__name__}. "
@@ -71,8 +79,9 @@ def as_loss(result: Loss | ArrayLike) -> Loss:
     loss = result if isinstance(result, Loss) else Loss(result)
     if isinstance(loss.weight, Mapping):
         raise ConfigError("A Loss's second field is its `weight`. Name the others: Loss(value, state_updates=...).")
-    for name in loss.metrics.keys() & {"loss", "aux"}:
-        raise ConfigError(f"The learner already reports {name}. Rename your own metric.")
+    for name in ("loss", "aux"):
+        if name in loss.metrics:
+            raise ConfigError(f"The learner already reports {name}. Rename your own metric.")
     for name, value in {"value": loss.value, "weight": loss.weight, **loss.metrics}.items():
         if isinstance(value, Mapping) or jnp.shape(value) != ():
             raise ConfigError(f"The loss's `{name}` must be a scalar. Take its mean or its sum, or pass it in `aux`.")
@@ -96,14 +105,18 @@ def _check_aux(loss: Loss) -> None:
             )
         if mode not in get_args(Reduction):
             raise ConfigError(f"reduce: there is no reduction {mode!r}. {suggest(mode, get_args(Reduction))}")
-        if mode == "rows" and (name in loss.metrics or not all(map(jnp.ndim, jax.tree.leaves(loss.aux[name])))):
+        if mode == "rows" and (name in loss.metrics or 0 in _ranks(loss.aux[name])):
             raise ConfigError(f"reduce: '{name}' is a scalar, so it has no rows. Pass an array in `aux`.")
+
+
+def _ranks(tree: PyTree) -> list[int]:
+    return [jnp.ndim(array) for array in jax.tree.leaves(tree)]
 
 
 def require_reductions(loss: Loss) -> None:
     """Refuses an array without a `reduce`. Its shape cannot tell whether a mean would mix different examples."""
     for name, tree in loss.aux.items():
-        if name not in loss.reduce and any(map(jnp.ndim, jax.tree.leaves(tree))):
+        if name not in loss.reduce and any(rank > 0 for rank in _ranks(tree)):
             raise ConfigError(
                 f"aux: '{name}' is no scalar, so say how microbatches and replicas combine it. Pass "
                 f"reduce={{'{name}': 'rows'}} for the rows of all examples, or else 'mean', 'sum', 'max' or 'min'."
@@ -119,6 +132,8 @@ class Modes(tuple[tuple[str, Reduction], ...]):
 
 
 class Reported(NamedTuple):
+    """What a loss function reports beside its gradients, with the way in which each value is to be combined."""
+
     metrics: dict[str, jax.Array]
     """`loss` is among them."""
     aux: dict[str, PyTree]
@@ -126,86 +141,108 @@ class Reported(NamedTuple):
 
     @classmethod
     def of(cls, loss: Loss, dtype: DTypeLike) -> "Reported":
-        """Each value has the type that it would have after any number of microbatches."""
+        """Takes the values out of a `Loss`. Each gets the type that it would have after any number of microbatches."""
 
-        def typed(mode: Reduction, value: jax.Array) -> jax.Array:
+        def with_final_dtype(mode: Reduction, value: jax.Array) -> jax.Array:
             if mode in ("mean", "row_mean"):
                 return value.astype(jnp.result_type(upcast(value), float))
-            return jnp.sum(value[None], axis=0) if mode == "sum" else value  # a sum widens small integers
+            if mode == "sum":
+                return jnp.sum(value[None], axis=0)  # a sum widens small integers
+            return value
 
-        metrics = {name: jnp.asarray(x, dtype) for name, x in {**loss.metrics, "loss": loss.value}.items()}
-        return cls(metrics, dict(loss.aux), Modes(loss.reduce.items())).map(typed)
+        scalars = {**loss.metrics, "loss": loss.value}
+        metrics = {name: jnp.asarray(scalar, dtype) for name, scalar in scalars.items()}
+        return cls(metrics, dict(loss.aux), Modes(loss.reduce.items())).map(with_final_dtype)
 
-    def map(self, combine: Combine) -> "Reported":
-        def each(values: Mapping[str, PyTree]) -> dict[str, PyTree]:
-            return {name: one(name, tree) for name, tree in values.items()}
+    def map(self, function: Combine) -> "Reported":
+        """Calls `function(mode, array)` on every metric, and on every array of `aux`."""
+        modes = dict(self.modes)
 
-        def one(name: str, tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: combine(dict(self.modes).get(name, "mean"), jnp.asarray(x)), tree)
+        def map_entry(name: str, tree: PyTree) -> PyTree:
+            mode = modes.get(name, "mean")
+            return jax.tree.map(lambda value: function(mode, jnp.asarray(value)), tree)
 
-        return Reported(each(self.metrics), each(self.aux), self.modes)
+        metrics = {name: map_entry(name, value) for name, value in self.metrics.items()}
+        aux = {name: map_entry(name, tree) for name, tree in self.aux.items()}
+        return Reported(metrics, aux, self.modes)
 
 
-def over_microbatches(reported: Reported, weights: jax.Array, group_count: int) -> Reported:
-    """Each array has one more axis in front, for the microbatches. Each of those has so many groups of rows."""
+def over_microbatches(reported: Reported, sample_weights: jax.Array, group_count: int) -> Reported:
+    """Combines values that have the microbatches on their first axis. Each has `group_count` groups of rows."""
 
     def combine(mode: Reduction, values: jax.Array) -> jax.Array:
-        if mode == "rows":  # microbatch i took the groups i, i + count, ...
-            count, rows, *rest = values.shape
-            groups = values.reshape(count, group_count, rows // group_count, *rest)
-            return groups.swapaxes(0, 1).reshape(count * rows, *rest)
-        weight = jnp.expand_dims(weights, range(1, values.ndim))
+        if mode == "rows":  # microbatch i took the groups i, i + count, and so on
+            count, rows, *row_shape = values.shape
+            groups = values.reshape(count, group_count, rows // group_count, *row_shape)
+            return groups.swapaxes(0, 1).reshape(count * rows, *row_shape)
+        weights = jnp.expand_dims(sample_weights, range(1, values.ndim))
+        has_weight = weights != 0
         if mode == "mean":
-            return jnp.sum(masked(weight != 0, mode, weight * values), axis=0) / jnp.sum(weights)
+            weighted_sum = jnp.sum(masked(has_weight, mode, weights * values), axis=0)
+            return weighted_sum / jnp.sum(sample_weights)
         if mode == "row_mean":
-            return jnp.mean(values, axis=0, where=(weight != 0) | jnp.isfinite(values))
+            return jnp.mean(values, axis=0, where=has_weight | jnp.isfinite(values))
         reduce: Callable[..., jax.Array] = getattr(jnp, mode)
-        return reduce(masked(weight != 0, mode, values), axis=0)
+        return reduce(masked(has_weight, mode, values), axis=0)
 
     return reported.map(combine)
 
 
-def over_replicas(reported: Reported, axes: tuple[str, ...], share: jax.Array | float, counts: Condition) -> Reported:
-    """`share` is this replica's weight, relative to that of the average replica."""
+def over_replicas(
+    reported: Reported, axes: tuple[str, ...], share: jax.Array | float, has_weight: Condition
+) -> Reported:
+    """Combines the values of all replicas. `share` is this replica's weight, divided by their mean weight."""
 
     def combine(mode: Reduction, value: jax.Array) -> jax.Array:
         if mode == "mean":
-            return weighted_mean(value, axes, share, counts)
+            return weighted_mean(value, axes, share, has_weight)
         if mode == "row_mean":
-            usable = jnp.logical_or(counts, jnp.isfinite(value)).astype(value.dtype)
-            return jnp.asarray(lax.psum(masked(counts, "sum", value), axes) / lax.psum(usable, axes))
+            is_usable = jnp.logical_or(has_weight, jnp.isfinite(value)).astype(value.dtype)
+            total = lax.psum(masked(has_weight, "sum", value), axes)
+            return jnp.asarray(total / lax.psum(is_usable, axes))
         number = lax.stop_gradient(value.astype(jnp.int32) if value.dtype == bool else value)
         if mode == "rows":
-            # Unlike that of `all_gather`, the result of a sum is known to be the same everywhere.
-            whole = jnp.zeros_like(number, shape=(lax.axis_size(axes) * len(number), *number.shape[1:]))
-            placed = lax.dynamic_update_slice_in_dim(whole, number, lax.axis_index(axes) * len(number), 0)
-            return jnp.astype(lax.psum(placed, axes), value.dtype)
+            return jnp.astype(_gather_rows(number, axes), value.dtype)
         collective = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}[mode]
-        return jnp.astype(collective(masked(counts, mode, number), axes), value.dtype)
+        return jnp.astype(collective(masked(has_weight, mode, number), axes), value.dtype)
 
     return reported.map(combine)
 
 
-def weighted_mean(value: jax.Array, axes: tuple[str, ...], share: jax.Array | float, counts: Condition) -> jax.Array:
-    """The mean over replicas, each with its `share`. One that does not count may hold a NaN."""
-    return jnp.asarray(lax.pmean(masked(counts, "mean", share * value), axes))
+def _gather_rows(rows: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """Joins all replicas' rows by a sum, whose result is typed as the same everywhere. That of `all_gather` is not."""
+    zeros = jnp.zeros_like(rows, shape=(lax.axis_size(axes) * len(rows), *rows.shape[1:]))
+    placed = lax.dynamic_update_slice_in_dim(zeros, rows, lax.axis_index(axes) * len(rows), 0)
+    gathered: jax.Array = lax.psum(placed, axes)
+    return gathered
 
 
-def masked(counts: Condition, mode: Reduction, value: jax.Array) -> jax.Array:
-    """What has weight 0 is often 0 / 0. It gives way to the value that changes no result."""
-    if counts is True:
+def weighted_mean(
+    value: jax.Array, axes: tuple[str, ...], share: jax.Array | float, has_weight: Condition
+) -> jax.Array:
+    """Returns the mean over the replicas, each times its `share`. A replica without weight may hold a NaN."""
+    return jnp.asarray(lax.pmean(masked(has_weight, "mean", share * value), axes))
+
+
+def masked(has_weight: Condition, mode: Reduction, value: jax.Array) -> jax.Array:
+    """Where the weight is 0, replaces the value by one that does not change the reduction. It is often 0 / 0."""
+    if has_weight is True:
         return value
     if mode == "sum":  # the rows count, whatever the loss makes of them
-        return jnp.where(counts | jnp.isfinite(value), value, jnp.zeros_like(value))
-    neutral: float = 0
-    if mode in ("max", "min") and value.dtype == bool:
-        neutral = mode == "min"
-    elif mode in ("max", "min") and jnp.issubdtype(value.dtype, jnp.integer):
-        neutral = jnp.iinfo(value.dtype).min if mode == "max" else jnp.iinfo(value.dtype).max
-    elif mode in ("max", "min"):
-        neutral = -jnp.inf if mode == "max" else jnp.inf
-    return jnp.where(counts, value, jnp.asarray(neutral, value.dtype))
+        return jnp.where(has_weight | jnp.isfinite(value), value, jnp.zeros_like(value))
+    return jnp.where(has_weight, value, jnp.asarray(_neutral(mode, value.dtype), value.dtype))
 
 
-def is_known_to_count(weight: ArrayLike) -> bool:
-    return isinstance(weight, int | float) and weight != 0
+def _neutral(mode: Reduction, dtype: DTypeLike) -> float:
+    if mode not in ("max", "min"):
+        return 0
+    if jnp.issubdtype(dtype, jnp.bool):
+        return mode == "min"
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min if mode == "max" else jnp.iinfo(dtype).max
+    return -jnp.inf if mode == "max" else jnp.inf
+
+
+def is_known_to_count(sample_weight: ArrayLike) -> bool:
+    """Returns whether a weight is a Python number other than 0, and so needs no check in the compiled step."""
+    return isinstance(sample_weight, int | float) and sample_weight != 0

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from learners.config import schema
 from learners.core.arrays.numerics import any_of, counter, finite, increment, upcast
+from learners.core.gradients import norms, observers
 from learners.core.gradients.loss import Loss
 from learners.core.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.core.plan import Flat, PyTree
@@ -26,7 +27,7 @@ LEAST = 2.0**-24
 class ScaleState(NamedTuple):
     scale: jax.Array
     good_steps: jax.Array
-    """Those since the scale last changed or overflowed."""
+    """The steps since the scale last changed or overflowed."""
 
 
 class LossScaling(Stage):
@@ -39,58 +40,75 @@ class LossScaling(Stage):
         return config.loss_scale is not None
 
     @staticmethod
-    def init(config: schema.Config, weights: Flat) -> ScaleState | None:
-        settings = config.loss_scale
-        return ScaleState(jnp.float32(settings.init), counter()) if isinstance(settings, schema.LossScale) else None
+    def init(config: schema.Config, params: Flat) -> ScaleState | None:
+        if not isinstance(config.loss_scale, schema.LossScale):  # a fixed scale needs no state
+            return None
+        return ScaleState(jnp.float32(config.loss_scale.init), counter())
 
     @staticmethod
     def metrics(config: schema.Config, state: Mapping[str, ScaleState]) -> dict[str, jax.Array]:
-        return {"loss_scale": _scale(config, state)}
+        return {"loss_scale": _current_scale(config, state)}
 
     def __call__(
-        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+        self, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        if loss is None:
+        if objective is None:
             raise ConfigError(
                 f"{self.config.source}: loss_scale: `update` takes finished gradients, so nothing would be scaled. "
                 "Call `step` or `train_step`, or take the key out."
             )
-        scale = _scale(self.config, state[self.name])
+        scale = _current_scale(self.config, state[self.name])
 
-        def scaled(*arguments: Any) -> tuple[jax.Array, Loss]:
-            value, result = loss(*arguments)
-            return scale * value, result
+        def scaled_objective(*arguments: Any) -> tuple[jax.Array, Loss]:
+            value, loss = objective(*arguments)
+            return scale * value, loss
 
-        found = self.inner(scaled, weights, batch, key, state)
-        grads = {name: upcast(grad) / scale for name, grad in found.grads.items()}
-        found = found._replace(grads=grads, statistics=self.call.weigh(found.statistics, 1 / scale))
-        is_finite = self.call.are_finite(self.call.sizes(grads)) & finite(found.statistics)
-        moved = {name: self._moved(own, scale, is_finite, found) for name, own in state[self.name].items()}
-        return found._replace(state=found.state | {self.name: moved}).requiring(SkipReason.GRADIENT, is_finite)
+        scaled = self.inner(scaled_objective, variables, batch, rng, state)
+        grads = {key: upcast(grad) / scale for key, grad in scaled.grads.items()}
+        statistics = observers.weigh(self.call, scaled.statistics, 1 / scale)
+        is_finite = norms.are_finite(self.step, norms.partial_norms(self.call, grads)) & finite(statistics)
 
-    def _moved(self, old: ScaleState, scale: jax.Array, is_finite: jax.Array, found: Gradients) -> ScaleState:
+        new_scales = {}
+        for learner, old in state[self.name].items():
+            new_scales[learner] = self._adjust(old, scale, is_finite, scaled)
+        stage_state = scaled.stage_state | {self.name: new_scales}
+        gradients = scaled._replace(grads=grads, statistics=statistics, stage_state=stage_state)
+        return gradients.requiring(SkipReason.GRADIENT, is_finite)
+
+    def _adjust(self, old: ScaleState, scale: jax.Array, is_finite: jax.Array, gradients: Gradients) -> ScaleState:
+        """Lowers the scale after an overflow, and raises it after `growth_period` steps without one."""
         settings = self.config.loss_scale
         assert isinstance(settings, schema.LossScale)
-        good_steps, higher = increment(old.good_steps), scale * settings.factor
-        grows = good_steps >= settings.growth_period
+        good_steps = increment(old.good_steps)
+        should_grow = good_steps >= settings.growth_period
+        higher = scale * settings.factor
+        after_good_step = jnp.where(should_grow & jnp.isfinite(higher), higher, scale)
+
         # A NaN in the loss is no overflow, so a stretch of bad batches must not leave the scale far too low.
-        least = jnp.minimum(scale, jnp.where(jnp.isnan(found.reported.metrics["loss"]), 1, LEAST))
-        lower = jnp.maximum(scale / settings.factor, least)
-        new = ScaleState(
-            scale=jnp.where(is_finite, jnp.where(grows & jnp.isfinite(higher), higher, scale), lower),
-            good_steps=jnp.where(is_finite & ~grows, good_steps, 0),
+        is_bad_batch = jnp.isnan(gradients.reported.metrics["loss"])
+        floor = jnp.minimum(scale, jnp.where(is_bad_batch, 1, LEAST))
+        after_overflow = jnp.maximum(scale / settings.factor, floor)
+
+        new_scale = jnp.where(is_finite, after_good_step, after_overflow)
+        good_steps = jnp.where(is_finite & ~should_grow, good_steps, 0)
+        has_gradients = any_of(*self.step.activity.values()) & (jnp.asarray(gradients.sample_weight) != 0)
+        return ScaleState(
+            scale=jnp.where(has_gradients, new_scale, old.scale),
+            good_steps=jnp.where(has_gradients, good_steps, old.good_steps),
         )
-        counts = any_of(*self.call.running.values()) & (jnp.asarray(found.weight) != 0)
-        return ScaleState(*(jnp.where(counts, after, before) for after, before in zip(new, old, strict=True)))
 
 
-def _scale(config: schema.Config, state: Mapping[str, ScaleState]) -> jax.Array:
+def _current_scale(config: schema.Config, state: Mapping[str, ScaleState]) -> jax.Array:
+    """Returns the fixed scale, or else the lowest of these learners' scales."""
     if not isinstance(config.loss_scale, schema.LossScale):
         return jnp.float32(config.loss_scale)
-    return functools.reduce(jnp.minimum, (own.scale for own in state.values())) if state else jnp.float32(1)
+    if not state:
+        return jnp.float32(1)
+    return functools.reduce(jnp.minimum, [scale_state.scale for scale_state in state.values()])
 
 
 def is_settling(config: schema.Config, metrics: Mapping[str, float]) -> bool:
-    """Whether a step was skipped for an overflow in the backward pass alone, which a lower scale will end."""
-    overflowed = metrics["skip_reason"] == SkipReason.GRADIENT and math.isfinite(metrics["loss"])
-    return isinstance(config.loss_scale, schema.LossScale) and overflowed and metrics["loss_scale"] > LEAST
+    """Returns whether a step was skipped for an overflow in the backward pass alone, which a lower scale will end."""
+    has_overflowed = metrics["skip_reason"] == SkipReason.GRADIENT and math.isfinite(metrics["loss"])
+    is_dynamic = isinstance(config.loss_scale, schema.LossScale)
+    return is_dynamic and has_overflowed and metrics["loss_scale"] > LEAST

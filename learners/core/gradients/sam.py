@@ -5,11 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from learners.config import schema
 from learners.config.calls import value_at
-from learners.config.schema import Config
 from learners.core.arrays import codec, placing
 from learners.core.arrays.codec import Codec
 from learners.core.arrays.numerics import upcast
+from learners.core.gradients import norms
 from learners.core.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.core.plan import Flat, Plan, PyTree
 from learners.core.state import SkipReason
@@ -17,50 +18,69 @@ from learners.errors import ConfigError
 
 
 class Sam(Stage):
-    """Only the gradients come from the second pass. It starts from the same statistics and RNG state as the first."""
+    """Takes the gradient a second time, at a point that lies a distance of `rho` uphill.
+
+    Only the gradients come from the second pass. It starts from the same statistics and RNG state as the first.
+    """
 
     name = "sam"
     not_in_optax = "sam: optax never sees the loss"
 
     @staticmethod
-    def is_enabled(config: Config) -> bool:
+    def is_enabled(config: schema.Config) -> bool:
         return config.sam is not None
 
     def __call__(
-        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+        self, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        call, settings = self.call, self.config.sam
-        assert settings is not None
-        if loss is None:
+        if objective is None:
             raise ConfigError(
                 f"{self.config.source}: sam: `update` takes finished gradients, and cannot take a second. "
                 "Call `step` or `train_step`, or take the key out."
             )
-        first = self.inner(loss, weights, batch, key, state)
-        grads = {name: upcast(x) for name, x in call.by_leaf(first.grads).items()}
-        sizes = {name: abs(upcast(x)) if settings.adaptive else 1 for name, x in call.by_leaf(weights).items()}
-        length = call.norm({name: sizes[name] * grad for name, grad in grads.items()})
-        factor = value_at(settings.rho, call.clock) / jnp.where(length == 0, 1, length)
-        uphill = {
-            name: jnp.where(running, factor * sizes[name] ** 2 * grads[name], 0)
-            for learner, running in call.running.items()
-            for name in call.plan.trained([learner])
-        }
-        moved = _moved(call.plan, codec.holding(call.plan, weights, uphill), uphill, call.state.step)
-        second = self.inner(loss, weights | moved, batch, key, state)
-        found = first._replace(grads=second.grads)
-        return found.requiring(SkipReason.GRADIENT, jnp.isfinite(length)) if self.config.skip.nonfinite else found
+        plan = self.call.plan
+        first = self.inner(objective, variables, batch, rng, state)
+        ascent, grad_norm = self._ascent(variables, first.grads)
+        uphill = _add(plan, codec.holding(plan, variables, ascent), ascent, self.step.state.step)
+        second = self.inner(objective, variables | uphill, batch, rng, state)
+
+        gradients = first._replace(grads=second.grads)
+        if self.config.skip.nonfinite:
+            gradients = gradients.requiring(SkipReason.GRADIENT, jnp.isfinite(grad_norm))
+        return gradients
+
+    def _ascent(self, variables: Flat, grads: Flat) -> tuple[Flat, jax.Array]:
+        """Returns the step uphill for each leaf, and the norm by which it was divided."""
+        settings = self.config.sam
+        assert settings is not None
+        grads = {key: upcast(grad) for key, grad in self.call.trained_leaves(grads).items()}
+        params = self.call.trained_leaves(variables)
+        # The adaptive form measures each element's distance relative to that element's size.
+        scales = {key: abs(upcast(param)) if settings.adaptive else 1 for key, param in params.items()}
+
+        grad_norm = norms.active_norm(self.step, {key: scales[key] * grad for key, grad in grads.items()})
+        factor = value_at(settings.rho, self.step.clock) / jnp.where(grad_norm == 0, 1, grad_norm)
+        ascent = {}
+        for learner, is_active in self.step.activity.items():
+            for key in self.call.plan.trained([learner]):
+                ascent[key] = jnp.where(is_active, factor * scales[key] ** 2 * grads[key], 0)
+        return ascent, grad_norm
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _moved(plan: Plan, variables: Flat, changes: Flat, step: jax.Array) -> Flat:
-    """In the variables' own types and shardings. Rounded to the nearest, a narrow weight would seldom move."""
+def _add(plan: Plan, variables: Flat, ascent: Flat, step_count: jax.Array) -> Flat:
+    """Adds the ascent to the variables, which keep their types and shardings."""
     mesh = placing.mesh_of(variables)
 
-    def move(variables: Flat, changes: Flat, step: jax.Array) -> Flat:
-        leaves = codec.take(plan, variables, changes)
-        codecs = {key: Codec(plan.by_key[key], Sam.name, "stochastic") for key in leaves}
-        new = {key: codecs[key].encode(upcast(x) + changes[key], x, step) for key, x in leaves.items()}
-        return placing.constrain_to_variable_sharding(placing.plan_on_mesh(plan, mesh), codec.put(plan, variables, new))
+    def add(variables: Flat, ascent: Flat, step_count: jax.Array) -> Flat:
+        moved = {}
+        for key, param in codec.take(plan, variables, ascent).items():
+            # Rounded to the nearest, a narrow parameter would seldom move.
+            param_codec = Codec(plan.by_key[key], Sam.name, "stochastic")
+            moved[key] = param_codec.encode(upcast(param) + ascent[key], param, step_count)
+        variables = codec.put(plan, variables, moved)
+        return placing.constrain_to_variable_sharding(placing.plan_on_mesh(plan, mesh), variables)
 
-    return placing.run_on_mesh(mesh, move, variables, changes, step, out_specs=lambda: placing.type_specs(variables))
+    return placing.run_on_mesh(
+        mesh, add, variables, ascent, step_count, out_specs=lambda: placing.type_specs(variables)
+    )

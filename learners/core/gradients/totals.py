@@ -10,9 +10,10 @@ from learners.core.arrays import codec, control, placing, varying
 from learners.core.arrays.numerics import Condition, all_of, is_narrow
 from learners.core.gradients import in_place, replicas
 from learners.core.gradients.loss import Loss, is_known_to_count
-from learners.core.gradients.stage import Call, StageState, Statistics
+from learners.core.gradients.stage import StageState
 from learners.core.jaxprs import analysis
 from learners.core.plan import Flat
+from learners.core.step import Statistics, Step
 
 Arguments = tuple[Flat, Statistics]
 """What the backward pass differentiates by: variables and probes."""
@@ -21,7 +22,7 @@ _Sums = tuple[Flat, Arguments]
 
 
 class Total(NamedTuple):
-    """The sum is `unit * grads`."""
+    """The sum of the microbatches' gradients so far, each times its `Loss.weight`. It equals `unit * grads`."""
 
     grads: Flat
     """By variable, in float32 at least, and not yet conjugated."""
@@ -29,70 +30,84 @@ class Total(NamedTuple):
 
 
 def kept_in(state: StageState) -> Total | None:
-    """While the microbatches run, the total is their stage's state."""
+    """Returns the total, which is the state of the microbatches' stage while they run, or else None."""
     return state.get("microbatches", {}).get("total")
 
 
 def keep_in(state: StageState, total: Total | None) -> StageState:
+    """Returns the stages' state with this total, or without any."""
     return state | {"microbatches": {} if total is None else {"total": total}}
 
 
 def add_microbatch(
-    call: Call, objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]], arguments: Arguments, total: Total
+    step: Step, objective: Callable[[Flat, Statistics], tuple[jax.Array, Loss]], arguments: Arguments, total: Total
 ) -> tuple[Total, Arguments, Loss]:
-    """Adds its gradients. It also returns those of the fp8 scales and the probes."""
+    """Adds one microbatch's gradients to the total.
+
+    Returns the new total, the microbatch's gradients of the fp8 scales and of the probes, and its loss.
+    """
+    call = step.call
     variables, probes = arguments
     value, pullback, loss = jax.vjp(objective, variables, probes, has_aux=True)
     weight = jnp.asarray(loss.weight, total.unit.dtype)
     sums = {key: varying.like(grad, variables[key]) for key, grad in total.grads.items()}
     cotangent = jnp.ones_like(value)
-    counts: Condition = True
-    is_mapped = bool(call.axes or varying.manual_axes())
+    has_weight: Condition = True
+    has_replicas = bool(call.axes or varying.manual_axes())
 
-    if is_known_to_count(loss.weight):  # then all microbatches have the same
+    # The microbatch's weight enters in one of three ways.
+    if is_known_to_count(loss.weight):
+        # All microbatches have the same, so it is the unit of the sum.
         unit = weight
-    elif not is_mapped and not is_narrow(value.dtype) and analysis.has_linear_backward_pass(objective, *arguments):
-        # With no other work on the sum, the compiler can reduce it over the devices once for all microbatches.
-        counts = weight != 0
+    elif not has_replicas and not is_narrow(value.dtype) and analysis.has_linear_backward_pass(objective, *arguments):
+        # As the cotangent. With no other work on the sum, the compiler can reduce it over the devices just once.
+        has_weight = weight != 0
         unit = jnp.ones_like(weight)
         cotangent *= weight.astype(value.dtype)
-    else:  # the backward pass must not see the weight, so the sum so far takes it as its unit
+    else:
+        # The backward pass must not see it, so the sum so far is rescaled to take it as its unit.
         weight = replicas.mean(weight, call.axes)
-        counts = weight != 0
-        unit = jnp.where(counts, weight, total.unit)
+        has_weight = weight != 0
+        unit = jnp.where(has_weight, weight, total.unit)
         sums = {key: (grad * (total.unit / unit)).astype(grad.dtype) for key, grad in sums.items()}
 
     mesh = placing.mesh_of((arguments, value))
-    zeros = placing.zeros_like((codec.holding(call.plan, variables, call.fp8_scales), probes), mesh)
 
-    def results(sums: Flat, grads: Flat, statistics: Statistics) -> _Sums:
-        return sums, (codec.holding(call.plan, grads, call.fp8_scales), statistics)
+    def fp8_scales_in(tree: Flat) -> Flat:
+        return codec.holding(call.plan, tree, call.fp8_scales)
 
     def add(before: _Sums) -> _Sums:
-        added, (grads, statistics) = _add_in_place(before[0], pullback, cotangent, placing.zeros_like(arguments, mesh))
-        return results(added, grads, statistics)
+        old_sums, _ = before
+        new_sums, (grads, statistics) = _add_in_place(
+            old_sums, pullback, cotangent, placing.zeros_like(arguments, mesh)
+        )
+        return new_sums, (fp8_scales_in(grads), statistics)
 
-    def add_without_padding(before: _Sums) -> _Sums:
+    def add_unless_padding(before: _Sums) -> _Sums:
+        old_sums, _ = before
         grads, statistics = pullback(cotangent)
-        added = {}
-        for key, so_far in before[0].items():
-            is_usable = counts & ((loss.weight != 0) | jnp.isfinite(grads[key]))
-            added[key] = so_far + jnp.where(is_usable, grads[key], 0)
-        return results(added, grads, statistics)
+        new_sums = {}
+        for key, old_sum in old_sums.items():
+            is_usable = has_weight & ((loss.weight != 0) | jnp.isfinite(grads[key]))
+            new_sums[key] = old_sum + jnp.where(is_usable, grads[key], 0)
+        return new_sums, (fp8_scales_in(grads), statistics)
 
-    # At a weight of 0, the gradients are often 0 / 0. But one replica cannot leave out a pass with collectives.
+    # At a weight of 0, the gradients are often 0 / 0, so the backward pass is left out. But one replica cannot leave
+    # out a pass with collectives, and masks its results instead.
+    before = (sums, placing.zeros_like((fp8_scales_in(variables), probes), mesh))
     is_costly = control.is_large(pullback)
-    if is_mapped and counts is not True:
-        sums, others = control.when(call.needs_gradients, add_without_padding, (sums, zeros), is_costly=is_costly)
+    if has_replicas and has_weight is not True:
+        sums, other_grads = control.when(step.needs_gradients, add_unless_padding, before, is_costly=is_costly)
     else:
-        sums, others = control.when(all_of(call.needs_gradients, counts), add, (sums, zeros), is_costly=is_costly)
-    return Total(sums, unit), others, loss
+        sums, other_grads = control.when(all_of(step.needs_gradients, has_weight), add, before, is_costly=is_costly)
+    return Total(sums, unit), other_grads, loss
 
 
 def _add_in_place(sums: Flat, pullback: Any, cotangent: jax.Array, zeros: Arguments) -> tuple[Flat, Arguments]:
-    """Returns the new sums, and the gradients of all that has no sum. A narrow gradient needs an array of its own."""
+    """Runs the backward pass. Returns the new sums, and the gradients of all that has no sum."""
     variables, probes = zeros
-    wide = {key: array for key, array in sums.items() if array.dtype == variables[key].dtype}
-    grads, statistics = in_place.add_gradients((variables | wide, probes), pullback, cotangent)
-    added = {key: grads[key] if key in wide else array + grads[key] for key, array in sums.items()}
-    return added, (grads, statistics)
+    # A gradient that is narrower than its sum needs an array of its own, and is added afterwards.
+    same_dtype = {key: old_sum for key, old_sum in sums.items() if old_sum.dtype == variables[key].dtype}
+    grads, statistics = in_place.add_gradients((variables | same_dtype, probes), pullback, cotangent)
+    new_sums = {key: grads[key] if key in same_dtype else old_sum + grads[key] for key, old_sum in sums.items()}
+    return new_sums, (grads, statistics)

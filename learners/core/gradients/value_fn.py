@@ -1,4 +1,7 @@
-"""Lends the loss to line searches. Under `reuse_gradient`, the gradient comes from the last point that one tried."""
+"""Gives each line search the loss as a function, optax's `value_fn`.
+
+Under `reuse_gradient`, it also takes this step's gradient from the last point that the search before has tried.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,91 +15,106 @@ from learners.core.arrays.numerics import upcast
 from learners.core.gradients.loss import Modes, Reported
 from learners.core.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.core.parts import line_search
-from learners.core.parts.base import Lent
 from learners.core.plan import Flat, PyTree
+from learners.core.step import SearchLoss
 from learners.errors import ConfigError
 
-AtWeights = Callable[[Flat], Gradients]
-"""The inner stages, on this call's batch."""
+GradientsAt = Callable[[Flat], Gradients]
+"""Runs the inner stages at these variables, on this call's batch."""
 
 
-class Lending(Stage):
-    name = "lending"
+class ValueFunctions(Stage):
+    name = "value_fn"
 
     @staticmethod
     def is_enabled(config: Config) -> bool:
         return any(learner.optimizer.searches for learner in config.learners.values())
 
     def __call__(
-        self, loss: Objective | None, weights: Flat, batch: PyTree, key: jax.Array | None, state: StageState
+        self, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        call = self.call
-        searching = [name for name in call.only if self.config.learners[name].optimizer.searches]
-        if not searching:
-            return self.inner(loss, weights, batch, key, state)
-        objective = loss or call.value_fn
-        if objective is None:
+        searchers = [learner for learner in self.call.only if self.config.learners[learner].optimizer.searches]
+        if not searchers:
+            return self.inner(objective, variables, batch, rng, state)
+        search_objective = objective or self.call.value_fn
+        if search_objective is None:
             raise ConfigError(
-                f"{self.config.source}: learners.{searching[0]}.optimizer: a line search needs the loss function. "
+                f"{self.config.source}: learners.{searchers[0]}.optimizer: a line search needs the loss function. "
                 "Call `step` or `train_step`; or for `lbfgs`, set `linesearch: null` and a `learning_rate`."
             )
 
-        def at(weights: Flat) -> Gradients:
-            return self.inner(objective, weights, batch, key, state)
+        def gradients_at(variables: Flat) -> Gradients:
+            return self.inner(search_objective, variables, batch, rng, state)
 
-        if loss is not None and self.config.learners[searching[0]].reuse_gradient:  # it is then the only learner
-            found = self._reusing(searching[0], at, weights, state)
+        # A learner with `reuse_gradient` is the only one of its config.
+        if objective is not None and self.config.learners[searchers[0]].reuse_gradient:
+            gradients = self._reuse(searchers[0], gradients_at, variables, state)
         else:
-            found = self.inner(loss, weights, batch, key, state)
-        functions = {name: jax.tree_util.Partial(self._loss_of(name, at, weights)) for name in searching}
-        assert found.loss is not None
-        return found._replace(lent={name: Lent(functions[name], found.loss) for name in searching})
+            gradients = self.inner(objective, variables, batch, rng, state)
 
-    def _loss_of(self, learner: str, at: AtWeights, weights: Flat) -> Callable[[Flat], jax.Array]:
-        """A function of one learner's leaves, whose derivative comes through the inner stages."""
-        plan, keys = self.call.plan, self.call.plan.trained([learner])
-        like, mesh = codec.take(plan, weights, keys), placing.mesh_of(weights)
+        assert gradients.loss is not None
+        search_losses = {}
+        for learner in searchers:
+            value_fn = self._value_fn(learner, gradients_at, variables)
+            # `Partial` makes a pytree of the function, which can then be an argument of `jit`.
+            search_losses[learner] = SearchLoss(jax.tree_util.Partial(value_fn), gradients.loss)
+        return gradients._replace(search_losses=search_losses)
 
-        def evaluate(leaves: Flat) -> tuple[jax.Array, Flat]:
-            found = at(codec.put(plan, weights, {key: x.astype(like[key].dtype) for key, x in leaves.items()}))
-            assert found.loss is not None
-            return found.loss, codec.take(plan, found.grads, leaves)
+    def _value_fn(self, learner: str, gradients_at: GradientsAt, variables: Flat) -> Callable[[Flat], jax.Array]:
+        """Returns the loss as a function of one learner's leaves. Its derivative comes through the inner stages."""
+        plan = self.call.plan
+        old_leaves = codec.take(plan, variables, plan.trained([learner]))
+        mesh = placing.mesh_of(variables)
 
-        def as_the_caller_would(leaves: Flat) -> tuple[jax.Array, Flat]:
-            """The update makes all axes Auto, but the loss was written for the caller's mesh."""
+        def value_and_grad(leaves: Flat) -> tuple[jax.Array, Flat]:
+            leaves = {key: leaf.astype(old_leaves[key].dtype) for key, leaf in leaves.items()}
+            gradients = gradients_at(codec.put(plan, variables, leaves))
+            assert gradients.loss is not None
+            return gradients.loss, codec.take(plan, gradients.grads, leaves)
+
+        def on_the_callers_mesh(leaves: Flat) -> tuple[jax.Array, Flat]:
+            # The update makes all axes Auto, but the loss was written for the caller's mesh.
             if mesh is None or not mesh.explicit_axes:
-                return evaluate(leaves)
-            specs = placing.type_specs({key: like[key] for key in leaves})
-            return jax.sharding.explicit_axes(evaluate, axes=mesh.explicit_axes, in_sharding=(specs,))(leaves)
+                return value_and_grad(leaves)
+            specs = placing.type_specs({key: old_leaves[key] for key in leaves})
+            explicit = jax.sharding.explicit_axes(value_and_grad, axes=mesh.explicit_axes, in_sharding=(specs,))
+            return explicit(leaves)
 
         @jax.custom_jvp
-        def value(leaves: Flat) -> jax.Array:
-            return as_the_caller_would(leaves)[0]
+        def value_fn(leaves: Flat) -> jax.Array:
+            value, _ = on_the_callers_mesh(leaves)
+            return value
 
-        @value.defjvp
-        def slope(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[jax.Array, jax.Array]:
-            result, grads = as_the_caller_would(*primals)
-            terms = (jnp.sum(upcast(grads[key]).conj() * x).real for key, x in tangents[0].items())
-            return result, functools.reduce(jnp.add, terms).astype(result.dtype)
+        @value_fn.defjvp
+        def value_and_slope(primals: tuple[Flat], tangents: tuple[Flat]) -> tuple[jax.Array, jax.Array]:
+            value, grads = on_the_callers_mesh(*primals)
+            (direction,) = tangents
+            terms = [jnp.sum(upcast(grads[key]).conj() * tangent).real for key, tangent in direction.items()]
+            slope = functools.reduce(jnp.add, terms)
+            return value, slope.astype(value.dtype)
 
-        return value
+        return value_fn
 
-    def _reusing(self, learner: str, at: AtWeights, weights: Flat, state: StageState) -> Gradients:
-        """The loss and the gradient that the last search has found, or new ones if there are none."""
-        call, plan = self.call, self.call.plan
-        last = line_search.last_point(plan, learner, call.state.learners[learner])
+    def _reuse(self, learner: str, gradients_at: GradientsAt, variables: Flat, state: StageState) -> Gradients:
+        """Returns the loss and the gradient that the last search has ended with, or new ones if there are none."""
+        plan = self.call.plan
+        last = line_search.last_point(plan, learner, self.step.state.learners[learner])
 
-        def compute(_: object) -> tuple[Flat, jax.Array, jax.Array]:
-            found = at(weights)
-            assert found.loss is not None
-            if found.state_updates or found.reported.aux or found.reported.metrics.keys() != {"loss"}:
+        def compute_anew(_: object) -> tuple[Flat, jax.Array, jax.Array]:
+            gradients = gradients_at(variables)
+            assert gradients.loss is not None
+            reported = gradients.reported
+            if gradients.state_updates or reported.aux or reported.metrics.keys() != {"loss"}:
                 raise ConfigError(
                     f"{self.config.source}: learners.{learner}.reuse_gradient: the loss has state updates, metrics or "
                     "`aux`, which only a new forward pass gives. Take the key out, or return the bare loss."
                 )
-            return jax.tree.map(upcast, call.by_leaf(found.grads)), found.loss, jnp.asarray(found.weight, plan.real)
+            grads = jax.tree.map(upcast, self.call.trained_leaves(gradients.grads))
+            return grads, gradients.loss, jnp.asarray(gradients.sample_weight, plan.real)
 
-        scalars = last.value.astype(plan.real), jnp.ones((), plan.real)
-        reused = last.grads, *placing.replicated(scalars, placing.mesh_of(weights))
-        grads, value, weight = control.branch(~last.is_known, compute, reused)
-        return Gradients(grads, weight, state, True, {}, {}, Reported({"loss": value}, {}, Modes()), {})
+        scalars = (last.value.astype(plan.real), jnp.ones((), plan.real))
+        last_value, last_weight = placing.replicated(scalars, placing.mesh_of(variables))
+        grads, value, sample_weight = control.branch(
+            ~last.is_known, compute_anew, (last.grads, last_value, last_weight)
+        )
+        return Gradients(grads, sample_weight, state, Reported({"loss": value}, {}, Modes()))

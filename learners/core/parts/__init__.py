@@ -1,4 +1,4 @@
-"""The features of a learner, one in each file."""
+"""The features of a learner, one in each file. `base.py` says what a part is."""
 
 import functools
 from collections.abc import Sequence
@@ -27,32 +27,41 @@ PARTS: tuple[type[Part], ...] = (
 
 @functools.lru_cache(maxsize=256)
 def parts_of(plan: Plan, learner: str) -> tuple[Part, ...]:
+    """Returns the parts that the config enables for this learner, in the order in which they act."""
     options = plan.config.learners[learner]
     return tuple(part(plan, learner) for part in PARTS if part.is_enabled(plan.config, options))
 
 
 def describe(slot: Slot) -> str:
-    """A slot in words, for reports and errors."""
+    """Puts a slot into words for reports and errors, as in "head/kernel: adam mu of learner 'main'"."""
     if slot.is_variable:
         assert slot.leaf is not None
         return label(slot.leaf)
-    titles = {part.name: part.title for part in PARTS}
-    context = (
-        slot.algorithm
-        or titles.get(slot.kind)
-        or (slot.kind if slot.owner and slot.kind not in (CLOCK, AVERAGE) else "")
-    )
-    what = " ".join(filter(None, (context, slot.name)))
+    text = " ".join(word for word in (_feature_name(slot), slot.name) if word)
     if slot.leaf:
-        what = f"{label(slot.leaf)}: {what}"
+        text = f"{label(slot.leaf)}: {text}"
     if slot.owner:
-        what += f" of {'average' if slot.of_average else 'learner'} '{slot.owner}'"
-    return f"{what}, cohort {slot.cohort}" if slot.cohort and not slot.leaf else what
+        owner_kind = "average" if slot.of_average else "learner"
+        text += f" of {owner_kind} '{slot.owner}'"
+    if slot.cohort and not slot.leaf:
+        text += f", cohort {slot.cohort}"
+    return text
+
+
+def _feature_name(slot: Slot) -> str:
+    """Returns the name of the algorithm, part or stage that keeps a slot, or "" if none does."""
+    if slot.algorithm:
+        return slot.algorithm
+    titles = {part.name: part.title for part in PARTS}
+    if titles.get(slot.kind):
+        return titles[slot.kind]
+    return slot.kind if slot.owner and slot.kind not in (CLOCK, AVERAGE) else ""
 
 
 def evaluation_weights(slots: Sequence[Slot]) -> dict[LeafKey, Formula]:
-    """For each leaf that has weights to evaluate other than the live ones. The part that acts last decides."""
+    """Returns a formula for each leaf whose weights to evaluate are not the live ones. The last part decides."""
     formulas: dict[LeafKey, Formula] = {}
     for part in PARTS:
-        formulas |= part.evaluation_weights([slot for slot in slots if slot.kind == part.name])
+        part_slots = [slot for slot in slots if slot.kind == part.name]
+        formulas |= part.evaluation_weights(part_slots)
     return formulas

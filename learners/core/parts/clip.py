@@ -1,4 +1,4 @@
-"""Clipping by norm: that of all gradients first, then the learner's own."""
+"""Clipping by norm: first by that of all gradients, and then by that of the learner's own."""
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,22 @@ class Clip(Part):
         return config.clip_global_norm is not None or options.clip_global_norm is not None
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
-        context, factor = update.context, jnp.ones((), self.plan.real)
-        shared_limit, own_limit = self.plan.config.clip_global_norm, self.options.clip_global_norm
+        step = update.step
+        shared_limit = self.plan.config.clip_global_norm
+        learner_limit = self.options.clip_global_norm
+
+        factor = jnp.ones((), self.plan.real)
         if shared_limit is not None:
-            factor = _factor(context.total_norm, value_at(shared_limit, context.shared_clock))
-        if own_limit is not None:
-            factor *= _factor(factor * context.norm, value_at(own_limit, context.clock))
-        return state, update.along(
-            {key: grad * factor.astype(grad.real.dtype) for key, grad in update.direction.items()}
-        )
+            factor = _clip_factor(step.total_norm, value_at(shared_limit, step.clock))
+        if learner_limit is not None:
+            remaining_norm = factor * step.norms[self.learner]
+            factor *= _clip_factor(remaining_norm, value_at(learner_limit, update.clock))
+
+        clipped = {key: grad * factor.astype(grad.real.dtype) for key, grad in update.updates.items()}
+        return state, update.with_updates(clipped)
 
 
-def _factor(norm: jax.Array, limit: ArrayLike) -> jax.Array:
-    over = norm > limit
-    return jnp.where(over, limit, 1.0) / jnp.where(over, norm, 1.0)
+def _clip_factor(norm: jax.Array | float, limit: ArrayLike) -> jax.Array:
+    """Returns `min(1, limit / norm)`, without dividing by a norm of 0."""
+    is_over = jnp.greater(norm, limit)
+    return jnp.where(is_over, limit, 1.0) / jnp.where(is_over, norm, 1.0)

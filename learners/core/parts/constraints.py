@@ -73,8 +73,8 @@ class Constraints(Part):
         return weights
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
-        own = {key: weight for key, weight in update.new_weights.items() if key in self.of_leaf}
-        return state, update.to(self.project(own, update.context.clock))
+        own = {key: weight for key, weight in update.new_params.items() if key in self.of_leaf}
+        return state, update.with_new_params(self.project(own, update.clock))
 
 
 def _clip_for(clip: Projection, dtype: np.dtype) -> Projection:

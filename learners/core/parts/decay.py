@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from learners.config.calls import value_at
 from learners.config.schema import Config, Learner
@@ -32,17 +33,23 @@ class IndependentDecay(Part):
             yield f"learners.{self.learner}.{self.name}: {misses(selector, self.leaves, 'leaf of this learner')}"
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
-        settings, clock = self.options.independent_decay, update.context.clock
+        settings = self.options.independent_decay
         assert settings is not None
-        share = value_at(settings.rate, clock)
+        rate = value_at(settings.rate, update.clock)
         for schedule in self.options.optimizer.rate_schedules:
-            share *= abs(schedule.at(clock)) / schedule.peak
+            rate *= abs(schedule.at(update.clock)) / schedule.peak
 
-        def decayed(change: jax.Array, weights: jax.Array) -> jax.Array:
-            if not settings.cautious:
-                return change - share * weights
-            shrinks = jnp.real(change * jnp.sign(weights).conj()) < 0  # arXiv 2510.12402
-            return jnp.where(shrinks, change - share * weights, change)
+        decayed = {}
+        for leaf in self.leaves:
+            if leaf.key in update.params and leaf.fits(settings):
+                decayed[leaf.key] = _decay(update.updates[leaf.key], update.params[leaf.key], rate, settings.cautious)
+        return state, update.with_updates(decayed)
 
-        keys = (leaf.key for leaf in self.leaves if leaf.key in update.weights and leaf.fits(settings))
-        return state, update.along({key: decayed(update.direction[key], update.weights[key]) for key in keys})
+
+def _decay(update: jax.Array, param: jax.Array, rate: ArrayLike, is_cautious: bool) -> jax.Array:
+    """Adds the decay to an update. A cautious one acts only where the update too shrinks (arXiv 2510.12402)."""
+    decayed = update - rate * param
+    if not is_cautious:
+        return decayed
+    is_shrinking = jnp.real(update * jnp.sign(param).conj()) < 0
+    return jnp.where(is_shrinking, decayed, update)

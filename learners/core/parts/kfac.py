@@ -120,11 +120,11 @@ class Kfac(Observer):
         return _scale_outputs(total, jnp.sum(weights != 0) / jnp.sum(weights) ** 2)
 
     def apply(self, state: KfacState, update: Update) -> tuple[KfacState, Update]:
-        clock, now = update.context.clock, self._settings_at(update.context.clock)
-        state = kronecker.refresh(self._layers_first(state), update.context.statistics[self.name], now)
+        clock, now = update.clock, self._settings_at(update.clock)
+        state = kronecker.refresh(self._layers_first(state), update.step.statistics[self.learner, self.name], now)
         rate = value_at(self.options.optimizer.rate or 0.0, clock)
-        natural = self._parted(kronecker.precondition(state, self._joined(update.direction), now, rate))
-        return self._as_stored(state), update.along(placing.constrain_to_state_sharding(self.plan, natural))
+        natural = self._parted(kronecker.precondition(state, self._joined(update.updates), now, rate))
+        return self._as_stored(state), update.with_updates(placing.constrain_to_state_sharding(self.plan, natural))
 
     def _joined(self, grads: Flat) -> dict[str, jax.Array]:
         """For each kernel a matrix, or a stack of them, with the bias as the last row."""

@@ -10,15 +10,19 @@ import optax
 from learners.config.schema import Config, Learner
 from learners.core.arrays import codec, placing, trees
 from learners.core.arrays.numerics import is_narrow, upcast
-from learners.core.parts.base import Context, Part
+from learners.core.parts.base import Part
 from learners.core.plan import Flat, Plan, PyTree
+from learners.core.step import Step
 from learners.errors import ConfigError
 
 _STATES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
 class Search(Part):
-    """Its state is one unused number. Stored states have it, and plain Orbax restores only into their structure."""
+    """Checks that the model suits a line search. The search itself is a member of the learner's optax chain.
+
+    Its state is one unused number. Stored states have it, and plain Orbax restores only into their structure.
+    """
 
     name = "search"
     roles = {"": "other"}
@@ -37,12 +41,12 @@ class Search(Part):
                 "from the point that the search has tried. Take the key out."
             )
 
-    def init(self, weights: Flat) -> jax.Array:
+    def init(self, params: Flat) -> jax.Array:
         return jnp.zeros((), jnp.uint32)
 
 
 class Point(NamedTuple):
-    """Where the last search has ended."""
+    """The loss and its gradient at the point where the last search has ended."""
 
     value: jax.Array
     grads: Flat
@@ -51,44 +55,57 @@ class Point(NamedTuple):
 
 
 def last_point(plan: Plan, learner: str, sub_state: Any) -> Point:
-    *_, last = [x for x in jax.tree.leaves(sub_state.optimizer, is_leaf=_is_search) if _is_search(x)]
-    if last.grad is None:
+    """Reads the point at which the learner's last search has ended out of its optax state."""
+    nodes = jax.tree.leaves(sub_state.optimizer, is_leaf=_is_search)
+    search = [node for node in nodes if _is_search(node)][-1]
+    if search.grad is None:
         raise ConfigError(
             f"{plan.config.source}: learners.{learner}.reuse_gradient: the line search keeps no gradient. "
             "Give it `store_grad: true`."
         )
-    grads = placing.fetch(trees.unmasked(last.grad, plan.owned[learner]))
-    has_moved = jnp.isfinite(last.value) & (last.learning_rate > 0)  # or else its gradient may be another point's
-    return Point(last.value, {key: x.conj() for key, x in grads.items()}, has_moved)
+    stored_grads = placing.fetch(trees.unmasked(search.grad, plan.owned[learner]))
+    grads = {key: grad.conj() for key, grad in stored_grads.items()}
+    # If the search has not moved, its gradient may be that of another point.
+    has_moved = jnp.isfinite(search.value) & (search.learning_rate > 0)
+    return Point(search.value, grads, has_moved)
 
 
 def _is_search(node: object) -> bool:
     return isinstance(node, _STATES)
 
 
-def keywords(plan: Plan, learner: str, context: Context, seen_as: Plan, params: PyTree) -> dict[str, Any]:
-    """For the update of a link, which gets the trees of `seen_as`: the plan, or its unrolled twin."""
-    assert context.lent is not None
-    lent, leaves = context.lent, [leaf for leaf in plan.owned[learner] if leaf.size]
-    grads = codec.take(plan, lent.grads or context.grads, (leaf.key for leaf in leaves))
+def extra_args(plan: Plan, learner: str, step: Step, tree_plan: Plan, params: PyTree) -> dict[str, Any]:
+    """Returns `value`, `grad` and `value_fn` for an optax line search.
+
+    `tree_plan` gives the structure of the trees that the search gets: it is `plan` itself, or `plan.unrolled`.
+    """
+    loss = step.search_losses[learner]
+    leaves = [leaf for leaf in plan.owned[learner] if leaf.size]
+    is_unrolled = tree_plan is not plan
+    dtype = jnp.finfo(jax.tree.leaves(params)[0].dtype).dtype
+
+    grads = codec.take(plan, loss.grads or step.grads, [leaf.key for leaf in leaves])
     grad = trees.masked(plan, jax.tree.map(upcast, grads))
-    if not lent.grads and any("backtracking" in link.name for link in plan.config.learners[learner].optimizer.walk()):
+    backtracks = any("backtracking" in transform.name for transform in plan.config.learners[learner].optimizer.walk())
+    if backtracks and not loss.grads:
         grad = optax.tree.conj(grad)  # it takes the gradient as `jax.grad` gives it, and the zoom takes its conjugate
+    if is_unrolled:
+        grad = trees.split(plan, grad)
 
     def value_fn(tree: PyTree) -> jax.Array:
-        joined = tree if seen_as is plan else trees.joined(plan, tree)
-        return jnp.asarray(lent.loss(trees.unmasked(joined, leaves)), dtype)
+        if is_unrolled:
+            tree = trees.joined(plan, tree)
+        value = loss.value_fn(trees.unmasked(tree, leaves))
+        return jnp.asarray(value, dtype)
 
-    dtype = jnp.finfo(jax.tree.leaves(params)[0].dtype).dtype
-    return {
-        "value": lent.value.astype(dtype),
-        "grad": grad if seen_as is plan else trees.split(plan, grad),
-        "value_fn": value_fn,
-    }
+    return {"value": loss.value.astype(dtype), "grad": grad, "value_fn": value_fn}
 
 
 def with_finite_info(state: optax.OptState) -> optax.OptState:
-    """A search that has met a NaN reports an infinite error, even if it then took a safe step."""
+    """Makes the diagnostics in a search's state finite, so that they do not cause a skip.
+
+    A search that has met a NaN reports an infinite error there, even if it then took a safe step.
+    """
 
     def finite(node: Any) -> Any:
         return node._replace(info=jax.tree.map(jnp.nan_to_num, node.info)) if _is_search(node) else node

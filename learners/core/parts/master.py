@@ -15,24 +15,9 @@ from learners.core.state import SubState
 Copies = dict[str, jax.Array]
 
 
-def of(learners: Iterable[SubState]) -> Flat:
-    """The master weights in these states. They may be offloaded."""
-    return {key: copy for own in learners for key, copy in by_key(getattr(own, MasterWeights.name)).items()}
-
-
-def merged(live: jax.Array, master: jax.Array) -> jax.Array:
-    """The master weights, but the live ones in each element that was set from outside."""
-    word = jnp.dtype(f"uint{8 * live.dtype.itemsize}")
-    agrees = master.astype(live.dtype).view(word) == live.view(word)  # between two floats, XLA may drop the cast
-    return jnp.where(agrees, master, live.astype(master.dtype))
-
-
-def merge_master(leaves: Flat, masters: Flat) -> Flat:
-    """The leaves, with the further digits of their master weights."""
-    return {key: merged(x, placing.fetch(masters[key])) if key in masters else x for key, x in leaves.items()}
-
-
 class MasterWeights(Part):
+    """Stores the new parameters before they are rounded. The next step starts from them, through `merge_master`."""
+
     name = "master"
     title = "master weights"
     roles = {"": "weights"}
@@ -46,9 +31,38 @@ class MasterWeights(Part):
     def is_enabled(config: Config, options: Learner) -> bool:
         return options.master_weights
 
-    def init(self, weights: Flat) -> Copies:
-        return {leaf.path: weights[leaf.key] for leaf in self.leaves if leaf.dtype != upcast_dtype(leaf.dtype)}
+    def init(self, params: Flat) -> Copies:
+        return {leaf.path: params[leaf.key] for leaf in self.leaves if leaf.dtype != upcast_dtype(leaf.dtype)}
 
     def apply(self, state: Copies, update: Update) -> tuple[Copies, Update]:
-        weights = update.new_weights
-        return state | by_path({key: weights[key] for key in by_key(state)}), update
+        new_params = update.new_params
+        masters = {key: new_params[key] for key in by_key(state)}
+        return state | by_path(masters), update
+
+
+def of(sub_states: Iterable[SubState]) -> Flat:
+    """Returns the master weights that these learners' states hold. They may be offloaded."""
+    masters: Flat = {}
+    for sub_state in sub_states:
+        masters |= by_key(getattr(sub_state, MasterWeights.name))
+    return masters
+
+
+def merged(live: jax.Array, master: jax.Array) -> jax.Array:
+    """Returns the master weights, but takes each element that was set from outside from the live ones.
+
+    Such an element is one whose master weight no longer rounds to it.
+    """
+    # The bits are compared, since XLA may drop the cast from a comparison of two floats.
+    bits = jnp.dtype(f"uint{8 * live.dtype.itemsize}")
+    rounds_to_live = master.astype(live.dtype).view(bits) == live.view(bits)
+    return jnp.where(rounds_to_live, master, live.astype(master.dtype))
+
+
+def merge_master(leaves: Flat, masters: Flat) -> Flat:
+    """Returns the leaves, at the full precision of their master weights where they have any."""
+    precise = dict(leaves)
+    for key, live in leaves.items():
+        if key in masters:
+            precise[key] = merged(live, placing.fetch(masters[key]))
+    return precise

@@ -166,18 +166,18 @@ class Optimizer(Part):
     def apply(self, state: ChainState, update: Update) -> tuple[PyTree, Update]:
         self._refuse_coarse_moments()
         # Leaves without elements are kept from optax, where a mean over them is NaN and a maximum an error.
-        plan, context = self.plan, update.context
-        weights = {key: weight for key, weight in update.weights.items() if weight.size}
+        plan, step = self.plan, update.step
+        weights = {key: weight for key, weight in update.params.items() if weight.size}
         if not weights:
             return state, update
-        whole = len(weights) == len(update.weights)
-        lend = functools.partial(line_search.keywords, plan, self.learner, context)
-        tx = build_chain(plan, self.learner, context.clock, context.keywords, lend)
-        grads = trees.masked(plan, {key: update.direction[key] for key in weights})
+        whole = len(weights) == len(update.params)
+        lend = functools.partial(line_search.extra_args, plan, self.learner, step)
+        tx = build_chain(plan, self.learner, update.clock, step.extra_args, lend)
+        grads = trees.masked(plan, {key: update.updates[key] for key in weights})
         changes, new = tx.update(grads, state if whole else self.restrict(state, weights), trees.masked(plan, weights))
         flat = trees.unmasked(changes, (plan.by_key[key] for key in weights))
         # One of optax's gives a scalar an update of shape (1,).
-        update = update.along({key: jnp.reshape(x, weights[key].shape) for key, x in flat.items()})
+        update = update.with_updates({key: jnp.reshape(x, weights[key].shape) for key, x in flat.items()})
         return new if whole else trees.merge(state, [new]), update
 
     def _refuse_coarse_moments(self) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from learners.config.calls import Scalar, largest_named, value_at
 from learners.config.schema import Config, Learner
 from learners.core.arrays.numerics import Condition, any_of, negate
-from learners.core.parts.base import Context, Part, Update
+from learners.core.parts.base import Part, Update
 from learners.core.plan import LeafSpec
 from learners.core.state import SkipReason
+from learners.core.step import Step
 
 Multiplier = float | np.ndarray | jax.Array
 
@@ -78,16 +79,16 @@ class Scales(Part):
                     f"'{self.learner}') has cut it, and so past the bound. Give it a learner with a higher rate."
                 )
 
-    def checks(self, state: None, context: Context) -> Iterator[tuple[SkipReason, Condition]]:
+    def checks(self, state: None, step: Step) -> Iterator[tuple[SkipReason, Condition]]:
         if self.options.optimizer.first_with("bounds_weights"):  # `problems` has seen only the config's numbers
-            scale = largest(self.plan.config, self.leaves, lambda value: value_at(value, context.clock))
-            yield SkipReason.HYPERPARAMETER, any_of(negate(context.running), scale <= 1)
+            scale = largest(self.plan.config, self.leaves, lambda value: value_at(value, step.clock_of(self.learner)))
+            yield SkipReason.HYPERPARAMETER, any_of(negate(step.is_active(self.learner)), scale <= 1)
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
         config = self.plan.config
         hyperparameters = [x for entry in config.lr_scales for x in (entry.scale, entry.layer_decay) if x is not None]
-        values = {value: value_at(value, update.context.clock) for value in hyperparameters}
-        scaled = [leaf for leaf in self.leaves if leaf.scales and leaf.key in update.direction]
-        return state, update.along(
-            {leaf.key: update.direction[leaf.key] * factor(config, leaf, values.__getitem__) for leaf in scaled}
+        values = {value: value_at(value, update.clock) for value in hyperparameters}
+        scaled = [leaf for leaf in self.leaves if leaf.scales and leaf.key in update.updates]
+        return state, update.with_updates(
+            {leaf.key: update.updates[leaf.key] * factor(config, leaf, values.__getitem__) for leaf in scaled}
         )

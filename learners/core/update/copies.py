@@ -5,7 +5,7 @@ Users may load or change weights after `init`. So whatever reads or stores a cop
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from learners.core.arrays.numerics import Condition, all_of, is_inexact, upcast
 from learners.core.jaxprs import analysis
 from learners.core.parts import averages, master
 from learners.core.parts.base import Formula
-from learners.core.plan import Flat, LeafKey, Plan, PyTree
+from learners.core.plan import Flat, LeafKey, Plan, PyTree, Shape
 from learners.core.planning import state_spec
 from learners.core.state import CLOCK, COUNTER, AverageState, Slot, State, SubState
 
@@ -25,12 +25,15 @@ T = TypeVar("T")
 
 @functools.lru_cache(maxsize=32)
 def start_from_weights(plan: Plan) -> list[bool]:
-    """For each entry of the blueprint. No role tells that of a registered optimizer's state."""
+    """Returns, for each array of the state, whether its first value depends on the weights.
+
+    That is found by tracing, since no role tells it for the state of a registered optimizer.
+    """
     traced = state_spec.first_state.trace(plan, state_spec.mutable_shapes(plan))
     return analysis.traced_depends_on_arguments(traced)
 
 
-def up_to_date(plan: Plan, leaves: Flat, state: State) -> State:
+def up_to_date(plan: Plan, variables: Flat, state: State) -> State:
     """Brings every copy of the weights up to date with the live ones.
 
     - Averages start from the live weights until the run's first update.
@@ -38,39 +41,46 @@ def up_to_date(plan: Plan, leaves: Flat, state: State) -> State:
     - Master weights take every element that no longer rounds to the live one.
     """
 
-    def merge_master(entry: state_spec.ArraySpec, copy: jax.Array) -> jax.Array:
-        return _merged_master(plan, entry, leaves, copy) if _is_master(entry) else copy
+    def merge_if_master(entry: state_spec.ArraySpec, array: jax.Array) -> jax.Array:
+        return _merged_master(plan, entry, variables, array) if _is_master(entry) else array
 
-    _, state = before_step(plan, leaves, state, dict.fromkeys(plan.owned, True), drops_nans=False)
-    return state_spec.of(plan).map(merge_master, state)
+    all_active = dict.fromkeys(plan.owned, True)
+    _, state = before_step(plan, variables, state, all_active, drops_nans=False)
+    return state_spec.of(plan).map(merge_if_master, state)
 
 
 def before_step(
-    plan: Plan, leaves: Flat, state: State, running: Mapping[str, Condition], drops_nans: bool
+    plan: Plan, variables: Flat, state: State, activity: Mapping[str, Condition], drops_nans: bool
 ) -> tuple[Flat, State]:
-    """`up_to_date` for the averages and the learners that are `running`. A step merges master weights as it reads them.
+    """Starts the averages, and the copies of each active learner, from the live weights if they have had no update yet.
 
-    It returns the same leaves. Updating these waits until they have been read, which saves XLA a copy of them.
+    Master weights are left alone, since a step merges them as it reads them. With `drops_nans`, a NaN is copied as 0.
+
+    The variables come back with the same values. A step must go on with those: their update then waits until they have
+    been read here, which saves XLA a copy of them.
     """
-    from_weights = state_spec.of(plan).assemble(start_from_weights(plan))
+    is_copy = state_spec.of(plan).assemble(start_from_weights(plan))
 
-    def to_copy(leaves: Flat) -> Flat:
-        live = codec.take(plan, leaves, state_spec.mutable_shapes(plan))
-        return jax.tree.map(_without_nans, live) if drops_nans else live
+    def live_leaves(variables: Flat) -> Flat:
+        leaves = codec.take(plan, variables, state_spec.mutable_shapes(plan))
+        return jax.tree.map(_without_nans, leaves) if drops_nans else leaves
 
-    def first_sub_state(name: str, leaves: Flat) -> SubState:
-        return state_spec.first_sub_state(plan, name, to_copy(leaves))
+    def first_sub_state(learner: str, variables: Flat) -> SubState:
+        return state_spec.first_sub_state(plan, learner, live_leaves(variables))
 
-    def first_averages(leaves: Flat) -> dict[str, AverageState]:
-        return {name: averages.init(plan, name, to_copy(leaves)) for name in plan.averaged}
+    def first_averages(variables: Flat) -> dict[str, AverageState]:
+        return {name: averages.init(plan, name, live_leaves(variables)) for name in plan.averaged}
 
-    learners = dict(state.learners)
-    for name in running:
-        is_new = all_of(running[name], learners[name].updates == 0)
-        first = functools.partial(first_sub_state, name)
-        leaves, learners[name] = _afresh_if(is_new, first, leaves, learners[name], from_weights.learners[name])
-    leaves, started = _afresh_if(state.applied == 0, first_averages, leaves, state.averages, from_weights.averages)
-    return leaves, state._replace(learners=learners, averages=started)
+    sub_states = dict(state.learners)
+    for learner, is_active in activity.items():
+        old = sub_states[learner]
+        is_first_update = all_of(is_active, old.updates == 0)
+        init = functools.partial(first_sub_state, learner)
+        variables, sub_states[learner] = _restart_if(is_first_update, init, variables, old, is_copy.learners[learner])
+    variables, new_averages = _restart_if(
+        state.applied == 0, first_averages, variables, state.averages, is_copy.averages
+    )
+    return variables, state._replace(learners=sub_states, averages=new_averages)
 
 
 def _without_nans(array: jax.Array) -> jax.Array:
@@ -78,7 +88,7 @@ def _without_nans(array: jax.Array) -> jax.Array:
 
 
 def updates_slot(copy: Slot) -> Slot:
-    """The counter that is 0 for as long as this copy starts from the live weights."""
+    """Returns the slot of the counter that is 0 for as long as this copy starts from the live weights."""
     return Slot(COUNTER, name="applied") if copy.of_average else Slot(CLOCK, copy.owner, "updates")
 
 
@@ -86,134 +96,158 @@ def _is_master(entry: state_spec.ArraySpec) -> bool:
     return entry.slot.kind == master.MasterWeights.name
 
 
-def _merged_master(plan: Plan, entry: state_spec.ArraySpec, leaves: Flat, copy: jax.Array) -> jax.Array:
-    assert entry.slot.leaf is not None
-    variable = placing.fetch(codec.holding(plan, leaves, [entry.slot.leaf]))
-    (live,) = codec.take(plan, variable, [entry.slot.leaf]).values()
-    return placing.store(master.merged(live, placing.fetch(copy)), copy)
+def _merged_master(plan: Plan, entry: state_spec.ArraySpec, variables: Flat, stored: jax.Array) -> jax.Array:
+    """Returns one leaf's master weights, with the elements that were set from outside, in the memory they lay in."""
+    key = entry.slot.leaf
+    assert key is not None
+    variable = placing.fetch(codec.holding(plan, variables, [key]))
+    live = codec.take(plan, variable, [key])[key]
+    return placing.store(master.merged(live, placing.fetch(stored)), stored)
 
 
-def _afresh_if(
-    condition: Condition, first: Callable[[Flat], T], leaves: Flat, old: T, wanted: PyTree
+def _restart_if(
+    condition: Condition, init: Callable[[Flat], T], variables: Flat, old: T, is_copy: PyTree
 ) -> tuple[Flat, T]:
-    """Takes the wanted arrays from `first(leaves)`, and hands the leaves on, as `before_step` explains."""
-    values, structure = jax.tree.flatten(old)
-    indices = [index for index, is_wanted in enumerate(jax.tree.leaves(wanted)) if is_wanted]
+    """If the condition holds, replaces the arrays of `old` that `is_copy` marks by those of `init(variables)`.
+
+    The variables are handed on, as `before_step` explains.
+    """
+    structure: Any
+    arrays, structure = jax.tree.flatten(old)
+    indices = [index for index, is_marked in enumerate(jax.tree.leaves(is_copy)) if is_marked]
     if not indices:
-        return leaves, old
-    stale = [values[index] for index in indices]
+        return variables, old
+    old_copies = [arrays[index] for index in indices]
 
-    def afresh(operand: tuple[Flat, list[jax.Array]]) -> tuple[Flat, list[jax.Array]]:
-        handed_on, stale = operand
-        fresh = jax.tree.leaves(first(leaves))  # from `handed_on`, a CPU would copy the master weights
-        pairs = [(fresh[index], array) for index, array in zip(indices, stale, strict=True)]
-        if any(map(placing.is_offloaded, stale)):
-            return handed_on, placing.sequential_map(lambda pair: placing.store(*pair), pairs)
-        return handed_on, [placing.store(*pair) for pair in pairs]
+    def restart(operand: tuple[Flat, list[jax.Array]]) -> tuple[Flat, list[jax.Array]]:
+        handed_on, old_copies = operand
+        fresh = jax.tree.leaves(init(variables))  # from `handed_on`, a CPU would copy the master weights
+        new_and_old = [(fresh[index], old_copy) for index, old_copy in zip(indices, old_copies, strict=True)]
+        if any(placing.is_offloaded(old_copy) for old_copy in old_copies):
+            return handed_on, placing.sequential_map(lambda pair: placing.store(*pair), new_and_old)
+        return handed_on, [placing.store(new_copy, old_copy) for new_copy, old_copy in new_and_old]
 
-    leaves, new = control.when(condition, afresh, (leaves, stale), is_costly=control.is_large(stale))
-    if control.is_large(stale) and placing.mesh_of(leaves):  # there XLA sees that the loop only hands the leaves on
-        leaves, new = jax.lax.optimization_barrier((leaves, new))
-    for index, array in zip(indices, new, strict=True):
-        values[index] = array
-    result: T = jax.tree.unflatten(structure, values)
-    return leaves, result
+    is_large = control.is_large(old_copies)
+    handed_on, new_copies = control.when(condition, restart, (variables, old_copies), is_costly=is_large)
+    if is_large and placing.mesh_of(handed_on):  # on a mesh, XLA sees that the loop only hands the variables on
+        handed_on, new_copies = jax.lax.optimization_barrier((handed_on, new_copies))
+    for index, new_copy in zip(indices, new_copies, strict=True):
+        arrays[index] = new_copy
+    new: T = jax.tree.unflatten(structure, arrays)
+    return handed_on, new
 
 
-def caught_up(plan: Plan, leaves: Flat, state: State) -> State:
-    """`up_to_date` outside a step, also for a state that `vmap` has batched. Only stale arrays are made anew."""
+def caught_up(plan: Plan, variables: Flat, state: State) -> State:
+    """Does what `up_to_date` does, outside a step, and also for a state that `vmap` has batched.
+
+    Only stale arrays are made anew, so a state that is up to date costs no memory.
+    """
     if not any(start_from_weights(plan)):
         return state
-    flags = _find_stale(plan, leaves, state)
-    is_traced = any(isinstance(flag, jax.core.Tracer) for flag in flags.values())
-    stale = tuple(index for index, flag in flags.items() if is_traced or flag)
-    arrays = dict(enumerate(jax.tree.leaves(state)))
-    if stale:
-        arrays |= zip(stale, _refresh(plan, stale, leaves, state), strict=True)
-    return state_spec.of(plan).assemble(arrays.values())
+    is_stale = _find_stale(plan, variables, state)
+    is_traced = any(isinstance(flag, jax.core.Tracer) for flag in is_stale.values())
+    stale_indices = tuple(index for index, flag in is_stale.items() if is_traced or flag)
+    arrays = jax.tree.leaves(state)
+    if stale_indices:
+        for index, array in zip(stale_indices, _refresh(plan, stale_indices, variables, state), strict=True):
+            arrays[index] = array
+    return state_spec.of(plan).assemble(arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _find_stale(plan: Plan, leaves: Flat, state: State) -> dict[int, jax.Array]:
-    """For the index of each copy among the blueprint's entries, whether `up_to_date` may change it."""
-    mesh = placing.mesh_of((leaves, state))
+def _find_stale(plan: Plan, variables: Flat, state: State) -> dict[int, jax.Array]:
+    """Returns whether `up_to_date` may change each copy, by the copy's index among the state's arrays."""
+    mesh = placing.mesh_of((variables, state))
     plan = placing.plan_on_mesh(plan, mesh)
 
-    def of_member(leaves: Flat, state: State) -> dict[int, jax.Array]:
-        arrays, flags = state_spec.of(plan).by_slot(state), {}
+    def in_one_run(variables: Flat, state: State) -> dict[int, jax.Array]:
+        arrays = state_spec.of(plan).by_slot(state)
+        is_stale = {}
         for index, entry in enumerate(state_spec.of(plan).entries):
             if _is_master(entry):
                 copy = placing.fetch(arrays[entry.slot])
-                flags[index] = jnp.any(_merged_master(plan, entry, leaves, copy) != copy)
+                is_stale[index] = jnp.any(_merged_master(plan, entry, variables, copy) != copy)
             elif start_from_weights(plan)[index]:
-                flags[index] = arrays[updates_slot(entry.slot)] == 0
-        return flags
+                is_stale[index] = arrays[updates_slot(entry.slot)] == 0
+        return is_stale
 
-    def of_any_member(leaves: Flat, state: State) -> dict[int, jax.Array]:
-        return {index: flag.any() for index, flag in _map_members(of_member, plan, leaves, state).items()}
+    def in_any_run(variables: Flat, state: State) -> dict[int, jax.Array]:
+        is_stale = _map_runs(in_one_run, plan, variables, state)
+        return {index: flags.any() for index, flags in is_stale.items()}
 
-    return placing.run_on_mesh(mesh, of_any_member, leaves, state, out_specs=jax.sharding.PartitionSpec)
+    return placing.run_on_mesh(mesh, in_any_run, variables, state, out_specs=jax.sharding.PartitionSpec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _refresh(plan: Plan, indices: tuple[int, ...], leaves: Flat, state: State) -> list[jax.Array]:
-    mesh = placing.mesh_of((leaves, state))
+def _refresh(plan: Plan, indices: tuple[int, ...], variables: Flat, state: State) -> list[jax.Array]:
+    """Returns the arrays of the up-to-date state that have these indices."""
+    mesh = placing.mesh_of((variables, state))
     plan = placing.plan_on_mesh(plan, mesh)
 
-    def chosen(state: State) -> list[jax.Array]:
+    def pick(state: State) -> list[jax.Array]:
         arrays = jax.tree.leaves(state)
         return [arrays[index] for index in indices]
 
-    def of_member(leaves: Flat, state: State) -> list[jax.Array]:
-        fresh = up_to_date(plan, placing.fetch(leaves), state)
-        return chosen(state_spec.constrain_state(plan, fresh))
+    def in_one_run(variables: Flat, state: State) -> list[jax.Array]:
+        fresh = up_to_date(plan, placing.fetch(variables), state)
+        return pick(state_spec.constrain_state(plan, fresh))
 
-    of_all_members = functools.partial(_map_members, of_member, plan)
-    return placing.run_on_mesh(mesh, of_all_members, leaves, state, out_specs=lambda: placing.type_specs(chosen(state)))
+    in_all_runs = functools.partial(_map_runs, in_one_run, plan)
+    return placing.run_on_mesh(mesh, in_all_runs, variables, state, out_specs=lambda: placing.type_specs(pick(state)))
 
 
-def _map_members(function: Callable[[Flat, State], T], plan: Plan, leaves: Flat, state: State) -> T:
-    """Maps a function over the axes that `vmap` has added to the state. The members may share some arrays."""
-    leaf_axes = {key: None if jnp.shape(x) == plan.variables[key].shape else 0 for key, x in leaves.items()}
-    state_axes = state_spec.of(plan).map(lambda entry, x: None if jnp.shape(x) == entry.shape else 0, state)
+def _map_runs(function: Callable[[Flat, State], T], plan: Plan, variables: Flat, state: State) -> T:
+    """Maps a function over the runs that `vmap` has batched, if any. An array without that axis is shared by all."""
+
+    def batch_axis(array: jax.Array, planned_shape: Shape) -> int | None:
+        return None if jnp.shape(array) == planned_shape else 0
+
+    variable_axes = {key: batch_axis(array, plan.variables[key].shape) for key, array in variables.items()}
+    state_axes = state_spec.of(plan).map(lambda entry, array: batch_axis(array, entry.shape), state)
     for _ in jnp.shape(state.step):
-        function = jax.vmap(function, (leaf_axes, state_axes))
-    return function(leaves, state)
+        function = jax.vmap(function, (variable_axes, state_axes))
+    return function(variables, state)
 
 
 @functools.lru_cache(maxsize=32)
 def formulas(plan: Plan) -> dict[LeafKey, Formula]:
-    """For the leaves whose weights to evaluate are not the live ones."""
+    """Returns a formula for each leaf whose weights to evaluate are not the live ones."""
     return parts.evaluation_weights([entry.slot for entry in state_spec.of(plan).entries])
 
 
-def compute(plan: Plan, wanted: dict[LeafKey, Formula], live: Flat, state: State) -> Flat:
-    by_slot = state_spec.of(plan).by_slot(state)
-    found, live = {}, master.merge_master(codec.take(plan, live, wanted), master.of(state.learners.values()))
-    for key, formula in wanted.items():
-        stored = [upcast(codec.decode(by_slot[slot])) for slot in formula.slots]
-        found[key] = formula.compute(upcast(live[key]), *stored) if formula.compute else stored[0]
-    return found
+def compute(plan: Plan, leaf_formulas: dict[LeafKey, Formula], variables: Flat, state: State) -> Flat:
+    """Returns the result of each formula, in float32 at least."""
+    arrays = state_spec.of(plan).by_slot(state)
+    live = codec.take(plan, variables, leaf_formulas)
+    live = master.merge_master(live, master.of(state.learners.values()))
+    results = {}
+    for key, formula in leaf_formulas.items():
+        stored = [upcast(codec.decode(arrays[slot])) for slot in formula.slots]
+        results[key] = formula.compute(upcast(live[key]), *stored) if formula.compute else stored[0]
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def to_evaluate(plan: Plan, average: str | None, leaves: Flat, state: State) -> Flat:
-    """Only the variables that differ from the live ones, in the live ones' dtypes and shardings."""
-    mesh = placing.mesh_of((leaves, state))
-    keys = formulas(plan) if average is None else [leaf.key for leaf in plan.averaged[average]]
+def to_evaluate(plan: Plan, average: str | None, variables: Flat, state: State) -> Flat:
+    """Returns the variables of an average, or without one those that the parts' formulas give.
 
-    def gather(leaves: Flat, state: State) -> Flat:
-        state = up_to_date(plan, leaves, state)
+    Only those that differ from the live ones are returned, in the live ones' dtypes and shardings.
+    """
+    mesh = placing.mesh_of((variables, state))
+    keys = list(formulas(plan)) if average is None else [leaf.key for leaf in plan.averaged[average]]
+
+    def gather(variables: Flat, state: State) -> Flat:
+        state = up_to_date(plan, variables, state)
         if average is None:
-            found = compute(plan, formulas(plan), leaves, state)
+            leaves = compute(plan, formulas(plan), variables, state)
         else:
-            found = placing.fetch(averages.copies(state.averages[average]))
-        # Copies, so that they outlive a state that is donated to the next step.
-        found = placing.store(jax.tree.map(jnp.copy, found), codec.take(plan, leaves, keys))
-        found = codec.put(plan, codec.holding(plan, leaves, keys), found)
-        return placing.constrain_to_variable_sharding(placing.plan_on_mesh(plan, mesh), found)
+            leaves = placing.fetch(averages.copies(state.averages[average]))
+        leaves = jax.tree.map(jnp.copy, leaves)  # so that they outlive a state that is donated to the next step
+        leaves = placing.store(leaves, codec.take(plan, variables, keys))
+        results = codec.put(plan, codec.holding(plan, variables, keys), leaves)
+        return placing.constrain_to_variable_sharding(placing.plan_on_mesh(plan, mesh), results)
 
     def out_specs() -> PyTree:
-        return placing.type_specs(codec.holding(plan, leaves, keys))
+        return placing.type_specs(codec.holding(plan, variables, keys))
 
-    return placing.run_on_mesh(mesh, gather, leaves, state, out_specs=out_specs)
+    return placing.run_on_mesh(mesh, gather, variables, state, out_specs=out_specs)

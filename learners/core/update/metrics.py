@@ -1,8 +1,9 @@
 """The scalars that every update reports. Their names depend on the plan alone."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,152 +11,195 @@ from jax.typing import ArrayLike
 
 from learners.config.calls import Clock, Varying, default_clock, find_varying
 from learners.core.arrays import codec
-from learners.core.arrays.numerics import Condition, is_inexact, norm
+from learners.core.arrays.numerics import is_inexact, norm
 from learners.core.gradients import accumulation, skip_source, stages_of
 from learners.core.gradients.stage import StageState
 from learners.core.jaxprs import analysis
 from learners.core.parts import averages, parts_of
+from learners.core.parts.base import Part
 from learners.core.plan import Flat, Plan
 from learners.core.state import STORED_FIELDS, State
-from learners.core.update.verdict import Step
+from learners.core.step import Step
+from learners.core.update.outcome import Outcome
+from learners.core.update.verdicts import Verdict
 
 Metrics = dict[str, Any]
 """Scalars, and under `aux` the loss function's arrays."""
+_Reader = Callable[[State, Clock], ArrayLike]
+"""Returns a hyperparameter's value in the step that starts from this state, given the shared clock."""
 
 
-class Observed(NamedTuple):
-    """What metrics are computed from."""
-
-    step: Step
-    before: State
-    after: State
-    accepted: Condition
-    skip_reason: jax.Array
-    blamed: jax.Array
-    changes: Flat
-    leaves: Flat
-    of_stages: StageState
-
-
-@functools.lru_cache(maxsize=32)
-def names(plan: Plan) -> list[str]:
-    """Those that a TrainState stores, in their order, which must not change. The others follow from these."""
-    found = ["grad_norm", "skipped", "consecutive_skips", *(f"inputs/{name}" for name in sorted(plan.config.inputs))]
-    found += ["updated"] if accumulation.Accumulation.is_enabled(plan.config) else []
-    for stage in stages_of(plan.config):
-        found += jax.eval_shape(functools.partial(stage.metrics, plan.config, {}))
-    for learner, leaves in plan.owned.items():
-        norms = _norms(plan)
-        parts = sorted(parts_of(plan, learner), key=lambda part: (*STORED_FIELDS, part.name).index(part.name))
-        own = [*norms, *(name for part in parts for name in part.metrics())]
-        if plan.config.metrics.per_leaf:
-            own += [f"{name}/{member.path}" for name in norms for leaf in leaves for member in leaf.members]
-        found += [f"{learner}/{name}" for name in own]
-    return found
-
-
-def further_names(plan: Plan) -> list[str]:
-    """Those that a TrainState holds as far as the loss's own leave room."""
-    return [*skip_source.METRICS, *_scheduled(plan)]
-
-
-@functools.lru_cache(maxsize=32)
-def _scheduled(plan: Plan) -> dict[str, Callable[[State, Clock], ArrayLike]]:
-    """The hyperparameters that vary, apart from the rates. Each is read as the step from that state reads it."""
-
-    def of_learner(name: str, value: Varying, state: State, clock: Clock) -> ArrayLike:
-        return value.at(clock._replace(step=state.learners[name].clock))
-
-    def of_average(name: str, state: State, clock: Clock) -> ArrayLike:
-        return averages.decay(plan.config.averages[name], state.averages[name], clock)
-
-    found: dict[str, Callable[[State, Clock], ArrayLike]] = {}
-    for name in plan.owned:
-        values = {place: x for place, x in find_varying(plan.config.learners[name]) if "learning_rate" not in place}
-        short = {place: place.rpartition(".")[2] if place.startswith("optimizer.") else place for place in values}
-        for place, value in values.items():
-            is_unique = list(short.values()).count(short[place]) == 1
-            found[f"{name}/{short[place] if is_unique else place}"] = functools.partial(of_learner, name, value)
-    for name in plan.averaged:
-        if isinstance(plan.config.averages[name].decay, Varying):
-            found[f"averages/{name}/decay"] = functools.partial(of_average, name)
-    return found
-
-
-def _norms(plan: Plan) -> list[str]:
-    """The last two cost another pass over memory."""
-    return ["grad_norm", *(name for name in ("update_norm", "param_norm") if getattr(plan.config.metrics, name))]
-
-
-def compute(plan: Plan, seen: Observed) -> Metrics:
-    found = {
-        "grad_norm": seen.step.total_norm,
-        "skipped": jnp.int32(seen.skip_reason != 0),
-        "skip_reason": seen.skip_reason,
-        **dict(zip(skip_source.METRICS, jnp.unstack(seen.blamed), strict=True)),
-        **_skips(seen.after),
-        "updated": jnp.int32(seen.accepted),
-        **{f"inputs/{name}": value for name, value in seen.step.clock.inputs.items()},
+def of_step(step: Step, verdict: Verdict, outcome: Outcome, stage_state: StageState) -> Metrics:
+    """Returns all metrics of one step."""
+    plan = step.plan
+    metrics = {
+        "grad_norm": step.total_norm,
+        "skipped": jnp.int32(verdict.skip_reason != 0),
+        "skip_reason": verdict.skip_reason,
+        **dict(zip(skip_source.METRICS, jnp.unstack(verdict.skip_source), strict=True)),
+        **_skip_counts(outcome.state),
+        "updated": jnp.int32(verdict.is_accepted),
+        **{f"inputs/{name}": value for name, value in step.inputs.items()},
     }
     for stage in stages_of(plan.config):
-        found |= stage.metrics(plan.config, seen.of_stages[stage.name])
+        metrics |= stage.metrics(plan.config, stage_state[stage.name])
     for learner in plan.owned:
-        found |= {f"{learner}/{name}": value for name, value in _of_learner(plan, learner, seen)}
-    found |= _hyperparameters(plan, seen.before, seen.after, seen.step.clock)
-    return {name: x.astype(plan.real) if is_inexact(x) else x for name, x in found.items()}
+        metrics |= _norms(step, learner, outcome)
+    metrics |= _hyperparameters(plan, step.state, outcome.state, step.clock)
+    return {name: value.astype(plan.real) if is_inexact(value) else value for name, value in metrics.items()}
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def of_state(plan: Plan, state: State) -> Metrics:
-    """The metrics that need no gradient: the counts, and the hyperparameters that the last update has used.
+    """Returns the metrics that need no gradient: the counts, and the hyperparameters that the last update has used.
 
     A value that depends on an input is left out, since the state does not hold the inputs.
     """
     if jnp.ndim(state.step):
         return dict(jax.vmap(functools.partial(of_state, plan))(state))
-    before = state._replace(
-        learners={name: x._replace(clock=jnp.maximum(x.clock - 1, 0)) for name, x in state.learners.items()},
-        averages={name: averages.before_last_tick(plan.config.averages[name], x) for name, x in state.averages.items()},
-    )
+    before = _with_clocks_turned_back(plan, state)
 
     def hyperparameters(inputs: Mapping[str, jax.Array]) -> Metrics:
-        return _hyperparameters(plan, before, state, Clock(jnp.maximum(state.applied - 1, 0), inputs, plan.real))
+        clock = Clock(jnp.maximum(state.applied - 1, 0), inputs, plan.real)
+        return _hyperparameters(plan, before, state, clock)
 
     defaults = default_clock(plan.config.inputs).inputs
     values = hyperparameters(defaults)
-    is_unknown = dict(zip(sorted(values), analysis.depends_on_arguments(hyperparameters, defaults), strict=True))
-    known = {name: value for name, value in values.items() if not is_unknown[name]}
-    return {"updates": state.applied, **_skips(state), **known}
+    reads_inputs = dict(zip(sorted(values), analysis.depends_on_arguments(hyperparameters, defaults), strict=True))
+    known = {name: value for name, value in values.items() if not reads_inputs[name]}
+    return {"updates": state.applied, **_skip_counts(state), **known}
 
 
-def _skips(state: State) -> Metrics:
-    waited = sum(group.waited for group in accumulation.groups_of(state.learners))
-    return {"consecutive_skips": state.consecutive_skips, "total_skips": state.step - state.applied - waited}
+def _with_clocks_turned_back(plan: Plan, state: State) -> State:
+    """Returns the state with each learner's and each average's clock as it stood before its last tick."""
+    sub_states = {}
+    for learner, sub_state in state.learners.items():
+        sub_states[learner] = sub_state._replace(clock=jnp.maximum(sub_state.clock - 1, 0))
+    average_states = {}
+    for name, average in state.averages.items():
+        average_states[name] = averages.before_last_tick(plan.config.averages[name], average)
+    return state._replace(learners=sub_states, averages=average_states)
+
+
+@functools.lru_cache(maxsize=32)
+def names(plan: Plan) -> list[str]:
+    """Returns the names of the metrics that a TrainState stores. It stores them by position, so the order is fixed."""
+    stored = ["grad_norm", "skipped", "consecutive_skips"]
+    stored += [f"inputs/{name}" for name in sorted(plan.config.inputs)]
+    if accumulation.Accumulation.is_enabled(plan.config):
+        stored.append("updated")
+    for stage in stages_of(plan.config):
+        stored += jax.eval_shape(functools.partial(stage.metrics, plan.config, {}))
+    for learner in plan.owned:
+        stored += [f"{learner}/{name}" for name in _names_of_learner(plan, learner)]
+    return stored
+
+
+def _names_of_learner(plan: Plan, learner: str) -> list[str]:
+    def position_in_state(part: Part) -> int:
+        return STORED_FIELDS.index(part.name) if part.name in STORED_FIELDS else len(STORED_FIELDS)
+
+    learner_names = _norm_names(plan)
+    for part in sorted(parts_of(plan, learner), key=position_in_state):
+        learner_names += part.metrics()
+    if plan.config.metrics.per_leaf:
+        paths = [member.path for leaf in plan.owned[learner] for member in leaf.members]
+        for norm_name in _norm_names(plan):
+            learner_names += [f"{norm_name}/{path}" for path in paths]
+    return learner_names
+
+
+def further_names(plan: Plan) -> list[str]:
+    """Returns the names of the metrics that a TrainState also holds, as far as the loss's own leave room for them."""
+    return [*skip_source.METRICS, *_scheduled(plan)]
+
+
+def _skip_counts(state: State) -> Metrics:
+    accumulating_calls = sum(group.waited for group in accumulation.groups_of(state.learners))
+    total_skips = state.step - state.applied - accumulating_calls
+    return {"consecutive_skips": state.consecutive_skips, "total_skips": total_skips}
+
+
+def _norm_names(plan: Plan) -> list[str]:
+    """Returns the norms to report for each learner. The optional ones cost another pass over memory."""
+    optional = [name for name in ("update_norm", "param_norm") if getattr(plan.config.metrics, name)]
+    return ["grad_norm", *optional]
+
+
+def _norms(step: Step, learner: str, outcome: Outcome) -> Metrics:
+    """Returns one learner's norms. If the call has left it out, those of its gradients and updates are 0."""
+    plan = step.plan
+    is_included = learner in step.call.only
+    sources = {"param_norm": outcome.variables}
+    if is_included:
+        sources |= {"grad_norm": step.grads, "update_norm": outcome.updates}
+
+    metrics = {}
+    for name in _norm_names(plan):
+        arrays = codec.take(plan, sources[name], plan.trained([learner])) if name in sources else {}
+        is_measured = is_included and name == "grad_norm"
+        metrics[f"{learner}/{name}"] = step.norms[learner] if is_measured else norm(arrays.values())
+        if plan.config.metrics.per_leaf:
+            for path, leaf_norm in _norm_by_path(plan, learner, arrays).items():
+                metrics[f"{learner}/{name}/{path}"] = leaf_norm
+    return metrics
+
+
+def _norm_by_path(plan: Plan, learner: str, arrays: Flat) -> dict[str, jax.Array]:
+    """Returns the norm of each of a learner's leaves, and of each layer in a stack. Without arrays, all are 0."""
+    by_path: dict[str, jax.Array] = {}
+    for leaf in plan.owned[learner]:
+        if arrays:
+            norms = leaf.of_members(lambda layer: norm([layer]), arrays[leaf.key])
+        else:
+            norms = jnp.zeros(len(leaf.members), jnp.float32)
+        paths = [member.path for member in leaf.members]
+        by_path.update(zip(paths, jnp.unstack(norms), strict=True))
+    return by_path
 
 
 def _hyperparameters(plan: Plan, before: State, after: State, clock: Clock) -> Metrics:
-    """The rates, and the other values that vary, in the step between these states."""
+    """Returns the parts' metrics, such as the rates, and all other scheduled values of the step between two states."""
     values = {name: jnp.asarray(read(before, clock), plan.real) for name, read in _scheduled(plan).items()}
     for learner in plan.owned:
-        own_clock = clock._replace(step=before.learners[learner].clock)
+        learner_clock = clock._replace(step=before.learners[learner].clock)
         for part in parts_of(plan, learner):
             for name, metric in part.metrics().items():
-                values[f"{learner}/{name}"] = metric(part.state_in(after.learners[learner]), own_clock)
+                values[f"{learner}/{name}"] = metric(part.state_in(after.learners[learner]), learner_clock)
     return values
 
 
-def _of_learner(plan: Plan, learner: str, seen: Observed) -> Iterator[tuple[str, jax.Array]]:
-    """A learner that the call left out reports no gradient and no update."""
-    context, sources = seen.step.contexts.get(learner), {"param_norm": seen.leaves}
-    if context:
-        sources |= {"grad_norm": seen.step.grads, "update_norm": seen.changes}
-    for name in _norms(plan):
-        own = codec.take(plan, sources[name], plan.trained([learner])) if name in sources else {}
-        yield name, context.norm if context and name == "grad_norm" else norm(own.values())
-        for leaf in plan.owned[learner] if plan.config.metrics.per_leaf else ():
-            norms = (
-                leaf.of_members(lambda x: norm([x]), own[leaf.key])
-                if own
-                else jnp.zeros(len(leaf.members), jnp.float32)
-            )
-            yield from zip((f"{name}/{member.path}" for member in leaf.members), jnp.unstack(norms), strict=True)
+@functools.lru_cache(maxsize=32)
+def _scheduled(plan: Plan) -> dict[str, _Reader]:
+    """Returns a reader for each hyperparameter that varies, by its metric's name. Rates are the optimizer's metrics."""
+
+    def read_for_learner(learner: str, value: Varying, state: State, clock: Clock) -> ArrayLike:
+        return value.at(clock._replace(step=state.learners[learner].clock))
+
+    def read_decay(name: str, state: State, clock: Clock) -> ArrayLike:
+        return averages.decay(plan.config.averages[name], state.averages[name], clock)
+
+    readers: dict[str, _Reader] = {}
+    for learner in plan.owned:
+        for name, value in _varying_by_name(plan, learner).items():
+            readers[f"{learner}/{name}"] = functools.partial(read_for_learner, learner, value)
+    for name in plan.averaged:
+        if isinstance(plan.config.averages[name].decay, Varying):
+            readers[f"averages/{name}/decay"] = functools.partial(read_decay, name)
+    return readers
+
+
+def _varying_by_name(plan: Plan, learner: str) -> dict[str, Varying]:
+    """Names a learner's schedules and inputs by their places: "optimizer.b1" becomes "b1", unless that is ambiguous."""
+
+    def short_name(place: str) -> str:
+        return place.rpartition(".")[2] if place.startswith("optimizer.") else place
+
+    varying = find_varying(plan.config.learners[learner])
+    by_place = {place: value for place, value in varying if "learning_rate" not in place}
+    uses = Counter(short_name(place) for place in by_place)
+    by_name = {}
+    for place, value in by_place.items():
+        is_unique = uses[short_name(place)] == 1
+        by_name[short_name(place) if is_unique else place] = value
+    return by_name

@@ -1,7 +1,7 @@
 """State updates: new values from the loss or from `after_update`, which take the place of the optimizers' results."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,96 +14,120 @@ from learners.core.parts import master
 from learners.core.plan import Flat, LeafKey, Plan
 from learners.core.planning import state_spec
 from learners.core.state import Slot, State
+from learners.core.step import Call
+from learners.core.update.outcome import Outcome
 
 Hook = Callable[[Flat], Flat]
+"""`after_update`, from all variables to state updates."""
 
 
 class Writes(NamedTuple):
+    """State updates that wait for the verdict."""
+
     values: Flat
-    unchanged: dict[LeafKey, Condition]
-    """For some leaves: whether the value was only handed back, or is that of a call that was dropped."""
-    copies: dict[Slot, jax.Array]
-    """For the copies of the weights that get other values than their leaves."""
+    """By leaf."""
+    is_ignored: dict[LeafKey, Condition]
+    """For some leaves, whether the value is not to be written: it was only handed back, or its call was dropped."""
+    for_copies: dict[Slot, jax.Array]
+    """The values for those copies of the weights that get other ones than their leaves."""
 
 
 NOTHING = Writes({}, {}, {})
 
 
-def of_loss(plan: Plan, only: tuple[str, ...], state_updates: Flat, before: Flat, is_dropped: Condition) -> Writes:
-    """The loss's state updates. A parameter that it has only handed back keeps the optimizer's result."""
-    old_values = codec.take(plan, before, may_be_handed_back(plan, only, state_updates))
-    unchanged: dict[LeafKey, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in old_values.items()}
+def of_loss(call: Call, state_updates: Flat, variables: Flat, is_dropped: Condition) -> Writes:
+    """Returns the loss's state updates. A parameter that the loss has only handed back keeps the optimizer's result."""
+    old_values = codec.take(call.plan, variables, _may_be_handed_back(call, state_updates))
+    is_ignored: dict[LeafKey, Condition] = {key: jnp.all(state_updates[key] == old) for key, old in old_values.items()}
     if is_dropped is not False:
-        unchanged = {key: any_of(is_dropped, unchanged.get(key, False)) for key in state_updates}
-    return Writes(state_updates, unchanged, {})
+        is_ignored = {key: any_of(is_dropped, is_ignored.get(key, False)) for key in state_updates}
+    return Writes(state_updates, is_ignored, {})
 
 
-def may_be_handed_back(plan: Plan, learners: Iterable[str], state_updates: Flat) -> list[LeafKey]:
-    """The parameters among the state updates that Linen's `mutable=True` could have put there.
+def _may_be_handed_back(call: Call, state_updates: Flat) -> list[LeafKey]:
+    """Returns the parameters among the state updates that Linen's `mutable=True` could have put there.
 
-    It returns whole modules. So a single parameter without the others of its module is meant, whatever its value.
+    That returns whole modules. So a single parameter without the others of its module is meant, whatever its value.
     """
+    plan = call.plan
     written = [leaf for leaf in plan.leaves if leaf.learner and leaf.key in state_updates]
-    if len({leaf.variable.key for leaf in written}) == 1:
+    is_one_variable = len({leaf.variable.key for leaf in written}) == 1
+    if is_one_variable:
         module = written[0].variable.keys[:-1]
-        others = (plan.by_key[key] for key in plan.trained(learners) if key not in state_updates)
-        if any(leaf.takes_state_updates and leaf.variable.keys[: len(module)] == module for leaf in others):
-            return []
+        for key in call.trained:
+            leaf = plan.by_key[key]
+            is_in_module = leaf.variable.keys[: len(module)] == module
+            if is_in_module and leaf.takes_state_updates and key not in state_updates:
+                return []
     return [leaf.key for leaf in written]
 
 
-def of_hook(
-    plan: Plan, hook: Hook, variables: Flat, preview: Callable[[], tuple[Flat, State]], wanted: Condition
-) -> Writes:
-    """Calls the hook on the variables as `preview` updates them, on the steps that are `wanted`."""
+def of_hook(plan: Plan, hook: Hook, variables: Flat, preview: Callable[[], Outcome], is_needed: Condition) -> Writes:
+    """Returns the hook's state updates for the outcome that `preview` gives, or zeros if they are not needed."""
 
     @jax.jit  # so that finding its shapes and running it share one trace
-    def call() -> Writes:
-        leaves, state = preview()
-        masters = master.of(state.learners.values())
-        seen = {key: codec.decode(x) for key, x in (variables | leaves).items()}
-        seen = codec.put(plan, seen, master.merge_master(codec.take(plan, leaves, masters), masters))
-        values = hook(seen)
-        return Writes(values, {}, _hooked_copies(plan, hook, seen, values, state))
+    def run_hook() -> Writes:
+        outcome = preview()
+        masters = master.of(outcome.state.learners.values())
+        precise = master.merge_master(codec.take(plan, outcome.variables, masters), masters)
+        shown = {key: codec.decode(array) for key, array in (variables | outcome.variables).items()}
+        shown = codec.put(plan, shown, precise)
+        values = hook(shown)
+        return Writes(values, {}, _hook_on_copies(plan, hook, shown, values, outcome.state))
 
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.eval_shape())
-    return control.when(wanted, lambda _: call(), blank)
+    zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), run_hook.eval_shape())
+    return control.when(is_needed, lambda _: run_hook(), zeros)
 
 
-def _hooked_copies(plan: Plan, hook: Hook, seen: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:
-    """Slow weights pass through the hook too, in the elements that it has changed.
+def _hook_on_copies(plan: Plan, hook: Hook, variables: Flat, values: Flat, state: State) -> dict[Slot, jax.Array]:
+    """Passes slow weights through the hook too, in those elements that it has changed in the live `variables`.
 
-    Left alone they would undo its work. Given its values, they would stop lagging, which switches lookahead off.
+    Left alone they would undo its work. Given its `values`, they would stop lagging, which switches lookahead off.
     """
-    kinds: dict[Slot, dict[LeafKey, Slot]] = defaultdict(dict)
-    for entry in state_spec.of(plan).entries:
-        slot, key = entry.slot, entry.copy_of
-        if slot.kind != master.MasterWeights.name and key in values:
-            kinds[Slot(slot.kind, name=slot.name, algorithm=slot.algorithm)][key] = slot
-    stored, found = state_spec.of(plan).by_slot(state), {}
-    for slots in kinds.values():
+    stored = state_spec.of(plan).by_slot(state)
+    new_copies = {}
+    for slots in _copies_by_kind(plan, values):
         slow = {key: codec.decode(stored[slot]) for key, slot in slots.items()}
-        hooked, before = hook(codec.put(plan, seen, slow)), codec.take(plan, seen, slow)
+        slow_values = hook(codec.put(plan, variables, slow))
+        live = codec.take(plan, variables, slow)
         for key, slot in slots.items():
-            new = jnp.where(jnp.isfinite(hooked[key]), hooked[key], values[key])  # such as zeros, normalised
-            found[slot] = jnp.where(values[key] == before[key], slow[key], new)
-    return found
+            # The hook may fail on the slow weights, as when it normalises zeros.
+            new = jnp.where(jnp.isfinite(slow_values[key]), slow_values[key], values[key])
+            new_copies[slot] = jnp.where(values[key] == live[key], slow[key], new)
+    return new_copies
 
 
-def apply(plan: Plan, writes: Writes, leaves: Flat, state: State, ok: Condition) -> tuple[Flat, State]:
-    """If `ok` holds, writes into the leaves, and into every copy of the weights that would otherwise undo that."""
+def _copies_by_kind(plan: Plan, written: Flat) -> list[dict[LeafKey, Slot]]:
+    """Returns the slots of the written leaves' copies, with one dict for each kind of copy but master weights."""
+    by_kind: dict[tuple[str, str, str], dict[LeafKey, Slot]] = defaultdict(dict)
+    for entry in state_spec.of(plan).entries:
+        slot = entry.slot
+        if slot.kind != master.MasterWeights.name and entry.copy_of in written:
+            by_kind[slot.kind, slot.name, slot.algorithm][entry.copy_of] = slot
+    return list(by_kind.values())
+
+
+def apply(plan: Plan, outcome: Outcome, writes: Writes, ok: Condition) -> Outcome:
+    """If `ok` holds, writes into the variables, and into every copy of the weights that would otherwise undo that."""
     if not writes.values:
-        return leaves, state
+        return outcome
 
-    def write(key: LeafKey, new: jax.Array, old: jax.Array) -> jax.Array:
-        kept = placing.fetch(old)
-        new = Codec.of_weights(plan, key, "state update").encode(new, kept, state.step)
-        is_kept = any_of(negate(ok), writes.unchanged.get(key, False))
-        return placing.store(new if is_kept is False else jnp.where(is_kept, kept, new), old)
+    def write(key: LeafKey, new: jax.Array, stored: jax.Array) -> jax.Array:
+        old = placing.fetch(stored)
+        new = Codec.of_weights(plan, key, "state update").encode(new, old, outcome.state.step)
+        keeps_old = any_of(negate(ok), writes.is_ignored.get(key, False))
+        if keeps_old is not False:
+            new = jnp.where(keeps_old, old, new)
+        return placing.store(new, stored)
 
-    def write_copy(entry: state_spec.ArraySpec, old: jax.Array) -> jax.Array:
+    def write_copy(entry: state_spec.ArraySpec, stored: jax.Array) -> jax.Array:
         key = entry.copy_of
-        return write(key, writes.copies.get(entry.slot, writes.values[key]), old) if key in writes.values else old
+        if key not in writes.values:
+            return stored
+        return write(key, writes.for_copies.get(entry.slot, writes.values[key]), stored)
 
-    written = {key: write(key, writes.values[key], old) for key, old in codec.take(plan, leaves, writes.values).items()}
-    return codec.put(plan, leaves, written), state_spec.of(plan).map(write_copy, state)
+    old_values = codec.take(plan, outcome.variables, writes.values)
+    new_values = {key: write(key, writes.values[key], old) for key, old in old_values.items()}
+    variables = codec.put(plan, outcome.variables, new_values)
+    state = state_spec.of(plan).map(write_copy, outcome.state)
+    return Outcome(variables, state, outcome.updates)

@@ -1,12 +1,18 @@
-"""One learner on its own leaves: a loop over its parts."""
+"""One learner's update of its own leaves: a loop over its parts.
+
+`_apply_parts` is that loop. The three public functions run it to different ends:
+
+- `update_if` makes the update, in place, once the verdict is known.
+- `dry_run` only finds out whether the update would be finite.
+- `precompute` does both ahead of the verdict, and holds the results until then.
+"""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from learners.core.arrays import codec, control, placing, trees
+from learners.core.arrays import codec, control, placing
 from learners.core.arrays.codec import Codec
 from learners.core.arrays.numerics import (
     Condition,
@@ -17,208 +23,138 @@ from learners.core.arrays.numerics import (
     stays_finite,
     upcast,
 )
-from learners.core.gradients import keepers, stages_of, state_owners
-from learners.core.gradients.stage import Call, StageState
-from learners.core.parts import averages, master, matrices, parts_of
-from learners.core.parts.base import Context, Part, Update
-from learners.core.plan import Flat, LeafKey, Plan, PyTree
+from learners.core.parts import averages, master, parts_of
+from learners.core.parts.base import Part, Update
+from learners.core.plan import Plan, PyTree
 from learners.core.planning import state_spec
-from learners.core.state import SubState
-from learners.core.update import overflow
-
-_FEW_WEIGHTS = 2**16
-
-
-class Share(NamedTuple):
-    """What an update changes for some of a learner's leaves, or for all of them."""
-
-    state: SubState
-    leaves: Flat
-    changes: Flat
-    """The change in each leaf before it is rounded into the leaf, if anything reads that."""
+from learners.core.step import Step
+from learners.core.update import chunks, overflow
+from learners.core.update.outcome import Share
 
 
-def update(plan: Plan, name: str, context: Context, old: Share, ok: Condition) -> Share:
-    """The learner's update where `ok` holds, and else `old`."""
+def _apply_parts(step: Step, learner: str, old: Share) -> Share:
+    """Passes the gradients through the learner's parts, and returns its new share. `old` must have been fetched."""
+    plan = step.plan
+    clock = step.clock_of(learner)
+    params = master.merge_master(old.params, master.of([old.state]))
+    params = placing.constrain_to_state_sharding(plan, {key: upcast(param) for key, param in params.items()})
+    grads = {key: upcast(grad) for key, grad in codec.take(plan, step.grads, params).items()}
 
-    def step(share: Share) -> Share:
-        before = _fetch(plan, name, share)
-        after = _step(plan, name, context, before)
-        if overflow.needs_check(plan, name):
-            after = _keep_finite(plan, name, after, before)
-        return _store(after, share)
-
-    def step_if_ok(share: Share) -> Share:
-        # Under ZeRO-1, each device selects from its own part, and the gather comes last.
-        new = control.when(ok, step, share._replace(leaves=placing.constrain_to_state_sharding(plan, share.leaves)))
-        selected = placing.constrain_to_state_sharding(plan, new.leaves)
-        return new._replace(leaves=placing.constrain_to_variable_sharding(plan, selected))
-
-    shares = _split(plan, name, old)
-    new = placing.sequential_map(step_if_ok, shares) if _takes_turns(plan, name) else list(map(step_if_ok, shares))
-    return _joined(old, new)
-
-
-def checked_update(plan: Plan, name: str, context: Context, old: Share) -> tuple[Share, jax.Array]:
-    """The learner's update, and whether it is finite."""
-    before = _fetch(plan, name, old)
-    # The very values that are stored. Computed a second time, they might round differently.
-    after = jax.lax.optimization_barrier(_step(plan, name, context, before))
-    new = _store(after, old)._replace(leaves=placing.constrain_to_variable_sharding(plan, after.leaves))
-    return new, _is_finite(plan, name, after, before)
-
-
-def dry_run(plan: Plan, name: str, context: Context, old: Share) -> jax.Array:
-    """Whether the learner's update would be finite. Only that leaves it, so the compiler need store no result."""
-
-    def check(share: Share) -> jax.Array:
-        before = _fetch(plan, name, share)
-        return _is_finite(plan, name, _step(plan, name, context, before), before)
-
-    def check_unless_failed(is_finite: Condition, share: Share) -> jax.Array:
-        return control.when(is_finite, lambda _: check(share), jnp.array(False))
-
-    shares = _split(plan, name, old)
-    if _takes_turns(plan, name):
-        return jnp.all(jnp.array(placing.sequential_map(check, shares)))
-    return functools.reduce(check_unless_failed, shares[1:], check(shares[0]))
-
-
-def _takes_turns(plan: Plan, name: str) -> bool:
-    """Whether each share must wait for the one before it, so that the device holds the transfers of only one."""
-    return plan.config.learners[name].offload or len(matrices.turns(plan, name)) > 1
-
-
-def _groups(plan: Plan, name: str) -> list[list[LeafKey]]:
-    """The leaves that are updated together."""
-    options, leaves = plan.config.learners[name], plan.owned[name]
-    if not all(part.leaf_by_leaf for part in parts_of(plan, name)):
-        return [plan.trained([name])]
-    if options.offload:
-        return placing.neighbours(leaves)
-    if _has_intermediates(plan, name):
-        return placing.neighbours(leaves, parts=8)  # each takes time to trace
-    return matrices.turns(plan, name)
-
-
-def _has_intermediates(plan: Plan, name: str) -> bool:
-    """Whether a CPU would store arrays between its passes over the leaves. Groups of leaves then share that memory."""
-    options = plan.config.learners[name]
-    if options.workers or options.optimizer.first_with("gathers_updates"):  # their leaves share collectives
-        return False
-    is_plain = all(link.traits.elementwise and link.traits.stays_finite for link in options.optimizer.walk())
-    return not is_plain and sum(leaf.size for leaf in plan.owned[name]) > _FEW_WEIGHTS
-
-
-def _split(plan: Plan, name: str, whole: Share) -> list[Share]:
-    groups = _groups(plan, name)
-    if len(groups) == 1:
-        return [whole]
-    owners = [part for part in state_owners(plan, name) if part.state_in(whole.state) is not None]
-
-    def share(keys: list[LeafKey]) -> Share:
-        restricted = {part.name: part.restrict(part.state_in(whole.state), {*keys}) for part in owners}
-        leaves = {key: whole.leaves[key] for key in keys}
-        changes = {key: whole.changes[key] for key in keys if key in whole.changes}
-        return Share(whole.state._replace(**restricted), leaves, changes)
-
-    return list(map(share, groups))
-
-
-def _joined(whole: Share, shares: list[Share]) -> Share:
-    if len(shares) == 1:
-        return shares[0]
-    # Every share with elements advances the counts that they have in common in the same way, so the last one serves.
-    shares = sorted(shares, key=lambda share: any(leaf.size for leaf in share.leaves.values()))
-    return Share(
-        trees.merge(whole.state, (share.state for share in shares)),
-        {key: leaf for share in shares for key, leaf in share.leaves.items()},
-        {key: change for share in shares for key, change in share.changes.items()},
-    )
-
-
-def no_changes(leaves: Flat) -> Flat:
-    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    return {key: jnp.full_like(upcast(value), -0.0) for key, value in leaves.items()}
-
-
-def after_verdict(plan: Plan, name: str, context: Context, state: SubState, of_stages: StageState) -> SubState:
-    """With what changes even on a skipped step."""
-    fields = {part.name: part.after_verdict(part.state_in(state), context) for part in parts_of(plan, name)}
-    for keeper in keepers(plan, name):
-        own = of_stages[keeper.name].get(name)
-        fields[keeper.name] = state_spec.encode_state(keeper, own, keeper.state_in(state), context.clock.step)
-    return state._replace(**{part: own for part, own in fields.items() if own is not None})
-
-
-def stage_state(call: Call) -> StageState:
-    """What the gradient stages keep for the included learners."""
-    plan, state = call.plan, call.state
-    found: StageState = {stage.name: {} for stage in stages_of(plan.config)}
-    for name in call.only:
-        for keeper in keepers(plan, name):
-            stored = keeper.state_in(state.learners[name])
-            if stored is not None:
-                found[keeper.name][name] = state_spec.decode_state(keeper, stored)
-    return found
-
-
-def _step(plan: Plan, name: str, context: Context, old: Share) -> Share:
-    """Runs the parts on a share that has been fetched."""
-    step = context.clock.step
-    precise = master.merge_master(old.leaves, master.of([old.state]))
-    weights = placing.constrain_to_state_sharding(plan, {key: upcast(value) for key, value in precise.items()})
-    grads = codec.take(plan, context.grads, weights)
-    update = Update(context, weights, {key: upcast(grad) for key, grad in grads.items()})
-    states = {}
-    for part in parts_of(plan, name):
+    update = Update(step, clock, params, grads)
+    part_states = {}
+    for part in parts_of(plan, learner):
         stored = part.state_in(old.state)
         if part.fetches_own_state:
-            states[part.name], update = part.apply(stored, update)
+            part_state, update = part.apply(stored, update)
         else:
-            decoded, update = part.apply(state_spec.decode_state(part, stored), update)
-            states[part.name] = state_spec.encode_state(part, decoded, stored, step)
-    leaves = {}
-    for key, weight in update.new_weights.items():
-        leaves[key] = Codec.of_weights(plan, key, "weights").encode(weight, old.leaves[key], step)
-    changes = {key: update.direction[key].astype(change.dtype) for key, change in old.changes.items()}
-    fields = {part: state for part, state in states.items() if state is not None}
-    return Share(old.state._replace(updates=increment(old.state.updates), **fields), leaves, changes)
+            part_state, update = part.apply(state_spec.decode_state(part, stored), update)
+            part_state = state_spec.encode_state(part, part_state, stored, clock.step)
+        if part_state is not None:
+            part_states[part.name] = part_state
+
+    new_params = {}
+    for key, param in update.new_params.items():
+        new_params[key] = Codec.of_weights(plan, key, "weights").encode(param, old.params[key], clock.step)
+    new_updates = {key: update.updates[key].astype(zeros.dtype) for key, zeros in old.updates.items()}
+    new_state = old.state._replace(updates=increment(old.state.updates), **part_states)
+    return Share(new_state, new_params, new_updates)
 
 
-def _working_parts(plan: Plan, name: str, share: Share) -> list[Part]:
-    """Those with state that every update reads and computes anew."""
-    return [x for x in parts_of(plan, name) if not x.fetches_own_state and x.state_in(share.state) is not None]
+def update_if(ok: Condition, step: Step, learner: str, old: Share) -> Share:
+    """Returns the learner's new share if `ok` holds, and else `old`."""
+    plan = step.plan
+
+    def update_chunk(chunk: Share) -> Share:
+        before = _fetch(plan, learner, chunk)
+        after = _apply_parts(step, learner, before)
+        if overflow.needs_check(plan, learner):
+            after = _keep_finite(plan, learner, after, before)
+        return _store(after, chunk)
+
+    def update_chunk_if_ok(chunk: Share) -> Share:
+        # Under ZeRO-1, each device selects from its own shard, and the gather comes last.
+        chunk = chunk._replace(params=placing.constrain_to_state_sharding(plan, chunk.params))
+        chunk = control.when(ok, update_chunk, chunk)
+        selected = placing.constrain_to_state_sharding(plan, chunk.params)
+        return chunk._replace(params=placing.constrain_to_variable_sharding(plan, selected))
+
+    old_chunks = chunks.split(plan, learner, old)
+    if chunks.must_take_turns(plan, learner):
+        new_chunks = placing.sequential_map(update_chunk_if_ok, old_chunks)
+    else:
+        new_chunks = [update_chunk_if_ok(chunk) for chunk in old_chunks]
+    return chunks.join(old, new_chunks)
 
 
-def _states(parts: list[Part], share: Share) -> dict[str, PyTree]:
+def dry_run(step: Step, learner: str, old: Share) -> jax.Array:
+    """Returns whether the learner's update would be finite. As nothing else is returned, no result need be stored."""
+    plan = step.plan
+
+    def check(chunk: Share) -> jax.Array:
+        before = _fetch(plan, learner, chunk)
+        after = _apply_parts(step, learner, before)
+        return _is_finite(plan, learner, after, before)
+
+    def check_unless_failed(is_finite_so_far: Condition, chunk: Share) -> jax.Array:
+        return control.when(is_finite_so_far, lambda _: check(chunk), jnp.array(False))
+
+    old_chunks = chunks.split(plan, learner, old)
+    if chunks.must_take_turns(plan, learner):
+        return jnp.all(jnp.array(placing.sequential_map(check, old_chunks)))
+    return functools.reduce(check_unless_failed, old_chunks[1:], check(old_chunks[0]))
+
+
+def precompute(step: Step, learner: str, old: Share) -> tuple[Share, jax.Array]:
+    """Returns the learner's new share, and whether it is finite."""
+    plan = step.plan
+    before = _fetch(plan, learner, old)
+    # The check must see the very values that are stored. Computed a second time, they might round differently.
+    after = jax.lax.optimization_barrier(_apply_parts(step, learner, before))
+    new = _store(after, old)._replace(params=placing.constrain_to_variable_sharding(plan, after.params))
+    return new, _is_finite(plan, learner, after, before)
+
+
+def _stateful_parts(plan: Plan, learner: str, share: Share) -> list[Part]:
+    """Returns the parts whose state every update reads and computes anew."""
+    parts = parts_of(plan, learner)
+    return [part for part in parts if not part.fetches_own_state and part.state_in(share.state) is not None]
+
+
+def _states_of(parts: list[Part], share: Share) -> dict[str, PyTree]:
     return {part.name: part.state_in(share.state) for part in parts}
 
 
-def _fetch(plan: Plan, name: str, share: Share) -> Share:
-    fetched = placing.fetch(_states(_working_parts(plan, name, share), share))
-    return share._replace(state=share.state._replace(**fetched))
+def _fetch(plan: Plan, learner: str, share: Share) -> Share:
+    """Brings the state that every update reads into device memory, if it is offloaded."""
+    stored = _states_of(_stateful_parts(plan, learner, share), share)
+    return share._replace(state=share.state._replace(**placing.fetch(stored)))
 
 
 def _store(new: Share, old: Share) -> Share:
+    """Sends each array of the new state to the memory that the old one lies in."""
     return new._replace(state=placing.store(new.state, old.state))
 
 
-def _is_finite(plan: Plan, name: str, new: Share, old: Share) -> jax.Array:
-    of_leaves = jax.tree.map(is_finite_or_same, new.leaves, old.leaves)
-    parts = _working_parts(plan, name, old)
-    of_state = jax.tree.map(stays_finite, _states(parts, new), _states(parts, old))
-    return jnp.asarray(all_of(all_true((of_leaves, of_state)), averages.can_hold(plan, new.leaves)))
+def _is_finite(plan: Plan, learner: str, new: Share, old: Share) -> jax.Array:
+    """Returns whether an update brings no new NaN or infinity into the params, the state or an average."""
+    parts = _stateful_parts(plan, learner, old)
+    params_ok = jax.tree.map(is_finite_or_same, new.params, old.params)
+    state_ok = jax.tree.map(stays_finite, _states_of(parts, new), _states_of(parts, old))
+    return jnp.asarray(all_of(all_true((params_ok, state_ok)), averages.can_hold(plan, new.params)))
 
 
-def _keep_finite(plan: Plan, name: str, new: Share, old: Share) -> Share:
-    """An element that is not finite after all stands still. The dry run may have had 1e-20 under a root, for -1e-20."""
+def _keep_finite(plan: Plan, learner: str, new: Share, old: Share) -> Share:
+    """Keeps the old value of each element that is not finite, although the dry run found it so.
 
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        mask = stays_finite(new, old)
-        return new if mask is None else jnp.where(mask, new, old)
+    The two runs may round differently: the dry run may have had 1e-20 under a root where this one has -1e-20.
+    """
 
-    parts = _working_parts(plan, name, old) if overflow.may_cancel(plan, name) else []
-    fields = jax.tree.map(choose, _states(parts, new), _states(parts, old))
-    leaves = jax.tree.map(choose, new.leaves, old.leaves)
-    return Share(new.state._replace(**fields), leaves, jax.tree.map(choose, new.changes, old.changes))
+    def new_if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
+        is_finite = stays_finite(new, old)
+        return new if is_finite is None else jnp.where(is_finite, new, old)
+
+    parts = _stateful_parts(plan, learner, old) if overflow.may_cancel(plan, learner) else []
+    part_states = jax.tree.map(new_if_finite, _states_of(parts, new), _states_of(parts, old))
+    params = jax.tree.map(new_if_finite, new.params, old.params)
+    updates = jax.tree.map(new_if_finite, new.updates, old.updates)
+    return Share(new.state._replace(**part_states), params, updates)
