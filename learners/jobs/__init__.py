@@ -1,1 +1,1 @@
-"""A task, and running it on a mesh: what `train`, `explain` and `fit` share."""
+"""Puts a task on a mesh. `train`, `explain` and `fit` share this code."""

@@ -1,4 +1,4 @@
-"""What a task says about mesh axes: which of them split the batch, and Flax's logical axis rules."""
+"""Reads and checks a task's mesh axes: the axes that split the batch, and Flax's logical axis rules."""
 
 import contextlib
 import dataclasses
@@ -25,31 +25,37 @@ class TaskAxes:
 
     @classmethod
     def read(cls, batch_axes: AxisNames | None, axis_rules: AxisRules) -> Self:
+        """Converts the two fields of a task, and raises a ConfigError if either is malformed."""
         if not isinstance(axis_rules, list | tuple):
             raise ConfigError(
                 f"A Task's `axis_rules` must be a list or a tuple of pairs, not a {type(axis_rules).__name__}. "
                 "Write them as Flax does: [('embed', 'fsdp'), ('mlp', 'tp')]."
             )
         names = None if batch_axes is None else _read_names(batch_axes, "batch_axes")
-        return cls(names, tuple(map(_read_rule, axis_rules)))
+        rules = tuple(_read_rule(rule) for rule in axis_rules)
+        return cls(names, rules)
 
     def splitting_batch(self, mesh_axes: Collection[str]) -> tuple[str, ...]:
+        """Returns the mesh axes that split the batch. By default, these are all but `model` and `tensor`."""
         if self.batch_axes is None:
             return tuple(axis for axis in mesh_axes if axis not in _USUAL_MODEL_AXES)
         return self.batch_axes
 
     def splitting_model(self, mesh_axes: Collection[str]) -> tuple[str, ...]:
-        """The mesh axes that do not split the batch, with `model` and `tensor` first."""
+        """Returns the mesh axes that do not split the batch, with `model` and `tensor` first."""
         batch_axes = self.splitting_batch(mesh_axes)
         ordered = dict.fromkeys((*_USUAL_MODEL_AXES, *mesh_axes))
         return tuple(axis for axis in ordered if axis in mesh_axes and axis not in batch_axes)
 
     def rules_in_force(self) -> contextlib.AbstractContextManager[object]:
-        """Linen and NNX read the same context. A task without rules leaves those of its caller in force."""
+        """Returns a context in which Linen and NNX use the task's rules. If it has none, the caller's still apply."""
         return linen.logical_axis_rules(self.rules) if self.rules else contextlib.nullcontext()
 
     def default_sizes(self, *, data: int = 1, fsdp: int = 1) -> dict[str, int]:
-        """The mesh `data=DATA,fsdp=FSDP` in the task's own names. Every other axis that it names has the size 1."""
+        """Returns the sizes of the mesh `data=DATA,fsdp=FSDP`, with the task's batch axes in place of those names.
+
+        Every other axis that the task names has the size 1. A task's only batch axis gets the product of both sizes.
+        """
         names = self.batch_axes or ("data", "fsdp")
         data_axis = next((axis for axis in names if axis != "fsdp"), "fsdp")
         fsdp_axis = "fsdp" if "fsdp" in names else names[-1]
@@ -76,21 +82,27 @@ class TaskAxes:
         )
 
     def _fields_by_axis(self) -> dict[str, str]:
-        """Each mesh axis that the task names, with the first field that does."""
+        """Maps each mesh axis that the task names to the first field of the task that names it."""
         fields = dict.fromkeys(self.batch_axes or (), "batch_axes")
         for _, target in self.rules:
-            for axis in (target,) if isinstance(target, str) else target or ():
+            if target is None:
+                continue
+            mesh_axes = (target,) if isinstance(target, str) else target
+            for axis in mesh_axes:
                 fields.setdefault(axis, "axis_rules")
         return fields
 
 
 USUAL_AXES = TaskAxes()
-"""For a task that names no axes, and for variables without a task."""
+"""The axes of a task that names none, and of variables without a task."""
 
 
 @contextlib.contextmanager
 def naming_missing_rules() -> Iterator[None]:
-    """NNX takes a logical name without a rule for a mesh axis, and JAX's error then does not mention the rules."""
+    """Turns JAX's error about an unknown mesh axis into a ConfigError that points to `axis_rules`.
+
+    NNX treats a logical name that has no rule as a mesh axis, and JAX's error does not mention the rules.
+    """
     try:
         yield
     except ValueError as error:
@@ -114,7 +126,9 @@ def _read_rule(rule: object) -> tuple[str, tuple[str, ...] | str | None]:
     if target is None:
         return logical_name, None
     names = _read_names(target, "axis_rules")
-    return logical_name, target if isinstance(target, str) else names
+    if isinstance(target, str):
+        return logical_name, target
+    return logical_name, names
 
 
 def _read_names(value: object, field: str) -> tuple[str, ...]:

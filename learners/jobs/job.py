@@ -1,4 +1,4 @@
-"""A task, which is a model with its loss and its data, and a job, which is a task on a mesh."""
+"""Defines `Task`, a model with its loss and its data, and `Job`, which runs a task with a learner on a mesh."""
 
 import contextlib
 import copy
@@ -31,7 +31,7 @@ from learners.variables.learner_state import LearnerState, arrays_of, with_array
 
 
 class Stream(Protocol):
-    """An iterator that can say where it is, and go back there. Grain's can."""
+    """An iterator whose position can be saved and restored, as that of a Grain iterator can."""
 
     def __next__(self) -> PyTree: ...
     def get_state(self) -> Any: ...
@@ -40,30 +40,33 @@ class Stream(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    """What there is to train. Its data comes from either `batch` or `stream`.
+    """A model with its loss and its data, for `train` and `fit`. The data comes from either `batch` or `stream`.
 
-    Attributes:
-        init: from a PRNG key to Linen variables or an NNX model. It runs under `jit`.
-        loss: `loss(variables, batch, key)` for Linen, `loss(model, batch)` for NNX; a scalar or a `Loss`.
-        batch_size: the rows of one step's batch, over all hosts.
-        batch: `batch(step, rows)` gives that slice of the step's batch as NumPy arrays. It depends on nothing else,
-            which is what makes a resumed run exact, and lets each host load its own rows.
+    Args:
+        init: a function from a PRNG key to Linen variables or an NNX model. It runs under `jit`.
+        loss: `loss(variables, batch, rng)` for Linen, or `loss(model, batch)` for NNX. It returns a scalar or a `Loss`.
+        batch_size: the number of rows in one step's batch, over all hosts.
+        batch: `batch(step, rows)` returns the slice `rows` of that step's batch, as NumPy arrays. It must depend on
+            nothing else. That makes a resumed run exact, and lets each host load only its own rows.
         stream: a Grain iterator, or any iterator with `get_state` and `set_state`. It gives this host's share of each
             batch: `batch_size / jax.process_count()` rows. Its state is saved with each checkpoint.
-        evaluate: `evaluate(variables or model, batch)` gives mean metrics. An NNX model comes in evaluation mode.
+        evaluate: `evaluate(variables or model, batch)` returns a dict of mean metrics. An NNX model is passed in
+            evaluation mode.
         held_out: the batches to evaluate on.
-        after_update: the hook of `CompositeLearner.step`. For NNX its variables are the model's `nnx.State`.
-        on_log: `on_log(step, metrics)` gets each line of `metrics.jsonl`, on process 0. It is for a tracker.
+        on_log: `on_log(step, metrics)` is called on process 0 with each line of `metrics.jsonl`. Use it to feed an
+            experiment tracker.
+        after_update: the hook of `CompositeLearner.step`. For NNX, its variables are the model's `nnx.State`.
         batch_axes: the mesh axis that splits the batch, or several. By default, all but `model` and `tensor`.
         axis_rules: Flax's logical axis rules, such as `[("embed", "fsdp"), ("mlp", "tp")]`. They are in force wherever
             the model is built or run. A mesh must have every axis that they or `batch_axes` name.
-        name: a run stores it, and tells you if it is resumed with a task of another name. `--task` sets it.
+        name: a name for the task. A run stores it, and tells you if it is resumed with a task of another name.
+            `--task` sets it.
 
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
         >>> from flax import nnx
         >>> task = learners.Task(
-        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
+        ...     init=lambda rng: nnx.Linear(4, 4, rngs=nnx.Rngs(rng)),
         ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
         ...     batch_size=32,
         ...     batch=lambda step, rows: np.random.default_rng(step).standard_normal((32, 4), np.float32)[rows],
@@ -86,16 +89,21 @@ class Task:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        axes_of_task(self)  # refuses what it cannot read
+        axes_of_task(self)  # raises if `batch_axes` or `axis_rules` is malformed
         if self.stream is None and self.batch is None:
             raise ConfigError("A Task needs data: give `batch` or `stream`.")
         if self.stream is not None and self.batch is not None:
             raise ConfigError("A Task takes either `batch` or `stream`, not both.")
-        lacking = [name for name in ("__next__", "get_state", "set_state") if not hasattr(self.stream, name)]
-        if self.stream is not None and lacking:
+        if self.stream is not None:
+            _check_stream(self.stream)
+
+
+def _check_stream(stream: object) -> None:
+    for method in ("__next__", "get_state", "set_state"):
+        if not hasattr(stream, method):
             raise ConfigError(
-                f"A Task's `stream` must be an iterator with `get_state` and `set_state`, so that a run can resume; "
-                f"a {type(self.stream).__name__} has no `{lacking[0]}`. For a Grain dataset, pass `iter(dataset)`."
+                "A Task's `stream` must be an iterator with `get_state` and `set_state`, so that a run can resume; "
+                f"a {type(stream).__name__} has no `{method}`. For a Grain dataset, pass `iter(dataset)`."
             )
 
 
@@ -104,7 +112,14 @@ def axes_of_task(task: Task) -> TaskAxes:
 
 
 class Job:
-    """A task on a mesh, with Linen and NNX reduced to the same pure functions of variables."""
+    """A task and a learner on a mesh. It offers the same pure functions of variables for Linen and for NNX.
+
+    Without a mesh, the job runs on one device and ignores the config's sharding.
+
+    Attributes:
+        shapes: the model's variables as abstract arrays, with their shardings on the mesh.
+        loss: the task's loss in Linen's form, `loss(variables, batch, rng)`.
+    """
 
     def __init__(
         self,
@@ -113,21 +128,27 @@ class Job:
         mesh: Mesh | AbstractMesh | None,
         inputs: Inputs = None,
     ) -> None:
-        """With no mesh it runs on one device, and the config's sharding is left aside."""
-        self.task, self.learner, self._mesh, self.inputs = task, learner, mesh, inputs or {}
+        self.task = task
+        self.learner = learner
+        self.inputs = inputs or {}
         self.axes = axes_of_task(task)
+        self._mesh = mesh
+        self._batch_axes: tuple[str, ...] = ()
+        self._batch_shards = 1
         if mesh is not None:
             self.axes.check(mesh.shape)
+            self._batch_axes = self.axes.splitting_batch(mesh.axis_names)
+            self._batch_shards = math.prod(mesh.shape[axis] for axis in self._batch_axes)
+
         with self.context(), naming_missing_rules():
-            made = nnx.eval_shape(lambda: task.init(jax.random.key(0)), graph=True)
+            model = nnx.eval_shape(lambda: task.init(jax.random.key(0)), graph=True)
         with self.axes.rules_in_force():
-            self._view = ModelView(made) if isinstance(made, nnx.Module) else None
-            self.shapes = sharded_shapes(learner, self._view.described() if self._view else made, mesh, self.axes)
+            self._nnx_view = ModelView(model) if isinstance(model, nnx.Module) else None
+            variables = self._nnx_view.described() if self._nnx_view else model
+            self.shapes = sharded_shapes(learner, variables, mesh, self.axes)
             self.binding = bind(learner.config, self.shapes)
         self.plan = self.binding.plan
-        self.loss: LossFunction = self._view.functional(task.loss, self.plan) if self._view else task.loss
-        self._batch_axes = self.axes.splitting_batch(mesh.axis_names) if mesh else ()
-        self._ways = math.prod(mesh.shape[axis] for axis in self._batch_axes) if mesh else 1
+        self.loss: LossFunction = self._nnx_view.functional(task.loss, self.plan) if self._nnx_view else task.loss
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -144,17 +165,19 @@ class Job:
         with self.axes.rules_in_force():
             return self.learner.explain(self.shapes)
 
-    def _rows_split(self, split: bool = True) -> Sharding:
+    def _row_sharding(self, is_split: bool = True) -> Sharding:
+        """Returns the sharding that splits an array's rows over the batch axes, or else replicates the array."""
         if self._mesh is None:
             return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return NamedSharding(self._mesh, PartitionSpec(self._batch_axes if split else None))
+        return NamedSharding(self._mesh, PartitionSpec(self._batch_axes if is_split else None))
 
     def create(self, seed: int) -> PyTree:
-        """The first variables, made in their shards."""
-        return self.binding.variables.rebuild(self.first_values(seed, self.binding.variables.leaves))
+        """Initialises all variables, directly in their shards."""
+        variables = self.binding.variables
+        return variables.rebuild(self.first_values(seed, variables.leaves))
 
     def first_values(self, seed: int, keys: Collection[LeafKey]) -> Flat:
-        """Those of some variables."""
+        """Initialises only the variables with these keys, directly in their shards."""
 
         def build() -> PyTree:
             with self.context():
@@ -164,13 +187,14 @@ class Job:
 
     @functools.cached_property
     def local_devices(self) -> list[jax.Device]:
-        """Those of this host that the job runs on."""
-        return list(self._rows_split().addressable_devices)
+        """The devices of this host that the job runs on."""
+        return list(self._row_sharding().addressable_devices)
 
     def step(self, seed: int) -> jax.stages.Wrapped:
-        """The jitted `(variables, state, batch) -> (variables, state, metrics)`."""
+        """Returns the jitted train step, `(variables, state, batch) -> (variables, state, metrics)`."""
         learner_step = functools.partial(self.learner.step, self.loss)
-        return jax.jit(functools.partial(self.apply, learner_step, seed), donate_argnums=(0, 1))
+        train_step = functools.partial(self.apply, learner_step, seed)
+        return jax.jit(train_step, donate_argnums=(0, 1))
 
     def apply(
         self, learner_step: Callable[..., Any], seed: int, variables: PyTree, state: LearnerState, batch: PyTree
@@ -182,95 +206,107 @@ class Job:
                     f"The task gave an array of shape {array.shape}, but its `batch_size` is {self.task.batch_size}."
                 )
         with self.context():
-            key = jax.random.fold_in(jax.random.key(seed), 1)
+            rng = jax.random.fold_in(jax.random.key(seed), 1)
             variables, new_state, metrics = learner_step(
-                variables, state, batch, key=key, inputs=self.inputs, after_update=self.task.after_update
+                variables, state, batch, key=rng, inputs=self.inputs, after_update=self.task.after_update
             )
         metrics.pop("aux", None)
         return variables, with_arrays(state, arrays_of(new_state)), metrics
 
     @functools.cached_property
     def _batch_sharding(self) -> Sharding:
-        size, (count, group_size) = self.task.batch_size, self.learner.config.parts_of_a_batch
-        parts = self._ways * count * group_size
-        if size % parts:
+        """The sharding of a training batch. Raises a ConfigError if the batch does not divide evenly."""
+        batch_size = self.task.batch_size
+        microbatches, group_size = self.learner.config.parts_of_a_batch
+        divisor = self._batch_shards * microbatches * group_size
+        if batch_size % divisor:
             along = f" along {listing(self._batch_axes)}" if self._batch_axes else ""
+            of_groups = f" of groups of {group_size}" if group_size > 1 else ""
             raise ConfigError(
-                f"A batch of {size} does not divide over {self._ways} devices{along} times "
-                f"{count} microbatches{f' of groups of {group_size}' if group_size > 1 else ''}. "
-                f"Make the batch size a multiple of {parts}."
+                f"A batch of {batch_size} does not divide over {self._batch_shards} devices{along} times "
+                f"{microbatches} microbatches{of_groups}. Make the batch size a multiple of {divisor}."
             )
-        return self._rows_split()
+        return self._row_sharding()
 
     @functools.cached_property
     def batch_shapes(self) -> PyTree:
-        sharding, stream = self._batch_sharding, self.task.stream
-        if stream is None:
-            rows = self.rows(0, 0, 1)
-        else:
-            state, rows = copy.deepcopy(stream.get_state()), next(stream)
-            stream.set_state(state)
+        """One step's batch as abstract arrays, worked out from a sample of the task's data."""
+        sharding = self._batch_sharding
+        stream = self.task.stream
+        sample = self.rows(step=0, start=0, stop=1) if stream is None else _peek(stream)
 
-        def shape(row: np.ndarray) -> jax.ShapeDtypeStruct:
-            if stream is None and np.shape(row)[:1] != (1,):
+        def batch_shape(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            if stream is None and np.shape(array)[:1] != (1,):
                 raise ConfigError(
-                    f"Asked for one row, the task's `batch` gave the shape {np.shape(row)}. Apply `rows`."
+                    f"Asked for one row, the task's `batch` gave the shape {np.shape(array)}. Apply `rows`."
                 )
-            dtype = jax.dtypes.canonicalize_dtype(row.dtype)
-            return jax.ShapeDtypeStruct((self.task.batch_size, *row.shape[1:]), dtype, sharding=sharding)
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+            shape = (self.task.batch_size, *array.shape[1:])
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
-        return jax.tree.map(shape, rows)
+        return jax.tree.map(batch_shape, sample)
 
     def rows(self, step: int, start: int, stop: int) -> PyTree:
+        """Loads some rows of a step's batch from the task's `batch` function."""
         assert self.task.batch is not None
         return self.task.batch(step, slice(start, stop))
 
     def batch(self, step: int) -> PyTree:
-        """One step's batch, of which this host loads only the rows that its devices need."""
+        """Returns one step's batch, of which this host loads only the rows that its devices need."""
         batch_shapes = self.batch_shapes  # checks the task's rows, once
         if self._mesh is None:
             return self.rows(step, 0, self.task.batch_size)  # `jit` moves arrays to one device faster than we could
-        shapes, structure = jax.tree.flatten(batch_shapes)
-        rows = functools.cache(lambda start, stop: jax.tree.leaves(self.rows(step, start, stop)))
 
-        def assemble(index: int, shape: jax.ShapeDtypeStruct) -> jax.Array:
-            return jax.make_array_from_callback(
-                shape.shape,
-                shape.sharding,
-                lambda slices: rows(*slices[0].indices(shape.shape[0])[:2])[index],  # type: ignore[index]
-            )
+        @functools.cache  # one call to the task gives these rows of every array
+        def load_rows(start: int, stop: int) -> list[np.ndarray]:
+            return jax.tree.leaves(self.rows(step, start, stop))
 
-        return jax.tree.unflatten(structure, [assemble(index, shape) for index, shape in enumerate(shapes)])
+        def load_shard(leaf_index: int, shard_index: Any) -> np.ndarray:
+            start, stop, _ = shard_index[0].indices(self.task.batch_size)
+            return load_rows(start, stop)[leaf_index]
+
+        leaves, structure = jax.tree.flatten(batch_shapes)
+        arrays = [
+            jax.make_array_from_callback(leaf.shape, leaf.sharding, functools.partial(load_shard, leaf_index))
+            for leaf_index, leaf in enumerate(leaves)
+        ]
+        return jax.tree.unflatten(structure, arrays)
 
     def placed(self, share: PyTree) -> PyTree:
-        """The batch that all hosts' shares make together."""
-        sharding, size, count = self._batch_sharding, self.task.batch_size, jax.process_count()
-        for array in jax.tree.leaves(share):
-            if array.dtype.kind in "OSU" or array.ndim == 0 or len(array) * count != size:
-                raise ConfigError(
-                    f"The task's stream gave an array of {array.dtype}{list(array.shape)}, but each of {count} hosts "
-                    f"must give numbers in {size / count:g} rows. Batch it with `drop_remainder=True`."
-                )
+        """Returns the global batch that this host's share of rows makes together with the other hosts' shares."""
+        sharding = self._batch_sharding
+        batch_size = self.task.batch_size
+        host_count = jax.process_count()
+        _check_share(share, batch_size, host_count)
         if self._mesh is None:
             return share
-        if count == 1:
+        if host_count == 1:
             return jax.device_put(share, sharding)
-        local = {index[0].indices(size) for index in sharding.addressable_devices_indices_map((size,)).values()}  # type: ignore[index]
-        if count * sum(len(range(*rows)) for rows in local) == size:
+        if host_count * _count_local_rows(sharding, batch_size) == batch_size:
             return jax.make_array_from_process_local_data(sharding, share)
-        # A model axis spans hosts, so several need the same rows.
-        whole = multihost_utils.process_allgather(share, tiled=True)
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), whole)
+
+        # A model axis spans hosts, so several hosts need the same rows.
+        def to_global_array(array: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        whole_batch = multihost_utils.process_allgather(share, tiled=True)
+        return jax.tree.map(to_global_array, whole_batch)
 
     def evaluate(self, variables: PyTree) -> dict[str, float]:
-        """Means over the held-out batches."""
-        results, sizes = [], [len(jax.tree.leaves(batch)[0]) for batch in self.task.held_out]
+        """Returns the mean of each metric over the held-out batches, which are weighted by their sizes."""
+        sizes = [len(jax.tree.leaves(batch)[0]) for batch in self.task.held_out]
+        scores = []
         for batch, size in zip(self.task.held_out, sizes, strict=True):
-            results.append(self._evaluate(variables, jax.device_put(batch, self._rows_split(size % self._ways == 0))))
-        return dict(jax.tree.map(lambda *values: float(np.average(values, weights=sizes)), *jax.device_get(results)))
+            sharding = self._row_sharding(is_split=size % self._batch_shards == 0)
+            scores.append(self._evaluate(variables, jax.device_put(batch, sharding)))
+
+        def weighted_mean(*values: np.ndarray) -> float:
+            return float(np.average(values, weights=sizes))
+
+        return dict(jax.tree.map(weighted_mean, *jax.device_get(scores)))
 
     def evaluated_names(self) -> list[str]:
-        """Returns the keys of `evaluate`'s result, and refuses one that is no dict of scalars."""
+        """Returns the names of the metrics that the task's `evaluate` gives, and checks that they are scalars."""
         scores = jax.eval_shape(self._evaluate, self.shapes, self.task.held_out[0])
         if not isinstance(scores, Mapping) or any(getattr(score, "shape", None) != () for score in scores.values()):
             raise ConfigError("A Task's `evaluate` must return a dict of scalars, such as {'loss': losses.mean()}.")
@@ -281,9 +317,36 @@ class Job:
         def evaluate(variables: PyTree, batch: PyTree) -> PyTree:
             assert self.task.evaluate is not None
             with self.context():
-                if self._view:
-                    variables = self._view.merge(variables)
-                    variables.eval()
-                return self.task.evaluate(variables, batch)
+                if self._nnx_view is None:
+                    return self.task.evaluate(variables, batch)
+                model = self._nnx_view.merge(variables)
+                model.eval()
+                return self.task.evaluate(model, batch)
 
         return jax.jit(evaluate)
+
+
+def _peek(stream: Stream) -> PyTree:
+    """Returns a stream's next batch, and puts the stream back to where it was."""
+    state = copy.deepcopy(stream.get_state())
+    batch = next(stream)
+    stream.set_state(state)
+    return batch
+
+
+def _check_share(share: PyTree, batch_size: int, host_count: int) -> None:
+    """Checks that each array from this host's stream holds numbers, in the right number of rows."""
+    for array in jax.tree.leaves(share):
+        is_text_or_object = array.dtype.kind in "OSU"
+        if is_text_or_object or array.ndim == 0 or len(array) * host_count != batch_size:
+            raise ConfigError(
+                f"The task's stream gave an array of {array.dtype}{list(array.shape)}, but each of {host_count} hosts "
+                f"must give numbers in {batch_size / host_count:g} rows. Batch it with `drop_remainder=True`."
+            )
+
+
+def _count_local_rows(sharding: Sharding, batch_size: int) -> int:
+    """Returns how many different rows of a batch lie on this host's devices."""
+    shard_indices: Mapping[jax.Device, Any] = sharding.addressable_devices_indices_map((batch_size,))
+    row_ranges = {range(*index[0].indices(batch_size)) for index in shard_indices.values()}
+    return sum(len(rows) for rows in row_ranges)

@@ -1,4 +1,4 @@
-"""Meshes from their description, and a model's shardings on one."""
+"""Builds a mesh from the sizes of its axes, and chooses a model's shardings on a mesh."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,18 @@ from learners.jobs.axes import USUAL_AXES, TaskAxes
 from learners.learner import CompositeLearner
 from learners.reports import render
 from learners.variables.binding import bind
-from learners.variables.containers import Value, Variables
+from learners.variables.containers import Variables
 
 
 def parse_mesh(text: str) -> dict[str, int]:
-    pairs = [[word.strip() for word in part.split("=")] for part in text.split(",")]
-    sizes = {p[0]: int(p[1]) for p in pairs if len(p) == 2 and p[0].isidentifier() and p[1].isdecimal() and int(p[1])}
-    if len(sizes) < len(pairs):
-        raise ConfigError(f"Cannot read the mesh '{text}'. Give each axis once, with its size: data=2,model=4.")
+    """Reads the sizes of a mesh's axes from a text such as `data=2,model=4`."""
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        axis, _, digits = (word.strip() for word in part.partition("="))
+        is_new_axis = axis.isidentifier() and axis not in sizes
+        if not is_new_axis or not digits.isdecimal() or int(digits) == 0:
+            raise ConfigError(f"Cannot read the mesh '{text}'. Give each axis once, with its size: data=2,model=4.")
+        sizes[axis] = int(digits)
     return sizes
 
 
@@ -38,9 +42,12 @@ def mesh_for(axes: TaskAxes, mesh: Mesh | Mapping[str, int] | str | None) -> Mes
         _check_device_count(mesh.shape)
         return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     mesh = mesh or axes.default_sizes(data=jax.device_count())
-    sizes = parse_mesh(render.mesh(mesh) if isinstance(mesh, Mapping) else str(mesh))
+    # A mapping is written out as text, so that it passes the same checks.
+    text = render.mesh(mesh) if isinstance(mesh, Mapping) else str(mesh)
+    sizes = parse_mesh(text)
     _check_device_count(sizes)
-    return make_mesh(sizes, jax.devices()[: math.prod(sizes.values())], axes)
+    device_count = math.prod(sizes.values())
+    return make_mesh(sizes, jax.devices()[:device_count], axes)
 
 
 def _check_device_count(sizes: Mapping[str, int]) -> None:
@@ -56,21 +63,24 @@ def _check_device_count(sizes: Mapping[str, int]) -> None:
 def make_mesh(
     sizes: Mapping[str, int], devices: Sequence[jax.Device], axes: TaskAxes = USUAL_AXES, *, by_process: bool = False
 ) -> Mesh:
-    """Several TPU slices or GPU nodes are joined by a slow network, which only axes of the batch cross.
+    """Lays a mesh with Auto axes over the devices.
 
-    `by_process` takes each process for a node. GPUs that are only compiled for all have the `slice_index` 0.
+    Several TPU slices or GPU nodes are joined by a slow network, so only the batch axes may span them.
+
+    `by_process` treats each process as a node. Compile-only GPUs need that, since they all have the `slice_index` 0.
     """
     axes.check(sizes)
-    slices = len({getattr(device, "process_index" if by_process else "slice_index", 0) for device in devices})
-    across = _across_slices(sizes, slices, axes.splitting_batch(sizes))
-    within = [size // across[axis] for axis, size in sizes.items()]
+    slice_attribute = "process_index" if by_process else "slice_index"
+    slice_count = len({getattr(device, slice_attribute, 0) for device in devices})
+    factors = _factors_across_slices(sizes, slice_count, axes.splitting_batch(sizes))
+    shape_in_slice = [size // factors[axis] for axis, size in sizes.items()]
+    shape_of_slices = [factors[axis] for axis in sizes]
     try:
-        if slices == 1:
-            grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+        if slice_count == 1:
+            grid = mesh_utils.create_device_mesh(shape_in_slice, devices, allow_split_physical_axes=True)
         else:
-            between = [across[axis] for axis in sizes]
             grid = mesh_utils.create_hybrid_device_mesh(
-                within, between, devices, process_is_granule=by_process, allow_split_physical_axes=True
+                shape_in_slice, shape_of_slices, devices, process_is_granule=by_process, allow_split_physical_axes=True
             )
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise ConfigError(
@@ -80,57 +90,77 @@ def make_mesh(
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _across_slices(sizes: Mapping[str, int], slices: int, batch_axes: Sequence[str]) -> dict[str, int]:
-    """The factor of each axis that spans slices. `fsdp` is the last resort, as it sends the weights on every step."""
-    across, left = dict.fromkeys(sizes, 1), slices
+def _factors_across_slices(sizes: Mapping[str, int], slices: int, batch_axes: Sequence[str]) -> dict[str, int]:
+    """Returns, for each mesh axis, the factor of its size that spans slices. Their product is the number of slices."""
+    factors = dict.fromkeys(sizes, 1)
+    slices_left = slices
+    # `fsdp` is the last resort, since it sends the parameters over the network on every step.
     for axis in sorted(batch_axes, key=lambda axis: axis == "fsdp"):
-        across[axis] = math.gcd(sizes[axis], left)
-        left //= across[axis]
-    if left > 1:
+        factors[axis] = math.gcd(sizes[axis], slices_left)
+        slices_left //= factors[axis]
+    if slices_left > 1:
         raise ConfigError(
             f"The devices lie in {slices} slices or nodes, but the mesh's batch axes ({listing(batch_axes) or 'none'}) "
             f"do not divide by that. Add an axis such as data={slices}, so that no model axis crosses the slow "
             "network. If the task has `batch_axes`, name it there too."
         )
-    return across
+    return factors
 
 
 def sharded_shapes(
     learner: CompositeLearner, variables: PyTree, mesh: Mesh | AbstractMesh | None, axes: TaskAxes = USUAL_AXES
 ) -> PyTree:
-    """The variables as shapes with their shardings on a mesh.
+    """Returns the variables as abstract arrays with their shardings on a mesh, or unchanged if there is no mesh.
 
     Unless the model or the config shards something, parameters are split along a model axis and `fsdp`.
     """
     if mesh is None:
         return variables
     view = Variables(variables)
-
-    def shapes(specs: Mapping[LeafKey, PartitionSpec]) -> PyTree:
-        def shape(key: LeafKey, x: Value) -> jax.ShapeDtypeStruct:
-            own = getattr(getattr(x, "sharding", None), "spec", PartitionSpec())
-            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, specs.get(key, own)))
-
-        return view.rebuild({key: shape(key, value) for key, value in view.leaves.items()})
-
     with axes.rules_in_force():
-        plan = bind(learner.config, shapes({})).plan
+        plan = bind(learner.config, _shapes_on_mesh(view, mesh, specs={})).plan
     is_split = any(any(spec or ()) for spec in plan.specs.values())
     follows_axis_rules = bool(axes.rules and plan.annotations)  # even where they replicate every parameter
     if learner.config.sharding.rules or is_split or follows_axis_rules:
-        return shapes(plan.specs)  # type: ignore[arg-type]
+        return _shapes_on_mesh(view, mesh, plan.specs)  # type: ignore[arg-type]
     model_axes = axes.splitting_model(mesh.axis_names)
-    params = [key for key in plan.variables if key[0] == PARAMS]
-    return shapes({key: _default_spec(plan.within[key][0], mesh, model_axes) for key in params})
+    param_keys = [key for key in plan.variables if key[0] == PARAMS]
+    default_specs = {key: _default_spec(plan.within[key][0], mesh, model_axes) for key in param_keys}
+    return _shapes_on_mesh(view, mesh, default_specs)
+
+
+def _shapes_on_mesh(view: Variables, mesh: Mesh | AbstractMesh, specs: Mapping[LeafKey, PartitionSpec]) -> PyTree:
+    """Returns the variables as abstract arrays on a mesh. A variable that is not in `specs` keeps its current spec."""
+    shapes = {}
+    for key, array in view.leaves.items():
+        current_sharding = getattr(array, "sharding", None)
+        current_spec = getattr(current_sharding, "spec", PartitionSpec())
+        sharding = NamedSharding(mesh, specs.get(key, current_spec))
+        shapes[key] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    return view.rebuild(shapes)
 
 
 def _default_spec(leaf: LeafSpec, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> PartitionSpec:
-    """A stack is split as its layers would be."""
+    """Splits a matrix's last dimension over a model axis, and a parameter's first dimension that divides over `fsdp`.
+
+    A stack is split as its layers would be.
+    """
     shape = leaf.layer_shape
-    split: list[tuple[str, ...]] = [()] * len(shape)
-    dividing = [axis for axis in model_axes if axis != "fsdp" and len(shape) > 1 and shape[-1] % mesh.shape[axis] == 0]
-    if dividing:
-        # An axis of size 1 must not take the place of one that splits.
-        split[-1] = (next((axis for axis in dividing if mesh.shape[axis] > 1), dividing[0]),)
-    spec = split_over(mesh.abstract_mesh, to_spec(split), shape, {"fsdp"} & {*mesh.axis_names})
-    return to_spec(with_axis(axes_of(spec, len(shape)), leaf.axis, ())) if leaf.layers else spec
+    axes_by_dimension: list[tuple[str, ...]] = [()] * len(shape)
+    if len(shape) > 1:
+        axes_by_dimension[-1] = _choose_model_axis(shape[-1], mesh, model_axes)
+    fsdp_axes = ["fsdp"] if "fsdp" in mesh.axis_names else []
+    layer_spec = split_over(mesh.abstract_mesh, to_spec(axes_by_dimension), shape, fsdp_axes)
+    if not leaf.layers:
+        return layer_spec
+    layer_axes = axes_of(layer_spec, len(shape))
+    return to_spec(with_axis(layer_axes, leaf.axis, ()))
+
+
+def _choose_model_axis(length: int, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> tuple[str, ...]:
+    """Returns a tuple with the first model axis whose size divides a dimension's length, or an empty one."""
+    dividing = [axis for axis in model_axes if axis != "fsdp" and length % mesh.shape[axis] == 0]
+    # An axis of size 1 must not take the place of one that splits.
+    splitting = [axis for axis in dividing if mesh.shape[axis] > 1]
+    candidates = splitting or dividing
+    return tuple(candidates[:1])
