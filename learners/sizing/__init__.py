@@ -1,1 +1,1 @@
-"""`fit`: what a step costs on an accelerator, as its compiler counts it without a device."""
+"""Implements `fit`, which asks an accelerator's compiler what a step costs, without having the accelerator."""

@@ -4,7 +4,7 @@ import dataclasses
 
 GPUS_PER_NODE = 8
 
-# The same on all of these cards.
+# These limits are the same on all of the cards below.
 _LIMITS = {
     "threads_per_warp": 32,
     "threads_per_block_limit": 1024,
@@ -20,7 +20,11 @@ _LIMITS = {
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """The last fields have the names of XLA's `GpuDeviceInfoProto`. Sizes are in bytes, and a core is an SM."""
+    """A model of GPU, as the compiler needs it described.
+
+    The fields after `compute_capability` are named as in XLA's `GpuDeviceInfoProto`. Sizes are in bytes, and a core is
+    a streaming multiprocessor.
+    """
 
     name: str
     compute_capability: int
@@ -34,7 +38,7 @@ class Card:
     shared_memory_per_block_optin: int
 
     def target_config(self) -> str:
-        """The text proto that the compiler reads in place of a device."""
+        """Returns the text proto that the compiler reads in place of a device."""
         figures = _LIMITS | dataclasses.asdict(self)
         del figures["name"], figures["compute_capability"]
         device_info = " ".join(f"{field}: {value}" for field, value in figures.items())

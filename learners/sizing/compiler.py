@@ -1,4 +1,7 @@
-"""The compilers for TPUs and GPUs, run without such a device."""
+"""Makes compile-only TPUs and GPUs, and reads collectives and cycles from a program that was compiled for them.
+
+A compile-only device describes a chip to the compiler. A program can be compiled for it on any host, but cannot run.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +19,7 @@ from learners.sizing.cards import CARDS, GPUS_PER_NODE, Card
 from learners.sizing.hlo import COLLECTIVES, device_bytes
 
 HBM_BYTES = {"v4": 32 * 2**30, "v5e": 16 * 2**30, "v5p": 95 * 2**30, "v6e": 32 * 2**30}
-_OFFLINE = {
+_OFFLINE_ENVIRONMENT = {
     # Without these, the runtime looks for a cloud metadata server when it loads.
     "TPU_SKIP_MDS_QUERY": "1",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
@@ -28,23 +31,23 @@ _COLLECTIVE = re.compile(rf"= (?P<type>\(.*?\)|\S+) (?P<name>{'|'.join(COLLECTIV
 
 
 def devices(topology: str, slices: int = 1) -> Sequence[jax.Device]:
-    """Devices to compile for, such as the 256 of `v5e:16x16`. Nothing can run on them."""
+    """Returns compile-only TPUs, such as the 256 of `v5e:16x16`, `slices` times over."""
     if not re.fullmatch(rf"({'|'.join(HBM_BYTES)}):\d+(x\d+){{1,2}}", topology):
         raise ConfigError(f"Cannot read the TPU '{topology}'. Write v5e:16x16 or v5p:4x4x4, for {listing(HBM_BYTES)}.")
     if importlib.util.find_spec("libtpu") is None:
         raise missing_extra("Compiling for a TPU", "tpu")
-    for name, value in _OFFLINE.items():
+    for name, value in _OFFLINE_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    options = {"num_slices": slices} if slices > 1 else {}
     try:
-        several = {"num_slices": slices} if slices > 1 else {}
-        found: Sequence[jax.Device] = topologies.get_topology_desc(topology, "tpu", **several).devices
+        tpus: Sequence[jax.Device] = topologies.get_topology_desc(topology, "tpu", **options).devices
     except RuntimeError as error:
         raise ConfigError(f"The TPU compiler refuses '{topology}': {str(error).splitlines()[0]}") from None
-    return found
+    return tpus
 
 
 def card_of(gpu: str) -> Card:
-    """The card of `h100:8`."""
+    """Returns the card that a text such as `h100:8` names."""
     name = gpu.partition(":")[0]
     if name not in CARDS:
         raise ConfigError(f"Unknown GPU '{name}'. Write a card and a count, such as h100:8, for {listing(CARDS)}.")
@@ -52,7 +55,7 @@ def card_of(gpu: str) -> Card:
 
 
 def gpus(gpu: str, slices: int = 1) -> Sequence[jax.Device]:
-    """Devices to compile for, such as the 8 of `h100:8`, `slices` times over. Nothing can run on them.
+    """Returns compile-only GPUs, such as the 8 of `h100:8`, `slices` times over.
 
     A node has up to 8, and the devices of a node share a `process_index`.
     """
@@ -63,7 +66,8 @@ def gpus(gpu: str, slices: int = 1) -> Sequence[jax.Device]:
     if not has_gpu_plugin():
         raise missing_extra("Compiling for a GPU", "gpu")
     per_node = min(count, GPUS_PER_NODE)
-    return _gpu_devices(card, count * slices // per_node, per_node)
+    nodes = count * slices // per_node
+    return _gpu_devices(card, nodes, per_node)
 
 
 def has_gpu_plugin() -> bool:
@@ -99,7 +103,10 @@ def _gpu_devices(card: Card, nodes: int, per_node: int) -> Sequence[jax.Device]:
 
 
 def _check_cuda_tools(device: jax.Device) -> None:
-    """Only the compiler knows all the places where it looks, so it gets a tiny program that needs both tools."""
+    """Checks that the compiler finds ptxas and libdevice, by compiling a tiny program that needs both.
+
+    Searching for the files would not do, since only the compiler knows all the places where it looks.
+    """
     array = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=jax.sharding.make_single_device_sharding(device))
     try:
         jax.jit(jnp.sin).lower(array).compile()
@@ -111,29 +118,39 @@ def _check_cuda_tools(device: jax.Device) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Collectives:
+    """A program's collectives of one kind, such as its all-reduces."""
+
     count: int
-    """One in a loop counts once."""
+    """How many there are. A collective in a loop counts once."""
     largest_bytes: int
-    """Of a result on one chip."""
+    """The size of the largest result on one chip."""
 
 
 def collectives(hlo: str) -> dict[str, Collectives]:
-    """The program's collectives, by kind."""
-    sizes: dict[str, dict[str, int]] = {}
-    for index, line in enumerate(hlo.splitlines()):
+    """Returns the program's collectives, by kind."""
+    sizes_by_kind: dict[str, dict[str, int]] = {}
+    for line_number, line in enumerate(hlo.splitlines()):
         match = _COLLECTIVE.search(line)
-        if match:
-            # An asynchronous collective is printed once for each of its phases.
-            channel = re.search(r"channel_id=\d+", line) if "async_collective" in line else None
-            sizes.setdefault(match["name"], {})[channel[0] if channel else str(index)] = device_bytes(match["type"])
-    return {name: Collectives(len(found), max(found.values())) for name, found in sorted(sizes.items())}
+        if match is None:
+            continue
+        # An asynchronous collective is printed once for each of its phases, which all have the same channel.
+        channel = re.search(r"channel_id=\d+", line) if "async_collective" in line else None
+        collective_id = channel[0] if channel else str(line_number)
+        sizes = sizes_by_kind.setdefault(match["name"], {})
+        sizes[collective_id] = device_bytes(match["type"])
+    return {
+        kind: Collectives(count=len(sizes), largest_bytes=max(sizes.values()))
+        for kind, sizes in sorted(sizes_by_kind.items())
+    }
 
 
 def estimated_cycles(hlo: str, trips: int = 1) -> int:
-    """The TPU compiler's own estimate, with every loop run `trips` times. A branch counts both of its sides."""
-    bodies = set(re.findall(r"body=(%[\w.-]+)", hlo))
-    return sum(
-        int(cycles) * (trips if computation.split(" ", 1)[0] in bodies else 1)
-        for computation in hlo.split("\n\n")
-        for cycles in re.findall(r'"estimated_cycles":"(\d+)"', computation)
-    )
+    """Sums the TPU compiler's estimates of cycles, with every loop run `trips` times. A branch counts both sides."""
+    loop_bodies = set(re.findall(r"body=(%[\w.-]+)", hlo))
+    total = 0
+    for computation in hlo.split("\n\n"):
+        name = computation.partition(" ")[0]
+        runs = trips if name in loop_bodies else 1
+        estimates = re.findall(r'"estimated_cycles":"(\d+)"', computation)
+        total += runs * sum(int(cycles) for cycles in estimates)
+    return total

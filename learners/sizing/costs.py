@@ -28,7 +28,7 @@ _WRITES_IN_PLACE = {"dynamic-update-slice", "scatter"}
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """The costs of one run, for one device.
+    """The costs of one run of a program, for one device.
 
     A loop counts once for each trip, or once in all if its trips are not known ahead. A branch counts as its side with
     the most memory traffic, which for a training step is the side that applies the update.
@@ -68,13 +68,17 @@ def count(compiled: jax.stages.Compiled) -> Costs:
 def _count_computation(module: Module, name: str) -> Counter[str]:
     computation = module.computations[name]
     # An asynchronous operation is a pair. Its `-start` has the operands, and its `-done` has the result.
-    async_results = {each.operands[0]: each.bytes for each in computation.values() if each.opcode.endswith("-done")}
+    async_result_bytes = {
+        instruction.operands[0]: instruction.bytes
+        for instruction in computation.values()
+        if instruction.opcode.endswith("-done")
+    }
     totals: Counter[str] = Counter()
     for instruction in computation.values():
         if instruction.opcode in _NO_KERNEL or instruction.opcode.endswith("-done"):
             continue
         operand_bytes = sum(computation[operand].bytes for operand in instruction.operands)
-        result_bytes = async_results.get(instruction.name, instruction.bytes)
+        result_bytes = async_result_bytes.get(instruction.name, instruction.bytes)
         totals += _count_instruction(module, instruction, operand_bytes, result_bytes)
     return totals
 
@@ -104,10 +108,11 @@ def _count_instruction(module: Module, instruction: Instruction, operand_bytes: 
 def _count_loop(module: Module, loop: Instruction) -> Counter[str]:
     (body,) = loop.callees("body")
     one_trip = _count_computation(module, body)
-    trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
-    if trips is None:
+    match = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes)
+    if match is None:
         return one_trip + Counter(waits=1)
-    return Counter({name: int(trips[1]) * amount for name, amount in one_trip.items()})
+    trips = int(match[1])
+    return Counter({name: trips * amount for name, amount in one_trip.items()})
 
 
 def _count_branch(module: Module, branch: Instruction) -> Counter[str]:
@@ -118,30 +123,33 @@ def _count_branch(module: Module, branch: Instruction) -> Counter[str]:
 
 
 def _bytes_read(fusion: Computation) -> int:
-    """What a fused kernel reads of its parameters. One that it only slices, such as a stack, is read in part."""
+    """Returns how many bytes a fused kernel reads. An input that it only slices, such as a stack, is read in part."""
     uses = defaultdict(list)
     for instruction in fusion.values():
         for position, operand in enumerate(instruction.operands):
             uses[operand].append((instruction, position))
 
-    def read_of(array: Instruction) -> int:
+    def bytes_read_from(array: Instruction) -> int:
         if array.name not in uses:
             return array.bytes
         total = 0
         for user, position in uses[array.name]:
+            reads_a_part = position == 0 and user.opcode in _READS_A_PART
+            writes_in_place = position == 0 and user.opcode in _WRITES_IN_PLACE
             if user.opcode == "bitcast":
-                total += read_of(user)
-            elif position == 0 and user.opcode in _READS_A_PART:
+                total += bytes_read_from(user)
+            elif reads_a_part:
                 total += user.bytes
-            elif position > 0 or user.opcode not in _WRITES_IN_PLACE:
+            elif not writes_in_place:
                 total += array.bytes
         return min(total, array.bytes)
 
-    return sum(read_of(instruction) for instruction in fusion.values() if instruction.opcode == "parameter")
+    inputs = [instruction for instruction in fusion.values() if instruction.opcode == "parameter"]
+    return sum(bytes_read_from(array) for array in inputs)
 
 
 def _bytes_written(fusion: Computation) -> int:
-    """What a fused kernel writes: its results, but of one that it updates in place only the slice."""
+    """Returns how many bytes a fused kernel writes. Of a result that it updates in place, only the slice counts."""
     (root,) = (instruction for instruction in fusion.values() if instruction.is_root)
     written = root.bytes
     for instruction in fusion.values():

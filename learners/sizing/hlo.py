@@ -18,27 +18,35 @@ _HOST_MEMORY = "S(5)"
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
+    """One line of HLO: `[ROOT] %name = type opcode(operands), attributes`."""
+
     name: str
     opcode: str
     bytes: int
-    """Of its result, in device memory."""
+    """The size of its result in device memory."""
     operands: list[str]
     attributes: str
     is_root: bool
 
     def callees(self, *keys: str) -> list[str]:
-        """The names of the computations in these attributes, such as a loop's `body`."""
-        values = re.findall(rf"\b(?:{'|'.join(keys)})=({_NAME}|\{{.*?\}})", self.attributes)
+        """Returns the names of the computations in the attributes with these keys, such as a loop's `body`."""
+        any_key = "|".join(keys)
+        # A value is one name, or a list of names in braces.
+        values = re.findall(rf"\b(?:{any_key})=({_NAME}|\{{.*?\}})", self.attributes)
         return re.findall(_NAME, " ".join(values))
 
 
 Computation = dict[str, Instruction]
+"""A function of the program: its instructions, by name."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Module:
+    """A whole program."""
+
     computations: dict[str, Computation]
     entry: str
+    """The name of the computation at which the program starts."""
 
 
 def parse(text: str) -> Module:
@@ -64,11 +72,12 @@ def parse(text: str) -> Module:
 
 
 def device_bytes(hlo_type: str) -> int:
-    """The size of an array such as `f32[8,128]{1,0}`, or of a tuple of them, without those in host memory."""
+    """Returns the size of an array type such as `f32[8,128]{1,0}`, or of a tuple, without arrays in host memory."""
     total = 0
     for array in _ARRAY.finditer(hlo_type):
         if _HOST_MEMORY in (array["layout"] or ""):
             continue
         elements = math.prod(int(length) for length in array["shape"].split(",") if length)
-        total += elements * int(array["bits"] or 8) // 8
+        bits = int(array["bits"] or 8)  # `pred` names no width, and takes a byte
+        total += elements * bits // 8
     return total
