@@ -1,4 +1,4 @@
-"""The flags that commands share, and those of `learners train`. It imports no JAX, so that `--help` is quick."""
+"""Declares the flags that commands share, and those of `learners train`. It imports no JAX, to keep `--help` quick."""
 
 import dataclasses
 import re
@@ -82,22 +82,21 @@ class TrainFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Returns the keywords of `learners.train`: all flags but those for the task, the config and the devices."""
-        keywords = {name: value for name, value in vars(self).items() if name not in _NO_KEYWORDS}
+        keywords = {name: value for name, value in vars(self).items() if name not in _TASK_FLAGS + _DEVICE_FLAGS}
         return keywords | {
             "watch": None if self.watch.lower() == "none" else self.watch,
-            "rename": renames(self.rename),
-            "input": _inputs(self.input),
-            "profile": _window(self.profile),
+            "rename": parse_renames(self.rename),
+            "input": _parse_inputs(self.input),
+            "profile": _parse_profile(self.profile),
         }
 
 
-_NO_KEYWORDS = (
-    *("config", "overrides", "task", "batch_size", "workdir"),
-    *("simulate", "coordinator", "num_processes", "process_id", "detect_cluster"),
-)
+# The command uses these itself, to make the positional arguments of `learners.train` and to start the devices.
+_TASK_FLAGS = ("config", "overrides", "task", "batch_size", "workdir")
+_DEVICE_FLAGS = ("simulate", "coordinator", "num_processes", "process_id", "detect_cluster")
 
 
-def _inputs(texts: list[str] | None) -> dict[str, str]:
+def _parse_inputs(texts: list[str] | None) -> dict[str, str]:
     inputs = {}
     for text in texts or ():
         name, equals, number = text.partition("=")
@@ -107,7 +106,7 @@ def _inputs(texts: list[str] | None) -> dict[str, str]:
     return inputs
 
 
-def _window(text: str | None) -> tuple[int, int] | None:
+def _parse_profile(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     match = re.fullmatch(r" *([0-9]{1,12}) *[:,] *([0-9]{1,12}) *", text)
@@ -116,13 +115,17 @@ def _window(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def renames(texts: list[str] | None) -> dict[Any, Any]:
-    """Either side may join several with ` + `, which has spaces since a regex may hold a `+`."""
+def parse_renames(texts: list[str] | None) -> dict[Any, Any]:
+    """Converts the values of `--rename REGEX=NEW` to a `rename` mapping. An empty NEW becomes None."""
+    renames = {}
+    for text in texts or ():
+        pattern, _, new_path = text.rpartition("=")
+        if not pattern:
+            raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
+        renames[_split_at_plus(pattern)] = _split_at_plus(new_path) or None
+    return renames
 
-    def several(text: str) -> str | tuple[str, ...]:
-        return tuple(text.split(" + ")) if " + " in text else text
 
-    parts = [text.rpartition("=") for text in texts or ()]
-    if not all(pattern for pattern, _, _ in parts):
-        raise ConfigError(r"--rename takes REGEX=NEW, as in 'encoder/(.*)=backbone/\1'.")
-    return {several(pattern): several(new) or None for pattern, _, new in parts}
+def _split_at_plus(text: str) -> str | tuple[str, ...]:
+    """Splits a side of `--rename` that joins several paths with ` + `. The spaces tell it from a regex's `+`."""
+    return tuple(text.split(" + ")) if " + " in text else text

@@ -22,7 +22,7 @@ from learners.cli.flags import (
     Transpose,
     Weights,
     option,
-    renames,
+    parse_renames,
 )
 from learners.errors import CheckpointError, ConfigError, DivergenceError, MissingExtra, printable
 
@@ -38,8 +38,8 @@ app = typer.Typer(
 )
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(learners.__version__)
         raise typer.Exit
 
@@ -51,8 +51,8 @@ def _options(
 
 
 @app.command(help=TrainFlags.__doc__)
-def train(**given: Any) -> None:
-    flags = TrainFlags(**given)
+def train(**flag_values: Any) -> None:
+    flags = TrainFlags(**flag_values)
     keywords = flags.keywords()
 
     import jax
@@ -61,15 +61,19 @@ def train(**given: Any) -> None:
     from learners.training import signals
 
     devices.start_devices(flags)
-    # One host can end at once while it starts up. Several must end together, or the others would wait for it.
-    with signals.caught() if jax.process_count() > 1 else contextlib.nullcontext():
-        task = resolve.task(flags.task, flags.data, flags.batch_size)  # the config may name what this registers
-        learner = learners.CompositeLearner(learners.load_config(flags.config, flags.overrides or ()))
+    # During start-up, a signal may end a lone host at once. Several hosts must end together, or the rest would wait.
+    signal_handling = signals.caught() if jax.process_count() > 1 else contextlib.nullcontext()
+    with signal_handling:
+        # The task comes first, since its module may register an optimizer or a schedule that the config names.
+        task = resolve.task(flags.task, flags.data, flags.batch_size)
+        config = learners.load_config(flags.config, flags.overrides or ())
+        learner = learners.CompositeLearner(config)
         workdir = flags.workdir or resolve.default_workdir(flags.config, flags.task)
-        with tracebacks.hiding_those_of_saves():
+        with tracebacks.hiding_save_tracebacks():
             learners.train(task, learner, workdir, **keywords)
 
 
+# Typer reads a command's flags from its signature.
 train.__signature__ = signature(TrainFlags)  # type: ignore[attr-defined]
 
 
@@ -90,12 +94,13 @@ def explain(
     from learners.jobs.job import Job
     from learners.jobs.meshes import sharded_shapes
 
-    grid, target = resolve.abstract_mesh(mesh), resolve.target(task, data, None, weights)
+    abstract_mesh = resolve.abstract_mesh(mesh)
+    target = resolve.target(task, data, batch_size=None, weights=weights)
     learner = CompositeLearner(load_config(config, overrides or ()))
     if isinstance(target, Task):
-        report = Job(target, learner, grid).explain()
+        report = Job(target, learner, abstract_mesh).explain()
     else:
-        report = learner.explain(sharded_shapes(learner, target, grid))
+        report = learner.explain(sharded_shapes(learner, target, abstract_mesh))
     if plot:
         report.plot_schedules(plot)
     _show(report, as_json)
@@ -116,12 +121,14 @@ def fit(
     as_json: AsJson = False,
 ) -> None:
     """Report what a step costs on GPUs or a TPU slice, without having them."""
-    os.environ["JAX_PLATFORMS"] = "cpu"  # their runtimes are to compile, not to look for chips
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the GPU and TPU runtimes must only compile, and not look for chips
     from learners import fit, load_config
     from learners.cli import resolve
 
     target = resolve.target(task, data, batch_size, weights)
-    _show(fit(load_config(config, overrides or ()), target, tpu=tpu, gpu=gpu, mesh=mesh, slices=slices), as_json)
+    loaded_config = load_config(config, overrides or ())
+    report = fit(loaded_config, target, tpu=tpu, gpu=gpu, mesh=mesh, slices=slices)
+    _show(report, as_json)
 
 
 @app.command()
@@ -157,10 +164,14 @@ def export(
     from learners.weights.exporting import Export, export_stored
     from learners.weights.ours import Choice
 
-    how = Export(renames(rename), resolve.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
-    inner = [{"match": experts}] if experts else []
-    files = export_stored(checkpoints, out, step, Choice(average, slow, ema_width), unroll, inner, how)
-    print(f"Wrote {out}." if files == 1 else f"Wrote {files} shards and {out}.index.json.")
+    options = Export(parse_renames(rename), resolve.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
+    choice = Choice(average, slow, ema_width)
+    expert_stacks = [{"match": experts}] if experts else []
+    file_count = export_stored(checkpoints, out, step, choice, unroll, expert_stacks, options)
+    if file_count == 1:
+        print(f"Wrote {out}.")
+    else:
+        print(f"Wrote {file_count} shards and {out}.index.json.")
 
 
 @app.command()
@@ -176,6 +187,7 @@ def _show(report: "Report", as_json: bool) -> None:
 
 
 def main() -> None:
+    """Runs the command. An error that the user can mend ends in a message, without a traceback."""
     try:
         app(prog_name="learners")
     except DivergenceError as error:
@@ -183,7 +195,8 @@ def main() -> None:
     except (ConfigError, CheckpointError, MissingExtra, OSError) as error:
         _fail(str(error))
     except (MemoryError, RuntimeError, ValueError) as error:
-        if not isinstance(error, MemoryError) and not str(error).startswith("RESOURCE_EXHAUSTED"):
+        is_out_of_memory = isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED")
+        if not is_out_of_memory:
             raise
         _fail(f"Out of memory. Lower --batch-size, or raise `microbatches` or the mesh's size.\n{error}")
 

@@ -1,15 +1,16 @@
-"""A failed save ends in one message of ours. The libraries under it would first print dozens of tracebacks."""
+"""Hides the dozens of tracebacks that Orbax and TensorStore print when a save fails. One message of ours reports it."""
 
 import contextlib
 import logging
 import sys
 from collections.abc import Iterator
 
-import orbax.checkpoint  # noqa: F401  # it must create its logger, which is of a class of its own
+# This import must create the "absl" logger, which has a class of its own, before `getLogger` makes a plain one.
+import orbax.checkpoint  # noqa: F401
 
 
 @contextlib.contextmanager
-def hiding_those_of_saves() -> Iterator[None]:
+def hiding_save_tracebacks() -> Iterator[None]:
     logger = logging.getLogger("absl")
     previous_hook = sys.unraisablehook
 
@@ -18,14 +19,15 @@ def hiding_those_of_saves() -> Iterator[None]:
         if str(unraisable.exc_value) != "Event loop is closed":
             previous_hook(unraisable)
 
-    logger.addFilter(_is_no_orbax_traceback)
+    logger.addFilter(_should_log)
     sys.unraisablehook = on_unraisable
     try:
         yield
     finally:
         sys.unraisablehook = previous_hook
-        logger.removeFilter(_is_no_orbax_traceback)
+        logger.removeFilter(_should_log)
 
 
-def _is_no_orbax_traceback(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and "orbax" in record.pathname)
+def _should_log(record: logging.LogRecord) -> bool:
+    is_orbax_traceback = record.exc_info and "orbax" in record.pathname
+    return not is_orbax_traceback
