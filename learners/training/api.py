@@ -1,4 +1,4 @@
-"""`learners.train`: it checks its arguments, opens the workdir, and runs the loop until no recovery is due."""
+"""Defines `learners.train`, which checks its arguments, opens the workdir, and runs the loop to the end."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -76,39 +76,44 @@ def train(
 
     Args:
         task: the model, with its loss and its data.
-        learner: makes the updates.
+        learner: the `CompositeLearner` that makes the updates.
         workdir: a folder or a `gs://` URL, for the checkpoints and `metrics.jsonl`.
         steps: how many updates the run makes in all. The config's `total_steps` by default.
         mesh: a mesh, or the sizes of its axes, as in "data=2,model=4". Its axes are used as Auto axes. The default is
             the mesh of `jax.set_mesh`. Without that, one host uses one device, and several split the batch.
-        seed: seeds the model and the loss's keys.
+        seed: the seed of the model's first weights, and of the PRNG keys that the loss gets.
         data: the file or folder that the task reads. The run stores its name, and tells you if it changes.
         input: values for the config's `inputs`.
         log_every: the steps between lines of `metrics.jsonl`.
         eval_every: the steps between evaluations. There is always one at the end.
-        tensorboard: also writes TensorBoard events.
+        tensorboard: whether to write TensorBoard events too.
         profile: `(start, stop)` writes a JAX trace of the steps after `start`, up to `stop`.
         save_every: the steps between checkpoints.
-        keep: how many of the last checkpoints stay. By default all do.
+        keep: how many of the newest checkpoints are kept. By default all are.
         keep_every: also saves each step whose number is a multiple of this, and keeps it for good.
         keep_best: also keeps the best step by a metric, such as "eval/loss" or "max:eval/accuracy".
-        frozen: "once" stores frozen weights apart from the steps.
-        save_timeout: the seconds after which a save has failed.
-        max_skips: this many skips in a row are a divergence.
-        recover: after a divergence, goes back and passes over the batches since, up to this many times.
-        watch: under `recover`, a leap in this metric is a divergence too. With None, only skips are.
-        from_step: rolls back to this step, once. With `branch_from`, the step to branch from.
-        skip_batches: with `from_step`, passes over this many batches.
-        branch_from: a new run goes on from the state and the data of this workdir.
-        cooldown: takes a branch's rates to 0 in this many updates, and then ends.
-        restart_stream: starts the task's stream anew, if the saved position does not fit it.
-        init_from: a new run starts from these stored weights.
+        frozen: "each_step" stores frozen weights in every checkpoint. "once" stores them apart from the steps.
+        save_timeout: the seconds after which a save counts as failed.
+        max_skips: how many skipped steps in a row count as a divergence.
+        recover: how many times the run may recover from a divergence. Each time, it goes back to a checkpoint before
+            the trouble, and passes over the batches since.
+        watch: the metric in which a leap counts as a divergence, under `recover`. With None, only skips count.
+        from_step: the step to roll back to. Repeating the call does not roll back again. With `branch_from`, the step
+            to branch from.
+        skip_batches: with `from_step`, how many batches to pass over.
+        branch_from: another run's workdir. A new run goes on from that run's state and position in the data.
+        cooldown: with `branch_from`, the number of updates in which the learning rates fall to 0. The run then ends.
+        restart_stream: whether to start the task's stream anew if the saved position does not fit the stream.
+        init_from: stored weights for a new run to start from.
         transpose: regexes for the matrices that `init_from` holds transposed.
         allow_missing: regexes for the leaves that `init_from` need not give.
         allow_unused: regexes for the weights of `init_from` that may be left over.
         grow: regexes for the leaves that may be larger than stored.
-        migrate: resumes under changed rules or a changed model.
+        migrate: whether to resume even though the rules or the model have changed.
         rename: maps regexes for stored paths to new paths, for `init_from` or else for `migrate`.
+
+    Returns:
+        A `TrainResult`, with the final variables, the learner's state and the last metrics.
 
     Raises:
         DivergenceError: the run cannot go on. Its last sound checkpoint is intact.
@@ -117,8 +122,8 @@ def train(
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
         >>> task = learners.Task(
-        ...     init=lambda key: {"params": {"w": jnp.zeros(())}},
-        ...     loss=lambda variables, x, key: jnp.mean((variables["params"]["w"] - x) ** 2),
+        ...     init=lambda rng: {"params": {"w": jnp.zeros(())}},
+        ...     loss=lambda variables, batch, rng: jnp.mean((variables["params"]["w"] - batch) ** 2),
         ...     batch_size=4,
         ...     batch=lambda step, rows: np.full(4, 3, np.float32)[rows],
         ... )
@@ -172,7 +177,10 @@ def _open_data(job: Job, options: Options) -> DataIterator:
 
 
 def _check_hosts() -> None:
-    """A TPU pod finds its chips by itself and would train, but its hosts could not agree on a checkpoint."""
+    """Checks that several hosts have a coordinator.
+
+    A TPU pod finds its chips without one and would train, but its hosts could not agree on a checkpoint.
+    """
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise ConfigError(
             f"This is one of {jax.process_count()} hosts, and they need a coordinator to save. Add --detect-cluster, "
@@ -181,7 +189,7 @@ def _check_hosts() -> None:
 
 
 def _count_updates(config: Config, options: Options) -> int:
-    """Returns how many updates the run makes. A cooldown's come on top of its trunk's."""
+    """Returns how many updates the run makes. For a cooldown, this leaves out the updates that its trunk has made."""
     if options.cooldown:
         cooled(config, 0, options.cooldown)  # refuses a learner without a rate, before anything is written
         return options.cooldown
@@ -210,7 +218,8 @@ def _read_inputs(config: Config, given: Mapping[str, Any]) -> dict[str, float]:
             raise ConfigError(f"--input: the config has no input '{name}'. {suggest(name, config.inputs)}")
         is_array_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
         try:
-            inputs[name] = values.FINITE.check(values.number(value.item() if is_array_scalar else value))
+            number = values.number(value.item() if is_array_scalar else value)
+            inputs[name] = values.FINITE.check(number)
             for use in find_inputs(config):
                 if use.name == name:
                     use.check(inputs[name])
@@ -220,6 +229,7 @@ def _read_inputs(config: Config, given: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _check_apart(trunk: str, workdir: Files) -> None:
+    """Checks that a branch does not save into the directory of the run that it branches from."""
     trunk_store = Store(checkpoint_directory(trunk))
     branch_store = Store(workdir.path("checkpoints"))
     if trunk_store.files.identity == branch_store.files.identity:

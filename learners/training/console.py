@@ -1,4 +1,4 @@
-"""What a run shows in a terminal or a notebook. Only process 0 shows anything."""
+"""Shows a run's messages and progress in a terminal or a notebook. Only process 0 shows anything."""
 
 import time
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def say(*lines: object) -> None:
 
 
 class ProgressBar:
-    """The count of updates, the time that is left, and the last logged loss and speed."""
+    """A bar with the count of updates, the time that is left, and the last logged loss and speed."""
 
     def __init__(self, updates: int, total: int) -> None:
         console = Console()

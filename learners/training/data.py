@@ -1,4 +1,4 @@
-"""Where the loop's batches come from, and the kind of source that is a function of the step."""
+"""Defines the loop's source of batches, and implements it for a task whose batches are a function of the step."""
 
 import abc
 import contextlib
@@ -43,7 +43,7 @@ class DataIterator(abc.ABC):
 
     @abc.abstractmethod
     def position(self) -> dict[str, Any]:
-        """Returns JSON data, for a checkpoint."""
+        """Returns the position in the data as JSON data, for a checkpoint."""
 
     @abc.abstractmethod
     def seek(self, step: int, position: Mapping[str, Any], changes: Changes) -> None:
@@ -57,7 +57,7 @@ class DataIterator(abc.ABC):
 
     @abc.abstractmethod
     def first_batches(self, count: int) -> Iterator[PyTree]:
-        """Yields those that a new run starts with. Call it only after the last step."""
+        """Yields the batches that a new run starts with. Call it only after the last step."""
 
     def close(self) -> None:  # noqa: B027
         """Runs at the end of the run, however that ends."""
@@ -67,7 +67,7 @@ class DataIterator(abc.ABC):
 
 
 def digest_first_row(batch: PyTree) -> str:
-    """A position holds such a digest, to show whether it still leads to the same record."""
+    """Returns a hash of a batch's first row. A saved position holds one, to show that it leads to the same record."""
     rows = (np.asarray(array[:1], jax.dtypes.canonicalize_dtype(array.dtype)) for array in jax.tree.leaves(batch))
     return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()
 
@@ -115,7 +115,7 @@ class BatchesByStep(DataIterator):
             self._follow_records(changes.old_batch_size, row, digest)
 
     def _follow_records(self, old_size: int, row: int, digest: str) -> None:
-        """If the task reads its records in order, goes to the batch that holds the next one under the new size."""
+        """Goes to the batch that holds the next record under the new batch size, if the task reads records in order."""
         size = self._job.task.batch_size
         records_used = (self._step + self._passed_over) * old_size
         index, new_row = divmod(records_used - old_size + row, size)

@@ -1,4 +1,7 @@
-"""Scores on held-out data, and the final models."""
+"""Scores the weights on held-out data, and saves the final models.
+
+A *final model* is a set of slow or averaged weights, with batch statistics that were estimated anew for those weights.
+"""
 
 import contextlib
 
@@ -23,13 +26,18 @@ from learners.variables.containers import Variables
 from learners.variables.learner_state import LearnerState
 
 Scores = dict[str, dict[str, float]]
-"""By the name of the weights, then by metric."""
+"""Held-out scores by the name of the weights, and then by metric."""
 
 _STATISTICS_BATCHES = 32
 
 
 def as_metrics(scores: Scores) -> dict[str, float]:
-    return {_metric_name(weights, name): score for weights, each in scores.items() for name, score in each.items()}
+    """Flattens scores into metrics with names such as `eval/live/loss`."""
+    metrics = {}
+    for weights, scores_by_metric in scores.items():
+        for name, score in scores_by_metric.items():
+            metrics[_metric_name(weights, name)] = score
+    return metrics
 
 
 def _metric_name(weights: str, name: str) -> str:
@@ -37,13 +45,18 @@ def _metric_name(weights: str, name: str) -> str:
 
 
 def show(scores: Scores) -> None:
-    if scores:
-        rows = [[weights, *(f"{score:.4f}" for score in each.values())] for weights, each in scores.items()]
-        say("", render.as_text([render.Table("On held-out data", ["weights", *scores["live"]], rows)]))
+    if not scores:
+        return
+    rows = []
+    for weights, scores_by_metric in scores.items():
+        cells = [f"{score:.4f}" for score in scores_by_metric.values()]
+        rows.append([weights, *cells])
+    table = render.Table("On held-out data", ["weights", *scores["live"]], rows)
+    say("", render.as_text([table]))
 
 
 class Evaluator:
-    """Works on the live weights, the slow ones and each average, holding only one further copy at a time."""
+    """Scores the live weights, the slow ones and each average. It holds only one further copy of them at a time."""
 
     def __init__(self, job: Job, data: DataIterator, workdir: Files, seed: int) -> None:
         self._job = job
@@ -72,7 +85,7 @@ class Evaluator:
         return scores
 
     def save_final_models(self, variables: PyTree, state: LearnerState) -> None:
-        """Saves those that are missing or damaged."""
+        """Saves the final models that are missing or damaged."""
         bare = CompositeLearner({"rules": [{"update": "none"}]})
         for name in self._averages:
             store = self._store_of(name)
@@ -85,7 +98,7 @@ class Evaluator:
                     checkpointer.save(weights, bare.init(weights).replace(step=state.step))
 
     def set_aside_final_models(self, after: int) -> None:
-        """Sets aside those of later steps than the run goes on from, since they are about to be made again."""
+        """Sets aside the final models of the steps after `after`, since the run is about to make them again."""
         for name in self._averages:
             store = self._store_of(name)
             _set_aside(store, store.steps(lambda step: step > after), "rolled-back")
@@ -97,7 +110,7 @@ class Evaluator:
         return self._job.learner.eval_variables(variables, state, average=self._averages[name])
 
     def _final_model(self, name: str, variables: PyTree, state: LearnerState) -> PyTree | None:
-        """Slow or averaged weights with batch statistics of their own. None if the model has no such statistics."""
+        """Returns slow or averaged weights with their own batch statistics, or None if the model has no statistics."""
         if not any(leaf.collection == STATISTICS and not leaf.frozen for leaf in self._job.plan.leaves):
             return None
         weights = self._weights(name, variables, state)
@@ -123,7 +136,7 @@ class Evaluator:
 
 
 def _is_sound(store: Store, step: int) -> bool:
-    """Whether a step is stored, and all of its arrays match their checksums."""
+    """Returns whether a step is stored, and all of its arrays match their checksums."""
 
     def read(step: int) -> None:
         store.read(step, [Request(record, record.type, None) for record in store.manifest(step).records])

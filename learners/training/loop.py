@@ -33,7 +33,7 @@ from learners.training.timetable import Due, Timetable
 
 
 class Run(NamedTuple):
-    """What lasts through a run's recoveries."""
+    """The parts of a run that last through its recoveries. Each recovery makes a new `Loop` from them."""
 
     job: Job
     options: Options
@@ -56,7 +56,8 @@ class Loop:
         self._is_retry = start.is_retry
         self._total_updates = updates
         learner = run.job.learner
-        if (branch := self._record.branch) and branch["cooldown"]:
+        branch = self._record.branch
+        if branch and branch["cooldown"]:
             self._total_updates = branch["updates"] + branch["cooldown"]
             learner = CompositeLearner(cooled(learner.config, branch["updates"], branch["cooldown"]))
 
@@ -188,7 +189,7 @@ class Loop:
         return line
 
     def _decide_to_recover(self, due: Due) -> bool:
-        """If the run has diverged and can go back, stores that decision."""
+        """Returns whether the run has diverged and can go back. If so, stores the decision to go back."""
         run = self._run
         failure = self._monitor.failure(is_saving=due.may_save, is_stopping=due.is_last)
         problem = failure or self._monitor.alarm

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: reading it, cutting it short when a run goes back, and adding to it."""
+"""Reads `metrics.jsonl`, adds to it, and cuts it short when a run goes back."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ Line = dict[str, Any]
 
 NAME = "metrics.jsonl"
 _UNSAVED = "no-checkpoint-yet"
-"""Tells a run that was killed before its first save from one whose checkpoints have gone."""
+"""A marker file. It tells a run that was killed before its first save from a run whose checkpoints have gone."""
 _UPLOAD_SECONDS = 10
 
 
@@ -91,7 +91,9 @@ class Appender:
         self._workdir = workdir
         self._unsent = bytearray()
         self._file: io.FileIO | None = None
-        self._uploaded = b"" if isinstance(workdir, Disk) else workdir.read(NAME) or b""
+        self._uploaded = b""
+        if not isinstance(workdir, Disk):
+            self._uploaded = workdir.read(NAME) or b""
         self._next_attempt = 0.0
 
     def add(self, line: Line) -> None:
@@ -127,7 +129,7 @@ class Appender:
             del self._unsent[:written]
 
     def _upload(self) -> None:
-        """An object in a bucket can only be replaced."""
+        """Writes the whole file anew, since an object in a bucket cannot be appended to."""
         start = time.monotonic()
         self._workdir.write(NAME, self._uploaded + self._unsent)
         self._uploaded += self._unsent

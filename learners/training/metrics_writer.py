@@ -1,4 +1,4 @@
-"""Where a run's metrics go: `metrics.jsonl`, TensorBoard, the task's `on_log`, and at the end a picture."""
+"""Sends a run's metrics to `metrics.jsonl`, TensorBoard and the task's `on_log`, and plots them at the end."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ OnLog = Callable[[int, Mapping[str, float]], object]
 
 
 class MetricsWriter:
-    """Only process 0 writes. A full disk, or a tracker that is down, costs a warning and does not end the run."""
+    """Writes metrics on process 0. A full disk, or a tracker that is down, costs a warning and does not end the run."""
 
     def __init__(self, workdir: Files, tensorboard: bool, on_log: OnLog | None) -> None:
         self._workdir = workdir

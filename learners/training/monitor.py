@@ -1,4 +1,4 @@
-"""Whether a run has diverged: by its skips, by its weights, and under `recover` by a `Watchdog`."""
+"""Decides whether a run has diverged: by its skips, by its weights, and under `recover` by a `Watchdog`."""
 
 import math
 from collections.abc import Mapping
@@ -25,12 +25,12 @@ class DivergenceMonitor:
     """Tells a failure, with which a run cannot go on, from an alarm, which is only a reason to go back."""
 
     def __init__(self, plan: Plan, options: Options, stepper: Stepper, stored: Mapping[str, Any]) -> None:
-        """Goes on from what `stored` has returned, or from an empty dict."""
+        """Starts from the saved result of the method `stored`, or from an empty dict in a new run."""
         self._plan = plan
         self._options = options
         self._stepper = stepper
         self._metrics: Mapping[str, float] = {}
-        """Those of the last step."""
+        """The metrics of the last step."""
         fields: dict[str, Any] = {"sound_step": stepper.step, "watch": "loss", **stored}
         if fields["watch"] != options.watch:
             fields = {"sound_step": stepper.step, "watch": options.watch}
@@ -38,10 +38,11 @@ class DivergenceMonitor:
         self._watchdog = Watchdog(**fields)
 
     def stored(self) -> dict[str, Any]:
-        """Returns JSON data, for a checkpoint."""
+        """Returns the watchdog's fields as JSON data, for a checkpoint."""
         step = self._stepper.step
         is_current = self._options.recover or (step < _FIRST_STEPS and self._watchdog.problem is None)
-        return dict(vars(self._watchdog if is_current else self._watchdog.restarted(step)))
+        watchdog = self._watchdog if is_current else self._watchdog.restarted(step)
+        return dict(vars(watchdog))
 
     def note_retry(self, is_strict: bool) -> None:
         self._watchdog.is_retry = is_strict
@@ -97,7 +98,7 @@ class DivergenceMonitor:
         )
 
     def _broken_weight(self) -> str | None:
-        """Only a config that switches the skip off can store a weight that is not finite."""
+        """Returns a message that names a weight which is not finite, if any. That needs `skip.nonfinite` to be off."""
         if self._plan.config.skip.nonfinite:
             return None
         variables, _ = self._stepper.arrays()

@@ -11,15 +11,24 @@ from learners.config import values
 from learners.config.selector import read_regex
 from learners.errors import ConfigError
 
-_Path = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
-_Regexes = Annotated[
-    list[Annotated[str, BeforeValidator(read_regex)]],
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given or []),
-]
+
+def _path_to_text(path: object) -> object:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def _to_list(regexes: object) -> object:
+    if isinstance(regexes, str):
+        return [regexes]
+    return regexes or []
+
+
+_Path = Annotated[str, BeforeValidator(_path_to_text)]
+_Regex = Annotated[str, BeforeValidator(read_regex)]
+_Regexes = Annotated[list[_Regex], BeforeValidator(_to_list)]
 
 
 class Options(pydantic.BaseModel, frozen=True):
-    """`learners.train` has the default and the meaning of each."""
+    """The checked keywords of `learners.train`, which documents them and has their defaults."""
 
     steps: PositiveInt | None
     seed: Annotated[int, Field(ge=0, lt=2**31)]

@@ -1,4 +1,4 @@
-"""A JAX trace of some of a run's steps."""
+"""Records a JAX trace of some of a run's steps."""
 
 import contextlib
 import tempfile
@@ -34,8 +34,10 @@ class Profiler:
             say(f"--profile: this run took none of the steps {self._window.start + 1} to {self._window.stop}.")
 
     def switches_at(self, step: int) -> bool:
-        """Whether the trace starts or stops once so many steps are done."""
-        return (step in self._window) != (self._folder is not None)
+        """Returns whether the trace starts or stops after this step."""
+        should_trace = step in self._window
+        is_tracing = self._folder is not None
+        return should_trace != is_tracing
 
     def switch(self) -> None:
         """Starts the trace, or stops it."""
@@ -72,5 +74,5 @@ class Profiler:
         say(f"The profile is in {self._workdir.path('profile')}.")
 
     def marking(self, step: int) -> contextlib.AbstractContextManager[object]:
-        """Shows a trace's viewer where this step begins."""
+        """Returns a context that marks this step in the trace, if a trace is under way."""
         return jax.profiler.StepTraceAnnotation("train", step_num=step) if self._folder else _NO_MARK

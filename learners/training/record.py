@@ -8,7 +8,7 @@ from learners.checkpoint.manifest import Manifest
 
 @dataclasses.dataclass
 class RunRecord:
-    """All fields are JSON data. One that a step does not hold has its default."""
+    """A run's bookkeeping at one step, as JSON data. A field that the stored step lacks has its default."""
 
     settings: dict[str, Any] | None = None
     """What decides the run's course besides its config, from `settings_of`."""
@@ -27,7 +27,7 @@ class RunRecord:
     progress: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The totals of the log, and the metrics of an unfinished group of accumulated calls."""
     position: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """That of the data. Its keys are stored beside the other fields."""
+    """The position in the data. Its keys are stored beside the other fields."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:

@@ -20,15 +20,17 @@ _CHECKSUM = "sha256"
 @pydantic.with_config(pydantic.ConfigDict(extra="forbid"))
 @dataclasses.dataclass(frozen=True)
 class Recovery:
+    """One decision to go back, as `recovery.json` holds it."""
+
     number: int
-    """Counted from 1. It is under way until a step has been saved with this many `recoveries`."""
+    """Counted from 1. The recovery is under way until a step has been saved with this many `recoveries`."""
     problem: str
     diverged_at: int
     back_to: int
     is_proven: bool
-    """Whether a sound step has followed that one. If not, its own update may be the cause."""
+    """Whether a sound step has followed `back_to`. If not, the update of `back_to` itself may be the cause."""
     position: dict[str, Any]
-    """That of the data at the divergence."""
+    """The position in the data at the divergence."""
     rollback: dict[str, Any] | None
     """The `from_step` that the run had been through."""
 
@@ -50,7 +52,7 @@ class Recovery:
 
     @property
     def line(self) -> dict[str, Any]:
-        """Its line in `metrics.jsonl`."""
+        """The decision's line in `metrics.jsonl`."""
         return {
             "step": self.back_to,
             "recovery": self.number,

@@ -1,4 +1,4 @@
-"""The end of a run."""
+"""The result of `learners.train`."""
 
 import dataclasses
 
@@ -8,13 +8,19 @@ from learners.variables.learner_state import LearnerState
 
 @dataclasses.dataclass(frozen=True)
 class TrainResult:
-    """What `train` returns.
+    """The weights, the state and the metrics at the end of a run, as `train` returns them.
+
+    Args:
+        variables: the live weights, which are Linen's variables or the `nnx.State` of the model.
+        state: the learner's state. `learner.eval_variables(variables, state)` gives the weights to evaluate.
+        metrics: the last line of `metrics.jsonl`. The metrics of speed are missing if the run had already ended
+            before this call to `train`.
 
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
         >>> from flax import nnx
         >>> task = learners.Task(
-        ...     init=lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)),
+        ...     init=lambda rng: nnx.Linear(4, 4, rngs=nnx.Rngs(rng)),
         ...     loss=lambda model, x: jnp.mean((model(x) - x) ** 2),
         ...     batch_size=4,
         ...     batch=lambda step, rows: np.eye(4, dtype=np.float32)[rows],
@@ -30,8 +36,5 @@ class TrainResult:
     """
 
     variables: PyTree
-    """The live weights: Linen's variables, or the `nnx.State` of the model."""
     state: LearnerState
-    """The learner's state. `learner.eval_variables(variables, state)` gives the weights to evaluate."""
     metrics: dict[str, float]
-    """Those of the last line of `metrics.jsonl`. The speed is missing if the run had ended before this call."""

@@ -1,4 +1,4 @@
-"""Where a run starts: afresh, from stored weights, from its newest step, from an older one, or from another run."""
+"""Starts a run: afresh, from stored weights, from its newest step, from an older one, or from another run."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ from learners.weights.loading import Conversion, convert
 from learners.weights.ours import Choice
 
 Rollback = dict[str, Any]
-"""As `RunRecord.rollback`. It marks the steps that descend from one `from_step`."""
+"""A value of `RunRecord.rollback`. It marks the steps that descend from one `from_step`."""
 
 
 class Start(NamedTuple):
@@ -38,7 +38,7 @@ class Start(NamedTuple):
     state: LearnerState
     record: RunRecord
     metrics: Mapping[str, float | None] = {}
-    """Those that were saved with the step."""
+    """The metrics that were saved with the step."""
     has_changed: bool = False
     """Whether the settings or the config differ from those of the run that saved it."""
     is_retry: bool = False
@@ -242,7 +242,7 @@ class Starter:
 
 
 def _check_same_branch(options: Options, record: RunRecord, workdir: str) -> None:
-    """A branch resumes by the command that started it, or with none of its options."""
+    """Checks that a branch is resumed by the command that started it, or without `branch_from`."""
     if options.branch_from is None:
         return
     branch = record.branch
@@ -281,7 +281,7 @@ def _check_same_first_weights(options: Options, record: RunRecord, workdir: str,
 
 
 def _is_same_path(stored: str | None, given: str | None) -> bool:
-    """Process 0 decides, since the other hosts may know the same files by other paths."""
+    """Compares two paths on process 0, since the other hosts may know the same files by other paths."""
     return hosts.on_first(lambda: (stored and resolve(stored)) == (given and resolve(given)))
 
 
@@ -292,6 +292,7 @@ def _load(job: Job, options: Options, source: str) -> PyTree:
     conversion = Conversion(options.rename or {}, transform, options.allow_missing, options.allow_unused, options.grow)
     read = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
     leaves, notes = formats.using(source, None, Choice(slow=False), read)
-    say(f"Starting from the weights in {source}" + (f", but for:{bullets(notes)}" if notes else "."))
+    ending = f", but for:{bullets(notes)}" if notes else "."
+    say(f"Starting from the weights in {source}{ending}")
     missing = job.binding.variables.leaves.keys() - leaves.keys()
     return job.binding.variables.rebuild(leaves | first_values(missing))

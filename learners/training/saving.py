@@ -1,4 +1,4 @@
-"""A run's checkpoints, and which of them stay."""
+"""Saves a run's checkpoints, and decides which of them stay."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ class Saver:
         self.has_saved = self.store.latest() is not None
         if not self.has_saved:
             hosts.on_first(lambda: metrics_file.check_not_orphaned(workdir))
-        self._ranking = Retention(best=options.keep_best and _naming_weights(options.keep_best))
+        self._ranking = Retention(best=options.keep_best and _full_metric_name(options.keep_best))
         self.metric = self._ranking.metric
         self._make_checkpointer = functools.partial(
             Checkpointer,
@@ -77,7 +77,7 @@ class Saver:
         return self.metric is not None and self.metric.startswith("eval/")
 
     def is_best(self, metrics: Mapping[str, float], best: Mapping[str, float]) -> bool:
-        """Whether the metrics hold a held-out score that beats `best`."""
+        """Returns whether the metrics hold a held-out score that beats `best`."""
         score = self._ranking.score(metrics) if self.ranks_by_evaluation else None
         if score is None or not math.isfinite(score):
             return False
@@ -85,8 +85,8 @@ class Saver:
         return best_score is None or score < best_score
 
 
-def _naming_weights(metric: str) -> str:
-    """`eval/loss` is short for `eval/live/loss`."""
+def _full_metric_name(metric: str) -> str:
+    """Expands a short name such as `eval/loss` to `eval/live/loss`, and leaves any other name as it is."""
     direction, is_evaluated, name = metric.partition("eval/")
     is_short = is_evaluated and direction in ("", "min:", "max:") and "/" not in name
     return f"{direction}eval/live/{name}" if is_short else metric

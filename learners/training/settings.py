@@ -1,4 +1,7 @@
-"""What decides a run's course besides its config, and how that differs from the run that saved a step."""
+"""Collects a run's settings, and compares them with those of the run that saved a step.
+
+The *settings* are what decides a run's course besides its config: the task, seed, batch size, data and inputs.
+"""
 
 import contextlib
 import hashlib
@@ -52,7 +55,8 @@ def _listing_digest(path: str | None) -> str | None:
         return None
     with contextlib.suppress(OSError):
         names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-        return f"{len(names):,} names, {hashlib.sha256(json.dumps(names).encode()).hexdigest()[:12]}"
+        digest = hashlib.sha256(json.dumps(names).encode())
+        return f"{len(names):,} names, {digest.hexdigest()[:12]}"
     return None
 
 
@@ -90,5 +94,6 @@ def _spell(value: Any) -> str:
 def show_rates(before: Mapping[str, float | None], after: Mapping[str, float]) -> None:
     for name, rate in after.items():
         if name.endswith("/learning_rate"):
-            old = before.get(name)
-            say(f"{name}: {'unknown' if old is None else format(old, 'g')} before, {rate:g} now")
+            old_rate = before.get(name)
+            old_text = "unknown" if old_rate is None else f"{old_rate:g}"
+            say(f"{name}: {old_text} before, {rate:g} now")

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, on which a run saves and stops."""
+"""Catches SIGTERM and Ctrl-C, so that a run can save before it stops."""
 
 import contextlib
 import signal
@@ -15,7 +15,7 @@ _received: list[int] = []
 
 
 def is_main_thread() -> bool:
-    """Python lets no other thread handle a signal."""
+    """Returns whether this is the main thread, which is the only one that Python lets handle a signal."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -45,7 +45,7 @@ def caught(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
 
 
 def can_stop_alone() -> bool:
-    """Whether a signal has come, and there is no other host to agree with."""
+    """Returns whether a signal has come, and there is no other host to agree with."""
     return bool(_received) and jax.process_count() == 1
 
 

@@ -1,4 +1,4 @@
-"""How fast a run is, and how much memory it takes."""
+"""Measures how fast a run is, and how much memory it takes."""
 
 import contextlib
 import threading
@@ -41,7 +41,7 @@ class SpeedMeter:
         """Time that does not count is added to this."""
 
     def _on_event(self, event: str, duration_secs: float, **details: str | int) -> None:
-        """JAX reports the end of each tracing, lowering and compiling."""
+        """Notes when this thread last finished tracing, lowering or compiling. JAX reports each as an event."""
         if "/compile/" in event and threading.get_ident() == self._thread:
             self._compiled_at = time.perf_counter()
 
@@ -76,7 +76,7 @@ class SpeedMeter:
         return speed | self._peak_memory()
 
     def _peak_memory(self) -> dict[str, float]:
-        """Returns that of the fullest device of this host. A CPU tells none."""
-        statistics = (device.memory_stats() or {} for device in self._job.local_devices)
-        peaks = [each["peak_bytes_in_use"] for each in statistics if "peak_bytes_in_use" in each]
+        """Returns the peak memory of this host's fullest device as a metric. A CPU reports none."""
+        device_stats = (device.memory_stats() or {} for device in self._job.local_devices)
+        peaks = [stats["peak_bytes_in_use"] for stats in device_stats if "peak_bytes_in_use" in stats]
         return {"peak_memory_bytes": max(peaks)} if peaks else {}

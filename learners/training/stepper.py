@@ -48,7 +48,7 @@ class Stepper:
     Attributes:
         step: the steps taken so far.
         updates: the updates made, as of the last `read_reports`.
-        steps_to_update: how many steps the next update then was away, at the least.
+        steps_to_update: the least number of steps until the next update, as of the last `read_reports`.
         reductions: the task's `Loss.reduce` for each of its metrics, and for `loss`. It is known from the first step.
     """
 
@@ -125,7 +125,7 @@ class Stepper:
         return jnp.hstack([jax.lax.bitcast_convert_type(value, jnp.uint32) for value in values])
 
     def _loss(self, *arguments: Any) -> Loss:
-        """The task's loss, which also reports its weight."""
+        """Calls the task's loss, and adds the batch's `Loss.weight` to its metrics."""
         loss = as_loss(self._job.loss(*arguments))
         self.reductions = {name: loss.reduce.get(name, "mean") for name in ("loss", *loss.metrics)}
         metrics = {**loss.metrics, _WEIGHT: loss.weight}
@@ -137,5 +137,6 @@ def _count_calls(state: LearnerState, metrics: Metrics) -> Metrics:
     config = state.plan.config
     inputs = {name: metrics[f"inputs/{name}"] for name in config.inputs}
     needed = accumulation.calls_per_update(config, Clock(state.applied, inputs, state.plan.real))
-    held = jnp.array([group.calls for group in accumulation.groups_of(state.learners)], jnp.int32).max(initial=0)
+    calls_by_group = [group.calls for group in accumulation.groups_of(state.learners)]
+    held = jnp.array(calls_by_group, jnp.int32).max(initial=0)
     return {_CALLS_HELD: held, _CALLS_LEFT: jnp.maximum(needed.astype(jnp.int32) - held, 1)}

@@ -1,4 +1,4 @@
-"""A stream's state as JSON data. Unlike pickle, reading it back runs no code."""
+"""Converts a stream's state to JSON data and back. Unlike with pickle, reading it back runs no code."""
 
 import base64
 from typing import Any

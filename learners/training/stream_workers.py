@@ -30,7 +30,10 @@ class Workers:
 
     @contextlib.contextmanager
     def shielding(self) -> Iterator[None]:
-        """Threads and processes that start within inherit a blocked SIGTERM. This thread sees it only afterwards."""
+        """Blocks SIGTERM, so that threads and processes which start within inherit the block.
+
+        This thread gets the signal only when the `with` block ends.
+        """
         if not self._is_shielded:
             yield
             return
@@ -54,7 +57,7 @@ class Workers:
 
 
 class Alarm:
-    """Once started, it ends a wait for workers that have died all the same, with a TimeoutError.
+    """A timer that raises a TimeoutError, to end a wait for workers that have died despite their shield.
 
     The end of its `with` block stops it, and gives back any alarm that the program had set.
     """

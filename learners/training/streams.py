@@ -58,7 +58,7 @@ class StreamedBatches(DataIterator):
         self._final_position: dict[str, Any] | None = None
         """The position to save, once `first_batches` has gone back."""
         self._alarm: Alarm | None = None
-        """That of the call to the stream which is under way."""
+        """The alarm of the call to the stream that is under way."""
         self._is_stopping = False
 
     def close(self) -> None:
@@ -75,7 +75,8 @@ class StreamedBatches(DataIterator):
     def next(self) -> PyTree:
         state_before = self._state
         # Without an agreement, some host's stream may have raised. The others must not wait for that host.
-        with contextlib.nullcontext() if self._is_alone or self._agreed_count else hosts.sharing_errors():
+        needs_agreement = not self._is_alone and self._agreed_count == 0
+        with hosts.sharing_errors() if needs_agreement else contextlib.nullcontext():
             rows = self._take()
         self._last = state_before, rows
         return self._job.placed(rows)
@@ -94,7 +95,7 @@ class StreamedBatches(DataIterator):
         return read.rows
 
     def has_ended(self) -> bool:
-        """Whether any host has run out of batches."""
+        """Returns whether any host has run out of batches."""
         if self._is_alone:
             return self._ends_at(0)
         self._peek(_AGREE_EVERY - 1)  # one read on each step keeps it that far ahead
@@ -111,7 +112,7 @@ class StreamedBatches(DataIterator):
         return _AGREE_EVERY
 
     def _ends_at(self, index: int) -> bool:
-        """Whether the stream has no batch so far ahead. A short last batch is left out."""
+        """Returns whether the stream has no batch `index` reads ahead. A short last batch does not count as one."""
         read = self._peek(index)
         if read.error:
             return read.is_end
@@ -119,7 +120,10 @@ class StreamedBatches(DataIterator):
         return is_short and self._peek(index + 1).is_end
 
     def _peek(self, index: int) -> _Read:
-        """An error waits for its turn, so that the steps before it are still taken and saved."""
+        """Reads ahead as far as `index`, and returns that read, or an earlier one that failed.
+
+        An error is not raised before its turn, so that the steps before it are still taken and saved.
+        """
         while len(self._ahead) <= index:
             if self._ahead and self._ahead[-1].error:
                 return self._ahead[-1]
@@ -149,7 +153,7 @@ class StreamedBatches(DataIterator):
                 self._alarm = None
 
     def on_signal(self) -> None:
-        """One host needs no further batch to stop, so it does not wait long for one."""
+        """Limits the wait for the stream if this is the only host, which needs no further batch to stop."""
         self._is_stopping = self._is_alone and self._last is not None
         if self._is_stopping and self._alarm:
             self._alarm.start()
@@ -188,7 +192,7 @@ class StreamedBatches(DataIterator):
         say("The stream starts again from its beginning.")
 
     def _try_position(self, position: Mapping[str, Any], changes: Changes) -> str | None:
-        """Goes to a position. If it does not hold, returns what the run that saved it had otherwise."""
+        """Goes to a saved position. If it does not fit the stream, returns how the run that saved it differed."""
         states = position.get(_STATES)
         host_count = jax.process_count()
         if states is None:
@@ -199,7 +203,10 @@ class StreamedBatches(DataIterator):
         record = position.get(_NEXT_RECORDS, [None] * host_count)[jax.process_index()]
         with hosts.sharing_errors():
             difference = self._try_state(state, record, changes)
-        return next(filter(None, hosts.from_all(difference)), None)
+        for host_difference in hosts.from_all(difference):
+            if host_difference:
+                return host_difference
+        return None
 
     def _try_state(self, state: Any, record: Any, changes: Changes) -> str | None:
         try:
@@ -222,7 +229,7 @@ class StreamedBatches(DataIterator):
         return f"a batch size of {changes.old_batch_size}" if has_other_size else "other data"
 
     def _is_next(self, digest: str, is_strict: bool) -> bool:
-        """Whether the next record is the saved one. Unless `is_strict`, one that differs on each read passes too."""
+        """Returns whether the next record has this digest. Unless `is_strict`, one that varies by read passes too."""
         read = self._peek(0)
         if read.error and not read.is_end:
             raise read.error

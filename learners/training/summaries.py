@@ -1,4 +1,4 @@
-"""From the metrics of single steps to those of whole updates, which under `accumulate` take several."""
+"""Combines the metrics of single steps into those of whole updates, which under `accumulate` take several steps."""
 
 import dataclasses
 import math
@@ -61,7 +61,7 @@ class Summarizer:
     METRICS = ("updates", "weight_seen")
 
     def __init__(self, stepper: Stepper, progress: Mapping[str, Any]) -> None:
-        """Goes on from what `progress` has returned, or from an empty dict."""
+        """Starts from the saved result of the method `progress`, or from an empty dict in a new run."""
         self._stepper = stepper
         self.weight_seen: float = progress.get("weight_seen", 0.0)
         self.last_update: int = progress.get("last_update", stepper.step)
@@ -69,7 +69,7 @@ class Summarizer:
         self._last_group_metrics: dict[str, float] = progress.get("last_group_metrics", {})
 
     def progress(self) -> dict[str, Any]:
-        """Returns JSON data, for a checkpoint."""
+        """Returns the totals and the unfinished group as JSON data, for a checkpoint."""
         return {
             "weight_seen": self.weight_seen,
             "last_update": self.last_update,
@@ -90,7 +90,7 @@ class Summarizer:
         return Summary(report.step, metrics, previous_update)
 
     def _add_to_group(self, report: StepReport) -> dict[str, float]:
-        """Returns the metrics that take the place of the call's own."""
+        """Adds a call to the open group, and returns the metrics that take the place of the call's own."""
         is_skipped = report.metrics["skip_reason"] != 0
         ends_group = report.calls_held == 0
         if is_skipped and not ends_group:  # the call alone is dropped

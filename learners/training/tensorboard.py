@@ -1,4 +1,4 @@
-"""TensorBoard's event files. Importing this needs the `tensorboard` extra."""
+"""Writes TensorBoard's event files. Importing this module needs the `tensorboard` extra."""
 
 import time
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class EventFile:
     """Writes in the caller's thread. The thread of a `SummaryWriter` dies on a full disk, and its caller then hangs."""
 
     def __init__(self, folder: str, first_step: int) -> None:
-        """TensorBoard drops what earlier files hold from `first_step` on."""
+        """Starts a new file, which tells TensorBoard to drop what earlier files hold from `first_step` on."""
         directory_check(folder)
         self._writer = EventsWriter(f"{folder}/events")
         self._writer.write_event(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))

@@ -1,4 +1,4 @@
-"""At which steps the loop logs, evaluates, saves and looks for a divergence.
+"""Decides at which steps the loop logs, evaluates, saves and looks for a divergence.
 
 None of this depends on the step at which a run was started, so a resumed run does what an unbroken one does.
 """
@@ -33,7 +33,9 @@ class Timetable:
         self._updates = updates
         self._ranks_by_evaluation = ranks_by_evaluation
         self._save_periods = _given(options.save_every, options.keep_every)
-        self._eval_periods = _given(options.eval_every) + (self._save_periods if ranks_by_evaluation else [])
+        self._eval_periods = _given(options.eval_every)
+        if ranks_by_evaluation:
+            self._eval_periods += self._save_periods
         check_period = _RECOVERY_CHECK_EVERY if options.recover else _READ_EVERY
         self._periods = [options.log_every, check_period, *self._save_periods, *self._eval_periods]
 
@@ -58,7 +60,7 @@ class Timetable:
         return Due(is_last, evaluation, save, milestone, may_save, recovery_check)
 
     def has_line(self, summary: Summary) -> bool:
-        """Whether a step is logged: a skip, the run's first update, or the first at or after each `log_every`."""
+        """Returns whether a step is logged: a skip, the first update, or the first at or after each `log_every`."""
         if summary.metrics["skip_reason"]:
             return True
         return summary.previous_update == 0 or _is_first_update_since([self._options.log_every], summary)
@@ -69,7 +71,7 @@ def _given(*periods: int | None) -> list[int]:
 
 
 def _is_first_update_since(periods: list[int], summary: Summary) -> bool:
-    """Whether this is the first update at or after a multiple of one of the periods."""
+    """Returns whether a step made the first update at or after a multiple of one of the periods."""
     return summary.previous_update is not None and _has_multiple(periods, summary.previous_update, summary.step)
 
 

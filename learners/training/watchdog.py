@@ -1,4 +1,8 @@
-"""Tells from the metrics of each step when a run has diverged, and up to which step it was sound."""
+"""Tells from the metrics of each step when a run has diverged, and up to which step it was sound.
+
+The latest losses give a *usual range*. A loss far outside of that range starts an *excursion*, which lasts for as long
+as most of its losses are outliers. An excursion that is sudden, large and lasting is a *leap*, and so a divergence.
+"""
 
 import dataclasses
 import itertools
@@ -9,13 +13,13 @@ from typing import NamedTuple, SupportsFloat
 from learners.errors import ConfigError, suggest
 
 # Counts of values. The benchmarks `healthy_runs` and `faults` judge any change to this file's numbers.
-_WINDOW = 100  # the usual range is that of so many
-_WARMUP = 20  # the first ones are not judged
+_WINDOW = 100  # the usual range is taken from this many of the latest values
+_WARMUP = 20  # this many first values are not judged
 _FEW = 5  # enough for a median that ignores an outlier or two
 _LASTING = 15  # fewer outliers are a spike, which heals by itself
 _SETTLED = 30  # enough to tell whether the loss is on its way back
 _LONGEST_EXCURSION = 50  # after so many, a change that is no leap is the new level
-_RETRY = 20  # watched more strictly after going back
+_RETRY = 20  # after going back, this many values are watched more strictly
 
 _HUGE = 1e38  # stands for a value that is not finite, which JSON could not hold
 
@@ -65,7 +69,7 @@ class _Rise(NamedTuple):
 
     @property
     def is_exploding(self) -> bool:
-        """Whether it keeps growing exponentially. A loss that leaves 0 grows fast at first, but then slows down."""
+        """Whether the rise keeps growing exponentially. A loss that leaves 0 grows fast at first, but then slows."""
         keeps_growing = self.middle > 20 * self.early > 0 and self.late > 20 * self.middle
         return keeps_growing and self.length >= _SETTLED
 
@@ -74,7 +78,7 @@ class _Rise(NamedTuple):
         return self.early > 3 * self.late and self.middle > 1.25 * self.late
 
     def is_like_bad_data(self, progress: float, noise: float) -> bool:
-        """Whether it came suddenly and stays. `progress` is how far the loss has fallen in the run."""
+        """Returns whether the rise came suddenly and stays. `progress` is how far the loss has fallen in the run."""
         may_be_climbing = self.early - noise / 2 < 0.6 * self.late
         if may_be_climbing or self.heals_fast:
             return False
@@ -98,8 +102,8 @@ class Watchdog:
     for 15 steps or more, and is far larger than the loss's noise and than any rise that the run has shown before. Its
     level follows a slow rise, however far that goes, and neither the loss's offset nor its scale matters.
 
-    Attributes:
-        max_skips: this many skips in a row are a divergence too.
+    Args:
+        max_skips: how many skipped steps in a row count as a divergence too.
         sound_step: the last step before any trouble. Go back to the newest checkpoint up to it.
         problem: None until the run has diverged, and then the reason.
         is_retry: set it on going back. Two outliers among the next 20 losses are then a divergence too, since they are
@@ -153,8 +157,24 @@ class Watchdog:
         Call it for each step, in order. It needs `consecutive_skips` and the watched metric, whose value on a skipped
         step does not count.
 
+        Args:
+            step: the number of the step that has just been taken.
+            metrics: that step's metrics, as the learner returned them.
+
         Raises:
             ConfigError: if the watched metric is not among the metrics.
+
+        Example:
+            >>> import learners
+            >>> watchdog = learners.Watchdog(max_skips=2)
+            >>> watchdog.has_diverged(1, {"loss": 2.0, "consecutive_skips": 0})
+            False
+            >>> watchdog.has_diverged(2, {"loss": float("nan"), "consecutive_skips": 1})
+            False
+            >>> watchdog.has_diverged(3, {"loss": float("nan"), "consecutive_skips": 2})
+            True
+            >>> watchdog.sound_step, watchdog.problem
+            (1, '2 steps in a row were skipped')
         """
         if self.watch is not None and self.watch not in metrics:
             raise ConfigError(f"Watchdog: there is no metric '{self.watch}' to watch. {suggest(self.watch, metrics)}")
@@ -181,13 +201,26 @@ class Watchdog:
         """Returns a watchdog that learns the level anew after this step, for when the data or the loss changes.
 
         Unlike a new one, it knows how far the loss has fallen, and so does not take a warm restart for a leap.
+
+        Args:
+            step: the last step before the change. It becomes the new watchdog's `sound_step`.
+
+        Example:
+            >>> import learners
+            >>> watchdog = learners.Watchdog()
+            >>> for step in range(1, 100):
+            ...     if step == 51:  # harder data begins, and the loss is expected to rise
+            ...         watchdog = watchdog.restarted(50)
+            ...     _ = watchdog.has_diverged(step, {"loss": 2.0 if step <= 50 else 9.0, "consecutive_skips": 0})
+            >>> watchdog.sound_step, watchdog.problem
+            (99, None)
         """
         return Watchdog(
             self.max_skips, int(step), watch=self.watch, _highest=self._highest, _largest_rise=self._largest_rise
         )
 
     def _observe(self, value: float) -> None:
-        """Adds a value to the excursion, and judges that. A usual value ends its own excursion at once."""
+        """Adds a value to the excursion, and judges the excursion. If it holds only a usual value, it ends at once."""
         self._excursion = [*self._excursion, value if abs(value) < _HUGE else _HUGE]
         not_finite = self._excursion.count(_HUGE)
         if not_finite >= _LASTING:
@@ -220,7 +253,7 @@ class Watchdog:
             self._remember_rise(level, highs)
 
     def _is_leap(self, usual: _UsualRange, level: float, highs: list[float], lows: list[float]) -> bool:
-        """Whether the excursion is a leap. It compares only differences, so offset and scale do not matter."""
+        """Returns whether the excursion is a leap. Only differences are compared, so offset and scale do not matter."""
         youth = _WINDOW / len(self._losses)  # a young run may not have shown its usual swings yet
         bar = 6 * youth * usual.width
         progress = self._highest - usual.bottom
@@ -245,7 +278,8 @@ class Watchdog:
             return True
         # A loss that has been all but constant, like GRPO's at first, shows its noise only now.
         was_constant = 1000 * progress < noise
-        if height <= max(bar, (10 if was_constant else 1.5) * noise):
+        noise_factor = 10 if was_constant else 1.5
+        if height <= max(bar, noise_factor * noise):
             return False
         # A skip shows that the gradients have leapt too. Then the loss may climb on, or be small beside its past.
         if self._skipped_in_excursion and rise.first_step > max(rise.early / 2, bar) and not rise.heals_fast:
@@ -253,7 +287,7 @@ class Watchdog:
         return height > earlier_rises and rise.is_like_bad_data(progress, noise)
 
     def _judge_retry(self, usual: _UsualRange) -> None:
-        """Waits for all the retry's values, so that the next try passes over as many batches."""
+        """Judges a retry only once all its values are in, so that the next try passes over as many batches."""
         self._retried += 1
         if self._retried < _RETRY:
             return
