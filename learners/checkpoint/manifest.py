@@ -1,4 +1,7 @@
-"""The JSON document that gives each stored array its meaning. docs/checkpoint-format.md describes the format."""
+"""The manifest: the JSON document of a step, with a `Record` for each stored array that says what the array means.
+
+docs/checkpoint-format.md describes the format.
+"""
 
 import dataclasses
 import functools
@@ -28,26 +31,30 @@ SHARED_FOLDER = re.compile(r"frozen-\d+(\.\d+)?")
 
 
 class Layers(NamedTuple):
-    """Says which layers of a stack an array holds."""
+    """The layers of a stack that an array holds."""
 
     variable: str
     """The path of the stacked variable."""
     prefix: str
     """The part of that path which a layer's number follows."""
     axis: int
+    """The axis of the layers in the array."""
     start: int
+    """The number of the array's first layer."""
     owners: tuple[str, ...] = ()
     """For the variable itself: the learner that trains each layer."""
 
     def path_of(self, number: int) -> str:
-        return f"{self.prefix}/{number}{self.variable[len(self.prefix) :]}"
+        """Returns the path of one layer, such as `blocks/3/kernel` for the variable `blocks/kernel`."""
+        suffix = self.variable[len(self.prefix) :]
+        return f"{self.prefix}/{number}{suffix}"
 
 
 class Record(NamedTuple):
-    """One stored array. Those of other formats are described in the same way."""
+    """The description of one stored array. Arrays in other formats, such as safetensors, get records too."""
 
     array: str
-    """Its name where it is stored."""
+    """The name under which the array is stored."""
     slot: Slot
     shape: Shape
     dtype: str
@@ -57,7 +64,7 @@ class Record(NamedTuple):
     batch: Shape = ()
     """The leading axes that `vmap` added, which `shape` leaves out."""
     folder: str | None = None
-    """The shared folder that holds it, if its step does not."""
+    """The shared folder that holds the array. None if the step's own folder does."""
     layers: Layers | None = None
     sides: tuple[int, ...] | None = None
     """Which axes of the variable SOAP took for rows and for columns."""
@@ -70,12 +77,13 @@ class Record(NamedTuple):
 
     @property
     def key(self) -> LeafKey:
+        """The key of the leaf that the array belongs to."""
         assert self.slot.leaf is not None
         return self.slot.leaf
 
     @property
     def variable(self) -> LeafKey:
-        """The key of the variable that it belongs to. `key` may name only some of its layers."""
+        """The key of the variable that the array belongs to, whereas `key` may name only some of its layers."""
         return (self.key[0], self.layers.variable) if self.layers else self.key
 
     @property
@@ -88,11 +96,14 @@ class Record(NamedTuple):
 
     @property
     def type(self) -> np.dtype:
-        return jax.eval_shape(lambda: jax.random.key(0, impl=self.prng)).dtype if self.prng else jnp.dtype(self.dtype)
+        """The dtype itself, whereas `dtype` is its name."""
+        if self.prng:
+            return jax.eval_shape(lambda: jax.random.key(0, impl=self.prng)).dtype
+        return jnp.dtype(self.dtype)
 
     @property
     def fits_jax(self) -> bool:
-        """Whether JAX, as it is configured, has arrays of this type."""
+        """Whether JAX, as it is configured, has arrays of this dtype. By default it has none with 64 bits."""
         return self.prng is not None or jax.dtypes.canonicalize_dtype(self.type) == self.type
 
     @property
@@ -101,33 +112,41 @@ class Record(NamedTuple):
 
     @property
     def content(self) -> "Record":
-        """Without the place where it is stored, and without what a config has said of its axes."""
+        """The record without where the array is stored and what a config said of its axes, for comparisons."""
         return self._replace(array="", folder=None, layers=None, sides=None)
 
 
 def with_layers(plan: Plan, record: Record) -> Record:
-    """The record, saying which layers it holds if it belongs to one of the plan's stacks."""
+    """Returns the record with its `layers` filled in, if it belongs to one of the plan's stacks."""
     slot = record.slot
     if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
         return record
-    spans = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
-    if spans[0].position is None:
+    # A stacked variable is stored whole, and may hold several leaves. An array of state belongs to one leaf.
+    leaves = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
+    first_leaf = leaves[0]
+    if first_leaf.position is None:
         return record
-    stack, prefix, axis, start = spans[0].position
+    stack, prefix, axis, start = first_leaf.position
     if not slot.is_variable:
-        return record._replace(layers=Layers(stack.path, prefix, spans[0].axis_in(record.shape), start))
-    owners = tuple(span.learner or "" for span in spans for _ in span.layers)
-    return record._replace(layers=Layers(stack.path, prefix, axis, start, owners))
+        return record._replace(layers=Layers(stack.path, prefix, first_leaf.axis_in(record.shape), start))
+    owners = []
+    for leaf in leaves:
+        owners += [leaf.learner or ""] * len(leaf.layers)
+    return record._replace(layers=Layers(stack.path, prefix, axis, start, tuple(owners)))
 
 
 @functools.cache  # NumPy is slow to name a type, and the training loop is waiting
 def type_names(dtype: np.dtype) -> tuple[str, str | None]:
-    """Its name, and the implementation behind it if it is the type of a PRNG key."""
-    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    return str(dtype), str(jax.random.key_impl(jnp.zeros((), dtype))) if is_key else None
+    """Returns a record's `dtype` and `prng`: the dtype's name, and for a PRNG key the name of its implementation."""
+    if not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return str(dtype), None
+    implementation = jax.random.key_impl(jnp.zeros((), dtype))
+    return str(dtype), str(implementation)
 
 
 class Request(NamedTuple):
+    """A stored array to read, with the dtype and the sharding to read it into."""
+
     record: Record
     dtype: np.dtype
     sharding: Sharding | None
@@ -135,20 +154,24 @@ class Request(NamedTuple):
 
 
 Read = Callable[[Sequence[Request]], list[Any]]
-"""Gives an array of its own for each request. With several hosts, all call it together."""
+"""A function that returns a separate array for each request. With several hosts, all call it together."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """Everything that a step stores apart from the values of its arrays."""
+
     step: int
     config: dict[str, Any]
-    """Restoring never builds anything from it."""
+    """The config that the step was saved with. Restoring never builds anything from it."""
     extra: Any
+    """The user's data, with None in the place of each array."""
     arrays: tuple[Record, ...]
     extra_arrays: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """Where in `extra` each record of that kind belongs."""
+    """For each record of the kind `EXTRA`, where in `extra` its array belongs."""
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
     milestone: bool = False
+    """Whether `keep_every` picked the step."""
     renames: list[list[str | None]] = dataclasses.field(default_factory=list)
     """The last `rename` that the run went through, as pairs."""
     keep_best: str | None = None
@@ -160,22 +183,28 @@ class Manifest:
 
     @property
     def records(self) -> list[Record]:
-        """Those of the variables and the state."""
+        """The records of the variables and the state, without those of `extra`."""
         return [record for record in self.arrays if record.slot.kind != EXTRA]
 
     def holds_the_same_as(self, other: "Manifest") -> bool:
+        """Returns whether two steps have the same `extra` and, going by their checksums, the same arrays."""
+
         def content(manifest: Manifest) -> tuple[set[Record], str]:
-            return {record.content for record in manifest.arrays}, json.dumps(manifest.extra, sort_keys=True)
+            arrays = {record.content for record in manifest.arrays}
+            return arrays, json.dumps(manifest.extra, sort_keys=True)
 
         return content(self) == content(other)
 
     def to_json(self) -> str:
-        arrays = list(map(_plain, self.arrays))
-        body = json.loads(json.dumps({"format_version": FORMAT_VERSION} | vars(self) | {"arrays": arrays}))
+        fields = {"format_version": FORMAT_VERSION, **vars(self)}
+        fields["arrays"] = [_record_to_json(record) for record in self.arrays]
+        # The digest must be that of the data as a reader will parse it.
+        body = json.loads(json.dumps(fields))
         return json.dumps({**body, "sha256": digest(body)})
 
     @classmethod
     def from_json(cls, text: str, where: str) -> Self:
+        """Parses a manifest, and raises `Damaged` if it is not sound. `where` names the step in errors."""
         try:
             body = json.loads(text)
             version = body["format_version"]
@@ -184,28 +213,43 @@ class Manifest:
                     f"{where} has format version {version}, and this release reads versions up to {FORMAT_VERSION}. "
                     "Upgrade composite-learners."
                 )
-            if body.pop("sha256") != digest(body):
+            stored_digest = body.pop("sha256")
+            if stored_digest != digest(body):
                 raise Damaged(f"{where} is damaged: its manifest does not match its checksum.")
             del body["format_version"]
-            return cls(**body | {"arrays": tuple(map(_record, body["arrays"]))})
+            body["arrays"] = tuple(_record_from_json(fields) for fields in body["arrays"])
+            return cls(**body)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise Damaged(f"{where} is damaged: its manifest cannot be read ({error}).") from None
 
 
-def _plain(record: Record) -> dict[str, Any]:
-    fields = {name: value for name, value in record._asdict().items() if name != "scale"}
-    return fields | {"slot": record.slot._asdict(), "layers": record.layers and record.layers._asdict()}
+def _record_to_json(record: Record) -> dict[str, Any]:
+    fields = record._asdict()
+    del fields["scale"]
+    fields["slot"] = record.slot._asdict()
+    if record.layers:
+        fields["layers"] = record.layers._asdict()
+    return fields
 
 
-def _record(raw: dict[str, Any]) -> Record:
-    record = Record(**raw)
+def _record_from_json(fields: dict[str, Any]) -> Record:
+    """Returns the record with these fields, with tuples again where JSON has lists."""
+    record = Record(**fields)
     if record.folder is not None and not SHARED_FOLDER.fullmatch(record.folder):
         raise ValueError(f"{record.folder!r} is no folder of frozen weights")
-    slot = Slot(**raw["slot"] | {"leaf": raw["slot"]["leaf"] and tuple(raw["slot"]["leaf"])})
-    layers = record.layers and Layers(**raw["layers"] | {"owners": tuple(raw["layers"]["owners"])})
-    record = record._replace(slot=slot, layers=layers, sides=record.sides and tuple(record.sides))
-    return record._replace(shape=tuple(record.shape), batch=tuple(record.batch))
+
+    leaf = fields["slot"]["leaf"]
+    slot = Slot(**fields["slot"])
+    if leaf:
+        slot = slot._replace(leaf=tuple(leaf))
+    if record.layers:
+        owners = tuple(fields["layers"]["owners"])
+        record = record._replace(layers=Layers(**fields["layers"])._replace(owners=owners))
+    if record.sides:
+        record = record._replace(sides=tuple(record.sides))
+    return record._replace(slot=slot, shape=tuple(record.shape), batch=tuple(record.batch))
 
 
 def digest(body: dict[str, Any]) -> str:
+    """Returns the SHA-256 of JSON data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

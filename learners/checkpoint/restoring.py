@@ -1,4 +1,8 @@
-"""A run's variables and state out of one step, with their types and shardings. What is new starts as in `init`."""
+"""Reads a run's variables and state out of one step, into their dtypes and shardings. What is new starts as in `init`.
+
+A run that `vmap` has batched consists of several *members*, such as seeds. Its plan is that of one member, and its
+state is split among the devices by member, as its variables are.
+"""
 
 import contextlib
 import dataclasses
@@ -10,13 +14,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from learners.checkpoint.manifest import Manifest, Read, Record
-from learners.checkpoint.migration.assembly import Wanted, assemble, first_values, lacking
+from learners.checkpoint.migration.assembly import Wanted, assemble, first_values, flatten_indices, lacking
 from learners.checkpoint.migration.matching import Matching, variable_slot
 from learners.checkpoint.migration.record_index import Span, Stored
 from learners.config.schema import Config
 from learners.config.selector import fullmatch
 from learners.core.arrays import codec
-from learners.core.arrays.codec import is_scaled
 from learners.core.plan import RNGS, Flat, LeafKey, Matrix, Plan, PyTree, Shape, label
 from learners.core.planning import routing, stacks, state_spec
 from learners.core.planning.state_spec import ArraySpec
@@ -29,81 +32,126 @@ from learners.variables.shardings import own_sharding
 
 
 class Restoring:
-    """Under `vmap`, the plan is that of one member, and the state is split by member as the variables are.
+    """One restore of one step. The constructor reads no array, so `report` can be checked before `leaves` and `state`.
+
+    Args:
+        config: the new run's config.
+        like: variables with the structure and the shardings to restore into. They may be abstract.
+        fields: the further fields of a TrainState subclass.
+        manifest: the step's manifest.
+        rename: maps regexes for stored paths to new paths.
 
     Attributes:
-        replicated: on the variables' devices.
-        not_repeated: the renames that would have changed something, had the step not been through them.
+        variables: a flat view of `like`.
+        report: what the restore keeps, moves, starts afresh and drops.
+        replicated: the sharding that replicates an array on the variables' devices.
+        not_repeated: the regexes of `rename` that match a path, but are left out as the step has been through them.
     """
 
     def __init__(
         self, config: Config, like: PyTree, fields: Flat, manifest: Manifest, rename: Mapping[str, Any]
     ) -> None:
-        self.variables, records = Variables(like), manifest.records
-        self._given, self._batch = self.variables.leaves | fields, max((record.batch for record in records), key=len)
-        members = _members(self.variables, records, self._batch)
-        binding = bind(config, self.variables.rebuild(members) if members else like)
-        self._batched, self._batch_spec, self.replicated = list(members), (None,) * len(self._batch), binding.replicated
-        self._shardings = binding.variable_shardings() | {key: binding.sharding_for(x) for key, x in fields.items()}
-        if self._batch:
-            self._place_members(has_mesh=binding.mesh is not None)
+        records = manifest.records
+        self.variables = Variables(like)
+        self._given = self.variables.leaves | fields
 
-        # Scanned or not, both sides are matched as their unrolled twins.
-        plan = _with_stored_rows(binding.plan, records)
-        types = {key: type_of(x) for key, x in self._given.items() if key not in plan.types} | plan.unrolled.types
-        self._matching, self.not_repeated = _match_once(manifest, plan, types, rename)
-        self.report, plan = self._matching.report(), stacks.with_cohorts(plan, self._matching.plan.cohorts)
-        self._plan, self._binding = plan, dataclasses.replace(binding, plan=plan).with_copying_averages()
+        self._batch_shape = max((record.batch for record in records), key=len)
+        member_types = _member_types(self.variables, records, self._batch_shape)
+        self._batched_keys = list(member_types)
+        one_member = self.variables.rebuild(member_types) if member_types else like
+        binding = bind(config, one_member)
+
+        self.replicated = binding.replicated
+        self._batch_spec = (None,) * len(self._batch_shape)
+        field_shardings = {key: binding.sharding_for(value) for key, value in fields.items()}
+        self._shardings = binding.variable_shardings() | field_shardings
+        if self._batch_shape:
+            self._use_batched_shardings(has_mesh=binding.mesh is not None)
+
+        # Both sides are matched layer by layer, so it does not matter which of them stacks its layers.
+        plan = _with_stored_normuon_axes(binding.plan, records)
+        types_outside_plan = {key: type_of(value) for key, value in self._given.items() if key not in plan.types}
+        variable_types = types_outside_plan | plan.unrolled.types
+        self._matching, self.not_repeated = _match_with_new_renames(manifest, plan, variable_types, rename)
+        self.report = self._matching.report()
+        self._plan = stacks.with_cohorts(plan, self._matching.plan.cohorts)
+        self._binding = dataclasses.replace(binding, plan=self._plan).with_copying_averages()
 
     @property
     def records(self) -> list[Record]:
-        """The stored arrays that it reads."""
-        return [span.record for span in map(self._matching.stored.span, self._matching.sources.values()) if span]
+        """The stored arrays that the restore reads."""
+        return [span.record for span in self._spans(self._matching.sources) if span]
 
-    def _place_members(self, has_mesh: bool) -> None:
-        own = {key: own_sharding(value) for key, value in self._given.items()}
-        on_mesh = {key: sharding for key, sharding in own.items() if isinstance(sharding, NamedSharding)}
-        first = next((on_mesh[key] for key in self._batched if key in on_mesh), None)
-        if first is not None:
-            self.replicated = NamedSharding(first.mesh, PartitionSpec())
-            self._batch_spec = (*first.spec, *self._batch_spec)[: len(self._batch)]
+    def leaves(self, read: Read) -> Flat:
+        """Reads the variables, and the further fields of a TrainState."""
+        targets = {key: self._variable_target(key, value) for key, value in self._given.items()}
+        fresh = first_values(self._given, self._shardings, lacking(targets))
+        return assemble(read, targets, fresh)
+
+    def state(self, read: Read, leaves: Flat) -> LearnerState:
+        """Reads the learner's state. What is not stored is made from `leaves`, the restored variables."""
+        likes = [self._state_type(array_spec) for array_spec in state_spec.of(self._plan).entries]
+        return assemble_state(
+            self._plan, likes, self._state_spans, read, lambda indices: self._first_state(indices, leaves)
+        )
+
+    def _use_batched_shardings(self, has_mesh: bool) -> None:
+        """Takes the shardings from the given variables, since the plan of one member knows of no batch axes."""
+        given_shardings = {key: own_sharding(value) for key, value in self._given.items()}
+        on_mesh = {key: sharding for key, sharding in given_shardings.items() if isinstance(sharding, NamedSharding)}
+        batched_on_mesh = [on_mesh[key] for key in self._batched_keys if key in on_mesh]
+        if batched_on_mesh:
+            sharding = batched_on_mesh[0]
+            self.replicated = NamedSharding(sharding.mesh, PartitionSpec())
+            padded_spec = (*sharding.spec, *self._batch_spec)
+            self._batch_spec = padded_spec[: len(self._batch_shape)]
         elif not has_mesh:
-            self.replicated = next(filter(None, own.values()), self.replicated)
+            known_shardings = (sharding for sharding in given_shardings.values() if sharding is not None)
+            self.replicated = next(known_shardings, self.replicated)
         self._shardings = {key: on_mesh.get(key, self.replicated) for key in self._given}
 
     def _spans(self, slots: Iterable[Slot]) -> list[Span | None]:
+        """Returns where the values for each slot are stored, or None for a slot that starts afresh."""
         return [self._matching.stored.span(self._matching.sources.get(slot)) for slot in slots]
 
-    def leaves(self, read: Read) -> Flat:
-        """The variables, and the fields of a TrainState."""
-        wanted, twin = {}, self._matching.plan
-        for key, value in self._given.items():
-            leaves = self._plan.within.get(key, [])
-            keys = [member.key for leaf in leaves for member in leaf.members] or [key]
-            like = jax.ShapeDtypeStruct(*type_of(value), sharding=self._shardings[key])
-            spans = self._spans(variable_slot(twin, each) for each in keys)
-            wanted[key] = Wanted(like, spans, leaves[0].layer_axis if leaves else None)
-        return assemble(read, wanted, first_values(self._given, self._shardings, lacking(wanted)))
+    def _variable_target(self, key: LeafKey, value: Value) -> Wanted:
+        """Returns the type to restore a variable into, and where each of its layers is stored."""
+        like = jax.ShapeDtypeStruct(*type_of(value), sharding=self._shardings[key])
+        leaves = self._plan.within.get(key)
+        if leaves:
+            layer_keys = [layer.key for leaf in leaves for layer in leaf.members]
+            layer_axis = leaves[0].layer_axis
+        else:  # RNG state and a TrainState's fields lie outside the plan
+            layer_keys = [key]
+            layer_axis = None
+        slots = [variable_slot(self._matching.plan, layer_key) for layer_key in layer_keys]
+        return Wanted(like, self._spans(slots), layer_axis)
 
-    def state(self, read: Read, leaves: Flat) -> LearnerState:
-        def spans_of(entry: ArraySpec) -> list[Span | None]:
-            leaf = self._plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
-            return self._spans([entry.slot._replace(leaf=x.key) for x in leaf.members] if leaf else [entry.slot])
+    def _state_spans(self, array_spec: ArraySpec) -> list[Span | None]:
+        """Returns where an array of the state is stored, layer by layer if it belongs to a stack."""
+        slot = array_spec.slot
+        if slot.leaf is None:
+            return self._spans([slot])
+        layers = self._plan.by_key[slot.leaf].members
+        return self._spans(slot._replace(leaf=layer.key) for layer in layers)
 
-        likes = list(map(self._like, state_spec.of(self._plan).entries))
-        return assemble_state(self._plan, likes, spans_of, read, lambda indices: self._first_state(indices, leaves))
-
-    def _like(self, entry: ArraySpec) -> jax.ShapeDtypeStruct:
-        placed = entry._replace(spec=PartitionSpec(*self._batch_spec, *(entry.spec or ()))) if self._batch else entry
-        return jax.ShapeDtypeStruct(self._batch + entry.shape, entry.dtype, sharding=placed.sharding(self.replicated))
+    def _state_type(self, array_spec: ArraySpec) -> jax.ShapeDtypeStruct:
+        """Returns the shape, dtype and sharding of an array of the state, with any batch axes in front."""
+        if self._batch_shape:
+            member_spec = array_spec.spec or ()
+            array_spec = array_spec._replace(spec=PartitionSpec(*self._batch_spec, *member_spec))
+        shape = self._batch_shape + array_spec.shape
+        return jax.ShapeDtypeStruct(shape, array_spec.dtype, sharding=array_spec.sharding(self.replicated))
 
     def _first_state(self, indices: tuple[int, ...], leaves: Flat) -> Sequence[Value]:
-        def first_state(batched: Flat) -> Sequence[Value]:
-            return self._binding.first_values(indices, leaves | batched)
+        """Returns the first values of the state's arrays with these indices, for all members."""
 
-        for size in reversed(self._batch):
+        def first_state(batched_leaves: Flat) -> Sequence[Value]:
+            return self._binding.first_values(indices, leaves | batched_leaves)
+
+        for size in reversed(self._batch_shape):
             first_state = jax.vmap(first_state, axis_size=size)
-        return first_state({key: leaves[key] for key in self._batched})
+        return first_state({key: leaves[key] for key in self._batched_keys})
 
 
 def assemble_state(
@@ -116,82 +164,127 @@ def assemble_state(
     """Reads each array of a plan's state into its shards.
 
     Args:
-        likes: the type and sharding of each entry of the blueprint.
-        spans_of: says where an entry is stored, or each of its layers.
-        first_state: makes the entries with these indices, for what is not stored.
+        plan: the plan whose state to build.
+        likes: the shape, dtype and sharding for each entry of the plan's `StateSpec`.
+        spans_of: returns where an entry is stored, or where each of its layers is.
+        read: reads stored arrays.
+        first_state: returns first values for the entries with these indices, which are not stored whole.
     """
-    whole = state_spec.of(plan)
-    numbered, structure = jax.tree.flatten(whole.assemble(range(len(whole.entries))), is_leaf=is_scaled)
-    wanted = {}
-    for indices in numbered:  # of an array, or of codes and their scales
-        entry = whole.entries[codec.without_scales(indices)]
-        leaf = plan.by_key[entry.slot.leaf] if entry.slot.leaf else None
-        axis = leaf.axis_in(entry.shape) if leaf and leaf.layers else None
-        wanted[indices] = Wanted(jax.tree.map(likes.__getitem__, indices), spans_of(entry), axis)
-    new, layout = jax.tree.flatten(lacking(wanted))
-    values = first_state(tuple(new)) if new else []
-    placed = jax.device_put(list(values), [likes[index].sharding for index in new])
-    made = assemble(read, wanted, dict(zip(lacking(wanted), jax.tree.unflatten(layout, placed), strict=True)))
-    return LearnerState(*jax.tree.unflatten(structure, map(made.get, numbered)), plan)  # type: ignore[call-arg]
+    spec = state_spec.of(plan)
+    all_indices, structure = flatten_indices(spec)
+    targets = {}
+    for indices in all_indices:  # one index, or two for int8 codes and their scales
+        array_spec = spec.entries[codec.without_scales(indices)]
+        leaf = plan.by_key[array_spec.slot.leaf] if array_spec.slot.leaf else None
+        layer_axis = leaf.axis_in(array_spec.shape) if leaf and leaf.layers else None
+        like = jax.tree.map(lambda index: likes[index], indices)
+        targets[indices] = Wanted(like, spans_of(array_spec), layer_axis)
+
+    incomplete = lacking(targets)
+    fresh_indices, fresh_structure = jax.tree.flatten(incomplete)
+    fresh_values = list(first_state(tuple(fresh_indices))) if fresh_indices else []
+    placed_values = jax.device_put(fresh_values, [likes[index].sharding for index in fresh_indices])
+    fresh = dict(zip(incomplete, jax.tree.unflatten(fresh_structure, placed_values), strict=True))
+
+    arrays = assemble(read, targets, fresh)
+    state = jax.tree.unflatten(structure, [arrays[indices] for indices in all_indices])
+    return LearnerState(*state, plan)  # type: ignore[call-arg]
 
 
-def _match_once(
-    manifest: Manifest, plan: Plan, types: Mapping[LeafKey, tuple[Shape, np.dtype]], rename: Mapping[str, Any]
+def _match_with_new_renames(
+    manifest: Manifest, plan: Plan, variable_types: Mapping[LeafKey, tuple[Shape, np.dtype]], rename: Mapping[str, Any]
 ) -> tuple[Matching, list[str]]:
-    """Leaves out the renames that the step has been through, since a preempted job is started again as it was."""
-    done = [pattern for pattern, new in rename.items() if [pattern, new] in manifest.renames]
-    if done:
-        with contextlib.suppress(CheckpointError):  # a leaf has changed its shape again, so the rename is meant
-            stored = Stored(manifest.records, plan, {key: new for key, new in rename.items() if key not in done})
+    """Matches a step with a plan, leaving out the entries of `rename` that the step has already been through.
+
+    A preempted job starts again with the same `rename`, which must not apply twice. Returns the matching, and the
+    regexes that were left out although they match a stored path.
+    """
+    applied = [pattern for pattern, target in rename.items() if [pattern, target] in manifest.renames]
+    if applied:
+        remaining = {pattern: target for pattern, target in rename.items() if pattern not in applied}
+        # If the step does not fit without them, a leaf has changed its shape again, and the whole rename is meant.
+        with contextlib.suppress(CheckpointError):
+            stored = Stored(manifest.records, plan, remaining)
             paths = {record.key[1] for record in stored.records if record.slot.leaf}
-            effective = [each for each in done if any(fullmatch(each, path) for path in paths)]
-            return Matching(stored, plan.unrolled, types, manifest.config), effective
-    return Matching(Stored(manifest.records, plan, rename), plan.unrolled, types, manifest.config), []
+            not_repeated = [pattern for pattern in applied if any(fullmatch(pattern, path) for path in paths)]
+            return Matching(stored, plan.unrolled, variable_types, manifest.config), not_repeated
+    stored = Stored(manifest.records, plan, rename)
+    return Matching(stored, plan.unrolled, variable_types, manifest.config), []
 
 
-def _members(view: Variables, records: Sequence[Record], batch: Shape) -> dict[LeafKey, jax.ShapeDtypeStruct]:
-    """One member's type, for each variable that is batched."""
-    stored, members = {record.slot.leaf: record.batch for record in records if record.slot.is_variable}, {}
-    for key, value in view.leaves.items() if batch else ():
-        if stored[key] if key in stored else key[0] != RNGS and type_of(value)[0][: len(batch)] == batch:
-            members[key] = _member(key, value, batch)
-    return members
+def _member_types(
+    variables: Variables, records: Sequence[Record], batch_shape: Shape
+) -> dict[LeafKey, jax.ShapeDtypeStruct]:
+    """Returns the type that each batched variable has in one member. The members share the other variables."""
+    if not batch_shape:
+        return {}
+    stored_batches = {record.slot.leaf: record.batch for record in records if record.slot.is_variable}
+    member_types = {}
+    for key, value in variables.leaves.items():
+        if key in stored_batches:
+            is_batched = bool(stored_batches[key])
+        elif key[0] == RNGS:
+            is_batched = False
+        else:  # a new variable, of which only the shape can tell
+            shape, _ = type_of(value)
+            is_batched = shape[: len(batch_shape)] == batch_shape
+        if is_batched:
+            member_types[key] = _without_batch_axes(key, value, batch_shape)
+    return member_types
 
 
-def _with_stored_rows(plan: Plan, records: Sequence[Record]) -> Plan:
-    """Up to format 2, NorMuon read every matrix as (in, out). State of that shape goes on as it was made."""
-    stored = {x.slot.leaf: x.shape for x in records if x.slot.algorithm == "normuon" and x.slot.name == "nu"}
-    turned = {leaf.variable.key for leaf in plan.leaves if leaf.metadata.matrix == Matrix((1,), (0,))}
-    if not stored or not turned:
-        return plan
-
-    def as_before(keys: set[LeafKey]) -> Plan:
-        variables = [
-            x._replace(metadata=x.metadata._replace(matrix=None)) if key in keys else x
-            for key, x in plan.variables.items()
-        ]
-        return dataclasses.replace(plan, leaves=routing.route(plan.config, variables).leaves)
-
-    def fitting(plan: Plan) -> set[LeafKey]:
-        slots = [
-            e.slot for e in state_spec.of(plan).entries if e.slot.name == "nu" and stored.get(e.slot.leaf) == e.shape
-        ]
-        return {plan.by_key[slot.leaf].variable.key for slot in slots if slot.leaf}
-
-    return as_before(fitting(as_before(turned)) - fitting(plan))
-
-
-def _member(key: LeafKey, value: Value, batch: Shape) -> jax.ShapeDtypeStruct:
+def _without_batch_axes(key: LeafKey, value: Value, batch_shape: Shape) -> jax.ShapeDtypeStruct:
+    """Returns the type of one member's variable, and raises if the variable does not start with the batch axes."""
     shape, dtype = type_of(value)
-    if shape[: len(batch)] != batch:
+    batch_ndim = len(batch_shape)
+    if shape[:batch_ndim] != batch_shape:
         raise CheckpointError(
-            f"The checkpoint is batched, as by `vmap`, with the leading axes {list(batch)}, but {label(key)} has the "
-            f"shape {list(shape)}. Give `variables_like` for all members; `jax.eval_shape` of their `init` is enough. "
-            "After `pmap`, `replicate` them; or `unreplicate` before you save. For another number of members, "
+            f"The checkpoint is batched, as by `vmap`, with the leading axes {list(batch_shape)}, but {label(key)} has "
+            f"the shape {list(shape)}. Give `variables_like` for all members; `jax.eval_shape` of their `init` is "
+            "enough. After `pmap`, `replicate` them; or `unreplicate` before you save. For another number of members, "
             "such as DiLoCo's workers, restore the stored number first, and then pick or repeat them: "
             "jax.tree.map(lambda x: x[jnp.array([0, 1, 0, 1])], (restored.variables, restored.state))."
         )
-    own = own_sharding(value)
-    spec = tuple(own.spec)[len(batch) :] if isinstance(own, NamedSharding) else ()
-    sharding = NamedSharding(own.mesh, PartitionSpec(*spec)) if isinstance(own, NamedSharding) and any(spec) else None
-    return jax.ShapeDtypeStruct(shape[len(batch) :], dtype, sharding=sharding)
+    sharding = own_sharding(value)
+    member_sharding = None
+    if isinstance(sharding, NamedSharding):
+        member_spec = tuple(sharding.spec)[batch_ndim:]
+        if any(member_spec):
+            member_sharding = NamedSharding(sharding.mesh, PartitionSpec(*member_spec))
+    return jax.ShapeDtypeStruct(shape[batch_ndim:], dtype, sharding=member_sharding)
+
+
+def _with_stored_normuon_axes(plan: Plan, records: Sequence[Record]) -> Plan:
+    """Returns a plan under which NorMuon's stored state goes on along the axes that it was made for.
+
+    Up to format 2, NorMuon read every matrix as (in, out), even one that its module declares as (out, in). Such a
+    variable loses its declared axes if its stored `nu` fits only without them.
+    """
+    nu_records = [record for record in records if record.slot.algorithm == "normuon" and record.slot.name == "nu"]
+    stored_shapes = {record.slot.leaf: record.shape for record in nu_records}
+    outputs_first = Matrix(rows=(1,), columns=(0,))
+    transposed_keys = {leaf.variable.key for leaf in plan.leaves if leaf.metadata.matrix == outputs_first}
+    if not stored_shapes or not transposed_keys:
+        return plan
+    fit_as_before = _variables_whose_nu_fits(_without_matrix_axes(plan, transposed_keys), stored_shapes)
+    fit_as_declared = _variables_whose_nu_fits(plan, stored_shapes)
+    return _without_matrix_axes(plan, fit_as_before - fit_as_declared)
+
+
+def _without_matrix_axes(plan: Plan, keys: set[LeafKey]) -> Plan:
+    """Returns the plan as it would be if the modules of these variables declared no rows and columns."""
+    variables = []
+    for key, variable in plan.variables.items():
+        if key in keys:
+            variable = variable._replace(metadata=variable.metadata._replace(matrix=None))
+        variables.append(variable)
+    return dataclasses.replace(plan, leaves=routing.route(plan.config, variables).leaves)
+
+
+def _variables_whose_nu_fits(plan: Plan, stored_shapes: Mapping[LeafKey | None, Shape]) -> set[LeafKey]:
+    keys = set()
+    for array_spec in state_spec.of(plan).entries:
+        slot = array_spec.slot
+        if slot.leaf and slot.name == "nu" and stored_shapes.get(slot.leaf) == array_spec.shape:
+            keys.add(plan.by_key[slot.leaf].variable.key)
+    return keys

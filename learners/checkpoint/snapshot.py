@@ -1,4 +1,4 @@
-"""What a save stores: each array of a run, with its record."""
+"""Collects what a save stores: each array of a run, with the record that describes it."""
 
 import dataclasses
 import json
@@ -28,107 +28,162 @@ from learners.variables.learner_state import LearnerState, arrays_of, caught_up
 
 
 class Snapshot(NamedTuple):
+    """The arrays of a run at one step, ready to be written."""
+
     state: LearnerState
     records: tuple[Record, ...]
-    """Without their checksums."""
+    """A record for each array, still without its checksum."""
     values: list[Array]
+    """The array for each record. PRNG keys are replaced by their data."""
     counter: jax.Array
     """The TrainState's `step`, or else the state's."""
 
     @property
     def step_offset(self) -> Any:
-        offset = None if self.counter is self.state.step else self.counter - self.state.step
-        return offset.tolist() if offset is not None and offset.any() else 0
+        """How far the TrainState's `step` is ahead of the state's. Nested lists for a batched run, unless all are 0."""
+        if self.counter is self.state.step:
+            return 0
+        offset = self.counter - self.state.step
+        return offset.tolist() if offset.any() else 0
 
     @property
     def step(self) -> int:
-        step = self.counter
-        first, last = (int(step.min()), int(step.max())) if step.ndim else (int(step),) * 2
+        """The number to save under by default. All members of a batched run must agree on it."""
+        if self.counter.ndim == 0:
+            return int(self.counter)
+        first = int(self.counter.min())
+        last = int(self.counter.max())
         if first != last:
             raise CheckpointError(f"The members of this batched state are at steps {first} to {last}. Pass `step=`.")
         return first
 
     @property
     def frozen(self) -> set[Record]:
+        """The records of the frozen variables, apart from empty ones."""
         return {record for record in self.records if record.slot.leaf in self.state.plan.frozen and record.size}
 
 
+class _SlottedArray(NamedTuple):
+    """An array to store, with its meaning."""
+
+    slot: Slot
+    value: Array
+    batch_shape: Shape = ()
+    """The leading axes that `vmap` added."""
+
+
 def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mapping[Slot, Array]) -> Snapshot:
-    """From `(variables, state)`, a TrainState, or `(model, optimizer)`."""
+    """Returns the snapshot of `(variables, state)`, a TrainState, or `(model, optimizer)`, with `extra`."""
     fields: Flat = {}
-    counter = as_array(variables.step) if isinstance(variables, TrainState) else None
+    counter = None
     if isinstance(variables, TrainState):
+        train_state = variables
+        counter = as_array(train_state.step)
         if not isinstance(state, LearnerState | None):
             raise TypeError(f"A TrainState holds its own state. To number the checkpoint, pass step={state!r:.20}.")
-        variables, state, fields = learner_variables(variables), variables.opt_state, fields_of(variables).leaves
+        variables = learner_variables(train_state)
+        state = train_state.opt_state
+        fields = fields_of(train_state).leaves
     elif isinstance(state, Optimizer):
-        variables, state = state.view(variables).variables, state.state
+        optimizer = state
+        variables = optimizer.view(variables).variables
+        state = optimizer.state
     if not isinstance(state, LearnerState):
         raise TypeError("Call save(variables, state), save(train_state) or save(model, optimizer).")
     if isinstance(state.step, jax.core.Tracer):
         raise CheckpointError(
             "`save` cannot run under `jit` or `vmap`. Call it outside: a batched state is saved whole."
         )
-    plan, view, batch = state.plan, Variables(variables), jnp.shape(state.step)
-    if not batch and any(group.replica > 0 for group in groups_of(arrays_of(state).learners)):
-        raise CheckpointError(
-            "This state is in the middle of a group of `accumulate`, and holds the gradients of only one replica. Save "
-            "it with its axis of devices, without `unreplicate`; or save after a call whose metric `updated` is 1."
-        )
-    members = _members(plan, view, batch)
-    one_member = Variables(view.rebuild(members)) if members else view
+
+    plan = state.plan
+    view = Variables(variables)
+    batch_shape = jnp.shape(state.step)
+    if not batch_shape:
+        _check_has_all_gradients(state)
+    member_types = _member_types(plan, view, batch_shape)
+    one_member = Variables(view.rebuild(member_types)) if member_types else view
     one_member.check(plan)
     replication.check_arrays(plan, state, view.leaves)
     state = caught_up(state, view.leaves)
 
-    rows: list[tuple[Slot, Array, Shape]] = []
+    arrays = []
     for key, value in (view.leaves | fields).items():
-        rows.append((variable_slot(plan, key), as_array(value), batch if key in members else ()))
-    for entry, value in zip(state_spec.of(plan).entries, jax.tree.leaves(state), strict=True):
-        rows.append((entry.slot, as_array(value), batch if batch and jnp.shape(value) != entry.shape else ()))
-    rows += [(slot, value, ()) for slot, value in extra.items()]
-    records = tuple(
-        with_layers(plan, Record(f"a{index}", slot, x.shape[len(axes) :], *type_names(x.dtype), 0, batch=axes))
-        for index, (slot, x, axes) in enumerate(rows)
-    )
-    records = tuple(record._replace(sides=matrices.sides(plan, record.slot)) for record in records)
-    values = [jax.random.key_data(x) if record.prng else x for record, (_, x, _) in zip(records, rows, strict=True)]
-    return Snapshot(state, records, values, state.step if counter is None else counter)
+        is_batched = key in member_types
+        arrays.append(_SlottedArray(variable_slot(plan, key), as_array(value), batch_shape if is_batched else ()))
+    for array_spec, value in zip(state_spec.of(plan).entries, jax.tree.leaves(state), strict=True):
+        is_batched = bool(batch_shape) and jnp.shape(value) != array_spec.shape
+        arrays.append(_SlottedArray(array_spec.slot, as_array(value), batch_shape if is_batched else ()))
+    arrays += [_SlottedArray(slot, value) for slot, value in extra.items()]
+
+    records = []
+    values = []
+    for index, array in enumerate(arrays):
+        record = _make_record(plan, f"a{index}", array)
+        records.append(record)
+        values.append(jax.random.key_data(array.value) if record.prng else array.value)
+    return Snapshot(state, tuple(records), values, state.step if counter is None else counter)
+
+
+def _check_has_all_gradients(state: LearnerState) -> None:
+    """Checks that an unbatched state was not cut out of replicas that have each accumulated their own gradients."""
+    if any(group.replica > 0 for group in groups_of(arrays_of(state).learners)):
+        raise CheckpointError(
+            "This state is in the middle of a group of `accumulate`, and holds the gradients of only one replica. Save "
+            "it with its axis of devices, without `unreplicate`; or save after a call whose metric `updated` is 1."
+        )
+
+
+def _member_types(plan: Plan, view: Variables, batch_shape: Shape) -> dict[LeafKey, jax.ShapeDtypeStruct]:
+    """Returns the type that each batched variable has in one member of the run. The members share the others."""
+    if not batch_shape:
+        return {}
+    member_types = {}
+    for key, value in view.leaves.items():
+        shape, dtype = type_of(value)
+        if key in plan.variables and shape == batch_shape + plan.variables[key].shape:
+            member_types[key] = jax.ShapeDtypeStruct(shape[len(batch_shape) :], dtype)
+    return member_types
+
+
+def _make_record(plan: Plan, name: str, array: _SlottedArray) -> Record:
+    member_shape = array.value.shape[len(array.batch_shape) :]
+    dtype_name, prng = type_names(array.value.dtype)
+    sides = matrices.sides(plan, array.slot)
+    record = Record(name, array.slot, member_shape, dtype_name, prng, batch=array.batch_shape, sides=sides)
+    return with_layers(plan, record)
 
 
 def check_hosts_agree(run: Snapshot, extra: Any) -> None:
-    """Refuses values that each host holds for itself, if they differ. Only process 0's would be stored."""
+    """Checks that `extra` and every array that is not global are the same on all hosts. Only process 0's are stored."""
     if jax.process_count() == 1:
         return
-    pairs = zip(run.records, run.values, strict=True)
-    local = {record.slot: x for record, x in pairs if isinstance(x, np.ndarray) or x.is_fully_addressable}
-    names = [slot.name if slot.kind == EXTRA else describe(slot) for slot in local]
-    sums = dict(zip(names, checksums(local.values()), strict=True))
+    local_arrays = {}
+    for record, value in zip(run.records, run.values, strict=True):
+        if isinstance(value, np.ndarray) or value.is_fully_addressable:
+            local_arrays[record.slot] = value
+    names = [slot.name if slot.kind == EXTRA else describe(slot) for slot in local_arrays]
+    sums = dict(zip(names, checksums(local_arrays.values()), strict=True))
     sums["extra"] = zlib.crc32(json.dumps(extra, sort_keys=True).encode())
-    first, *others = hosts.from_all(sums)
-    differing = sorted({name for other in others for name, _ in first.items() ^ other.items()})
+
+    first_sums, *other_hosts_sums = hosts.from_all(sums)
+    differing: set[str] = set()
+    for other_sums in other_hosts_sums:
+        differing.update(name for name, _ in first_sums.items() ^ other_sums.items())
     if differing:
         raise CheckpointError(
-            f"The hosts hold different values for {listing(differing, separator='; ')}, and a restore would give all "
-            "of them process 0's. Gather each host's own with `jax.experimental.multihost_utils.process_allgather`, or "
-            "after `pmap` make global arrays with its `host_local_array_to_global_array`."
+            f"The hosts hold different values for {listing(sorted(differing), separator='; ')}, and a restore would "
+            "give all of them process 0's. Gather each host's own with "
+            "`jax.experimental.multihost_utils.process_allgather`, or after `pmap` make global arrays with its "
+            "`host_local_array_to_global_array`."
         )
 
 
 def fields_of(train_state: TrainState | None) -> Variables:
-    """The array fields that a subclass of TrainState adds."""
-    fields = dataclasses.fields(train_state) if train_state else ()
-    own = [
-        f.name for f in fields if f.name not in TrainState.__dataclass_fields__ and f.metadata.get("pytree_node", True)
-    ]
-    return Variables({FIELDS: {name: getattr(train_state, name) for name in own}}, "TrainState")
-
-
-def _members(plan: Plan, view: Variables, batch: Shape) -> dict[LeafKey, jax.ShapeDtypeStruct]:
-    """One member's type, for each variable that is batched. The members share the others."""
-    members = {}
-    for key, value in view.leaves.items() if batch else ():
-        shape, dtype = type_of(value)
-        if key in plan.variables and shape == batch + plan.variables[key].shape:
-            members[key] = jax.ShapeDtypeStruct(shape[len(batch) :], dtype)
-    return members
+    """Returns the array fields that a subclass of TrainState adds, as the collection `FIELDS`."""
+    added_fields = {}
+    if train_state:
+        for field in dataclasses.fields(train_state):
+            is_added = field.name not in TrainState.__dataclass_fields__
+            if is_added and field.metadata.get("pytree_node", True):
+                added_fields[field.name] = getattr(train_state, field.name)
+    return Variables({FIELDS: added_fields}, "TrainState")

@@ -1,1 +1,1 @@
-"""Fitting what a checkpoint holds to a config or a model that has changed since."""
+"""Fits a checkpoint to a config or a model that has changed since the checkpoint was saved."""

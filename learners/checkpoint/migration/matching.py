@@ -1,37 +1,49 @@
-"""Matches what a checkpoint holds with what a plan calls for, by meaning. Reads the manifest alone."""
+"""Decides which stored array fills each array of the run that is being restored. It reads only the manifest.
+
+A `Slot` names an array by its meaning, such as "Adam's `mu` for `head/kernel`, in learner `rest`". A `Record` describes
+a stored array. Matching gives each slot of the new run one of three outcomes:
+
+- It is *carried over* from the record with the same meaning, even if another learner owned that record.
+- It is *seeded* from a record with another meaning, as a new average starts from the stored weights.
+- It gets no record, and starts as in `init`.
+
+State that belongs to a leaf follows that leaf to its new learner. State that all leaves of a learner share, such as the
+clock, comes from the learner's *predecessor*: the stored learner that it continues.
+"""
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from learners.checkpoint.manifest import FIELDS, Record
-from learners.checkpoint.migration import stale
+from learners.checkpoint.manifest import Record
+from learners.checkpoint.migration import report_lines, stale
+from learners.checkpoint.migration.cohorts import Cohort, find_cohorts, group_by_leaf
 from learners.checkpoint.migration.record_index import Stored, conflict
+from learners.config.calls import TransformSpec
 from learners.core.gradients import state_owners
-from learners.core.parts import describe
 from learners.core.parts.optimizer import Optimizer, algorithms
-from learners.core.plan import RNGS, Cohorts, LeafKey, Plan, Shape, label
+from learners.core.plan import Cohorts, LeafKey, Plan, Shape, label
 from learners.core.planning import state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import CLOCK, COUNTER, VARIABLE, Slot
 from learners.errors import CheckpointError, bullets, listing
-from learners.optimizers import state_dtypes
-from learners.reports import render
 
-_APPLIED = Slot(COUNTER, name="applied")
+# The run's count of accepted steps.
+_APPLIED_STEPS = Slot(COUNTER, name="applied")
 
 
 def variable_slot(plan: Plan, key: LeafKey) -> Slot:
-    owner = plan.by_key[key].learner if key in plan.by_key else None
-    return Slot(VARIABLE, owner or "", leaf=key)
+    """Returns the slot of a model's variable. Its owner is the learner that trains the variable, if there is one."""
+    learner = plan.by_key[key].learner if key in plan.by_key else None
+    return Slot(VARIABLE, learner or "", leaf=key)
 
 
 @dataclasses.dataclass
 class MigrationReport:
-    """What a restore did with each array, one line for each.
+    """What a restore did with the arrays of a run. Each has one line, which the layers of a stack share.
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -45,13 +57,13 @@ class MigrationReport:
     """
 
     kept: list[str] = dataclasses.field(default_factory=list)
-    """The same values, in the same role."""
+    """The arrays that have the same values as before, in the same role."""
     moved: list[str] = dataclasses.field(default_factory=list)
-    """Carried over to another path, learner or dtype."""
+    """The arrays that were carried over to another path, learner or dtype."""
     fresh: list[str] = dataclasses.field(default_factory=list)
-    """Started afresh."""
+    """The arrays that started afresh."""
     dropped: list[str] = dataclasses.field(default_factory=list)
-    """Stored, but no longer used."""
+    """The stored arrays that are no longer used."""
 
     @property
     def changed(self) -> bool:
@@ -59,70 +71,87 @@ class MigrationReport:
         return bool(self.moved or self.fresh or self.dropped)
 
     def __str__(self) -> str:
-        parts = {"Moved": self.moved, "Started afresh": self.fresh, "Dropped": self.dropped}
-        lists = [f"{title} ({len(lines)}):{bullets(lines)}" for title, lines in parts.items() if lines]
-        return "\n".join([f"Kept {len(self.kept)} arrays.", *lists])
+        sections = [f"Kept {len(self.kept)} arrays."]
+        for title, lines in (("Moved", self.moved), ("Started afresh", self.fresh), ("Dropped", self.dropped)):
+            if lines:
+                sections.append(f"{title} ({len(lines)}):{bullets(lines)}")
+        return "\n".join(sections)
 
 
 class Matching:
-    """Finds the record for each slot of a plan without stacks.
+    """The stored record for each slot of a run. The constructor does the matching, or raises a CheckpointError.
+
+    Args:
+        stored: the checkpoint's records. Those that the new config makes stale are removed from this index.
+        plan: the new run's plan, unrolled so that each layer of a stack is a leaf.
+        variable_types: the shape and dtype of each variable to restore, including those outside the plan.
+        old_config: the config that the checkpoint was saved with.
 
     Attributes:
-        plan: the plan, with the cohorts that the stored counts call for.
+        sources: the record to read for each slot that is carried over or seeded.
+        plan: the given plan, with the cohorts that the stored optimizer state calls for.
     """
 
     def __init__(
-        self, stored: Stored, plan: Plan, like: Mapping[LeafKey, tuple[Shape, np.dtype]], old_config: Mapping[str, Any]
+        self,
+        stored: Stored,
+        plan: Plan,
+        variable_types: Mapping[LeafKey, tuple[Shape, np.dtype]],
+        old_config: Mapping[str, Any],
     ) -> None:
+        self.stored = stored
         self.plan = plan
         self.sources: dict[Slot, Record] = {}
-        self.stored, self._like = stored, like
-        self._used: set[Record] = set()
-        self._seeded: set[Slot] = set()
-        self._stale = dict(stale.find(stored, plan, old_config))
-        for slot in self._stale:
+        self._variable_types = variable_types
+        self._seeded_slots: set[Slot] = set()
+        self._used_records: set[Record] = set()
+
+        self._stale_reasons = stale.find(stored, plan, old_config)
+        for slot in self._stale_reasons:
             stored.forget(slot)
 
         self._match_variables()
-        self._ancestors = {name: self._ancestor(name) for name in plan.owned}
-        groups: dict[tuple[str, str], list[ArraySpec]] = defaultdict(list)
-        for entry in _without_scales(plan):
-            # Codes stand for floating-point values, and can come from any.
-            values = entry._replace(dtype=np.dtype("float32")) if entry.has_scale else entry
-            groups[entry.slot.kind, entry.slot.owner].append(values)
-            if entry.slot.learner is None:
-                self._match_run_state(entry.slot)
-        split: list[Cohorts] = []
-        for name in plan.owned:
-            self._match_clocks(name)
-            split += self._match_chain(name, groups[Optimizer.name, name])
-            for part in state_owners(plan, name):
-                if not isinstance(part, Optimizer):
-                    self._match_part(name, groups[part.name, name])
-        self.plan = dataclasses.replace(plan, cohorts=tuple(split))
+        self._predecessors = {learner: self._find_predecessor(learner) for learner in plan.owned}
+        self._match_counters_and_averages()
+        cohorts = self._match_learners()
+        self.plan = dataclasses.replace(plan, cohorts=cohorts)
 
-    def _carry(self, slot: Slot, record: Record | None, first_value: Record | None = None) -> None:
-        """Takes the slot's own record; or else a first value for new state, such as the weights for a new average."""
+    def report(self) -> MigrationReport:
+        """Returns what a restore with this matching keeps, moves, starts afresh and drops."""
+        dtypes = {variable_slot(self.plan, key): dtype for key, (_, dtype) in self._variable_types.items()}
+        dtypes |= {array_spec.slot: array_spec.dtype for array_spec in _state_arrays(self.plan)}
+        carried = {slot: record for slot, record in self.sources.items() if slot not in self._seeded_slots}
+
+        kept, moved = report_lines.kept_and_moved(self.stored, self.plan, dtypes, carried)
+        fresh_slots = [slot for slot in dtypes if slot not in carried]
+        fresh = report_lines.fresh(self.stored, self.plan, fresh_slots, self._stale_reasons)
+        unused_records = [record for record in self.stored.records if record not in self._used_records]
+        dropped = report_lines.dropped(self.stored, unused_records, new_slots=dtypes.keys())
+        return MigrationReport(kept, moved, fresh, dropped)
+
+    def _set_source(self, slot: Slot, record: Record | None, seed: Record | None = None) -> None:
+        """Carries `record` over into a slot, or else seeds the slot from `seed`. With neither, it starts afresh."""
         if record is not None:
             self.sources[slot] = record
-            self._used.add(record)
-        elif first_value is not None:
-            self.sources[slot] = first_value
-            self._seeded.add(slot)
+            self._used_records.add(record)
+        elif seed is not None:
+            self.sources[slot] = seed
+            self._seeded_slots.add(slot)
 
     def _match_variables(self) -> None:
+        """Matches the model's variables by path, and raises if a stored one has a shape or dtype that does not fit."""
         problems = []
-        for key, (shape, dtype) in self._like.items():
+        for key, (shape, dtype) in self._variable_types.items():
             record = self.stored.variable(key)
             if record is None:
                 continue
             mismatch = conflict(record, shape, dtype)
             if mismatch:
                 problems.append(f"{label(key)}: {mismatch}")
-            self._carry(
-                variable_slot(self.plan, key), record if str(dtype) == record.dtype else self.stored.weights(key)
-            )
-            self._used.add(record)
+            # A variable that changes its dtype is cast from its master weights, if any, since they have more digits.
+            source = record if record.dtype == str(dtype) else self.stored.weights(key)
+            self._set_source(variable_slot(self.plan, key), source)
+            self._used_records.add(record)
         if problems:
             raise CheckpointError(
                 f"These variables do not fit the checkpoint:{bullets(problems)}\n"
@@ -130,215 +159,155 @@ class Matching:
                 "To keep the stored part of a larger one, restore with `grow='its/path'`."
             )
 
-    def _ancestor(self, name: str) -> str | None:
-        """The stored learner whose clock this one continues."""
-        if self.stored.counter(name, "clock"):
-            return name
-        owners = self.stored.owners
-        donors = Counter(owners[leaf.key] for leaf in self.plan.owned[name] if leaf.key in owners)
-        if len({self.stored.by_slot[Slot(CLOCK, donor, "clock")].checksum for donor in donors}) > 1:
-            raise CheckpointError(
-                f"Learner '{name}' merges {listing(donors)}, whose clocks differ, so its schedules have no step to "
-                "go on from. Give it the name of the one whose clock it should keep."
-            )
-        return donors.most_common(1)[0][0] if donors else None
+    def _find_predecessor(self, learner: str) -> str | None:
+        """Returns the stored learner that a learner continues, or None if no stored learner trained any of its leaves.
 
-    def _has_the_leaves_of(self, name: str, old: str | None) -> bool:
-        return {leaf.key for leaf in self.plan.owned[name]} == self.stored.leaves_of(old)
-
-    def _match_clocks(self, name: str) -> None:
-        ancestor, stored = self._ancestors[name], self.stored
-        self._carry(Slot(CLOCK, name, "clock"), stored.counter(ancestor, "clock"), stored.by_slot[_APPLIED])
-        self._carry(Slot(CLOCK, name, "updates"), stored.counter(ancestor, "updates"))
-
-    def _match_chain(self, name: str, entries: Sequence[ArraySpec]) -> Iterator[Cohorts]:
-        """Yields the links that need several cohorts."""
-        chain = self.plan.config.learners[name].optimizer
-        for index, (link, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
-            own = [entry for entry in entries if entry.slot.algorithm == algorithm]
-            found = _cohorts(self.stored, own, self._ancestors[name])
-            donors = {record.slot.owner for cohort in found for record in cohort.sources.values()}
-            regrouped = donors and (len(found) > 1 or not self._has_the_leaves_of(name, min(donors)))
-            if regrouped and state_spec.couples_leaves(link, own):
-                raise CheckpointError(
-                    f"Learner '{name}': {link.name} couples its leaves, so its state cannot follow a change in who "
-                    "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "
-                    "afresh with `load_variables` and `init`."
-                )
-            for number, cohort in enumerate(found):
-                for slot, record in cohort.sources.items():
-                    self._carry(slot._replace(cohort=number), record)
-            if len(found) > 1:
-                yield Cohorts(name, index, tuple(tuple(path for _, path in cohort.leaves) for cohort in found))
-
-    def _match_part(self, name: str, entries: Sequence[ArraySpec]) -> None:
-        """A leaf keeps all of a part's state, or only its copies of the weights.
-
-        What leaves share goes on only if it still speaks for all.
+        That is the stored learner of the same name, or else the one that trained most of its leaves.
         """
-        by_leaf: dict[LeafKey | None, list[ArraySpec]] = defaultdict(list)
-        for entry in entries:
-            by_leaf[entry.slot.leaf].append(entry)
-        shared, ancestor = by_leaf.pop(None, []), self._ancestors[name]
-        intact = bool(by_leaf) or self._has_the_leaves_of(name, ancestor)
-        for own in by_leaf.values():
-            found = {entry: record for entry in own for record in _if_it_fits(self.stored.of_leaf(entry.slot), entry)}
-            fits = len(found) == len(own)
-            intact &= fits
-            for entry in own:
-                weights = self.stored.weights(entry.copy_of) if entry.copy_of else None
-                self._carry(entry.slot, found.get(entry) if fits or entry.copy_of else None, weights)
-        for entry in shared if intact else ():
-            self._carry(entry.slot, self.stored.of_learner(ancestor, entry.slot))
-
-    def _match_run_state(self, slot: Slot) -> None:
-        """The run's counters, and averages, which are known by their names."""
-        if slot.leaf:
-            first_value = self.stored.weights(slot.leaf)
-        else:
-            first_value = self._clock_for(slot.owner) if slot.name == "clock" else None
-        self._carry(slot, self.stored.by_slot.get(slot), first_value)
-
-    def _clock_for(self, average: str) -> Record | None:
-        """The clock that a new average would have by now."""
-        follows = self.plan.config.averages[average].follows
-        if follows:
-            return self.stored.counter(self._ancestors.get(follows), "updates")
-        owners = {self._ancestors[leaf.learner] for leaf in self.plan.averaged[average] if leaf.learner}
-        own = self.stored.counter(owners.pop(), "clock") if len(owners) == 1 else None
-        return own or self.stored.by_slot[_APPLIED]
-
-    def _keeps_its_type(self, record: Record, dtype: np.dtype) -> bool:
-        """The first release let `state_dtype` narrow more than moments. Widening those again is no migration.
-
-        Nor is it one where `stacks` shows that a quantized matrix was a stack of vectors.
-        """
-        if record.slot.leaf is None and (record.dtype, str(dtype)) == ("float32", "float64"):
-            return True  # up to format 2, the library's own scalars were float32 beside any weights
-        options = self.plan.config.learners.get(record.slot.learner or "")
-        asked = options.state_dtype if options else None
-        return record.dtype in (str(dtype), asked) or (record.scale is not None and state_dtypes.has_codes(asked))
-
-    def _change_of_form(self, slot: Slot, record: Record) -> str | None:
-        leaf = self.plan.by_key.get(slot.leaf) if slot.leaf and slot.is_variable else None
-        if leaf is None or (leaf.position is not None) == (record in self.stored.origins):
+        if self.stored.counter(learner, "clock") is not None:
+            return learner
+        old_owners = self.stored.owners
+        leaves_per_owner = Counter(old_owners[leaf.key] for leaf in self.plan.owned[learner] if leaf.key in old_owners)
+        if not leaves_per_owner:
             return None
-        return "into a stack" if leaf.position else "out of a stack"
+        # Checksums tell whether the clocks are equal, without reading an array.
+        clocks = {self.stored.by_slot[Slot(CLOCK, owner, "clock")].checksum for owner in leaves_per_owner}
+        if len(clocks) > 1:
+            raise CheckpointError(
+                f"Learner '{learner}' merges {listing(leaves_per_owner)}, whose clocks differ, so its schedules have "
+                "no step to go on from. Give it the name of the one whose clock it should keep."
+            )
+        main_owner, _ = leaves_per_owner.most_common(1)[0]
+        return main_owner
 
-    def report(self) -> MigrationReport:
-        dtypes = {variable_slot(self.plan, key): dtype for key, (_, dtype) in self._like.items()}
-        dtypes |= {entry.slot: entry.dtype for entry in _without_scales(self.plan)}
-        # One framework's model has RNG state where the other's has none, and only a TrainState has further fields.
-        never_stored = {RNGS} - set(map(_collection, self.stored.by_slot))
-        not_asked_for = {RNGS, FIELDS} - set(map(_collection, dtypes))
-        kept, moved, fresh = _ReportLines(), _ReportLines(), _ReportLines()
-        for slot, dtype in dtypes.items():
-            record = self.sources.get(slot)
-            is_layer = slot.leaf in self.plan.by_key and self.plan.by_key[slot.leaf].position is not None
-            if record is None or slot in self._seeded:
-                if _collection(slot) not in never_stored:
-                    fresh.add(", since ".join(filter(None, (describe(slot), self._stale.get(slot)))), is_layer)
-                continue
-            form = self._change_of_form(slot, record)
-            same = record.slot._replace(cohort=0) == slot._replace(cohort=0) and self._keeps_its_type(record, dtype)
-            if same and not form:
-                kept.add(describe(slot), is_layer)
-            else:
-                changes = ", ".join(filter(None, (describe(slot), form, _origin(record, slot, dtype))))
-                moved.add(changes, is_layer or record in self.stored.origins)
-        dropped = _ReportLines()
-        for record in self.stored.records:
-            if record not in self._used and _collection(record.slot) not in not_asked_for:
-                dropped.add(describe(record.slot), record in self.stored.origins)
-        return MigrationReport(*(lines.folded() for lines in (kept, moved, fresh, dropped)))
+    def _match_counters_and_averages(self) -> None:
+        """Matches the state that belongs to no learner. An average is known by its name, and a new one is seeded."""
+        for array_spec in _state_arrays(self.plan):
+            slot = array_spec.slot
+            if slot.learner is None:
+                self._set_source(slot, self.stored.by_slot.get(slot), seed=self._seed_for_average(slot))
+
+    def _seed_for_average(self, slot: Slot) -> Record | None:
+        """Returns the record that a new average's copy of a leaf, or its clock, starts from. None for other slots."""
+        if slot.leaf:
+            return self.stored.weights(slot.leaf)
+        if slot.name == "clock":
+            return self._clock_for_new_average(slot.owner)
+        return None
+
+    def _clock_for_new_average(self, average: str) -> Record | None:
+        """Returns the stored counter that an average's clock would equal, had the average been there from the start."""
+        followed_learner = self.plan.config.averages[average].follows
+        if followed_learner:
+            return self.stored.counter(self._predecessors.get(followed_learner), "updates")
+
+        old_learners = {self._predecessors[leaf.learner] for leaf in self.plan.averaged[average] if leaf.learner}
+        if len(old_learners) == 1:
+            clock = self.stored.counter(old_learners.pop(), "clock")
+            if clock is not None:
+                return clock
+        return self.stored.by_slot[_APPLIED_STEPS]
+
+    def _match_learners(self) -> tuple[Cohorts, ...]:
+        """Matches the state of every learner. Returns the cohorts of the optax transforms that need more than one."""
+        by_learner_and_part: dict[tuple[str, str], list[ArraySpec]] = defaultdict(list)
+        for array_spec in _state_arrays(self.plan):
+            slot = array_spec.slot
+            by_learner_and_part[slot.owner, slot.kind].append(_decoded(array_spec))
+
+        cohorts: list[Cohorts] = []
+        for learner in self.plan.owned:
+            self._match_clocks(learner)
+            cohorts += self._match_optimizer(learner, by_learner_and_part[learner, Optimizer.name])
+            for part in state_owners(self.plan, learner):
+                if not isinstance(part, Optimizer):
+                    self._match_part(learner, by_learner_and_part[learner, part.name])
+        return tuple(cohorts)
+
+    def _match_clocks(self, learner: str) -> None:
+        """Gives a learner its predecessor's counters. Without a predecessor, its schedules start at the run's step."""
+        predecessor = self._predecessors[learner]
+        clock = self.stored.counter(predecessor, "clock")
+        updates = self.stored.counter(predecessor, "updates")
+        self._set_source(Slot(CLOCK, learner, "clock"), clock, seed=self.stored.by_slot[_APPLIED_STEPS])
+        self._set_source(Slot(CLOCK, learner, "updates"), updates)
+
+    def _match_optimizer(self, learner: str, array_specs: Sequence[ArraySpec]) -> list[Cohorts]:
+        """Matches the state of a learner's optax chain, one transform at a time.
+
+        Returns the cohorts of each transform whose leaves cannot all share one step count. `cohorts.py` says why.
+        """
+        chain = self.plan.config.learners[learner].optimizer
+        split_transforms = []
+        for position, (transform, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
+            transform_arrays = [array_spec for array_spec in array_specs if array_spec.slot.algorithm == algorithm]
+            cohorts = find_cohorts(self.stored, transform_arrays, self._predecessors[learner])
+            self._check_coupled_leaves(learner, transform, transform_arrays, cohorts)
+            for number, cohort in enumerate(cohorts):
+                for slot, record in cohort.sources.items():
+                    self._set_source(slot._replace(cohort=number), record)
+            if len(cohorts) > 1:
+                split_transforms.append(Cohorts(learner, position, tuple(cohort.paths for cohort in cohorts)))
+        return split_transforms
+
+    def _check_coupled_leaves(
+        self, learner: str, transform: TransformSpec, array_specs: Sequence[ArraySpec], cohorts: Sequence[Cohort]
+    ) -> None:
+        """Checks that a transform which couples its leaves, as Prodigy does, has not gained or lost a leaf."""
+        old_learners = {record.slot.owner for cohort in cohorts for record in cohort.sources.values()}
+        if not old_learners:  # all of its state starts afresh
+            return
+        is_unchanged = len(cohorts) == 1 and self._has_same_leaves(learner, min(old_learners))
+        if not is_unchanged and state_spec.couples_leaves(transform, array_specs):
+            raise CheckpointError(
+                f"Learner '{learner}': {transform.name} couples its leaves, so its state cannot follow a change in who "
+                "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "
+                "afresh with `load_variables` and `init`."
+            )
+
+    def _match_part(self, learner: str, array_specs: Sequence[ArraySpec]) -> None:
+        """Matches the state of one part of a learner other than its optimizer, such as lookahead or K-FAC.
+
+        The arrays that the leaves share are carried over only if they still describe all of the leaves.
+        """
+        predecessor = self._predecessors[learner]
+        shared_arrays, arrays_by_leaf = group_by_leaf(array_specs)
+        if arrays_by_leaf:
+            is_leaf_complete = [self._match_leaf_of_part(leaf_arrays) for leaf_arrays in arrays_by_leaf.values()]
+            keeps_shared_arrays = all(is_leaf_complete)
+        else:
+            keeps_shared_arrays = self._has_same_leaves(learner, predecessor)
+
+        if keeps_shared_arrays:
+            for array_spec in shared_arrays:
+                self._set_source(array_spec.slot, self.stored.of_learner(predecessor, array_spec.slot))
+
+    def _match_leaf_of_part(self, array_specs: Sequence[ArraySpec]) -> bool:
+        """Matches the arrays that a part keeps for one leaf, and returns whether all of them are stored.
+
+        They are carried over all together or not at all. Copies of the weights are the exception: a stored copy is
+        always carried over, and a new one is seeded from the weights.
+        """
+        records = self.stored.fitting_leaf_state(array_specs)
+        is_complete = len(records) == len(array_specs)
+        for array_spec in array_specs:
+            slot = array_spec.slot
+            if array_spec.copy_of:
+                self._set_source(slot, records.get(slot), seed=self.stored.weights(array_spec.copy_of))
+            elif is_complete:
+                self._set_source(slot, records[slot])
+        return is_complete
+
+    def _has_same_leaves(self, learner: str, old_learner: str | None) -> bool:
+        """Returns whether a learner trains exactly the leaves that a stored learner trained."""
+        return {leaf.key for leaf in self.plan.owned[learner]} == self.stored.leaves_of(old_learner)
 
 
-class _ReportLines:
-    """Those of a report. The layers of a stack share one."""
-
-    def __init__(self) -> None:
-        self._alike: dict[object, list[str]] = defaultdict(list)
-
-    def add(self, line: str, is_layer: bool) -> None:
-        self._alike[render.shape_of(line) if is_layer else len(self._alike)].append(line)
-
-    def folded(self) -> list[str]:
-        return list(map(render.folded, self._alike.values()))
+def _state_arrays(plan: Plan) -> list[ArraySpec]:
+    """Returns the arrays of a plan's state. The scales of int8 codes are left out, since they go with their codes."""
+    return [array_spec for array_spec in state_spec.of(plan).entries if not array_spec.slot.is_scale]
 
 
-def _without_scales(plan: Plan) -> Iterator[ArraySpec]:
-    return (entry for entry in state_spec.of(plan).entries if not entry.slot.is_scale)
-
-
-def _collection(slot: Slot) -> str | None:
-    return slot.leaf[0] if slot.leaf else None
-
-
-def _origin(record: Record, slot: Slot, dtype: np.dtype) -> str:
-    old, changes = record.slot, []
-    if old.leaf and old.leaf != slot.leaf:
-        changes.append(f"renamed from {label(old.leaf)}")
-    if old.owner != slot.owner:
-        before, after = (f"learner '{name}'" if name else "no learner" for name in (old.owner, slot.owner))
-        changes.append(f"from {before} to {after}")
-    if old.kind != slot.kind:
-        changes.append(f"cast from {record.dtype} master weights to {dtype}")
-    elif record.dtype != str(dtype):
-        changes.append(f"cast from {record.dtype} to {dtype}")
-    return ", ".join(changes)
-
-
-class Cohort(NamedTuple):
-    leaves: list[LeafKey]
-    sources: dict[Slot, Record]
-    """Empty for leaves that start afresh."""
-
-
-def _cohorts(stored: Stored, entries: Sequence[ArraySpec], ancestor: str | None) -> list[Cohort]:
-    """The stored state for one link of an optax chain. `ancestor` is the stored learner that its own continues.
-
-    Moments mean something only together with the count that they were made under, and optax keeps one count for a whole
-    tree. So leaves whose stored counts agree form a cohort with an optax state of its own, and new leaves form another.
-    """
-    shared = [entry for entry in entries if entry.slot.leaf is None]
-    by_leaf: dict[LeafKey, list[ArraySpec]] = defaultdict(list)
-    for entry in entries:
-        if entry.slot.leaf:
-            by_leaf[entry.slot.leaf].append(entry)
-    if not by_leaf:
-        return [Cohort([], _shared_sources(stored, shared, ancestor, cohort=0) or {})]
-
-    by_counts: dict[tuple[int, ...], Cohort] = {}
-    newcomers = Cohort([], {})
-    for key, own in by_leaf.items():
-        sources = {entry.slot: record for entry in own for record in _if_it_fits(stored.of_leaf(entry.slot), entry)}
-        counts: dict[Slot, Record] | None = {}
-        if shared and len(sources) < len(own):
-            counts = None
-        elif shared:
-            donor = sources[own[0].slot].slot
-            counts = _shared_sources(stored, shared, donor.owner, donor.cohort)
-        if counts is None:
-            newcomers.leaves.append(key)
-            continue
-        cohort = by_counts.setdefault(tuple(record.checksum for record in counts.values()), Cohort([], {}))
-        cohort.leaves.append(key)
-        cohort.sources.update(sources)
-        cohort.sources.update(counts)
-    return [*by_counts.values(), newcomers] if newcomers.leaves else list(by_counts.values())
-
-
-def _if_it_fits(record: Record | None, entry: ArraySpec) -> list[Record]:
-    return [record] if record and not conflict(record, entry.shape, entry.dtype) else []
-
-
-def _shared_sources(
-    stored: Stored, shared: Sequence[ArraySpec], learner: str | None, cohort: int
-) -> dict[Slot, Record] | None:
-    """All of them, or None."""
-    found = {
-        entry.slot: record
-        for entry in shared
-        for record in _if_it_fits(stored.of_learner(learner, entry.slot._replace(cohort=cohort)), entry)
-    }
-    return found if len(found) == len(shared) else None
+def _decoded(array_spec: ArraySpec) -> ArraySpec:
+    """Returns a float32 spec in place of one for int8 codes, since codes can be made from any floating-point array."""
+    return array_spec._replace(dtype=np.dtype("float32")) if array_spec.has_scale else array_spec
