@@ -1,4 +1,4 @@
-"""An NNX model as pure variables, and a loss of the model as one of those."""
+"""Presents an NNX model as pure variables, and a loss of the model as a pure loss of those variables."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,102 +14,137 @@ from learners.core.plan import PARAMS, Flat, LeafKey, Plan, PyTree, by_collectio
 from learners.errors import ConfigError, listing
 from learners.learner import LossFunction
 from learners.variables.containers import Variables
-from learners.variables.modules import Ties, find_ties, joined, with_facts
+from learners.variables.modules import Ties, find_ties, join_path, with_leaf_metadata
 
 ModelLoss = Callable[..., Loss | jax.Array]
-
 
 _SOWN = nnx.Any(nnx.Intermediate, nnx.Perturbation)
 
 
 class ModelView:
-    """A model's variables as an `nnx.State`, each tied variable once.
+    """A model's variables as an `nnx.State`, with each tied variable once.
 
-    `jax.jit` treats a model as a tree, and so splits a shared variable into copies. The view ties them again.
+    `jax.jit` treats a model as a tree, and so splits a tied variable into copies. The view ties them again.
+
+    Args:
+        model: the model, which `write` changes in place.
+        ties: the ties that the model had before any `jax.jit`.
+        plan: the model's plan, if it has one yet. A cache that the plan lacks is left out of the view.
+
+    Attributes:
+        variables: the variables that a learner works on. Sown values are not among them.
+        split_ties: the aliases under which `jax.jit` has made a copy of a tied variable that is no parameter.
     """
 
     def __init__(self, model: nnx.Module, ties: Ties = (), plan: Plan | None = None) -> None:
-        def late_cache(path: tuple[object, ...], node: object) -> bool:
-            """One that was made after `init`, such as attention's for sampling during training."""
-            return isinstance(node, nnx.Cache) and plan is not None and ("cache", joined(path)) not in plan.variables
+        def is_late_cache(parts: tuple[object, ...], node: object) -> bool:
+            """Returns whether the node is a cache made after `init`, such as attention's for sampling in training."""
+            if plan is None or not isinstance(node, nnx.Cache):
+                return False
+            return ("cache", join_path(parts)) not in plan.variables
 
-        self._model, self._aside, self._ties = model, nnx.Any(_SOWN, late_cache), dict(ties)
+        self._model = model
+        self._ties = dict(ties)
+        self._left_out_filter = nnx.Any(_SOWN, is_late_cache)
         self._graphdef = nnx.graphdef(model, graph=True)
-        self._others = nnx.state(model, self._aside, graph=True)
+        self._left_out_state = nnx.state(model, self._left_out_filter, graph=True)
+
         state = self._state_of(model)
-        self._whole = Variables(state)
-        self.variables = nnx.from_flat_state([x for x in nnx.to_flat_state(state) if joined(x[0]) not in self._ties])
-        self.split_state = [path for kind, path in self._whole.leaves if path in self._ties and kind != PARAMS]
+        self._with_aliases = Variables(state)
+        without_aliases = [(parts, node) for parts, node in nnx.to_flat_state(state) if not self._is_alias(parts)]
+        self.variables = nnx.from_flat_state(without_aliases)
+        self.split_ties = [
+            path for collection, path in self._with_aliases.leaves if path in self._ties and collection != PARAMS
+        ]
 
     def described(self) -> nnx.State:
-        """`variables`, with what only the modules know about them. A plan is made from these."""
-        return with_facts(self.variables, self._model, tuple(self._ties.items()) or find_ties(self._model))
+        """Returns `variables` with the metadata that only the modules know. A plan is made from these."""
+        ties = tuple(self._ties.items()) or find_ties(self._model)
+        return with_leaf_metadata(self.variables, self._model, ties)
 
     def merge(self, variables: nnx.State) -> Any:
-        """A new model around these variables."""
-        flat = nnx.to_flat_state(self._untie(variables))
-        nodes = {joined(path): node for path, node in flat}
-        state = nnx.from_flat_state([(path, nodes[self._ties.get(joined(path), joined(path))]) for path, _ in flat])
-        return nnx.merge(self._graphdef, jax.tree.map(lambda x: x, self._others), state, copy=False)
+        """Returns a new model around these variables, in which all paths of a tie hold one variable."""
+        flat_state = nnx.to_flat_state(self._fill_aliases(variables))
+        by_path = {join_path(parts): node for parts, node in flat_state}
+        tied = [(parts, by_path[self._main_path(join_path(parts))]) for parts, _ in flat_state]
+        # Mapping makes new variables, so that the new model cannot write to those of the old one.
+        left_out_state = jax.tree.map(lambda array: array, self._left_out_state)
+        return nnx.merge(self._graphdef, left_out_state, nnx.from_flat_state(tied), copy=False)
 
     def write(self, variables: nnx.State) -> None:
-        nnx.update(self._model, self._untie(variables))
-
-    def _state_of(self, model: nnx.Module) -> nnx.State:
-        return nnx.state(model, nnx.Not(self._aside), graph=True)  # Flax's tree mode refuses a tied variable
-
-    def _untie(self, variables: nnx.State) -> nnx.State:
-        leaves = Variables(variables).leaves
-        return self._whole.rebuild({k: leaves[k[0], self._ties.get(k[1], k[1])] for k in self._whole.leaves})
+        """Sets the model's variables in place."""
+        nnx.update(self._model, self._fill_aliases(variables))
 
     def functional(self, loss_fn: ModelLoss, plan: Plan) -> LossFunction:
-        """`loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
+        """Returns `loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
 
-        def run(variables: nnx.State, batch: PyTree) -> tuple[Loss, Flat]:
-            before, model = Variables(variables).leaves, self.merge(variables)
-            loss, writes = as_loss(loss_fn(model, batch)), {}
-            for (collection, path), value in Variables(self._state_of(model)).leaves.items():
-                target = collection, self._ties.get(path, path)
-                if value is not before.get(target):
-                    writes[target] = value
-            return loss, writes
-
-        def trains(key: LeafKey) -> bool:
+        def is_trained(key: LeafKey) -> bool:
             return any(leaf.learner for leaf in plan.within.get(key, ()))
 
-        def would_be_lost(writes: Flat) -> Flat:
-            """Under `update: optimizer`, the rules say to drop them."""
-            return {key: x for key, x in writes.items() if trains(key) and plan.takes_state_updates(key)}
+        def lost_writes(writes: Flat) -> Flat:
+            """Returns the writes to trained variables, unless `update: optimizer` says that they are to be dropped."""
+            return {key: value for key, value in writes.items() if is_trained(key) and plan.takes_state_updates(key)}
 
-        def pure(variables: nnx.State, batch: PyTree, key: None) -> Loss:
-            loss, writes = run(variables, batch)
-            # NNX's own transforms write every parameter back, which must not pass for a change.
-            if would_be_lost(writes):
-                _refuse_changes(lambda: would_be_lost(run(variables, batch)[1]), Variables(variables).leaves)
-            writes = {key: value for key, value in writes.items() if not trains(key)}
+        def pure_loss(variables: nnx.State, batch: PyTree, rng: None) -> Loss:
+            def rerun_for_lost_writes() -> Flat:
+                _, writes = self._run(loss_fn, variables, batch)
+                return lost_writes(writes)
+
+            loss, writes = self._run(loss_fn, variables, batch)
+            if lost_writes(writes):
+                _refuse_changes(rerun_for_lost_writes, Variables(variables).leaves)
+            state_updates = {key: value for key, value in writes.items() if not is_trained(key)}
             if loss.state_updates is not None:
-                writes |= Variables(loss.state_updates, "state updates").leaves
-            return dataclasses.replace(loss, state_updates=by_collection(writes))
+                state_updates |= Variables(loss.state_updates, "state updates").leaves
+            return dataclasses.replace(loss, state_updates=by_collection(state_updates))
 
-        return pure
+        return pure_loss
+
+    def _run(self, loss_fn: ModelLoss, variables: nnx.State, batch: PyTree) -> tuple[Loss, Flat]:
+        """Runs the loss on a new model around the variables. Returns the loss, and the leaves that the model wrote."""
+        old_leaves = Variables(variables).leaves
+        model = self.merge(variables)
+        loss = as_loss(loss_fn(model, batch))
+        writes = {}
+        for (collection, path), value in Variables(self._state_of(model)).leaves.items():
+            key = (collection, self._main_path(path))
+            if value is not old_leaves.get(key):
+                writes[key] = value
+        return loss, writes
+
+    def _state_of(self, model: nnx.Module) -> nnx.State:
+        return nnx.state(model, nnx.Not(self._left_out_filter), graph=True)  # Flax's tree mode refuses a tied variable
+
+    def _is_alias(self, parts: tuple[object, ...]) -> bool:
+        return join_path(parts) in self._ties
+
+    def _main_path(self, path: str) -> str:
+        return self._ties.get(path, path)
+
+    def _fill_aliases(self, variables: nnx.State) -> nnx.State:
+        """Returns the variables in the structure of the model's state, with a tied value under each of its paths."""
+        leaves = Variables(variables).leaves
+        all_leaves = {
+            (collection, path): leaves[collection, self._main_path(path)]
+            for collection, path in self._with_aliases.leaves
+        }
+        return self._with_aliases.rebuild(all_leaves)
 
 
-def _refuse_changes(writes: Callable[[], Flat], before: Flat) -> None:
-    try:
-        changed = _computed(writes)
-    except jax.errors.JAXTypeError:  # outside `jit`, a model may branch on its data
-        changed = [key for key, value in writes().items() if jnp.any(value != before[key])]
-    if changed:
-        raise ConfigError(
-            f"The forward pass changes {listing(map(label, changed))} in place, but an optimizer trains them. To keep "
-            "weights clipped or normalised, use `constraints`. For a parameter that the model maintains itself, say "
-            "`update: state`. If the change is only for that pass, as in nnx.WeightNorm, say `update: optimizer`."
-        )
+def _refuse_changes(run_for_writes: Callable[[], Flat], old_leaves: Flat) -> None:
+    """Checks that what a forward pass writes to trained variables is only what they held before.
 
-
-def _computed(function: Callable[[], Flat]) -> list[LeafKey]:
-    """The keys of its results that it has not merely passed on.
-
-    A check of the values would have a `scan` store every parameter once more, and could raise no error under `jit`.
+    NNX's own transforms write every parameter back, which must not pass for a change. The trace tells the two apart. A
+    comparison of values would have a `scan` store every parameter once more, and could raise no error under `jit`.
     """
-    return [key for key, is_passed_on in analysis.only_passes_on(function).items() if not is_passed_on]
+    try:
+        is_passed_on = analysis.only_passes_on(run_for_writes)
+        changed_keys = [key for key, flag in is_passed_on.items() if not flag]
+    except jax.errors.JAXTypeError:  # outside `jit`, a model may branch on its data, and then cannot be traced
+        changed_keys = [key for key, value in run_for_writes().items() if jnp.any(value != old_leaves[key])]
+    if changed_keys:
+        raise ConfigError(
+            f"The forward pass changes {listing(map(label, changed_keys))} in place, but an optimizer trains them. To "
+            "keep weights clipped or normalised, use `constraints`. For a parameter that the model maintains itself, "
+            "say `update: state`. If the change is only for that pass, as in nnx.WeightNorm, say `update: optimizer`."
+        )

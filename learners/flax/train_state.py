@@ -1,13 +1,18 @@
-"""A Flax `TrainState` that is driven by a `CompositeLearner`, and holds its metrics."""
+"""Defines a subclass of Flax's `TrainState` that a `CompositeLearner` updates, and that holds the step's metrics.
+
+Flax's examples keep batch statistics in a field that a subclass adds, such as `batch_stats: dict`. That works here too,
+in one of two ways. If the variables have a collection with that name and those leaves, the field is its *mirror*, and
+the two are kept equal. Otherwise only the field holds the statistics, and the learner knows nothing of them. A field
+`batch_stats` of that kind is still added to `variables`, and held back when a step is skipped.
+"""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from flax.training import train_state
 from jax.typing import ArrayLike
@@ -16,126 +21,36 @@ from learners import errors
 from learners.core.arrays import trees
 from learners.core.arrays.numerics import finite_where_changed
 from learners.core.gradients import replicas
-from learners.core.gradients.accumulation import groups_of
 from learners.core.gradients.replicas import AxisName
 from learners.core.plan import FP8, PARAMS, PyTree
-from learners.core.update import metrics as core_metrics
 from learners.errors import ConfigError
+from learners.flax.packed_metrics import PackedMetrics
 from learners.learner import CompositeLearner, LossFunction, Names
 from learners.variables.learner_state import LearnerState
 
-_OWN_METRICS = 64
-_NAME_BYTES = 2048
-_NO_LOSS = b"\xff"
-"""The last byte of the names, after an update that was given no loss. UTF-8 has no such byte."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Hint:
-    """The names, for traced code, which cannot read their array. All hints are equal, so the structure stays."""
-
-    names: bytes = dataclasses.field(default=bytes(_NAME_BYTES), compare=False, repr=False)
-
-
-class PackedMetrics(struct.PyTreeNode):
-    """Metrics in two arrays of fixed size.
-
-    A dict would gain the loss function's own metrics in the first step. That change of structure would cost a
-    second compilation, and break `scan`, `out_shardings` and restoring into a new TrainState.
-    """
-
-    values: jax.Array
-    """The learner's metrics in the plan's order, then the loss function's. `skipped` holds the reason."""
-    names: jax.Array | np.ndarray
-    """The names of those that follow the plan's, in UTF-8, each ended by a zero."""
-    hint: _Hint = struct.field(pytree_node=False, default=_Hint())
-
-    @classmethod
-    def of(cls, state: LearnerState, metrics: Mapping[str, ArrayLike]) -> Self:
-        fixed, further = _fixed_names(state), core_metrics.further_names(state.plan)
-        own = sorted(metrics.keys() - {*fixed, *further, "skip_reason", "total_skips", "updated"})
-        text = "".join(f"{name}\0" for name in own).encode()
-        if len(own) > _OWN_METRICS or len(text) > _NAME_BYTES:
-            raise ConfigError(
-                f"A TrainState holds up to {_OWN_METRICS} metrics of your own, named in {_NAME_BYTES} bytes. "
-                "`learner.step` returns any number."
-            )
-        for name in further:
-            if len(own) < _OWN_METRICS and len(text) + len(name.encode()) + 1 < _NAME_BYTES:
-                own, text = [*own, name], text + f"{name}\0".encode()
-        text = text.ljust(_NAME_BYTES, b"\0") if "loss" in metrics else text.ljust(_NAME_BYTES - 1, b"\0") + _NO_LOSS
-        metrics = {"loss": 0, **metrics, "skipped": metrics["skip_reason"]}
-        values = jnp.array([metrics[name] for name in (*fixed, *own)], state.plan.real)
-        return cls(jnp.pad(values, (0, _OWN_METRICS - len(own))), np.frombuffer(text, np.uint8), _Hint(text))
-
-    @classmethod
-    def blank(cls, state: LearnerState) -> Self:
-        """Zeros, derived from the step so as to lie on the same devices."""
-        zero = jnp.expand_dims(state.step * 0, -1)  # the step has axes if the state is batched
-        values = jnp.repeat(zero.astype(state.plan.real), len(_fixed_names(state)) + _OWN_METRICS, axis=-1)
-        return cls(values, jnp.repeat(zero.astype(jnp.uint8), _NAME_BYTES, axis=-1))
-
-    def unpack(self, state: LearnerState) -> dict[str, Any]:
-        values, names = _as_read(self.values), _as_read(self.names).reshape(-1, _NAME_BYTES)[0]
-        text = self.hint.names if isinstance(names, jax.core.Tracer) else names.tobytes()
-        own = [name for name in text.removesuffix(_NO_LOSS).decode().split("\0") if name]
-        stored = {name: values[..., index][()] for index, name in enumerate((*_fixed_names(state), *own))}
-        if isinstance(names, jax.core.Tracer):  # a compiled function may since have been given another loss's
-            is_current = jnp.all(names == np.frombuffer(text, np.uint8))
-            stored |= {name: jnp.where(is_current, stored[name], jnp.nan) for name in own}
-            stored["loss"] = jnp.where(names[-1] == 0, stored["loss"], jnp.nan)
-        elif text.endswith(_NO_LOSS):
-            del stored["loss"]
-        reason, step = stored["skipped"], _as_read(state.step)
-        waited = sum(_as_read(group.waited) for group in groups_of(state.learners))
-        counts = {
-            "skipped": reason != 0,
-            "skip_reason": reason,
-            "consecutive_skips": _as_read(state.consecutive_skips),
-            "total_skips": step - _as_read(state.applied) - waited,
-        }
-        # After `create`, a restore or `with_state` nothing has been measured, and a loss of 0 would pass for the best.
-        is_blank = ~(values.any(axis=-1) | names.any())
-        where = jnp.where if isinstance(is_blank, jax.core.Tracer) else np.where
-        measured = {name: where(is_blank, np.nan, x)[()] for name, x in stored.items() if name != "updated"}
-        metrics = {"updated": (reason == 0) & (step > 0)} | stored | measured | counts
-        return {name: x.astype(values.dtype) for name, x in metrics.items()}
-
-
-def _as_read(array: ArrayLike) -> jax.Array | np.ndarray:
-    """On the host, unless it is traced. Of members that are split between hosts, it gives this host's."""
-    if isinstance(array, jax.core.Tracer):
-        return array
-    if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    values, is_here = np.zeros(array.shape, array.dtype), np.zeros(array.shape, bool)
-    for shard in array.addressable_shards:
-        values[shard.index] = shard.data
-        is_here[shard.index] = True
-    return values[np.ix_(*map(np.unique, is_here.nonzero()))]
-
-
-def _fixed_names(state: LearnerState) -> list[str]:
-    return ["loss", *core_metrics.names(state.plan)]
-
-
-_CREATE = (
+_CREATE_FIX = (
     "Call create(apply_fn=..., variables=model.init(...), learner=learners.CompositeLearner(config)). "
     "Or keep Flax's own TrainState, with tx=learner.as_optax()."
 )
 
 
 class TrainState(train_state.TrainState):
-    """Flax's TrainState with all of a model's collections, and the last step's metrics.
+    """Flax's TrainState with all of a model's collections, and the last step's metrics. Make one with `create`.
 
-    `tx` is the learner, and `opt_state` its state. Subclasses can add fields as usual. A field that has the name of a
-    collection, such as `batch_stats`, is kept equal to it.
+    Subclasses can add fields as usual. A field that has the name of a collection, such as `batch_stats`, is kept equal
+    to that collection.
+
+    Attributes:
+        step: the number of calls so far, as in Flax. Schedules read the learner's clocks instead.
+        apply_fn: the function that was passed to `create`.
+        params: the collection `params`.
 
     Example:
         >>> import jax, jax.numpy as jnp, learners
         >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
         >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
-        >>> ts = learners.TrainState.create(apply_fn=None, variables={"params": {"w": jnp.zeros(())}}, learner=learner)
+        >>> variables = {"params": {"w": jnp.zeros(())}}
+        >>> ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=learner)
         >>> def loss_fn(variables, batch, key):
         ...     return (variables["params"]["w"] - batch) ** 2
         >>> ts = jax.jit(lambda ts, batch: ts.train_step(loss_fn, batch))(ts, 2.0)
@@ -144,10 +59,13 @@ class TrainState(train_state.TrainState):
     """
 
     tx: CompositeLearner = struct.field(pytree_node=False)  # type: ignore[assignment]
+    """The learner."""
     opt_state: LearnerState  # type: ignore[assignment]
+    """The learner's state."""
     collections: PyTree
     """The variables other than `params`."""
     packed_metrics: PackedMetrics
+    """The last step's metrics in arrays of fixed size. Read them through `metrics`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         for name, annotation in inspect.get_annotations(cls).items():
@@ -155,11 +73,11 @@ class TrainState(train_state.TrainState):
             if is_field and isinstance(getattr(cls, name, None), property):
                 raise TypeError(f"A TrainState already has `{name}`. Give the field of {cls.__name__} another name.")
         super().__init_subclass__(**kwargs)
-        # Flax gives each subclass a `replace` of its own.
+        # Flax gives each subclass a `replace` of its own, so an inherited method would be overwritten.
         cls.replace = _replace_with_mirrors  # type: ignore[assignment, method-assign]
 
     @classmethod
-    @errors.refusing({"params", "tx"}, _CREATE)
+    @errors.refusing({"params", "tx"}, _CREATE_FIX)
     def create(  # type: ignore[override]
         cls,
         *,
@@ -174,24 +92,36 @@ class TrainState(train_state.TrainState):
         Args:
             apply_fn: usually `model.apply`. It is only kept for your own code.
             variables: all collections, as `model.init` returns them.
-            shardings: is passed on to `learner.init`.
-            **fields: those that a subclass adds. A required one that is named like a collection starts as that.
+            learner: the `CompositeLearner` whose config says how each variable is updated.
+            shardings: the variables' shardings, for a traced call on an Auto mesh, which cannot see them.
+            **fields: the values of the fields that a subclass adds. A field without a default that is named like a
+                collection may be left out, and then starts as that collection.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, learners
+            >>> from flax import linen as nn
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+            >>> model = nn.BatchNorm(use_running_average=False)
+            >>> variables = model.init(jax.random.key(0), jnp.ones((2, 1)))
+            >>> ts = learners.TrainState.create(apply_fn=model.apply, variables=variables, learner=learner)
+            >>> int(ts.step), sorted(ts.variables)
+            (0, ['batch_stats', 'params'])
         """
         errors.check_learner(learner)
         state = learner.init(variables, shardings=shardings)
-        own = (x for x in dataclasses.fields(cls) if x.name not in TrainState.__dataclass_fields__)
-        required = (x.name for x in own if x.default is x.default_factory is dataclasses.MISSING)
-        fields = {name: variables[name] for name in required if name in variables} | fields
-        made = cls(
+        from_collections = {name: variables[name] for name in _required_subclass_fields(cls) if name in variables}
+        fields = from_collections | fields
+        ts = cls(
             step=jnp.copy(state.step),  # one buffer cannot be donated twice
             apply_fn=apply_fn,
             tx=learner,
             packed_metrics=PackedMetrics.blank(state),
-            **_fields(variables, state),
+            **_as_fields(variables, state),
             **fields,
         )
-        copies = {name: _copied_into(fields[name], fields[name]) for name in _mirrors(made) if name in fields}
-        return dataclasses.replace(made, **copies)
+        mirrors = {name: _copy_leaves(fields[name], like=fields[name]) for name in _mirror_names(ts) if name in fields}
+        return dataclasses.replace(ts, **mirrors)
 
     @property
     def learner(self) -> CompositeLearner:
@@ -207,45 +137,16 @@ class TrainState(train_state.TrainState):
     def metrics(self) -> dict[str, Any]:
         """The last step's metrics, as floats. Outside `jit`, reading them waits for that step.
 
-        They are NaN until a step has measured them. Of members that are split between hosts, they are this host's.
+        They are NaN until a step has measured them. If the state is batched, and its members are split between hosts,
+        these are the metrics of this host's members.
         """
-        metrics, count = self.packed_metrics.unpack(self.opt_state), self.opt_state.step
-        is_concrete = isinstance(count, jax.Array) and not isinstance(count, jax.core.Tracer)
-        if is_concrete and jnp.ndim(count) and count.is_fully_addressable:
-            return dict(jax.device_put(metrics, count.sharding))  # as `pmap` returns them, for Flax's `get_metrics`
+        metrics = self.packed_metrics.unpack(self.opt_state)
+        step = self.opt_state.step
+        is_concrete = isinstance(step, jax.Array) and not isinstance(step, jax.core.Tracer)
+        if is_concrete and jnp.ndim(step) and step.is_fully_addressable:
+            # Flax's `get_metrics` expects the metrics of replicas on their devices, as `pmap` returns them.
+            return dict(jax.device_put(metrics, step.sharding))
         return metrics
-
-    def apply_gradients(  # type: ignore[override]
-        self,
-        *,
-        grads: PyTree,
-        state_updates: PyTree = None,
-        only: Names | None = None,
-        axis_name: AxisName = None,
-        **kwargs: Any,
-    ) -> Self:
-        """`learner.update`. Keywords may name a collection to update or a field to replace; the rest go to it."""
-        named = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
-        for name in named.keys() & self.__dataclass_fields__.keys() - {*_mirrors(self)}:
-            raise ConfigError(
-                f"The field `{name}` is not shaped like the collection of that name, so it would not be updated. "
-                f"Create the TrainState with {name}=variables['{name}'], or rename the field."
-            )
-        if named:
-            state_updates = {**(state_updates or {}), **named}
-        if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
-            grads, state_updates = grads[PARAMS], {**(state_updates or {}), FP8: grads[FP8]}
-        fields, extra = self._sort(kwargs)
-        given = learner_variables(self)
-        variables, state, metrics = self.tx.update(
-            given, self.opt_state, grads, state_updates=state_updates, only=only, axis_name=axis_name, **extra
-        )
-        if extra.get("value") is not None:
-            weight, axes = extra.get("weight", 1), replicas.read(axis_name)
-            metrics["loss"] = replicas.mean_loss(extra["value"], weight, axes, state.plan.real)
-        written = self.collections if extra.get("after_update") else state_updates or {}
-        untouched = {name: getattr(self, name) for name in _mirrors(self) if name not in written}
-        return self._after(variables, state, metrics, fields, untouched)
 
     @overload
     def train_step(
@@ -264,118 +165,317 @@ class TrainState(train_state.TrainState):
         return_aux: bool = False,
         **kwargs: Any,
     ) -> Self | tuple[Self, dict[str, PyTree]]:
-        """`learner.step`, with `loss_fn(variables, batch, key)`.
+        """Differentiates the loss by the parameters that train, and makes one update.
 
-        Keywords replace fields, or else go to `step`, as `inputs` and `after_update` do. A TrainState has no room for
-        `Loss.aux`: with `return_aux=True`, this returns `(train_state, aux)`.
+        Args:
+            loss_fn: `loss_fn(variables, batch, key)` returns a scalar or a `Loss`.
+            batch: any pytree. With `microbatches`, the first axis of each array is split.
+            key: a PRNG key. The loss gets a different one for each call, microbatch and replica, so the same `key` can
+                serve a whole run. Without it, the loss gets None. An optimizer that reads `key=` gets one too.
+            only: the learner, or learners, to include. The others stand still, and so do their clocks.
+            axis_name: the axis, or axes, of `pmap`, `shard_map` or `vmap` along which replicas share a batch. They
+                all make the update of their mean. `()` says that there is nothing to average.
+            return_aux: whether to return `Loss.aux` too, for which a TrainState has no room.
+            **kwargs: new values for fields, or any of the keywords below. Others go to the optimizers that read them.
+
+                - `inputs`: values for the config's `inputs`, which may be traced. One that is left out has its default.
+                - `constants`: any pytree or NNX module. The loss gets it as the keyword `constants`, whole in every
+                  microbatch, and with no gradient.
+                - `after_update`: `after_update(variables, aux)` gets the variables after an accepted update, ahead of
+                  the averages, and the loss's `aux`. It returns state updates. If it takes the keywords `step` or
+                  `inputs`, it gets the count of earlier updates, or the inputs.
+                - `flush`: under `accumulate`, ends the group with this call. It may be traced.
+
+        Returns:
+            The new TrainState, whose `metrics` are this step's. With `return_aux=True`, `(train_state, aux)`.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, learners
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+            >>> variables = {"params": {"w": jnp.zeros(())}}
+            >>> ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=learner)
+            >>> def loss_fn(variables, batch, key):
+            ...     errors = variables["params"]["w"] - batch
+            ...     return learners.Loss(jnp.mean(errors**2), metrics={"worst": jnp.abs(errors).max()})
+            >>> train_step = jax.jit(lambda ts, batch: ts.train_step(loss_fn, batch))
+            >>> ts = train_step(ts, jnp.array([1.0, 3.0]))
+            >>> float(ts.params["w"]), float(ts.metrics["loss"]), float(ts.metrics["worst"])
+            (1.0, 5.0, 3.0)
         """
-        fields, extra = self._sort(kwargs)
+        fields, extra_args = self._split_keywords(kwargs)
         variables, state, metrics = self.tx.step(
-            loss_fn, learner_variables(self), self.opt_state, batch, key=key, only=only, axis_name=axis_name, **extra
+            loss_fn,
+            learner_variables(self),
+            self.opt_state,
+            batch,
+            key=key,
+            only=only,
+            axis_name=axis_name,
+            **extra_args,
         )
         aux = metrics.pop("aux", {})
-        stepped = self._after(variables, state, metrics, fields, untouched={})
-        return (stepped, aux) if return_aux else stepped
+        ts = self._after_step(variables, state, metrics, fields, unchanged_mirrors={})
+        return (ts, aux) if return_aux else ts
+
+    def apply_gradients(  # type: ignore[override]
+        self,
+        *,
+        grads: PyTree,
+        state_updates: PyTree = None,
+        only: Names | None = None,
+        axis_name: AxisName = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Makes one update from your own gradients.
+
+        Args:
+            grads: shaped like `params`. Leaves that do not train in this call may be None or absent. For Flax's fp8
+                layers, pass a dict with the gradients of `params` and of `_overwrite_with_gradient`, as in Flax.
+            state_updates: new values for a part of the variables, such as `{"batch_stats": ...}`.
+            only: the learner, or learners, to include. The others stand still, and so do their clocks.
+            axis_name: the axis, or axes, of `pmap`, `shard_map` or `vmap` along which replicas share a batch. They
+                all make the update of their mean. `()` says that there is nothing to average.
+            **kwargs: state updates under the name of their collection, such as `batch_stats=`; new values for fields;
+                or any of the keywords below. Others go to the optimizers that read them.
+
+                - `value`: the loss. It becomes `metrics["loss"]`, and goes to an optimizer that needs it.
+                - `inputs`: values for the config's `inputs`, which may be traced. One that is left out has its default.
+                - `after_update`: `after_update(variables, aux)` gets the variables after an accepted update, ahead of
+                  the averages, and an empty `aux`. It returns state updates. If it takes the keywords `step` or
+                  `inputs`, it gets the count of earlier updates, or the inputs.
+                - `weight`: how much data the gradients stand for. Accumulated calls and replicas are averaged by it.
+                - `flush`: under `accumulate`, ends the group with this call. It may be traced.
+
+        Returns:
+            The new TrainState, whose `metrics` are this step's.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, learners
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> learner = learners.CompositeLearner({"rules": [{"learner": "a"}], "learners": {"a": sgd}})
+            >>> variables = {"params": {"w": jnp.zeros(())}}
+            >>> ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=learner)
+            >>> loss, grads = jax.value_and_grad(lambda params: (params["w"] - 2) ** 2)(ts.params)
+            >>> ts = ts.apply_gradients(grads=grads, value=loss)
+            >>> float(ts.params["w"]), float(ts.metrics["loss"])
+            (1.0, 4.0)
+        """
+        collection_updates = {name: kwargs.pop(name) for name in self.collections if name in kwargs}
+        if collection_updates:
+            self._check_fields_are_mirrors(collection_updates)
+            state_updates = {**(state_updates or {}), **collection_updates}
+        if isinstance(grads, Mapping) and FP8 in grads:  # Flax's convention for fp8 models
+            state_updates = {**(state_updates or {}), FP8: grads[FP8]}
+            grads = grads[PARAMS]
+        fields, extra_args = self._split_keywords(kwargs)
+
+        variables, state, metrics = self.tx.update(
+            learner_variables(self),
+            self.opt_state,
+            grads,
+            state_updates=state_updates,
+            only=only,
+            axis_name=axis_name,
+            **extra_args,
+        )
+        if extra_args.get("value") is not None:
+            sample_weight = extra_args.get("weight", 1)
+            axes = replicas.read(axis_name)
+            metrics["loss"] = replicas.mean_loss(extra_args["value"], sample_weight, axes, state.plan.real)
+
+        has_hook = extra_args.get("after_update")  # which may have written any collection
+        written = self.collections if has_hook else (state_updates or {})
+        unchanged_mirrors = {name: getattr(self, name) for name in _mirror_names(self) if name not in written}
+        return self._after_step(variables, state, metrics, fields, unchanged_mirrors)
 
     def eval_variables(self, *, average: str | None = None) -> PyTree:
-        """All collections, with the weights to evaluate. See `CompositeLearner.eval_variables`."""
+        """Returns all collections with the weights to evaluate, ready for `apply_fn`.
+
+        Leaves that have no such version are the live ones. All keep their dtypes and shardings.
+
+        Args:
+            average: the name of one of the config's `averages`. Without it, the weights are those that lookahead,
+                schedule-free or SAM keep for evaluation, or else the live ones.
+
+        Example:
+            >>> import jax.numpy as jnp, learners
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> config = {"rules": [{"learner": "a"}], "learners": {"a": sgd}, "averages": {"ema": {"decay": 0.5}}}
+            >>> learner = learners.CompositeLearner(config)
+            >>> variables = {"params": {"w": jnp.zeros(())}}
+            >>> ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=learner)
+            >>> ts = ts.apply_gradients(grads={"w": -4.0})
+            >>> float(ts.params["w"]), float(ts.eval_variables(average="ema")["params"]["w"])
+            (1.0, 0.5)
+        """
         variables = self.tx.eval_variables(learner_variables(self), self.opt_state, average=average)
         return self._with_field_statistics(variables)
 
-    def _with_field_statistics(self, variables: PyTree) -> PyTree:
-        """The learner knows nothing of `batch_stats` that only a field holds, but the model needs them."""
-        if "batch_stats" in variables or not jax.tree.leaves(getattr(self, "batch_stats", None)):
-            return variables
-        return type(variables)({**variables, "batch_stats": self.batch_stats})  # type: ignore[attr-defined]
-
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
-        """This TrainState around other variables and another learner state, such as from `reset` or `adopt`.
+        """Returns this TrainState with other variables and another learner state, such as from `reset` or `adopt`.
 
-        `step` stays, unless the new state has counted steps of its own, as one from `adopt` has.
+        `step` stays, unless the new state has counted steps of its own, as one from `adopt` has. All metrics but the
+        counts are NaN until the next step.
+
+        Args:
+            variables: all collections.
+            state: the learner's state for these variables.
+            **fields: new values for other fields, such as `step`.
+
+        Example:
+            >>> import jax.numpy as jnp, learners
+            >>> sgd = {"optimizer": {"name": "sgd", "learning_rate": 0.25}}
+            >>> config = {"rules": [{"learner": "a"}], "learners": {"a": sgd}, "averages": {"ema": {"decay": 0.5}}}
+            >>> learner = learners.CompositeLearner(config)
+            >>> variables = {"params": {"w": jnp.zeros(())}}
+            >>> ts = learners.TrainState.create(apply_fn=None, variables=variables, learner=learner)
+            >>> ts = ts.apply_gradients(grads={"w": -4.0})
+            >>> variables, state = learner.reset(ts.variables, ts.opt_state, "a", weights_from="ema")
+            >>> ts = ts.with_state(variables, state)  # go on from the average
+            >>> int(ts.step), float(ts.params["w"])
+            (1, 0.5)
         """
-        planned = {collection for collection, _ in state.plan.variables}
-        if "batch_stats" in variables.keys() - planned and "batch_stats" not in self.collections:  # those of a field
-            fields = {"batch_stats": variables["batch_stats"]} | fields
-            variables = type(variables)({name: tree for name, tree in variables.items() if name != "batch_stats"})
+        planned_collections = {collection for collection, _ in state.plan.variables}
+        has_unplanned_statistics = "batch_stats" in variables.keys() - planned_collections
+        if has_unplanned_statistics and "batch_stats" not in self.collections:  # they belong in the field
+            fields.setdefault("batch_stats", variables["batch_stats"])
+            variables = _without_collection(variables, "batch_stats")
         if "step" not in fields:
-            own = self.opt_state.step
-            if isinstance(own, jax.ShapeDtypeStruct) or _is_donated(own):
-                fields["step"] = jnp.copy(state.step)
-            else:
-                fields["step"] = jnp.where((state.step == 0) | (state.step == own), self.step, state.step)
-        return self.replace(**_fields(variables, state) | {"packed_metrics": PackedMetrics.blank(state)} | fields)
+            fields["step"] = self._step_for(state)
+        changes = _as_fields(variables, state) | {"packed_metrics": PackedMetrics.blank(state)} | fields
+        return self.replace(**changes)
 
-    def _sort(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _step_for(self, state: LearnerState) -> jax.Array:
+        """Returns the `step` that goes with another learner state."""
+        old_count = self.opt_state.step
+        if isinstance(old_count, jax.ShapeDtypeStruct) or _is_donated(old_count):
+            return jnp.copy(state.step)
+        keeps_step = (state.step == 0) | (state.step == old_count)
+        return jnp.where(keeps_step, self.step, state.step)
+
+    def _with_field_statistics(self, variables: PyTree) -> PyTree:
+        """Adds the `batch_stats` that only a field holds. The learner does not know them, but the model needs them."""
+        statistics = getattr(self, "batch_stats", None)
+        if "batch_stats" in variables or not jax.tree.leaves(statistics):
+            return variables
+        return _with_collection(variables, "batch_stats", statistics)
+
+    def _check_fields_are_mirrors(self, collection_names: Iterable[str]) -> None:
+        """Checks that a field with the name of one of these collections would follow an update of it."""
+        mirror_names = _mirror_names(self)
+        for name in collection_names:
+            if name in self.__dataclass_fields__ and name not in mirror_names:
+                raise ConfigError(
+                    f"The field `{name}` is not shaped like the collection of that name, so it would not be updated. "
+                    f"Create the TrainState with {name}=variables['{name}'], or rename the field."
+                )
+
+    def _split_keywords(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the keywords that name a field, and the others, which are for the learner."""
         fields = {name: value for name, value in kwargs.items() if name in self.__dataclass_fields__}
-        return fields, {name: value for name, value in kwargs.items() if name not in fields}
+        extra_args = {name: value for name, value in kwargs.items() if name not in fields}
+        return fields, extra_args
 
-    def _after(
+    def _after_step(
         self,
         variables: PyTree,
         state: LearnerState,
         metrics: Mapping[str, ArrayLike],
         fields: dict[str, Any],
-        untouched: Mapping[str, PyTree],
+        unchanged_mirrors: Mapping[str, PyTree],
     ) -> Self:
-        """`untouched` are mirrors of collections that the step did not write."""
-        packed = PackedMetrics.of(state, metrics)
-        stepped = self.with_state(variables, state, step=self.step + 1, packed_metrics=packed, **untouched)
+        """Returns the TrainState with the results of a step, and with the `fields` that the caller replaces.
+
+        `unchanged_mirrors` mirror collections that the step did not write. They keep the values that they have.
+        """
+        packed_metrics = PackedMetrics.pack(state, metrics)
+        ts = self.with_state(variables, state, step=self.step + 1, packed_metrics=packed_metrics, **unchanged_mirrors)
         if "batch_stats" in fields and "batch_stats" not in self.collections:
-            fields["batch_stats"] = _unless_skipped(fields["batch_stats"], self.batch_stats, metrics)  # type: ignore[attr-defined]
-        return stepped.replace(**fields)
+            old_statistics = self.batch_stats  # type: ignore[attr-defined]
+            fields["batch_stats"] = _accept_statistics(fields["batch_stats"], old_statistics, metrics)
+        return ts.replace(**fields)
 
 
 def learner_variables(ts: TrainState) -> PyTree:
-    """The collections that its learner was made for."""
-    return type(ts.collections)({**ts.collections, PARAMS: ts.params})
+    """Returns the collections that the learner works on, without any statistics that only a field holds."""
+    return _with_collection(ts.collections, PARAMS, ts.params)
+
+
+def _with_collection(variables: PyTree, name: str, collection: PyTree) -> PyTree:
+    return type(variables)({**variables, name: collection})  # a FrozenDict stays one
+
+
+def _without_collection(variables: PyTree, name: str) -> PyTree:
+    return type(variables)({other: collection for other, collection in variables.items() if other != name})
+
+
+def _as_fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
+    """Returns the fields in which a TrainState holds these variables and this learner state."""
+    return {"params": variables[PARAMS], "collections": _without_collection(variables, PARAMS), "opt_state": state}
+
+
+def _required_subclass_fields(cls: type[TrainState]) -> list[str]:
+    """Returns the names of the fields that a subclass adds without a default."""
+    names = []
+    for field in dataclasses.fields(cls):
+        has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+        if field.name not in TrainState.__dataclass_fields__ and not has_default:
+            names.append(field.name)
+    return names
 
 
 def _is_donated(value: ArrayLike) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.is_deleted()
 
 
-def _unless_skipped(new: PyTree, old: PyTree, metrics: Mapping[str, ArrayLike]) -> PyTree:
-    """For statistics that the learner does not hold. A NaN would stay in them for good."""
+def _accept_statistics(new: PyTree, old: PyTree, metrics: Mapping[str, ArrayLike]) -> PyTree:
+    """Returns the new statistics for a field, or the old ones if the step was skipped or the new ones are not finite.
+
+    The learner does not guard statistics that only a field holds, and a NaN would stay in them for good.
+    """
     if _leaf_paths(new) != _leaf_paths(old):
         return new
-    old = jax.tree.unflatten(jax.tree.structure(new), map(jnp.asarray, jax.tree.leaves(old)))  # may be a FrozenDict
-    accepted = jnp.logical_and(metrics["skipped"] == 0, finite_where_changed(new, old))
-    return jax.tree.map(lambda after, before: jnp.where(accepted, after, before), new, old)
+    old_arrays = [jnp.asarray(leaf) for leaf in jax.tree.leaves(old)]
+    old = jax.tree.unflatten(jax.tree.structure(new), old_arrays)  # only one of the two may be a FrozenDict
+    is_accepted = jnp.logical_and(metrics["skipped"] == 0, finite_where_changed(new, old))
+    return jax.tree.map(lambda new_leaf, old_leaf: jnp.where(is_accepted, new_leaf, old_leaf), new, old)
 
 
-def _fields(variables: PyTree, state: LearnerState) -> dict[str, Any]:
-    others = type(variables)({name: tree for name, tree in variables.items() if name != PARAMS})
-    return {"params": variables[PARAMS], "collections": others, "opt_state": state}
-
-
-def _mirrors(ts: TrainState) -> list[str]:
-    """The fields of a subclass that have the name and the leaves of a collection."""
-    own_fields = ts.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
-    named = own_fields & ts.collections.keys() if isinstance(ts.collections, Mapping) else set()
-    return [name for name in sorted(named) if _leaf_paths(getattr(ts, name)) == _leaf_paths(ts.collections[name])]
+def _mirror_names(ts: TrainState) -> list[str]:
+    """Returns the fields of a subclass that have the name and the leaves of a collection."""
+    if not isinstance(ts.collections, Mapping):
+        return []
+    subclass_fields = ts.__dataclass_fields__.keys() - TrainState.__dataclass_fields__.keys()
+    names = sorted(subclass_fields & ts.collections.keys())
+    return [name for name in names if _leaf_paths(getattr(ts, name)) == _leaf_paths(ts.collections[name])]
 
 
 def _leaf_paths(tree: PyTree) -> list[tuple[str, ...]]:
     return [trees.names(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _copied_into(container: PyTree, source: PyTree) -> PyTree:
-    """Copies, because one buffer cannot be donated twice."""
+def _copy_leaves(source: PyTree, like: PyTree) -> PyTree:
+    """Returns copies of the leaves of `source`, in the containers of `like`.
+
+    A mirror cannot share its collection's arrays, because one buffer cannot be donated twice.
+    """
     leaves = [jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in jax.tree.leaves(source)]
-    return jax.tree.unflatten(jax.tree.structure(container), leaves)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _replace_with_mirrors(self: TrainState, **changes: Any) -> TrainState:
-    """`replace`, where a collection and the field that mirrors it follow each other.
+    """Returns a copy with some fields replaced, in which a collection and its mirror follow each other.
 
     Given both, as by a restore, it keeps both. The first release let them drift apart, and either may be the true one.
     """
-    new = dataclasses.replace(self, **changes)
-    for name in _mirrors(new):
-        field, collection = getattr(new, name), new.collections[name]
+    ts = dataclasses.replace(self, **changes)
+    for name in _mirror_names(ts):
+        mirror = getattr(ts, name)
+        collection = ts.collections[name]
         if "collections" in changes and name not in changes:
-            new = dataclasses.replace(new, **{name: _copied_into(field, collection)})
+            ts = dataclasses.replace(ts, **{name: _copy_leaves(collection, like=mirror)})
         elif name in changes and "collections" not in changes:
-            collections = type(new.collections)({**new.collections, name: _copied_into(collection, field)})
-            new = dataclasses.replace(new, collections=collections)
-    return new
+            collections = _with_collection(ts.collections, name, _copy_leaves(mirror, like=collection))
+            ts = dataclasses.replace(ts, collections=collections)
+    return ts

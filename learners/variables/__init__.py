@@ -1,1 +1,1 @@
-"""Between the containers that users hold, such as Flax variables and the learner's state, and the core's."""
+"""Converts between the containers that users hold, such as Flax's variables, and the flat dicts of the core."""

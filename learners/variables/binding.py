@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from learners.config.schema import Config
-from learners.core.plan import Flat, LeafKey, Plan, PyTree
+from learners.core.plan import Flat, LeafKey, Plan, PyTree, Shape
 from learners.core.planning import creation, routing, state_spec
+from learners.core.state import Slot
 from learners.errors import ConfigError, listing
 from learners.variables import modules, replication, shardings
 from learners.variables.containers import EQUINOX_FIX, Value, Variables
@@ -19,85 +21,138 @@ from learners.variables.learner_state import LearnerState, assemble
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
+    """Variables together with their plan and their mesh, which is all that it takes to create and place a state."""
+
     variables: Variables
     plan: Plan
     mesh: shardings.AnyMesh | None
-    """Abstract where traced code cannot know the devices."""
+    """The variables' mesh, if they have one. It is abstract where traced code cannot know the devices."""
 
     @functools.cached_property
     def replicated(self) -> Sharding:
-        """On the variables' devices."""
+        """The sharding that puts a whole array on each of the variables' devices."""
         if self.mesh is not None:
             return NamedSharding(self.mesh, PartitionSpec())
-        own = next(filter(None, map(shardings.own_sharding, self.variables.leaves.values())), None)
-        device = next(iter(own.device_set)) if own else jax.local_devices()[0]
-        return jax.sharding.make_single_device_sharding(device)
+        return jax.sharding.make_single_device_sharding(_first_device(self.variables))
 
     def sharding_for(self, value: Value) -> Sharding:
-        """For an array that no plan covers: its own spec if it has one, on the variables' devices."""
+        """Returns a sharding on the variables' devices for an array that no plan covers. The array keeps its spec."""
         spec = getattr(shardings.own_sharding(value), "spec", None)
-        return self.replicated if self.mesh is None or spec is None else NamedSharding(self.mesh, spec)
+        if self.mesh is None or spec is None:
+            return self.replicated
+        return NamedSharding(self.mesh, spec)
 
     def variable_shardings(self) -> dict[LeafKey, Sharding]:
-        planned = {k: NamedSharding(self.mesh, s) for k, s in self.plan.specs.items() if self.mesh and s is not None}
-        return {key: planned.get(key) or self.sharding_for(value) for key, value in self.variables.leaves.items()}
+        """Returns the sharding of each variable: the planned one, or else the one that its array has."""
+        by_key: dict[LeafKey, Sharding] = {}
+        for key, value in self.variables.leaves.items():
+            spec = self.plan.specs.get(key)
+            if self.mesh is not None and spec is not None:
+                by_key[key] = NamedSharding(self.mesh, spec)
+            else:
+                by_key[key] = self.sharding_for(value)
+        return by_key
 
     def abstract_entries(self) -> list[jax.ShapeDtypeStruct]:
-        entries = state_spec.of(self.plan).entries
-        return [jax.ShapeDtypeStruct(e.shape, e.dtype, sharding=e.sharding(self.replicated)) for e in entries]
+        """Returns the shape, dtype and sharding of each array of the state."""
+        return [
+            jax.ShapeDtypeStruct(entry.shape, entry.dtype, sharding=entry.sharding(self.replicated))
+            for entry in state_spec.of(self.plan).entries
+        ]
 
-    def first_values(self, wanted: tuple[int, ...], leaves: Flat | None = None) -> Sequence[Value]:
-        """For the state's entries with these indices, made from `leaves` or else the bound variables."""
-        leaves = self.plan.mutable(self.variables.leaves if leaves is None else leaves)
+    def first_values(self, indices: tuple[int, ...], leaves: Flat | None = None) -> Sequence[Value]:
+        """Returns the initial values of the state's arrays with these indices.
+
+        They are made from `leaves`, or else from the bound variables. Abstract leaves give abstract values.
+        """
+        if leaves is None:
+            leaves = self.variables.leaves
+        leaves = self.plan.mutable(leaves)
         if any(isinstance(value, jax.ShapeDtypeStruct) for value in leaves.values()):
-            abstract = self.abstract_entries()
-            return [abstract[index] for index in wanted]
+            abstract_entries = self.abstract_entries()
+            return [abstract_entries[index] for index in indices]
         if not isinstance(self.mesh, Mesh):
-            return creation.first_values(self.plan, leaves, None, wanted)
-        places = self.variable_shardings()
-        leaves = {key: x if shardings.is_traced(x) else jax.device_put(x, places[key]) for key, x in leaves.items()}
-        return creation.first_values(self.plan, leaves, self.replicated, wanted)
+            return creation.first_values(self.plan, leaves, None, indices)
+
+        variable_shardings = self.variable_shardings()
+        placed_leaves = {
+            key: value if shardings.is_traced(value) else jax.device_put(value, variable_shardings[key])
+            for key, value in leaves.items()
+        }
+        return creation.first_values(self.plan, placed_leaves, self.replicated, indices)
 
     def with_copying_averages(self) -> Self:
-        """Makes averages start as copies. Zeros would count as data in an average that is already under way."""
+        """Returns a binding whose averages start as copies of the weights, whatever their `init` says.
+
+        Zeros would count as data in an average that is already under way.
+        """
         config = self.plan.config
         averages = {name: average.model_copy(update={"init": "copy"}) for name, average in config.averages.items()}
-        plan = dataclasses.replace(self.plan, config=config.model_copy(update={"averages": averages}))
-        return dataclasses.replace(self, plan=plan)
+        config = config.model_copy(update={"averages": averages})
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, config=config))
 
     def init(self) -> LearnerState:
+        """Creates the state at step 0."""
         replication.check_plan(self.plan)
-        return assemble(self.plan, self.first_values(tuple(range(len(state_spec.of(self.plan).entries)))))
+        all_indices = tuple(range(len(state_spec.of(self.plan).entries)))
+        return assemble(self.plan, self.first_values(all_indices))
+
+
+def _first_device(variables: Variables) -> Any:
+    """Returns a device of the first variable that has any, or else this process's first device."""
+    for value in variables.leaves.values():
+        sharding = shardings.own_sharding(value)
+        if sharding is not None:
+            return next(iter(sharding.device_set))
+    return jax.local_devices()[0]
 
 
 def bind(config: Config, tree: PyTree, given_shardings: PyTree = None) -> Binding:
+    """Makes the plan for the variables in `tree`. `given_shardings` stand in for the shardings of their arrays."""
     variables = Variables(tree)
     variables.require_params()
-    mesh, sources = shardings.find(variables, given_shardings)
-    facts = modules.facts(tree, variables)
-    leaves = [leaf._replace(metadata=facts.get(leaf.key, leaf.metadata)) for leaf in variables.shapes()]
-    plan = dataclasses.replace(routing.route(config, leaves), annotations=shardings.annotations(variables))
+    mesh, spec_sources = shardings.read_mesh_and_specs(variables, given_shardings)
+
+    metadata = modules.leaf_metadata(tree, variables)
+    leaves = [leaf._replace(metadata=metadata.get(leaf.key, leaf.metadata)) for leaf in variables.shapes()]
+    plan = routing.route(config, leaves)
+    plan = dataclasses.replace(plan, annotations=shardings.read_annotations(variables))
     _refuse_trained_settings(plan, variables, tree)
-    return Binding(variables, shardings.lay_out(plan, mesh.abstract_mesh if mesh else None, sources), mesh)
+
+    # Without a mesh there is no layout, so that a pod's config also runs on one device.
+    if mesh is not None:
+        plan = shardings.with_layout(plan, mesh.abstract_mesh, spec_sources)
+    return Binding(variables, plan, mesh)
 
 
 def _refuse_trained_settings(plan: Plan, variables: Variables, tree: PyTree) -> None:
-    floats = {x.path for x in plan.leaves if x.learner and type(variables.leaves[x.variable.key]) is float}
-    trained = [path for path in modules.equinox_settings(tree) if path in floats] if floats else []
-    if trained:
-        raise ConfigError(f"These Python floats would be trained: {listing(trained)}. {EQUINOX_FIX}")
+    """Checks that no optimizer gets a Python float of an Equinox module, such as a dropout rate."""
+    trained_floats = {
+        leaf.path for leaf in plan.leaves if leaf.learner and type(variables.leaves[leaf.variable.key]) is float
+    }
+    if not trained_floats:
+        return
+    trained_settings = [path for path in modules.equinox_settings(tree) if path in trained_floats]
+    if trained_settings:
+        raise ConfigError(f"These Python floats would be trained: {listing(trained_settings)}. {EQUINOX_FIX}")
 
 
 @functools.lru_cache(maxsize=32)
 def replan(config: Config, old: Plan) -> Plan:
-    """The plan for a state that another config made, provided that this config calls for the same state."""
+    """Returns the plan under `config` for a state that another config made. Both must call for the same arrays."""
     routed = routing.route(config, list(old.variables.values()), old.cohorts)
     new = dataclasses.replace(old, config=config, leaves=routed.leaves)
-    before, after = ([(e.slot, e.shape, e.dtype) for e in state_spec.of(plan).entries] for plan in (old, new))
-    if before != after:
-        owners = sorted({slot.owner for slot, *_ in set(before) ^ set(after)})
+    old_arrays = _array_types(old)
+    new_arrays = _array_types(new)
+    if old_arrays != new_arrays:
+        differences = set(old_arrays) ^ set(new_arrays)
+        owners = sorted({slot.owner for slot, _, _ in differences})
         raise ConfigError(
             f"This state was made by a config that keeps other state for: {listing(owners)}. "
             "Call `init`, or save a checkpoint and restore it with `migrate=True`."
         )
     return new
+
+
+def _array_types(plan: Plan) -> list[tuple[Slot, Shape, np.dtype]]:
+    return [(entry.slot, entry.shape, entry.dtype) for entry in state_spec.of(plan).entries]

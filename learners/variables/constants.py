@@ -1,4 +1,4 @@
-"""`constants=`: what a loss reads beside its batch, such as a table or a reference model."""
+"""Passes `constants=` to a loss: what it reads beside its batch, such as a table or a reference model."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,23 +18,30 @@ OWN_RNGS = (
 
 
 def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
-    """Each call gets modules of its own. NNX's transforms write to a module, and only at the level that made it."""
+    """Returns `loss_fn` with its keyword `constants` filled in. No gradient reaches the constants."""
     if constants is None:
         return loss_fn
 
-    def fresh(node: Any) -> Any:
-        if isinstance(node, nnx.Rngs | nnx.RngStream):
-            raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {OWN_RNGS}")
-        if isinstance(node, nnx.Module):
-            graphdef, state = nnx.split(node, graph=True)
-            return nnx.merge(graphdef, jax.tree.map(fresh, state))
-        return jax.lax.stop_gradient(node) if isinstance(node, jax.Array) else node
+    def loss_with_constants(*arguments: Any) -> T:
+        detached = jax.tree.map(_detach, constants, is_leaf=_is_nnx_object)
+        return loss_fn(*arguments, constants=detached)
 
-    def loss(*arguments: Any) -> T:
-        return loss_fn(*arguments, constants=jax.tree.map(fresh, constants, is_leaf=_is_whole))
-
-    return loss
+    return loss_with_constants
 
 
-def _is_whole(node: object) -> bool:
+def _detach(node: Any) -> Any:
+    """Returns an array without its gradient, or a copy of a module around such arrays."""
+    if isinstance(node, nnx.Rngs | nnx.RngStream):
+        raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {OWN_RNGS}")
+    if isinstance(node, nnx.Module):
+        # NNX's transforms write to a module, and may do so only at the trace level that made it. So each call of the
+        # loss gets a new one.
+        graphdef, state = nnx.split(node, graph=True)
+        return nnx.merge(graphdef, jax.tree.map(_detach, state))
+    if isinstance(node, jax.Array):
+        return jax.lax.stop_gradient(node)
+    return node
+
+
+def _is_nnx_object(node: object) -> bool:
     return isinstance(node, nnx.Module | nnx.Rngs | nnx.RngStream)

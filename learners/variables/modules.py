@@ -1,4 +1,8 @@
-"""What the modules of NNX and Equinox know about a variable: the axes of a matrix, or the paths of a tied weight."""
+"""Reads what the modules of NNX and Equinox know about a variable: a matrix's axes, and a tied weight's paths.
+
+A *tied* variable is one object that a model holds under several paths, such as an embedding that also serves as the
+output layer. It goes by the path under which `nnx.state` lists it, and the other paths are its *aliases*.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,99 +15,139 @@ from jax.tree_util import KeyPath
 from learners.core.arrays.trees import names
 from learners.core.plan import LeafKey, LeafMetadata, Matrix, PyTree
 from learners.variables.containers import Variables, is_equinox
+from learners.variables.learner_state import is_variable
 
 Ties = tuple[tuple[str, str], ...]
-"""Pairs of a further path to a shared variable, and the path that it is known by."""
+"""Pairs of an alias of a tied variable, and the path that the variable goes by."""
 
 _METADATA = "learners_facts"
+"""The name under which an `nnx.Variable` carries its `LeafMetadata`."""
 
 
-def joined(path: Iterable[object]) -> str:
-    return "/".join(map(str, path))
+def join_path(parts: Iterable[object]) -> str:
+    return "/".join(map(str, parts))
 
 
 def find_ties(model: nnx.Module) -> Ties:
-    known = {id(node): joined(path) for path, node in nnx.to_flat_state(nnx.state(model, graph=True))}
-    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    pairs = ((joined(names(path)), known.get(id(node))) for path, node in nodes if isinstance(node, nnx.Variable))
-    return tuple((path, first) for path, first in pairs if first not in (None, path))  # type: ignore[misc]
+    """Returns the model's ties. As a graph, a model lists a tied variable once; as a pytree, under each path."""
+    flat_state = nnx.to_flat_state(nnx.state(model, graph=True))
+    main_paths = {id(variable): join_path(parts) for parts, variable in flat_state}
+    ties = []
+    for key_path, node in jax.tree.leaves_with_path(model, is_leaf=is_variable):
+        if not is_variable(node):
+            continue
+        path = join_path(names(key_path))
+        main_path = main_paths.get(id(node), path)
+        if main_path != path:
+            ties.append((path, main_path))
+    return tuple(ties)
 
 
-def with_facts(state: nnx.State, model: nnx.Module, ties: Ties) -> nnx.State:
-    """A state has no modules, so its variables carry the facts as metadata. The model's own are not touched."""
-    found = _of_nnx(model, ties)
+def with_leaf_metadata(state: nnx.State, model: nnx.Module, ties: Ties) -> nnx.State:
+    """Returns a state whose variables carry what the model's modules know, since a state has no modules to ask.
 
-    def describe(path: tuple[object, ...], node: PyTree) -> PyTree:
-        return node.replace(**{_METADATA: found[joined(path)]}) if joined(path) in found else node
+    The model's own variables are not touched.
+    """
+    metadata_by_path = _nnx_metadata(model, ties)
 
-    return nnx.map_state(describe, state)
+    def attach_metadata(parts: tuple[object, ...], variable: PyTree) -> PyTree:
+        path = join_path(parts)
+        if path not in metadata_by_path:
+            return variable
+        return variable.replace(**{_METADATA: metadata_by_path[path]})
+
+    return nnx.map_state(attach_metadata, state)
 
 
-def facts(tree: PyTree, variables: Variables) -> dict[LeafKey, LeafMetadata]:
-    """For the variables that have any. `variables` is the view of `tree`."""
+def leaf_metadata(tree: PyTree, variables: Variables) -> dict[LeafKey, LeafMetadata]:
+    """Returns the metadata of the variables that have any. `variables` is the flat view of `tree`."""
     if isinstance(tree, nnx.Module):
-        by_path = _of_nnx(tree, find_ties(tree))
-        return {key: by_path[key[1]] for key in variables.leaves if key[1] in by_path}
-    found = {key: LeafMetadata(matrix) for key, matrix in _of_equinox(tree, ())}
+        by_path = _nnx_metadata(tree, find_ties(tree))
+        return {(collection, path): by_path[path] for collection, path in variables.leaves if path in by_path}
+    metadata = {key: LeafMetadata(matrix) for key, matrix in _equinox_matrices(tree, ())}
     for key, box in variables.boxes.items():
         if isinstance(box, nnx.Variable) and _METADATA in box.get_metadata():
-            found[key] = box.get_metadata(_METADATA)
-    return found
+            metadata[key] = box.get_metadata(_METADATA)
+    return metadata
 
 
-def _of_nnx(model: nnx.Module, ties: Ties) -> dict[str, LeafMetadata]:
-    found = {}
-    for path, module in nnx.iter_modules(model, graph=True):
-        matrix = _kernel_of(module)
+def _nnx_metadata(model: nnx.Module, ties: Ties) -> dict[str, LeafMetadata]:
+    """Returns the metadata of an NNX model's variables, by path."""
+    by_path = {}
+    for parts, module in nnx.iter_modules(model, graph=True):
+        matrix = _kernel_axes(module)
         if matrix:
-            found[joined((*path, "kernel"))] = LeafMetadata(matrix)
-    for alias, first in ties:
-        known = found.get(first, LeafMetadata())
-        found[first] = known._replace(aliases=(*known.aliases, alias))
-    return found
+            by_path[join_path((*parts, "kernel"))] = LeafMetadata(matrix)
+    for alias, main_path in ties:
+        metadata = by_path.get(main_path, LeafMetadata())
+        by_path[main_path] = metadata._replace(aliases=(*metadata.aliases, alias))
+    return by_path
 
 
-def _kernel_of(module: nnx.Module) -> Matrix | None:
+def _kernel_axes(module: nnx.Module) -> Matrix | None:
+    """Returns the input and output axes of the module's kernel, for the layers whose kernel may have more than two."""
     if isinstance(module, nnx.LinearGeneral) and not module.batch_axis:
         return Matrix.inputs_first(len(module.in_features), len(module.out_features))
     if isinstance(module, nnx.Conv | nnx.ConvTranspose):
-        *window, inputs, outputs = range(len(module.kernel_shape))
+        *window_axes, input_axis, output_axis = range(len(module.kernel_shape))
         if getattr(module, "transpose_kernel", False):
-            inputs, outputs = outputs, inputs
-        return Matrix((*window, inputs), (outputs,))
+            input_axis, output_axis = output_axis, input_axis
+        return Matrix((*window_axes, input_axis), (output_axis,))
     if isinstance(module, nnx.Einsum):
-        before, kernel, after = re.split(",|->", module.einsum_str.replace(" ", ""))
-        rows = tuple(axis for axis, letter in enumerate(kernel) if letter in before and letter not in after)
-        columns = tuple(axis for axis, letter in enumerate(kernel) if letter in after and letter not in before)
-        return Matrix(rows, columns) if rows and columns and len(rows + columns) == len(kernel) else None
+        return _einsum_axes(module.einsum_str)
     return None
 
 
-def _of_equinox(tree: PyTree, before: KeyPath) -> Iterator[tuple[LeafKey, Matrix]]:
-    """Its layers store their outputs first. Only an embedding is laid out as in Flax."""
-    for path, module in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree and is_equinox(node)):
+def _einsum_axes(equation: str) -> Matrix | None:
+    """Returns the kernel's axes in `inputs,kernel->outputs`, or None if one belongs to both sides or to neither."""
+    inputs, kernel, outputs = re.split(",|->", equation.replace(" ", ""))
+    rows = tuple(axis for axis, letter in enumerate(kernel) if letter in inputs and letter not in outputs)
+    columns = tuple(axis for axis, letter in enumerate(kernel) if letter in outputs and letter not in inputs)
+    if rows and columns and len(rows) + len(columns) == len(kernel):
+        return Matrix(rows, columns)
+    return None
+
+
+def _equinox_matrices(tree: PyTree, prefix: KeyPath) -> Iterator[tuple[LeafKey, Matrix]]:
+    """Yields the axes of each weight matrix in the Equinox modules below `tree`, which lies at the path `prefix`.
+
+    Equinox's layers store their outputs first. Only an embedding is laid out as in Flax.
+    """
+
+    def is_submodule(node: object) -> bool:
+        return node is not tree and is_equinox(node)
+
+    for inner_path, module in jax.tree.leaves_with_path(tree, is_leaf=is_submodule):
         if not is_equinox(module):
             continue
-        collection, *keys = names((*before, *path))
-        for field, ndim in _equinox_matrices(module).items():
-            yield (collection, joined((*keys, field))), Matrix(tuple(range(1, ndim)), (0,))
-        yield from _of_equinox(module, (*before, *path))
+        module_path = (*prefix, *inner_path)
+        collection, *parts = names(module_path)
+        for field, ndim in _equinox_matrix_fields(module).items():
+            key = (collection, join_path((*parts, field)))
+            yield key, Matrix(rows=tuple(range(1, ndim)), columns=(0,))
+        yield from _equinox_matrices(module, module_path)
 
 
-def _equinox_matrices(module: Any) -> dict[str, int]:
-    """The fields of one of Equinox's own layers that hold (outputs, inputs, ...), each with its number of axes."""
-    kinds = {base.__name__ for base in type(module).__mro__ if base.__module__.startswith("equinox.")}
-    if kinds & {"Conv", "ConvTranspose"}:
+def _equinox_matrix_fields(module: Any) -> dict[str, int]:
+    """Returns the fields of a layer of Equinox's own that hold (outputs, inputs, ...), with their numbers of axes."""
+    class_names = {base.__name__ for base in type(module).__mro__ if base.__module__.startswith("equinox.")}
+    if class_names & {"Conv", "ConvTranspose"}:
         return {"weight": module.num_spatial_dims + 2}
-    if kinds & {"GRUCell", "LSTMCell"}:
+    if class_names & {"GRUCell", "LSTMCell"}:
         return {"weight_ih": 2, "weight_hh": 2}
-    return {"weight": 2} if "Linear" in kinds else {}
+    if "Linear" in class_names:
+        return {"weight": 2}
+    return {}
 
 
 def equinox_settings(tree: PyTree) -> list[str]:
-    """The paths of Python floats in Equinox modules, such as a dropout rate. They would pass for weights."""
-    found = []
-    for path, module in jax.tree.leaves_with_path(tree, is_leaf=is_equinox):
-        leaves = jax.tree.leaves_with_path(module) if is_equinox(module) else []
-        found += ["/".join(names((*path, *inner))[1:]) for inner, value in leaves if type(value) is float]
-    return found
+    """Returns the paths of Python floats in Equinox modules, such as a dropout rate. They would pass for parameters."""
+    paths = []
+    for module_path, module in jax.tree.leaves_with_path(tree, is_leaf=is_equinox):
+        if not is_equinox(module):
+            continue
+        for inner_path, value in jax.tree.leaves_with_path(module):
+            if type(value) is float:
+                parts = names((*module_path, *inner_path))
+                paths.append(join_path(parts[1:]))  # a path leaves out the collection
+    return paths

@@ -1,4 +1,8 @@
-"""RNG state for an abstract model whose weights came without any. It passes through `jit`, but gives no numbers."""
+"""Makes RNG state for an abstract model whose weights were loaded without any.
+
+Such state passes through `jit`, so the model can be evaluated. Drawing a number from it raises an error that asks for a
+seed.
+"""
 
 from typing import Any, NoReturn
 
@@ -21,29 +25,35 @@ def _refuse(*_: object) -> NoReturn:
     )
 
 
-_REFUSING = define_prng_impl(key_shape=(2,), seed=_refuse, split=_refuse, random_bits=_refuse, fold_in=_refuse)
+_REFUSING_PRNG = define_prng_impl(key_shape=(2,), seed=_refuse, split=_refuse, random_bits=_refuse, fold_in=_refuse)
 _NO_SEED = np.uint32(2**32 - 1)
-"""Every word of a key that stands in for a missing one."""
+"""The value of every word of a PRNG key that stands in for a missing one."""
 
 
 def value(like: jax.ShapeDtypeStruct, box: object) -> jax.Array:
-    """An NNX variable holds an ordinary key, which can be saved. `mark` makes it hand out a refusing one."""
+    """Returns a stand-in for a missing array of RNG state. `box` is the variable around the array, if it has one."""
     if not jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jnp.zeros(like.shape, like.dtype)
     if not isinstance(box, nnx.RngKey):
-        return _refusing(like.shape)
-    key = jnp.zeros(like.shape, like.dtype)
-    return jax.random.wrap_key_data(jax.random.key_data(key) + _NO_SEED, impl=jax.random.key_impl(key))
+        return _refusing_rng(like.shape)
+    # An NNX variable holds an ordinary PRNG key, which can be saved. `mark` makes it hand out a refusing one.
+    zero_rng = jnp.zeros(like.shape, like.dtype)
+    words = jax.random.key_data(zero_rng) + _NO_SEED
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(zero_rng))
 
 
 def mark(tree: PyTree) -> None:
-    """In place, for the keys that have no seed. Others lose the mark, since a restore may have given them one."""
+    """Makes each `nnx.RngKey` that has no seed hand out a refusing PRNG key until it is set. Works in place.
+
+    The others lose that mark, since a restore may have given them a seed.
+    """
     for box in Variables(tree).boxes.values():
-        if isinstance(box, nnx.RngKey):
-            _unmark(box)
-            key = box.get_value()
-            if not isinstance(key, jax.core.Tracer) and jnp.all(jax.random.key_data(key) == _NO_SEED):
-                box.set_metadata(on_get_value=_on_get, on_set_value=_on_set)
+        if not isinstance(box, nnx.RngKey):
+            continue
+        _unmark(box)
+        rng = box.get_value()
+        if not isinstance(rng, jax.core.Tracer) and jnp.all(jax.random.key_data(rng) == _NO_SEED):
+            box.set_metadata(on_get_value=_on_get, on_set_value=_on_set)
 
 
 def _unmark(variable: nnx.Variable[Any]) -> None:
@@ -52,14 +62,14 @@ def _unmark(variable: nnx.Variable[Any]) -> None:
         variable.del_metadata("on_set_value")
 
 
-def _refusing(shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.zeros((*shape, 2), jnp.uint32), impl=_REFUSING)
+def _refusing_rng(shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.zeros((*shape, 2), jnp.uint32), impl=_REFUSING_PRNG)
 
 
-def _on_get(variable: nnx.Variable[Any], key: Any) -> Any:
-    return _refusing(key.shape) if isinstance(key, jax.Array) else key
+def _on_get(variable: nnx.Variable[Any], rng: Any) -> Any:
+    return _refusing_rng(rng.shape) if isinstance(rng, jax.Array) else rng
 
 
-def _on_set(variable: nnx.Variable[Any], key: Any) -> Any:
+def _on_set(variable: nnx.Variable[Any], rng: Any) -> Any:
     _unmark(variable)
-    return key
+    return rng
