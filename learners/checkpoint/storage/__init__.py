@@ -1,1 +1,1 @@
-"""Steps as files: listing, reading, writing and removing them, on a disk or in a bucket."""
+"""Lists, reads, writes and removes the folders of checkpoint steps, on a disk or in a bucket."""

@@ -1,10 +1,12 @@
 """A directory whose folders appear and disappear whole, on a disk or in a bucket.
 
+A folder is written between `begin` and `commit`, and `finished` does not list it until then. If a writer is killed on
+the way, or during a `remove`, the next `sweep` clears up. `Disk` and `Bucket` have the same methods.
+
 A failure to reach the files is always an OSError. It never passes for a file that is missing, or an empty folder.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -21,16 +23,23 @@ from learners.errors import CheckpointError
 Directory = str | os.PathLike[str]
 
 UNFINISHED = ".learners-tmp"
-"""Ends the name of what we have begun to write or to remove, and so proves that it is ours."""
+"""The suffix of anything that we have begun to write or to remove. It also proves that the entry is ours."""
 COMMIT_FILE = "commit_success.txt"
 ORBAX_METADATA = "_CHECKPOINT_METADATA"
 ORBAX_UNFINISHED = ".orbax-checkpoint-tmp"
-_ITEMS = ("arrays", "manifest")
-_OUR_ENTRIES = (*_ITEMS, *(item + ORBAX_UNFINISHED for item in _ITEMS), COMMIT_FILE, ORBAX_METADATA)
+_OUR_ENTRIES = (
+    "arrays",
+    "manifest",
+    "arrays" + ORBAX_UNFINISHED,
+    "manifest" + ORBAX_UNFINISHED,
+    COMMIT_FILE,
+    ORBAX_METADATA,
+)
+"""What a Checkpointer puts into a folder. A removal deletes nothing else."""
 
 
 class _Root:
-    """All names are relative to `root`."""
+    """A directory. All names that its methods take are relative to `root`."""
 
     root: str
 
@@ -39,29 +48,33 @@ class _Root:
 
     @property
     def identity(self) -> str:
-        """The same for every path to this directory."""
+        """A name that is the same for every path to this directory."""
         return self.root if "://" in self.root else os.path.realpath(self.root)
 
 
 class Disk(_Root):
-    """A folder is written under another name, and appears by one rename."""
+    """A directory on a file system. A folder is written under another name, and appears by one rename."""
 
     def __init__(self, root: str) -> None:
-        self.root, self._link = root, ""
+        self.root = root
+        self._link_to_root = ""
 
     def path_for_orbax(self, name: str) -> str:
-        """A path without the characters that Orbax and TensorStore take for patterns or separators."""
+        """Returns a path without the characters that Orbax and TensorStore take for patterns or separators.
+
+        If the root has any such character, the path leads through a symbolic link in a temporary folder.
+        """
         if re.fullmatch(r"[\w./ =,+@-]*", self.root):
             return self.path(name)
-        if not os.path.islink(self._link):  # on a long run, the temporary folder may have been cleaned
+        if not os.path.islink(self._link_to_root):  # on a long run, the temporary folder may have been cleaned
             folder = tempfile.mkdtemp(prefix="learners-")
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-            self._link = os.path.join(folder, "link")
-            os.symlink(self.root, self._link)
-        return f"{self._link}/{name}"
+            self._link_to_root = os.path.join(folder, "link")
+            os.symlink(self.root, self._link_to_root)
+        return f"{self._link_to_root}/{name}"
 
     def entries(self, folder: str = "") -> list[str]:
-        """The sorted names in a folder, and none if there is no such folder."""
+        """Returns the sorted names in a folder, or an empty list if there is no such folder."""
         try:
             return sorted(os.listdir(self.path(folder)))
         except FileNotFoundError:
@@ -73,18 +86,18 @@ class Disk(_Root):
             return []
 
     def finished(self) -> list[str]:
-        """The entries of the root, less those that we are writing or removing."""
+        """Returns the entries of the root, without those that we are writing or removing."""
         return [name for name in self.entries() if UNFINISHED not in name]
 
     def is_committed(self, folder: str) -> bool:
-        """Whether Orbax has finished writing it."""
+        """Returns whether Orbax has finished writing a folder. On a disk, a folder gets its name only then."""
         return True
 
     def is_link(self, name: str) -> bool:
         return os.path.islink(self.path(name))
 
     def check_link(self, name: str) -> None:
-        """Raises for a link that leads nowhere. What it stood for may be on a disk that is not mounted."""
+        """Raises for a symbolic link that leads nowhere. Its target may be on a disk that is not mounted."""
         path = self.path(name).rstrip("/")
         if os.path.islink(path) and not os.path.exists(path):
             raise CheckpointError(
@@ -92,18 +105,18 @@ class Disk(_Root):
             )
 
     def is_vacant(self, name: str) -> bool:
-        """Whether a folder can be written under this name without touching anything."""
+        """Returns whether a folder can be written under this name without touching anything."""
         return not self.entries(name) and self.read(name) is None
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns a file's content, or None if there is no such file."""
         try:
             return Path(self.path(name)).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def write(self, name: str, data: bytes) -> None:
-        """A reader sees the old content or the new one, and never a part."""
+        """Writes a file so that a reader sees the old content or the new one, and never a part."""
         path = self.path(name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
@@ -112,29 +125,31 @@ class Disk(_Root):
                 file.flush()
                 os.fsync(file.fileno())
         except OSError:
-            self.delete(name + UNFINISHED)  # on a full disk, it would take the last room
+            self.delete(name + UNFINISHED)  # on a full disk, the partial file would take the last room
             raise
-        _rename(path + UNFINISHED, path)
+        _rename_and_sync(path + UNFINISHED, path)
 
     def delete(self, name: str) -> None:
+        """Deletes a file, if it exists."""
         Path(self.path(name)).unlink(missing_ok=True)
 
     def replace(self, name: str, target: str) -> None:
-        """Renames a file, over any that has the new name."""
+        """Renames a file, over any file that has the new name."""
         self.move(name, target)
 
     def begin(self, folder: str) -> str:
-        """Returns the name to write under, until `commit`."""
+        """Returns the name under which to write a folder, until `commit`."""
         return folder + UNFINISHED
 
     def commit(self, folder: str) -> None:
+        """Makes a folder that was begun appear under its own name."""
         self.move(folder + UNFINISHED, folder)
 
     def move(self, folder: str, target: str) -> None:
-        _rename(self.path(folder), self.path(target))
+        _rename_and_sync(self.path(folder), self.path(target))
 
     def remove(self, folder: str) -> None:
-        """Removes a folder of ours, but for any files that others have put into it."""
+        """Removes a folder of ours, except for any files that others have put into it."""
         self.move(folder, folder + UNFINISHED)
         self._clear(folder + UNFINISHED)
 
@@ -147,8 +162,10 @@ class Disk(_Root):
                 self._clear(name)
 
     def _clear(self, unfinished: str) -> None:
+        """Deletes our entries in an unfinished folder. If others remain, the folder gets its name back."""
         path = Path(self.path(unfinished))
-        for entry in (path / name for name in _OUR_ENTRIES):
+        for name in _OUR_ENTRIES:
+            entry = path / name
             if entry.is_dir():
                 shutil.rmtree(entry)
             else:
@@ -159,13 +176,16 @@ class Disk(_Root):
             path.rmdir()
 
     def fingerprint(self, folder: str) -> list[tuple[str, object]]:
-        """Changes if any file in the folder does."""
-        stats = {str(path): path.stat() for path in sorted(Path(self.path(folder)).rglob("*"))}
-        return [(name, (stat.st_size, stat.st_mtime_ns)) for name, stat in stats.items()]
+        """Returns the path of everything below a folder, each with a value that changes if the file does."""
+        fingerprint: list[tuple[str, object]] = []
+        for path in sorted(Path(self.path(folder)).rglob("*")):
+            stat = path.stat()
+            fingerprint.append((str(path), (stat.st_size, stat.st_mtime_ns)))
+        return fingerprint
 
 
-def _rename(source: str, target: str) -> None:
-    """Waits for the disk, so that a power cut cannot undo this and keep a later deletion."""
+def _rename_and_sync(source: str, target: str) -> None:
+    """Renames, and waits for the disk, so that a power cut cannot undo the rename and keep a later deletion."""
     os.replace(source, target)
     with contextlib.suppress(OSError):  # not every file system can sync a folder
         descriptor = os.open(os.path.dirname(target), os.O_RDONLY)
@@ -176,23 +196,29 @@ def _rename(source: str, target: str) -> None:
 
 
 class Bucket(_Root):
-    """`Disk`'s methods. A folder cannot be renamed, so it is written in place, and does not count beside a marker."""
+    """A directory in Cloud Storage. The methods do what those of `Disk` do.
+
+    A folder cannot be renamed here, so it is written and removed in place. Meanwhile a *marker* lies beside it: a file
+    with the folder's name and the suffix `UNFINISHED`. A folder with a marker does not count as finished.
+    """
 
     def __init__(self, root: str) -> None:
         self.root = root
+        scheme = root.partition("://")[0]
         with _as_os_errors():
             # A cached listing would hide other processes' steps for good.
-            self._system = fsspec.filesystem(root.partition("://")[0], use_listings_cache=False)
+            self._filesystem = fsspec.filesystem(scheme, use_listings_cache=False)
 
     def path_for_orbax(self, name: str) -> str:
         return self.path(name)
 
     def entries(self, folder: str = "") -> list[str]:
         path = self.path(folder).rstrip("/")
-        prefix = path.partition("://")[2] + "/"
+        prefix = _without_scheme(path) + "/"
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            found = [name for name in self._system.ls(path, detail=False) if name.startswith(prefix)]
-            return sorted({name.removeprefix(prefix).strip("/") for name in found} - {""})
+            listed = self._filesystem.ls(path, detail=False)
+            names = {name.removeprefix(prefix).strip("/") for name in listed if name.startswith(prefix)}
+            return sorted(names - {""})
         return []
 
     def finished(self) -> list[str]:
@@ -209,21 +235,21 @@ class Bucket(_Root):
         pass
 
     def is_vacant(self, name: str) -> bool:
-        """With a hierarchical namespace, folders outlast their files."""
-        return not self.fingerprint(name)
+        # Only files count: with a hierarchical namespace, folders outlast their files.
+        return not self._files_below(name)
 
     def read(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            return bytes(self._system.cat_file(self.path(name)))
+            return bytes(self._filesystem.cat_file(self.path(name)))
         return None
 
     def write(self, name: str, data: bytes) -> None:
         with _as_os_errors():
-            self._system.pipe_file(self.path(name), data)
+            self._filesystem.pipe_file(self.path(name), data)
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            self._system.rm_file(self.path(name))
+            self._filesystem.rm_file(self.path(name))
 
     def replace(self, name: str, target: str) -> None:
         self._copy([self.path(name)], [self.path(target)])
@@ -232,10 +258,10 @@ class Bucket(_Root):
     def _copy(self, sources: list[str], targets: list[str]) -> None:
         with _as_os_errors():
             try:
-                self._system.copy(sources, targets, on_error="raise")
+                self._filesystem.copy(sources, targets, on_error="raise")
             except NotImplementedError:  # a zonal bucket cannot copy, so the bytes pass through this host
                 for source, target in zip(sources, targets, strict=True):
-                    with self._system.open(source, "rb") as reader, self._system.open(target, "wb") as writer:
+                    with self._filesystem.open(source, "rb") as reader, self._filesystem.open(target, "wb") as writer:
                         shutil.copyfileobj(reader, writer)
 
     def begin(self, folder: str) -> str:
@@ -246,14 +272,17 @@ class Bucket(_Root):
         self.delete(folder + UNFINISHED)
 
     def move(self, folder: str, target: str) -> None:
+        """Copies a folder, and removes the original only once the copy is committed."""
         self.begin(target)
-        names = [name for name, _ in self.fingerprint(folder)]
-        sources = [self.path(name) for name in names]
-        self._copy(sources, [self.path(target + name.removeprefix(folder)) for name in names])
+        names = self._files_below(folder)
+        source_paths = [self.path(name) for name in names]
+        target_paths = [self.path(target + name.removeprefix(folder)) for name in names]
+        self._copy(source_paths, target_paths)
         self.commit(target)
+
         self.begin(folder)
         with _as_os_errors():
-            self._system.rm(sources)
+            self._filesystem.rm(source_paths)
         self._end_removal(folder)
 
     def remove(self, folder: str) -> None:
@@ -266,40 +295,49 @@ class Bucket(_Root):
                 self._clear(name.removesuffix(UNFINISHED))
 
     def _clear(self, folder: str) -> None:
-        names = [name for name, _ in self.fingerprint(folder)]
-        paths = [self.path(name) for name in names if name.removeprefix(f"{folder}/").split("/")[0] in _OUR_ENTRIES]
-        if paths:
+        """Deletes our entries in a folder that has a marker, and then the marker."""
+        our_paths = []
+        for name in self._files_below(folder):
+            entry = name.removeprefix(f"{folder}/").split("/")[0]
+            if entry in _OUR_ENTRIES:
+                our_paths.append(self.path(name))
+        if our_paths:
             with _as_os_errors():
-                self._system.rm(paths)
+                self._filesystem.rm(our_paths)
         self._end_removal(folder)
 
     def _end_removal(self, folder: str) -> None:
+        """Deletes a folder if only empty folders are left in it, and then deletes its marker."""
         if self.entries(folder) and self.is_vacant(folder):
             with contextlib.suppress(OSError), _as_os_errors():  # empty folders only lengthen the listings
-                self._system.rm(self.path(folder), recursive=True)
+                self._filesystem.rm(self.path(folder), recursive=True)
         self.delete(folder + UNFINISHED)
 
+    def _files_below(self, folder: str) -> list[str]:
+        """Returns the names of the files at any depth below a folder, relative to the root."""
+        return [name for name, _ in self.fingerprint(folder)]
+
     def fingerprint(self, folder: str) -> list[tuple[str, object]]:
-        prefix = self.root.partition("://")[2] + "/"
+        prefix = _without_scheme(self.root) + "/"
         with _as_os_errors():
-            found = self._system.find(self.path(folder), detail=True)
-        files = sorted((name, x) for name, x in found.items() if not name.endswith("/"))  # those stand for folders
-        return [(name.removeprefix(prefix), (x["size"], x.get("generation"))) for name, x in files]
+            objects = self._filesystem.find(self.path(folder), detail=True)
+        fingerprint: list[tuple[str, object]] = []
+        for name in sorted(objects):
+            if name.endswith("/"):  # such an object stands for a folder
+                continue
+            details = objects[name]
+            version = details["size"], details.get("generation")
+            fingerprint.append((name.removeprefix(prefix), version))
+        return fingerprint
 
 
-Files = Disk | Bucket
-
-
-def unused_name(files: Files, name: str, suffix: str = "") -> str:
-    """`name`, or else `name.1`, `name.2` and so on."""
-    taken = files.entries()
-    stems = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(1)))
-    return next(stem + suffix for stem in stems if stem + suffix not in taken)
+def _without_scheme(url: str) -> str:
+    return url.partition("://")[2]
 
 
 @contextlib.contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """gcsfs and the libraries under it have exceptions of their own."""
+    """Turns every error into an OSError, since gcsfs and the libraries under it have exceptions of their own."""
     try:
         yield
     except OSError:
@@ -308,8 +346,22 @@ def _as_os_errors() -> Iterator[None]:
         raise OSError(str(error) or type(error).__name__) from error
 
 
+Files = Disk | Bucket
+
+
+def unused_name(files: Files, name: str, suffix: str = "") -> str:
+    """Returns the first of `name`, `name.1`, `name.2` and so on that is free, each with the suffix at its end."""
+    taken = files.entries()
+    candidate = name + suffix
+    number = 0
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}.{number}{suffix}"
+    return candidate
+
+
 def json_object(data: bytes | None) -> dict[str, object] | None:
-    """None for a file that is missing, or holds anything else."""
+    """Parses a file's content as a JSON object. Returns None if the file is missing, or holds anything else."""
     try:
         value = json.loads(data or b"")
     except (ValueError, RecursionError):
@@ -318,21 +370,23 @@ def json_object(data: bytes | None) -> dict[str, object] | None:
 
 
 def resolve(directory: Directory) -> str:
-    """A URL, or an absolute path."""
+    """Returns a directory as an absolute path or as a URL, and raises for one that cannot be used."""
     if not isinstance(directory, str | os.PathLike):
         raise CheckpointError(f"`directory` must be a path or a gs:// URL; got {directory!r}.")
     text = os.fspath(directory)
-    scheme, is_url, rest = text.partition("://")
-    if not is_url:
+    if "://" not in text:
         return os.path.abspath(os.path.expanduser(text))
-    if scheme != "gs" or not rest.strip("/"):
+
+    scheme, _, path = text.partition("://")
+    if scheme != "gs" or not path.strip("/"):
         raise CheckpointError(
             f"{text} is neither a local path nor one in Cloud Storage, such as gs://bucket/run. "
             "Mount other storage, or copy to and from it."
         )
-    if re.search(r"[*?#\\\[\]]", rest):
+    if re.search(r"[*?#\\\[\]]", path):
         raise CheckpointError(f"Orbax cannot use {text}: a path in a bucket must have none of * ? # [ ] \\.")
-    return f"{scheme}://{'/'.join(filter(None, rest.split('/')))}"
+    parts = [part for part in path.split("/") if part]
+    return f"{scheme}://{'/'.join(parts)}"
 
 
 def open_directory(directory: Directory) -> Files:

@@ -1,7 +1,7 @@
-"""Keeps several hosts in agreement.
+"""Keeps several hosts in agreement about results and errors.
 
-`on_first` and `sharing_errors` are collectives: all hosts must call them, from their main threads. A `Notice` goes
-through JAX's coordinator instead, so any thread can use it, and process 0 waits for nobody.
+`on_first`, `sharing_errors` and `from_all` are collectives: all hosts must call them, from their main threads.
+A `Notice` goes through JAX's coordinator instead, so any thread can use it, and process 0 waits for nobody.
 """
 
 import contextlib
@@ -19,39 +19,46 @@ from learners.errors import CheckpointError, Damaged, Unreachable
 
 T = TypeVar("T")
 
-_RANKED: tuple[type[Exception], ...] = (Damaged, Unreachable, CheckpointError)
+_ERRORS_BY_RANK: tuple[type[Exception], ...] = (Damaged, Unreachable, CheckpointError)
 """All hosts raise the last of these that fits any host's error, so that all go on in the same way."""
+_NO_ERROR = -1
+"""The rank that a host reports if it has not failed."""
 
-_notices = itertools.count()
+_notice_numbers = itertools.count()
 
 
 class Notice:
-    """The outcome of process 0's work, for the others. All hosts make it together."""
+    """A message in which process 0 tells the other hosts whether its work failed. All hosts create it together."""
 
     def __init__(self) -> None:
-        self._key = f"learners/{on_first(lambda: next(_notices))}"
+        number = on_first(lambda: next(_notice_numbers))
+        self._key = f"learners/{number}"
 
     def post(self, function: Callable[[], T]) -> T:
-        """On process 0: runs a function, and posts whether it failed."""
+        """Runs a function, and posts whether it failed. Only process 0 calls this."""
         try:
             result = function()
         except Exception as error:
-            self._set(str(error))
+            self._send(str(error))
             raise
-        self._set(None)
+        self._send(None)
         return result
 
-    def _set(self, error: str | None) -> None:
+    def _send(self, error_message: str | None) -> None:
         if jax.process_count() > 1:
-            ocp.multihost.get_jax_distributed_client().key_value_set(self._key, json.dumps(error))
+            client = ocp.multihost.get_jax_distributed_client()
+            client.key_value_set(self._key, json.dumps(error_message))
 
     def wait(self, seconds: float) -> None:
+        """Waits for process 0 to post, and raises if its work failed or the time runs out."""
         try:
-            text = ocp.multihost.get_jax_distributed_client().blocking_key_value_get(self._key, int(1000 * seconds))
+            client = ocp.multihost.get_jax_distributed_client()
+            text = client.blocking_key_value_get(self._key, int(1000 * seconds))
         except jax.errors.JaxRuntimeError as error:
             raise TimeoutError from error
-        if json.loads(text) is not None:
-            raise CheckpointError(json.loads(text))
+        error_message = json.loads(text)
+        if error_message is not None:
+            raise CheckpointError(error_message)
 
 
 def on_first(function: Callable[[], T]) -> T:
@@ -60,13 +67,13 @@ def on_first(function: Callable[[], T]) -> T:
         return function()
     with sharing_errors():
         result = function() if jax.process_index() == 0 else None
-    shared: T = _broadcast(result, source=0)
-    return shared
+    shared_result: T = _broadcast(result, source=0)
+    return shared_result
 
 
 @contextlib.contextmanager
 def sharing_errors() -> Iterator[None]:
-    """If the block fails on one host it fails on all, so that none is left waiting for the others."""
+    """Makes a block fail on all hosts if it fails on one, so that no host is left waiting for the others."""
     if jax.process_count() == 1:
         yield
         return
@@ -75,43 +82,51 @@ def sharing_errors() -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
-    ranks = _gathered(np.int32(_rank(failure)))
-    if ranks.max() >= 0:
-        source = int(ranks.argmax())
-        message = _broadcast(str(failure), source)
-        if failure is not None and source == jax.process_index():
-            raise failure
-        raise _RANKED[ranks.max()](message)
+
+    ranks = _all_gather(np.int32(_rank(failure)))
+    highest_rank = int(ranks.max())
+    if highest_rank == _NO_ERROR:
+        return
+    source = int(ranks.argmax())
+    message = _broadcast(str(failure), source)
+    if failure is not None and source == jax.process_index():
+        raise failure
+    raise _ERRORS_BY_RANK[highest_rank](message)
 
 
 def from_all(value: Any) -> list[Any]:
-    """Each host's value, which must be JSON data. A collective."""
+    """Returns every host's value, which must be JSON data."""
     data = json.dumps(value).encode()
     if jax.process_count() == 1:
         return [json.loads(data)]
-    length = int(_gathered(np.int32(len(data))).max())
-    return [json.loads(row.tobytes()) for row in _gathered(_padded(data, length))]
+    lengths = _all_gather(np.int32(len(data)))
+    rows = _all_gather(_padded(data, int(lengths.max())))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
-def _gathered(value: np.ndarray | np.generic) -> np.ndarray:
+def _all_gather(value: np.ndarray | np.generic) -> np.ndarray:
     with jax.core.eval_context():  # weights may be loaded while a task's `init` is traced
         return np.asarray(multihost_utils.process_allgather(value))
 
 
 def _padded(data: bytes, length: int) -> np.ndarray:
-    return np.frombuffer(data.ljust(2 ** max(length.bit_length(), 10)), np.uint8)  # each size is compiled
+    """Pads JSON text with spaces to a power of two above `length`, since a collective is compiled for each size."""
+    padded_length = 2 ** max(length.bit_length(), 10)
+    return np.frombuffer(data.ljust(padded_length), np.uint8)
 
 
 def _rank(failure: Exception | None) -> int:
     if failure is None:
-        return -1
-    return _RANKED.index(type(failure) if type(failure) in _RANKED else CheckpointError)
+        return _NO_ERROR
+    error_type = type(failure) if type(failure) in _ERRORS_BY_RANK else CheckpointError
+    return _ERRORS_BY_RANK.index(error_type)
 
 
 def _broadcast(value: Any, source: int) -> Any:
+    """Returns, on all hosts, the JSON data that the process `source` has passed."""
     is_source = jax.process_index() == source
     data = json.dumps(value).encode() if is_source else b""
     with jax.core.eval_context():
         length = int(multihost_utils.broadcast_one_to_all(np.int32(len(data)), is_source))
-        shared = multihost_utils.broadcast_one_to_all(_padded(data, length), is_source)
-    return json.loads(np.asarray(shared, np.uint8).tobytes())
+        received = multihost_utils.broadcast_one_to_all(_padded(data, length), is_source)
+    return json.loads(np.asarray(received, np.uint8).tobytes())

@@ -1,4 +1,9 @@
-"""One writer at a time. A bucket has no locks, so a writer keeps a file that it rewrites to show that it is alive."""
+"""Lets only one process at a time write to a directory.
+
+A bucket has no locks, so a writer keeps a *lease file* in the directory, whose name identifies its process. A thread
+rewrites that file at every *heartbeat* to show that the process is alive. The lease file of another process is a
+*rival*. A live rival keeps this process from writing, and a dead one is deleted.
+"""
 
 import contextlib
 import functools
@@ -22,16 +27,20 @@ HEARTBEAT_SECONDS = 10.0
 SILENCE_SECONDS = 45.0
 """A writer on another machine whose file stays the same for this long is taken for dead. No clocks are compared."""
 
-_NAME = re.compile(
+_LEASE_NAME = re.compile(
     rf"(?P<process>\.writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<started>\d+))-\w+({re.escape(UNFINISHED)})?"
 )
+_Rival = re.Match[str]
+"""The name of another process's lease file, as matched by `_LEASE_NAME`. Its `string` is the whole name."""
 
 
 class Lease:
     """The right to change a directory. The leases of one process do not exclude each other."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self._name = files, f"{_prefix(os.getpid())}-{secrets.token_hex(4)}"
+        self._files = files
+        self._process = _process_name(os.getpid())
+        self._name = f"{self._process}-{secrets.token_hex(4)}"
         self._heartbeat: tuple[threading.Thread, threading.Event] | None = None
 
     @property
@@ -39,70 +48,99 @@ class Lease:
         return self._heartbeat is not None
 
     def acquire(self, briefly: bool = False) -> None:
-        """Raises if another process writes here. Calling it again checks that none has taken over.
+        """Takes the lease, or raises if another process writes here. A later call checks that none has taken over.
 
-        A reader that sets a damaged step aside asks `briefly`. It waits for nobody, and a writer waits for it.
+        Args:
+            briefly: for a reader that sets a damaged step aside. Such a reader waits for nobody, and a writer waits
+                for it.
         """
         names = self._files.entries()
         for rival in self._rivals(names):
-            if self._is_writing(rival, may_watch=not briefly):
+            if self._is_writing(rival, may_wait=not briefly):
                 raise self._refusal(rival)
-            self._files.delete(rival[0])
+            self._files.delete(rival.string)
+
         if self._name not in names:
             if self.is_held and names:  # if there are none, the directory was deleted, and nothing can be lost
                 raise CheckpointError(
                     f"Another run took over {self._files.root} while this one was silent, or this one's lease file was "
                     "deleted. Start again from the newest step, or choose another directory."
                 )
-            _sign(self._files, self._name, briefly)
-            # Of two processes that start together, the later one to list sees the other.
-            for rival in self._rivals(self._files.entries()):
-                self._files.delete(self._name)
-                raise self._refusal(rival)
+            self._create_file(briefly)
+
         if self._heartbeat is None:
-            stop = threading.Event()
-            thread = threading.Thread(target=_beat, args=(self._files, self._name, briefly, stop), daemon=True)
-            thread.start()
-            self._heartbeat = thread, stop
-            weakref.finalize(self, stop.set)
+            self._start_heartbeat(briefly)
 
     def release(self) -> None:
+        """Stops the heartbeat, whose thread deletes the lease file as it ends."""
         if self._heartbeat is not None:
             thread, stop = self._heartbeat
             stop.set()
             thread.join()
             self._heartbeat = None
 
-    def _rivals(self, names: list[str]) -> list[re.Match[str]]:
-        own = self._name.rpartition("-")[0]
-        return [lease for lease in map(_NAME.fullmatch, names) if lease and lease["process"] != own]
+    def _create_file(self, briefly: bool) -> None:
+        """Writes the lease file, and withdraws it if another process has written one in the meantime."""
+        _write_lease_file(self._files, self._name, briefly)
+        # Of two processes that start together, the later one to list sees the other.
+        rivals = self._rivals(self._files.entries())
+        if rivals:
+            self._files.delete(self._name)
+            raise self._refusal(rivals[0])
 
-    def _is_writing(self, rival: re.Match[str], may_watch: bool) -> bool:
-        """Only on its own machine can that be seen at once."""
-        if rival["machine"] == _machine():
-            started = _started(int(rival["pid"]))
-            if started is None or abs(started - int(rival["started"])) > 1:
+    def _start_heartbeat(self, briefly: bool) -> None:
+        stop = threading.Event()
+        thread = threading.Thread(target=_run_heartbeat, args=(self._files, self._name, briefly, stop), daemon=True)
+        thread.start()
+        self._heartbeat = thread, stop
+        weakref.finalize(self, stop.set)
+
+    def _rivals(self, names: list[str]) -> list[_Rival]:
+        matches = [_LEASE_NAME.fullmatch(name) for name in names]
+        return [match for match in matches if match and match["process"] != self._process]
+
+    def _is_writing(self, rival: _Rival, may_wait: bool) -> bool:
+        """Returns whether a rival's process still writes here. Only on its own machine can that be seen at once."""
+        if rival["machine"] == _machine_id():
+            start_time = _start_time(int(rival["pid"]))
+            if start_time is None or abs(start_time - int(rival["started"])) > 1:
                 return False
-            fields = json_object(self._files.read(rival[0])) or {}
+            fields = self._read_fields(rival)
             # A file that names another directory may have been copied here.
             if fields.get("directory") == self._files.identity and not fields.get("briefly"):
                 return True
-        return not may_watch or self._shows_life(rival[0])
+        if not may_wait:
+            return True
+        return self._watch_for_heartbeat(rival.string)
 
-    def _shows_life(self, name: str) -> bool:
-        """Only the pauses count as silence. While a read is slow, or this process stalls, the holder may be writing."""
-        content, pause, silence = self._files.read(name), HEARTBEAT_SECONDS / 10, 0.0
-        is_brief = (json_object(content) or {}).get("briefly")
+    def _watch_for_heartbeat(self, name: str) -> bool:
+        """Returns True once a lease file changes, and False once it is gone or has been silent for too long.
+
+        A brief lease is waited out, however often its file changes.
+        """
+        content = self._files.read(name)
+        fields = json_object(content) or {}
+        is_brief = fields.get("briefly")
+        pause = HEARTBEAT_SECONDS / 10
+        silence = 0.0
         while content is not None and silence < SILENCE_SECONDS:
             time.sleep(pause)
-            before, content = content, self._files.read(name)
-            if content not in (None, before) and not is_brief:
+            previous_content = content
+            content = self._files.read(name)
+            if content == previous_content:
+                # Only the pauses count. While a read is slow, or this process stalls, the holder may be writing.
+                silence += pause
+            elif content is not None and not is_brief:
                 return True
-            silence = silence + pause if content == before else 0.0
+            else:
+                silence = 0.0
         return False
 
-    def _refusal(self, rival: re.Match[str]) -> CheckpointError:
-        host = (json_object(self._files.read(rival[0])) or {}).get("host", "another host")
+    def _read_fields(self, rival: _Rival) -> dict[str, object]:
+        return json_object(self._files.read(rival.string)) or {}
+
+    def _refusal(self, rival: _Rival) -> CheckpointError:
+        host = self._read_fields(rival).get("host", "another host")
         return CheckpointError(
             f"Another run is writing to {self._files.root}: process {rival['pid']} on {host}. "
             "Stop it, or choose another directory."
@@ -110,16 +148,22 @@ class Lease:
 
 
 @functools.cache
-def _machine() -> str:
-    """The same for processes that can see each other's ids, which those in two containers cannot."""
+def _machine_id() -> str:
+    """Returns an id shared by the processes that can see each other's pids, which those in two containers cannot."""
     parts = [socket.gethostname()]
     with contextlib.suppress(OSError):
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        pid_namespace = os.readlink("/proc/self/ns/pid")
+        parts += [boot_id, pid_namespace]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def _started(pid: int) -> int | None:
-    """Tells a running process from a later one with its id. Counted from the boot, so setting the clock is harmless."""
+def _start_time(pid: int) -> int | None:
+    """Returns the second at which a process started, or None if it is not running.
+
+    The time tells the process from a later one with the same pid. It counts from the boot, so setting the clock is
+    harmless.
+    """
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
@@ -128,20 +172,24 @@ def _started(pid: int) -> int | None:
 
 
 @functools.cache
-def _prefix(pid: int) -> str:
-    return f".writer-{_machine()}-{pid}-{_started(pid)}"
+def _process_name(pid: int) -> str:
+    """Returns how the names of all of a process's lease files begin."""
+    return f".writer-{_machine_id()}-{pid}-{_start_time(pid)}"
 
 
-def _sign(files: Files, name: str, briefly: bool) -> None:
+def _write_lease_file(files: Files, name: str, briefly: bool) -> None:
     fields = {"host": socket.gethostname(), "directory": files.identity, "briefly": briefly, "time": time.time()}
     files.write(name, json.dumps(fields).encode())
 
 
-def _beat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:
-    """A failure here is not fatal: the lease is checked before each change to the directory."""
+def _run_heartbeat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:
+    """Rewrites a lease file until `stop` is set, and then deletes the file.
+
+    A failure here is not fatal: the lease is checked before each change to the directory.
+    """
     while not stop.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):
-            if files.read(name) is not None:  # or else another process has taken over
-                _sign(files, name, briefly)
+            if files.read(name) is not None:  # if the file is gone, another process has taken over
+                _write_lease_file(files, name, briefly)
     with contextlib.suppress(OSError):
         files.delete(name)
