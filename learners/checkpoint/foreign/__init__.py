@@ -1,1 +1,1 @@
-"""States that other code has stored or made. They have no manifest, so the meaning of an array comes from its keys."""
+"""Reads states that other code has stored or made. Without a manifest, an array's meaning comes from its keys."""

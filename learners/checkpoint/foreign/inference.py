@@ -1,11 +1,11 @@
-"""Fills in what the keys of a stored LearnerState do not tell, from the config under which it is adopted."""
+"""Fills in what the keys of a stored LearnerState do not tell, from the config under which the state is adopted."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from learners.checkpoint.foreign.stored_learner_state import link_at
-from learners.checkpoint.foreign.stored_tree import as_key_if_wanted
+from learners.checkpoint.foreign.stored_learner_state import placeholder_algorithm
+from learners.checkpoint.foreign.stored_tree import as_rng_if_needed
 from learners.checkpoint.manifest import Layers, Record
 from learners.checkpoint.migration import stale
 from learners.checkpoint.migration.record_index import unowned
@@ -14,78 +14,109 @@ from learners.core.plan import LeafKey, Plan
 from learners.core.planning import state_spec
 from learners.core.state import Slot
 
+_Transform = tuple[str, str]
+"""A transform of a chain, known by its learner and its algorithm. A stored one has a placeholder for the latter."""
 
-def in_terms_of(plan: Plan, records: Sequence[Record]) -> list[Record]:
-    """The records with their algorithms, their types of PRNG key and their layers, as far as they fit this plan."""
-    dtypes = {unowned(entry.slot): entry.dtype for entry in state_spec.of(plan).entries}
-    typed = []
+
+def complete_records(plan: Plan, records: Sequence[Record]) -> list[Record]:
+    """Returns the records with their algorithms, their types of PRNG key and their layers, where those fit the plan."""
+    planned_dtypes = {unowned(spec.slot): spec.dtype for spec in state_spec.of(plan).entries}
+    typed_records = []
     for record in _with_algorithms(plan, records):
-        dtype = dtypes.get(unowned(record.slot))
-        typed.append(record if dtype is None else as_key_if_wanted(record, dtype))
-    return _with_whole_stacks(plan, typed)
+        dtype = planned_dtypes.get(unowned(record.slot))
+        typed_records.append(record if dtype is None else as_rng_if_needed(record, dtype))
+    return _with_whole_stacks(plan, typed_records)
 
 
 def _with_algorithms(plan: Plan, records: Sequence[Record]) -> Iterator[Record]:
-    """Takes each stored link for one of the plan's that keeps the same fields."""
-    planned = _by_link(entry.slot for entry in state_spec.of(plan).entries)
-    variable_of = {record.key: record.variable for record in records if record.slot.leaf}
-    renamed: dict[tuple[str, str], str] = {}
-    for (learner, link), slots in _by_link(record.slot for record in records).items():
-        taken = {algorithm for (owner, _), algorithm in renamed.items() if owner == learner}
-        variables = {variable_of[slot.leaf] for slot in slots if slot.leaf}
-        for heir in _heirs(plan, learner, variables):
-            for algorithm in _links_with_the_input_of(plan, heir, link):
-                has_same_fields = _fields(planned[heir, algorithm]) == _fields(slots)
-                if has_same_fields and algorithm not in taken:
-                    renamed.setdefault((learner, link), algorithm)
+    """Yields the records, with each placeholder replaced by the algorithm that it matches in the plan, if any."""
+    matches = _match_transforms(plan, records)
     for record in records:
-        algorithm = renamed.get((record.slot.owner, record.slot.algorithm), record.slot.algorithm)
-        yield record._replace(slot=record.slot._replace(algorithm=algorithm))
+        slot = record.slot
+        algorithm = matches.get((slot.owner, slot.algorithm), slot.algorithm)
+        yield record._replace(slot=slot._replace(algorithm=algorithm))
 
 
-def _by_link(slots: Iterable[Slot]) -> dict[tuple[str, str], list[Slot]]:
-    links = defaultdict(list)
+def _match_transforms(plan: Plan, records: Sequence[Record]) -> dict[_Transform, str]:
+    """Returns, for each stored transform, the first algorithm of the plan that may continue it and has its fields."""
+    planned_slots = _by_transform(spec.slot for spec in state_spec.of(plan).entries)
+    stored_slots = _by_transform(record.slot for record in records)
+    variable_of = {record.key: record.variable for record in records if record.slot.leaf}
+
+    matches: dict[_Transform, str] = {}
+    taken_algorithms: dict[str, set[str]] = defaultdict(set)
+    for (learner, placeholder), slots in stored_slots.items():
+        variables = {variable_of[slot.leaf] for slot in slots if slot.leaf}
+        stored_fields = _field_names(slots)
+        for successor, algorithm in _candidates(plan, learner, placeholder, variables):
+            planned_fields = _field_names(planned_slots.get((successor, algorithm), []))
+            if planned_fields == stored_fields and algorithm not in taken_algorithms[learner]:
+                matches[learner, placeholder] = algorithm
+                taken_algorithms[learner].add(algorithm)
+                break
+    return matches
+
+
+def _by_transform(slots: Iterable[Slot]) -> dict[_Transform, list[Slot]]:
+    """Groups the slots of the optimizers' state, without the scales of int8 codes."""
+    slots_by_transform = defaultdict(list)
     for slot in slots:
         if slot.algorithm and not slot.is_scale:
-            links[slot.owner, slot.algorithm].append(slot)
-    return links
+            slots_by_transform[slot.owner, slot.algorithm].append(slot)
+    return slots_by_transform
 
 
-def _fields(slots: Collection[Slot]) -> set[str]:
-    """Their names, less the numbers under which SM3 keeps an array for each axis."""
+def _field_names(slots: Collection[Slot]) -> set[str]:
+    """Returns the slots' names, without the numbers under which SM3 keeps an array for each axis."""
     return {re.sub(r"\.[0-9]+$", "", slot.name) for slot in slots}
 
 
-def _heirs(plan: Plan, learner: str, variables: Collection[LeafKey]) -> list[str]:
-    """The learners that may continue a stored one: that of its name, and then those that have its leaves."""
-    with_its_leaves = [name for name, leaves in plan.owned.items() if any(x.variable.key in variables for x in leaves)]
-    return [learner, *with_its_leaves] if learner in plan.owned else with_its_leaves
+def _candidates(plan: Plan, learner: str, placeholder: str, variables: Collection[LeafKey]) -> Iterator[_Transform]:
+    """Yields the plan's transforms that may continue a stored one, in order of preference."""
+    for successor in _successors(plan, learner, variables):
+        for algorithm in _algorithms_with_same_input(plan, successor, placeholder):
+            yield successor, algorithm
 
 
-def _links_with_the_input_of(plan: Plan, learner: str, stored_link: str) -> Iterator[str]:
-    """The link at the stored one's position. A first link may also have moved behind links that keep the updates' size.
+def _successors(plan: Plan, learner: str, variables: Collection[LeafKey]) -> list[str]:
+    """Returns the learners that may continue a stored one: the one of its name, then those that have its variables."""
+    successors = [learner] if learner in plan.owned else []
+    for name, leaves in plan.owned.items():
+        if any(leaf.variable.key in variables for leaf in leaves):
+            successors.append(name)
+    return successors
 
-    Any other move may give it updates of another size, as a momentum gets behind the rate.
+
+def _algorithms_with_same_input(plan: Plan, learner: str, placeholder: str) -> Iterator[str]:
+    """Yields the algorithms in a learner's chain that get updates of the same size as a stored transform did.
+
+    The transform at the stored position does. A first transform may also have moved behind transforms that keep the
+    size of the updates. Any other move may change that size, as when a momentum moves behind the learning rate.
     """
     chain = plan.config.learners[learner].optimizer
-    link_names = tuple(link.name for link in chain.links)
-    for index, algorithm in enumerate(algorithms(chain)):
-        gets_gradients = not stale.scalers_before(link_names, algorithm)
-        if stored_link == link_at(index) or (stored_link == link_at(0) and gets_gradients):
+    transform_names = tuple(transform.name for transform in chain.links)
+    was_first = placeholder == placeholder_algorithm(0)
+    for position, algorithm in enumerate(algorithms(chain)):
+        has_same_position = placeholder == placeholder_algorithm(position)
+        gets_gradients = not stale.scalers_before(transform_names, algorithm)
+        if has_same_position or (was_first and gets_gradients):
             yield algorithm
 
 
 def _with_whole_stacks(plan: Plan, records: Sequence[Record]) -> list[Record]:
     """Marks the state of a whole stack as layers, if all of it has the shapes that a config with `stacks` gives it."""
-    marked, unstacked = [], set()
+    marked_records = []
+    unfit_stacks = set()
     for record in records:
         leaves = plan.within.get(record.slot.leaf) if record.slot.leaf else None
         position = leaves[0].position if leaves else None
         if position:
-            stack, prefix, axis, _ = position
-            own_axis = axis if record.shape == stack.shape else 0
-            if record.shape[own_axis : own_axis + 1] != (stack.shape[axis],):
-                unstacked.add(stack.key)
-            record = record._replace(layers=Layers(stack.path, prefix, own_axis, 0))
-        marked.append(record)
-    return [record._replace(layers=None) if record.slot.leaf in unstacked else record for record in marked]
+            stack, prefix, stack_axis, _ = position
+            layer_count = stack.shape[stack_axis]
+            axis = stack_axis if record.shape == stack.shape else 0
+            has_all_layers = axis < len(record.shape) and record.shape[axis] == layer_count
+            if not has_all_layers:
+                unfit_stacks.add(stack.key)
+            record = record._replace(layers=Layers(stack.path, prefix, axis, 0))
+        marked_records.append(record)
+    return [record._replace(layers=None) if record.slot.leaf in unfit_stacks else record for record in marked_records]

@@ -1,9 +1,14 @@
-"""Takes over the state of a plain optax optimizer, field by field."""
+"""Takes over the state of a plain optax optimizer, field by field.
+
+An optax state is a nest of named tuples, such as `ScaleByAdamState(count, mu, nu)`. *Their* state is the one that is
+adopted, and *ours* is the one that the config's optimizers need. The two may nest their tuples differently, so arrays
+are paired by what they are, not by where they lie: by the tuple's class, the field's name and the parameter.
+"""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,10 +20,11 @@ from learners.checkpoint.foreign.stored_tree import (
     BOX_KEYS,
     Keys,
     StoredTree,
-    as_key_if_wanted,
-    in_order,
-    split_paths,
+    as_rng_if_needed,
+    join_keys,
+    split_at_slashes,
     tuple_classes,
+    tuple_order,
 )
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.migration.record_index import Span, conflict, layer_axes
@@ -26,7 +32,7 @@ from learners.checkpoint.restoring import assemble_state
 from learners.core.arrays import trees
 from learners.core.arrays.codec import without_scales
 from learners.core.parts.optimizer import Optimizer
-from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, without_axis
+from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, Shape, without_axis
 from learners.core.planning import state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import CLOCK, COUNTER, Slot
@@ -36,233 +42,286 @@ from learners.variables.binding import Binding
 from learners.variables.learner_state import LearnerState, arrays_of, caught_up, with_arrays
 
 _log = logging.getLogger("learners")
-_ROOTS = ("opt_state", "optimizer_state", "optimizer")
-"""What trainers call it in a checkpoint, the most specific name first."""
+_STATE_NAMES = ("opt_state", "optimizer_state", "optimizer")
+"""What trainers call the optax state in a checkpoint, the most specific name first."""
 
 
 class _Field(NamedTuple):
     """One array of an optax state, ours or theirs."""
 
-    holder: Keys
-    """Where the named tuple lies."""
-    kind: str
-    """That tuple's class. Empty if it is not known, as in a checkpoint."""
+    tuple_keys: Keys
+    """Where the named tuple that holds the array lies."""
+    tuple_class: str
+    """The name of that tuple's class. Empty if it is not known, as in a checkpoint."""
     name: str
+    """The field of the tuple, such as `mu`."""
     variable: LeafKey | None
-    after: Keys
+    """The parameter that the array belongs to. None if all parameters share it, as they do a count."""
+    suffix: Keys
     """Any keys below the variable's."""
 
     @property
     def place(self) -> tuple[str, LeafKey | None, Keys]:
-        return self.name, self.variable, self.after
+        """Where the array lies within its tuple."""
+        return self.name, self.variable, self.suffix
 
     def __str__(self) -> str:
-        name = f"{self.kind}.{self.name}" if self.kind else self.name
+        name = f"{self.tuple_class}.{self.name}" if self.tuple_class else self.name
         return f"{name} of {self.variable[1]}" if self.variable else name
 
 
 def adopt(binding: Binding, tree: StoredTree, migrate: bool, step: int | None) -> LearnerState:
-    """The learner's state, with the optimizers' part from the optax state in this tree."""
-    plan, root = binding.plan, _root(tree)
-    theirs = _their_fields(plan, tree, root)
-    pairing = _Pairing(plan, tree, theirs)
+    """Returns a learner's state whose optimizers continue the optax state in this tree."""
+    plan = binding.plan
+    root = _find_root(tree)
+    their_records = _their_fields(plan, tree, root)
+    pairing = _Pairing(plan, tree, their_records)
     if pairing.problems and not migrate:
         raise ConfigError(
             f"{tree.name} does not hold the state of this config's optimizers:{bullets(pairing.problems)}\n"
             "`migrate=True` starts what is missing afresh, and drops what has no place."
         )
     if step is None:
-        step = _step(tree, theirs, root)
+        step = _infer_step(tree, their_records, root)
     if pairing.problems:
         _log.warning("Adopted an optax state, but for:%s", bullets(pairing.problems))
 
-    starting = binding.with_copying_averages() if step > 0 else binding
-    likes = binding.abstract_entries()
-    state = assemble_state(plan, likes, pairing.spans_of, tree.read, starting.first_values)
-    state = _at_step(state, step)
-    if pairing.lacking:
-        # Moments mean something only together with their count, so these leaves get counts of their own.
-        paths = (re.escape(layer.path) for leaf in pairing.lacking for layer in leaf.members)
-        owners = sorted({leaf.learner for leaf in pairing.lacking if leaf.learner})
-        _, state = resetting.reset(binding.variables, state, owners, "|".join(paths), weights_from=None)
+    initial_binding = binding.with_copying_averages() if step > 0 else binding
+    abstract_arrays = binding.abstract_entries()
+    state = assemble_state(plan, abstract_arrays, pairing.spans_of, tree.read, initial_binding.first_values)
+    state = _advance_clocks(state, step)
+    if pairing.incomplete_leaves:
+        state = _reset_leaves(binding, state, pairing.incomplete_leaves)
     return caught_up(state, binding.variables.leaves)
 
 
-def _root(tree: StoredTree) -> Keys:
-    """Where the optax state lies, in a tree that may also hold the weights."""
-    for name in _ROOTS:
-        roots = {keys[: keys.index(name) + 1] for keys in tree.records if name in keys[:-1]}
-        roots = {root for root in roots if not _is_inside_optax_state(tree, root)}
+def _reset_leaves(binding: Binding, state: LearnerState, leaves: Collection[LeafSpec]) -> LearnerState:
+    """Starts these leaves afresh with counts of their own, since moments mean something only with their count."""
+    layers = [layer for leaf in leaves for layer in leaf.members]
+    pattern = "|".join(re.escape(layer.path) for layer in layers)
+    owners = sorted({leaf.learner for leaf in leaves if leaf.learner})
+    _, state = resetting.reset(binding.variables, state, owners, pattern, weights_from=None)
+    return state
+
+
+def _find_root(tree: StoredTree) -> Keys:
+    """Returns the keys of the optax state, in a tree that may also hold the parameters."""
+    for name in _STATE_NAMES:
+        candidates = {keys[: keys.index(name) + 1] for keys in tree.records if name in keys[:-1]}
+        roots = {root for root in candidates if not _is_inside_optax_state(tree, root)}
         if len(roots) > 1:
-            places = listing(sorted("/".join(filter(None, root)) for root in roots))
+            places = listing(sorted(join_keys(root) for root in roots))
             raise ConfigError(
                 f"{tree.name} holds several optax states: {places}. Restore the right one, and pass that."
             )
         if roots:
             return roots.pop()
-    # Plain SGD's state has no arrays, so only the fields beside it show its place.
+
+    # Plain SGD's state has no arrays, so only a TrainState's `step` and `params` beside it show its place.
     for keys in tree.records:
+        parent = keys[:-1]
         is_near_the_top = len(keys) <= 3  # below an item's name, and one more key
-        if keys[-1:] == ("step",) and is_near_the_top and tree.below((*keys[:-1], PARAMS)):
-            return *keys[:-1], "opt_state"
+        if keys[-1:] == ("step",) and is_near_the_top and tree.below((*parent, PARAMS)):
+            return *parent, "opt_state"
     return ()
 
 
 def _is_inside_optax_state(tree: StoredTree, keys: Keys) -> bool:
-    """Whether these keys lead to a parameter of that name, or to the field `opt_state` of optax's SAM.
+    """Returns whether keys that end in one of `_STATE_NAMES` lead to only a part of an optax state.
 
-    Only a tree in memory shows the first, by its named tuples.
+    They may lead to the state of a parameter with that name, which only a tree in memory shows, by its named tuples.
+    Or they may lead to the field `opt_state` of optax's SAM.
     """
     is_within_a_field = any(keys[:length] in tree.classes for length in range(len(keys) - 1))
-    return is_within_a_field or bool(tree.below((*keys[:-1], "steps_since_sync")))
+    if is_within_a_field:
+        return True
+    sam_counter = (*keys[:-1], "steps_since_sync")
+    return bool(tree.below(sam_counter))
 
 
 def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Record]:
-    arrays = {split_paths(keys): record for keys, record in tree.below(root).items()}
-    if all(keys[-1] in BOX_KEYS for keys in arrays):  # `nnx.Optimizer` puts each array into a variable
-        arrays = {keys[:-1] or keys: record for keys, record in arrays.items()}
-    if (PARAMS, "") in plan.variables:  # the parameters are one bare array
-        arrays = {(*keys, "") if record.shape else keys: record for keys, record in arrays.items()}
-    scalars = {keys for keys, record in arrays.items() if not record.shape}
-    located = ParamPaths(plan.variables).locate(arrays, need_a_field=scalars)
+    """Returns the record of each array of the optax state at this root."""
+    records = {split_at_slashes(keys): record for keys, record in tree.below(root).items()}
+    if all(keys[-1] in BOX_KEYS for keys in records):  # `nnx.Optimizer` puts each array into a variable
+        records = {keys[:-1] or keys: record for keys, record in records.items()}
+    if (PARAMS, "") in plan.variables:  # the parameters are one bare array, whose path is the empty key
+        records = {(*keys, "") if record.shape else keys: record for keys, record in records.items()}
+
+    scalars = {keys for keys, record in records.items() if not record.shape}
+    splits = ParamPaths(plan.variables).split_all(records, need_a_field=scalars)
     fields = {}
-    for keys, each in located.items():
-        holder, name = each.before[:-1], "".join(each.before[-1:])
-        if name != "acc_grads":  # `MultiSteps` has emptied them with its last update
-            fields[_Field(holder, tree.classes.get(root + holder, ""), name, each.leaf, each.after)] = arrays[keys]
+    for keys, split in splits.items():
+        tuple_keys = split.root[:-1]
+        name = split.root[-1] if split.root else ""
+        if name == "acc_grads":  # `MultiSteps` has emptied them with its last update
+            continue
+        tuple_class = tree.classes.get(root + tuple_keys, "")
+        fields[_Field(tuple_keys, tuple_class, name, split.leaf, split.suffix)] = records[keys]
     return fields
 
 
 def _our_fields(plan: Plan) -> Iterator[tuple[_Field, ArraySpec]]:
-    whole = state_spec.of(plan)
-    numbered = without_scales(whole.assemble(range(len(whole.entries))))
-    chains = {name: getattr(own, Optimizer.name) for name, own in numbered.learners.items()}
+    """Yields each array of the plan's optimizers, with its spec."""
+    spec = state_spec.of(plan)
+    # In this state each array is replaced by the index of its spec.
+    state_of_indices = without_scales(spec.assemble(range(len(spec.entries))))
+    chains = {learner: getattr(state, Optimizer.name) for learner, state in state_of_indices.learners.items()}
     classes = dict(tuple_classes(chains))
-    for path, index in sorted(jax.tree.leaves_with_path(chains), key=lambda item: in_order(trees.names(item[0]))):
+
+    indices = jax.tree.leaves_with_path(chains)
+    for path, index in sorted(indices, key=lambda item: tuple_order(trees.names(item[0]))):
+        # The first key is the learner's name, which must not be taken for a part of a parameter's path.
         before, leaf, after = trees.locate(plan, path[1:])
-        *holder, name = trees.names(path[:1] + before)
+        root = trees.names(path[:1] + before)
+        tuple_keys = root[:-1]
         variable = leaf.variable.key if leaf else None
-        field = _Field(tuple(holder), classes.get(tuple(holder), ""), name, variable, trees.names(after))
-        yield field, whole.entries[index]
+        field = _Field(tuple_keys, classes.get(tuple_keys, ""), root[-1], variable, trees.names(after))
+        yield field, spec.entries[index]
 
 
 class _Pairing:
-    """Finds their array for each of our optimizers'.
+    """Finds, for each array of our optimizers, the array of theirs that it continues.
 
     Attributes:
-        problems: what is missing, and what is left over.
-        lacking: the leaves that miss some of their state.
+        problems: a sentence for each array that is missing, does not fit, or is left over.
+        incomplete_leaves: the leaves that miss some of their state.
     """
 
-    def __init__(self, plan: Plan, tree: StoredTree, theirs: dict[_Field, Record]) -> None:
-        self._plan, self._tree, self._theirs = plan, tree, theirs
-        self._by_place: dict[object, list[_Field]] = defaultdict(list)
-        for field in theirs:
-            self._by_place[field.place].append(field)
+    def __init__(self, plan: Plan, tree: StoredTree, their_records: dict[_Field, Record]) -> None:
+        self._plan = plan
+        self._tree = tree
+        self._their_records = their_records
+        self._theirs_by_place: dict[object, list[_Field]] = defaultdict(list)
+        for field in their_records:
+            self._theirs_by_place[field.place].append(field)
         self._taken: dict[LeafKey, set[_Field]] = defaultdict(set)
-        self._donors: dict[Keys, set[Keys]] = defaultdict(set)
+        """For each leaf, their fields that it has used."""
+        self._source_tuples: dict[Keys, set[Keys]] = defaultdict(set)
+        """For each of our tuples, their tuples that its moments come from."""
         self._spans: dict[Slot, list[Span | None]] = {}
-        self.lacking: set[LeafSpec] = set()
+        self.incomplete_leaves: set[LeafSpec] = set()
         self.problems: list[str] = []
 
-        ours = list(_our_fields(plan))
-        self._our_moments = _moments_by_tuple(field for field, _ in ours)
-        self._their_moments = _moments_by_tuple(theirs)
-        for field, entry in ours:
-            if entry.slot.leaf:
-                self._pair_for_leaf(field, entry, plan.by_key[entry.slot.leaf])
-        for field, entry in ours:
-            if not entry.slot.leaf:
-                self._pair_shared(field, entry)
-        self.problems += [f"{field} has no place in this config" for field in theirs if self._is_left_over(field)]
+        our_fields = list(_our_fields(plan))
+        self._our_moments = _moments_by_tuple(field for field, _ in our_fields)
+        self._their_moments = _moments_by_tuple(their_records)
+        # The moments go first, since they show which of their tuples a count must come from.
+        for field, spec in our_fields:
+            if spec.slot.leaf:
+                self._pair_for_leaf(field, spec, plan.by_key[spec.slot.leaf])
+        for field, spec in our_fields:
+            if not spec.slot.leaf:
+                self._pair_shared(field, spec)
+        for field in their_records:
+            if self._is_left_over(field):
+                self.problems.append(f"{field} has no place in this config")
 
-    def spans_of(self, entry: ArraySpec) -> list[Span | None]:
-        return self._spans.get(entry.slot, [None])
+    def spans_of(self, spec: ArraySpec) -> list[Span | None]:
+        """Returns where an array of ours lies in their state, or `[None]` if it starts afresh."""
+        return self._spans.get(spec.slot, [None])
 
     def _candidates(self, ours: _Field) -> list[_Field]:
-        return [field for field in self._by_place[ours.place] if self._is_same_algorithm(ours, field)]
+        return [theirs for theirs in self._theirs_by_place[ours.place] if self._is_same_algorithm(ours, theirs)]
 
     def _is_same_algorithm(self, ours: _Field, theirs: _Field) -> bool:
-        """Where the class is not known, the moments tell: Lion's `mu` has no `nu` beside it, and Adam's has."""
-        if theirs.kind:
-            return theirs.kind == ours.kind
-        return self._their_moments[theirs.holder] == self._our_moments[ours.holder]
+        if theirs.tuple_class:
+            return theirs.tuple_class == ours.tuple_class
+        # Where the class is not known, the moments tell: Lion's `mu` has no `nu` beside it, and Adam's has.
+        return self._their_moments[theirs.tuple_keys] == self._our_moments[ours.tuple_keys]
 
-    def _pair_for_leaf(self, ours: _Field, entry: ArraySpec, leaf: LeafSpec) -> None:
+    def _pair_for_leaf(self, ours: _Field, spec: ArraySpec, leaf: LeafSpec) -> None:
+        """Pairs an array that belongs to one leaf with the first candidate that the leaf has not used yet."""
+        # Their state may be that of the whole variable, or that of just the leaf's layers of a stack.
         candidates = self._candidates(ours) or self._candidates(ours._replace(variable=leaf.key))
-        field = next((field for field in candidates if field not in self._taken[leaf.key]), None)
-        spans = _spans(self._theirs[field], entry, leaf) if field else None
-        if field:
-            self._taken[leaf.key].add(field)
-        if field and spans:
-            self._spans[entry.slot] = spans
-            self._donors[ours.holder].add(field.holder)
-            return
-        self.lacking.add(leaf)
-        problem = f"has shape {self._theirs[field].shape}, not {entry.shape}" if field else "is missing"
-        self.problems.append(f"{ours} {problem}")
-
-    def _pair_shared(self, ours: _Field, entry: ArraySpec) -> None:
-        """A count belongs to the tuples that gave the moments beside it."""
-        donors = self._donors[ours.holder]
-        records = [self._theirs[field] for field in self._candidates(ours) if field.holder in donors or not donors]
-        spans = _spans(records[0], entry, None) if records else None
-        if spans is None:
-            self.lacking.update(self._plan.owned[entry.slot.owner])
+        unused = [field for field in candidates if field not in self._taken[leaf.key]]
+        if not unused:
+            self.incomplete_leaves.add(leaf)
             self.problems.append(f"{ours} is missing")
             return
-        values = self._tree.numbers(records) if len(records) > 1 else []
+
+        theirs = unused[0]
+        self._taken[leaf.key].add(theirs)
+        record = self._their_records[theirs]
+        spans = _spans_in(record, spec, leaf)
+        if spans is None:
+            self.incomplete_leaves.add(leaf)
+            self.problems.append(f"{ours} has shape {record.shape}, not {spec.shape}")
+            return
+        self._spans[spec.slot] = spans
+        self._source_tuples[ours.tuple_keys].add(theirs.tuple_keys)
+
+    def _pair_shared(self, ours: _Field, spec: ArraySpec) -> None:
+        """Pairs an array that all leaves share, such as a count. It comes from the tuples that gave the moments."""
+        candidates = self._candidates(ours)
+        source_tuples = self._source_tuples[ours.tuple_keys]
+        if source_tuples:
+            candidates = [field for field in candidates if field.tuple_keys in source_tuples]
+        records = [self._their_records[field] for field in candidates]
+
+        spans = _spans_in(records[0], spec, None) if records else None
+        if spans is None:
+            self.incomplete_leaves.update(self._plan.owned[spec.slot.owner])
+            self.problems.append(f"{ours} is missing")
+            return
+        values = self._tree.read_to_host(records) if len(records) > 1 else []
         if any(not np.array_equal(value, values[0]) for value in values):
             raise ConfigError(
                 f"{self._tree.name}: {ours} differs ({listing(values)}) among the leaves of learner "
-                f"'{entry.slot.owner}'. Split them between learners as the optax optimizer did."
+                f"'{spec.slot.owner}'. Split them between learners as the optax optimizer did."
             )
-        self._spans[entry.slot] = spans
+        self._spans[spec.slot] = spans
 
-    def _is_left_over(self, field: _Field) -> bool:
-        """The state of a leaf that no longer trains is not missed."""
-        if field.variable is None:
+    def _is_left_over(self, theirs: _Field) -> bool:
+        """Returns whether a parameter's array goes unused. The state of a leaf that no longer trains is not missed."""
+        if theirs.variable is None:
             return False
-        if field.variable not in self._plan.within:
-            return field not in self._taken[field.variable]
-        return any(leaf.learner and field not in self._taken[leaf.key] for leaf in self._plan.within[field.variable])
+        if theirs.variable not in self._plan.within:
+            return theirs not in self._taken[theirs.variable]
+        leaves = self._plan.within[theirs.variable]
+        return any(leaf.learner and theirs not in self._taken[leaf.key] for leaf in leaves)
 
 
 def _moments_by_tuple(fields: Iterable[_Field]) -> dict[Keys, set[str]]:
-    """The names of the fields that each named tuple keeps for every parameter."""
+    """Returns the names of the fields that each named tuple keeps for every parameter."""
     moments = defaultdict(set)
     for field in fields:
         if field.variable:
-            moments[field.holder].add(field.name)
+            moments[field.tuple_keys].add(field.name)
     return moments
 
 
-def _spans(record: Record, entry: ArraySpec, leaf: LeafSpec | None) -> list[Span | None] | None:
-    """Where an array of ours, or each of its layers, lies in theirs. None if theirs does not fit."""
-    record = as_key_if_wanted(record, entry.dtype)
-    dtype = np.dtype("float32") if entry.has_scale else entry.dtype
+def _spans_in(record: Record, spec: ArraySpec, leaf: LeafSpec | None) -> list[Span | None] | None:
+    """Returns where an array of ours, or each of its layers, lies in their record. None if the record does not fit."""
+    record = as_rng_if_needed(record, spec.dtype)
+    dtype = np.dtype("float32") if spec.has_scale else spec.dtype
+
+    def fits(stored: Record, shape: Shape) -> bool:
+        return not conflict(stored, shape, dtype, [jnp.integer])
+
     if leaf is None or not leaf.layers:
-        return None if conflict(record, entry.shape, dtype, [jnp.integer]) else [Span(record)]
-    if not conflict(record, entry.shape, dtype, [jnp.integer]):
-        return [Span(record, leaf.axis_in(entry.shape), index) for index in range(len(leaf.layers))]
-    wanted = without_axis(entry.shape, leaf.axis_in(entry.shape))
-    for axis in layer_axes(record.shape, leaf.variable.shape, leaf.axis):
-        one_layer = record if axis is None else record._replace(shape=without_axis(record.shape, axis))
-        if not conflict(one_layer, wanted, dtype, [jnp.integer]):
-            return [Span(record, axis, layer.start) for layer in leaf.layers]
+        return [Span(record)] if fits(record, spec.shape) else None
+
+    our_axis = leaf.axis_in(spec.shape)
+    if fits(record, spec.shape):
+        return [Span(record, our_axis, index) for index in range(len(leaf.layers))]
+
+    # Their array was made for the whole stack, so the leaf's layers must be picked out of it.
+    layer_shape = without_axis(spec.shape, our_axis)
+    for their_axis in layer_axes(record.shape, leaf.variable.shape, leaf.axis):
+        one_layer = record if their_axis is None else record._replace(shape=without_axis(record.shape, their_axis))
+        if fits(one_layer, layer_shape):
+            return [Span(record, their_axis, layer.start) for layer in leaf.layers]
     return None
 
 
-def _scalars(tree: StoredTree, theirs: dict[_Field, Record], name: str) -> set[int]:
-    records = [record for field, record in theirs.items() if field.place == (name, None, ()) and not record.shape]
-    return set(map(int, tree.numbers(records)))
-
-
-def refuse_open_group(tree: StoredTree) -> None:
-    """Refuses a `MultiSteps` anywhere in the tree that is in the middle of an update."""
+def refuse_partial_accumulation(tree: StoredTree) -> None:
+    """Raises if a `MultiSteps` anywhere in the tree has accumulated gradients that it has not applied yet."""
     wrappers = {keys[: keys.index("gradient_step")] for keys in tree.records if "gradient_step" in keys}
-    counts = [record for keys in wrappers for record in tree.below((*keys, "mini_step")).values()]
-    calls = max((int(count.max()) for count in tree.numbers(counts)), default=0)
+    records: list[Record] = []
+    for wrapper in wrappers:
+        records += tree.below((*wrapper, "mini_step")).values()
+    mini_steps = tree.read_to_host(records)
+    calls = max((int(mini_step.max()) for mini_step in mini_steps), default=0)
     if calls:
         raise ConfigError(
             f"`MultiSteps` holds the gradients of {calls} calls, which would be lost. Adopt its state right after an "
@@ -270,24 +329,45 @@ def refuse_open_group(tree: StoredTree) -> None:
         )
 
 
-def _step(tree: StoredTree, theirs: dict[_Field, Record], root: Keys) -> int:
-    """The updates so far, as the optimizer counts them, or else `MultiSteps` or the trainer."""
-    places = [(*root[:-1], "step", *box) for box in ((), BOX_KEYS[:1])] if root else []
-    beside = [tree.records[keys] for keys in places if keys in tree.records]
-    counts = _scalars(tree, theirs, "count") or _scalars(tree, theirs, "gradient_step")
-    counts = counts or set(map(int, tree.numbers(beside)))
+def _infer_step(tree: StoredTree, their_records: dict[_Field, Record], root: Keys) -> int:
+    """Returns the number of updates so far, as the optimizer counts them, or else `MultiSteps`, or else the trainer."""
+    counts = _distinct_counts(tree, _shared_scalars(their_records, "count"))
+    if not counts:
+        counts = _distinct_counts(tree, _shared_scalars(their_records, "gradient_step"))
+    if not counts:
+        counts = _distinct_counts(tree, _trainer_steps(tree, root))
     if len(counts) != 1:
         raise ConfigError(f"The optax state does not tell the step (it counts {sorted(counts)}). Pass `step=`.")
     return counts.pop()
 
 
-def _at_step(state: LearnerState, step: int) -> LearnerState:
-    """Sets all clocks of a state in which they are 0."""
+def _distinct_counts(tree: StoredTree, records: list[Record]) -> set[int]:
+    return {int(count) for count in tree.read_to_host(records)}
 
-    def advanced(entry: ArraySpec, array: jax.Array) -> jax.Array:
-        slot = entry.slot
+
+def _shared_scalars(their_records: dict[_Field, Record], name: str) -> list[Record]:
+    """Returns the records of the scalar fields with this name that belong to no parameter."""
+    place = (name, None, ())
+    return [record for field, record in their_records.items() if field.place == place and not record.shape]
+
+
+def _trainer_steps(tree: StoredTree, root: Keys) -> list[Record]:
+    """Returns the record of a `step` that lies beside the optax state, bare or in a box, if there is one."""
+    if not root:
+        return []
+    bare = (*root[:-1], "step")
+    boxed = (*bare, BOX_KEYS[0])
+    return [tree.records[keys] for keys in (bare, boxed) if keys in tree.records]
+
+
+def _advance_clocks(state: LearnerState, step: int) -> LearnerState:
+    """Sets all clocks and step counters to `step`, in a state in which they are 0."""
+
+    def advance(spec: ArraySpec, array: jax.Array) -> jax.Array:
+        slot = spec.slot
         is_clock = slot.kind == CLOCK or (slot.of_average and slot.name == "clock")
         counts_steps = slot.kind == COUNTER and slot.name in ("step", "applied")
         return array + step if is_clock or counts_steps else array
 
-    return with_arrays(state, state_spec.of(state.plan).map(advanced, arrays_of(state)))
+    arrays = state_spec.of(state.plan).map(advance, arrays_of(state))
+    return with_arrays(state, arrays)

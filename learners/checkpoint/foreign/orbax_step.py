@@ -1,4 +1,7 @@
-"""Opens a step that plain Orbax wrote, as Flax's examples, MaxText and Tunix do."""
+"""Opens a step that plain Orbax wrote, as Flax's examples, MaxText and Tunix do.
+
+Orbax keeps a folder for each step, and in it a folder for each *item*: one pytree that was saved under a name.
+"""
 
 import contextlib
 import re
@@ -26,34 +29,35 @@ from learners.core.arrays.checksums import Array
 from learners.core.arrays.trees import names
 from learners.errors import CheckpointError, listing
 
-_METADATA = "_METADATA"
-_STEP = re.compile(r"(.+_)?([0-9]+)")
+_ITEM_METADATA = "_METADATA"
+"""The file that lists an item's keys, and by which an item's folder is recognized."""
+_STEP_NAME = re.compile(r"(?P<prefix>.+_)?(?P<number>[0-9]+)")
 
 
 class OrbaxStep(NamedTuple):
-    """A step, whose items are not opened yet."""
+    """A step whose items are not opened yet."""
 
     path: str
     items: dict[str, Files]
-    """By their names. The name is empty if the path is itself an item."""
+    """The folder of each item, by the item's name. The name is empty if the path is itself an item."""
 
     def has_key(self, item: str, key: str) -> bool:
-        """Whether an item has this key. That takes one read, where opening the item takes one for each array."""
-        return f'"{key}"'.encode() in (self.items[item].read(_METADATA) or b"")
+        """Returns whether an item has this key. That takes one read, where opening it takes one for each array."""
+        metadata = self.items[item].read(_ITEM_METADATA) or b""
+        return f'"{key}"'.encode() in metadata
 
     def open(self, items: Iterable[str]) -> StoredTree:
-        """The arrays of these items. Their keys start with the item's name."""
-        return _open(self.path, {item: self.items[item] for item in items})
+        """Returns the arrays of these items as one tree, in which the keys start with the item's name."""
+        return _open_items(self.path, {item: self.items[item] for item in items})
 
 
 def find(source: str, step: int | None) -> OrbaxStep | None:
     """Opens a folder of steps, one step, or one item of a step. Returns None if the source is none of these."""
     root = open_directory(source)
-    steps = _steps(root)
-    committed = (number for number in sorted(steps, reverse=True) if _is_committed(steps[number]))
-    chosen = step if step in steps else next(committed, max(steps, default=None))
+    steps = _step_folders(root)
+    chosen = step if step in steps else _newest_step(steps)
     folder = root if chosen is None else steps[chosen]
-    items = _items(folder)
+    items = _item_folders(folder)
     if not items:
         return None
     if step is not None and step not in steps:
@@ -63,98 +67,135 @@ def find(source: str, step: int | None) -> OrbaxStep | None:
     return OrbaxStep(folder.root, items)
 
 
-def _open(name: str, items: Mapping[str, Files]) -> StoredTree:
-    opened = {item: _Item(folder) for item, folder in items.items()}
+def _newest_step(steps: Mapping[int, Files]) -> int | None:
+    """Returns the newest committed step, or else the newest step, or None if there are no steps."""
+    for number in sorted(steps, reverse=True):
+        if _is_committed(steps[number]):
+            return number
+    return max(steps, default=None)
+
+
+def _open_items(tree_name: str, folders: Mapping[str, Files]) -> StoredTree:
+    readers = {item: _ItemReader(folder) for item, folder in folders.items()}
     records: dict[Keys, Record] = {}
-    for item, each in opened.items():
-        for keys, array in each.arrays().items():
-            records[item, *keys] = Record(str(len(records)), UNKNOWN, tuple(array.shape), str(array.dtype))
+    for item, reader in readers.items():
+        for keys, metadata in reader.array_metadata().items():
+            array_name = str(len(records))
+            records[item, *keys] = Record(array_name, UNKNOWN, tuple(metadata.shape), str(metadata.dtype))
     keys_of = {record.array: keys for keys, record in records.items()}
 
-    def fetch(wanted: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
-        shardings = {keys_of[record.array]: sharding for record, sharding in wanted.items()}
+    def fetch(shardings: Mapping[Record, Sharding | None]) -> dict[Record, Array]:
+        shardings_by_keys = {keys_of[record.array]: sharding for record, sharding in shardings.items()}
         arrays: dict[Keys, Array] = {}
-        for item, each in opened.items():
-            own = {keys[1:]: sharding for keys, sharding in shardings.items() if keys[0] == item}
-            arrays |= {(item, *keys): array for keys, array in each.read(own).items()}
-        return {record: arrays[keys_of[record.array]] for record in wanted}
+        for item, reader in readers.items():
+            item_shardings = {keys[1:]: sharding for keys, sharding in shardings_by_keys.items() if keys[0] == item}
+            for keys, array in reader.read(item_shardings).items():
+                arrays[item, *keys] = array
+        return {record: arrays[keys_of[record.array]] for record in shardings}
 
-    return StoredTree(name, records, fetch)
+    return StoredTree(tree_name, records, fetch)
 
 
-class _Item:
-    """One pytree of a step."""
+class _ItemReader:
+    """Reads the arrays of one item through Orbax."""
 
     def __init__(self, folder: Files) -> None:
         self._folder = folder
         self._path = epath.Path(folder.path_for_orbax(""))
         self._handler = ocp.PyTreeCheckpointHandler()
-        with self._reading():
-            self._tree = self._handler.metadata(self._path).tree
+        with self._as_checkpoint_errors():
+            self._metadata_tree = self._handler.metadata(self._path).tree
 
-    def arrays(self) -> dict[Keys, Any]:
-        """The metadata of each array."""
-        leaves = jax.tree.leaves_with_path(self._tree)
+    def array_metadata(self) -> dict[Keys, Any]:
+        """Returns Orbax's metadata of each leaf that is an array."""
+        leaves = jax.tree.leaves_with_path(self._metadata_tree)
         return {names(path): leaf for path, leaf in leaves if getattr(leaf, "dtype", None) is not None}
 
-    def read(self, wanted: Mapping[Keys, Sharding | None]) -> dict[Keys, Array]:
-        if not wanted:
+    def read(self, shardings: Mapping[Keys, Sharding | None]) -> dict[Keys, Array]:
+        """Reads the arrays with these keys, and no others. An array without a sharding is a NumPy array."""
+        if not shardings:
             return {}
 
-        def restore_args(path: jax.tree_util.KeyPath, metadata: Any) -> Any:
-            if names(path) not in wanted:
+        def restore_args_of(path: jax.tree_util.KeyPath, metadata: Any) -> Any:
+            keys = names(path)
+            if keys not in shardings:
                 return ocp.PLACEHOLDER
-            sharding = wanted[names(path)]
+            sharding = shardings[keys]
             if sharding is None:
                 return ocp.RestoreArgs(restore_type=np.ndarray)
             return ocp.ArrayRestoreArgs(sharding=sharding, global_shape=metadata.shape)
 
-        how = jax.tree.map_with_path(restore_args, self._tree)
-        item = jax.tree.map(lambda x: x if x is ocp.PLACEHOLDER else 0, how)
-        with self._reading():
-            restored = self._handler.restore(self._path, args=ocp.args.PyTreeRestore(item, restore_args=how))
-        return {names(path): array for path, array in jax.tree.leaves_with_path(restored) if names(path) in wanted}
+        restore_args = jax.tree.map_with_path(restore_args_of, self._metadata_tree)
+        # Orbax skips the leaves for which the target has a placeholder.
+        target = jax.tree.map(lambda args: ocp.PLACEHOLDER if args is ocp.PLACEHOLDER else 0, restore_args)
+        with self._as_checkpoint_errors():
+            restored = self._handler.restore(self._path, args=ocp.args.PyTreeRestore(target, restore_args=restore_args))
+        return {names(path): array for path, array in jax.tree.leaves_with_path(restored) if names(path) in shardings}
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _as_checkpoint_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Orbax raises all kinds
             raise CheckpointError(f"{self._folder.root} cannot be read: {summary(str(error))}") from None
 
 
-def _steps(root: Files) -> dict[int, Files]:
-    """The folders of one model's steps, by their numbers."""
-    entries = [] if _METADATA in root.entries() else root.entries()
-    numbered = [match for match in map(_STEP.fullmatch, entries) if match]
-    if len({match[1] for match in numbered}) > 1:  # logs and their like may be numbered too
-        prefixes = {match[1] for match in numbered if root.entries(match[0]) and _items(_inner(root, match[0]))}
-        numbered = [match for match in numbered if match[1] in prefixes]
-    if len({match[1] for match in numbered}) > 1:
-        folders = listing(match[0] for match in numbered)
+def _step_folders(root: Files) -> dict[int, Files]:
+    """Returns the folders of one model's steps, by their numbers. Their names are like `100` or `checkpoint_100`."""
+    if _ITEM_METADATA in root.entries():
+        return {}
+    matches = [_STEP_NAME.fullmatch(name) for name in root.entries()]
+    numbered = [match for match in matches if match]
+
+    if _has_several_prefixes(numbered):  # logs and their like may be numbered too
+        step_prefixes = {match["prefix"] for match in numbered if _has_items(root, match.string)}
+        numbered = [match for match in numbered if match["prefix"] in step_prefixes]
+    if _has_several_prefixes(numbered):
+        folders = listing(match.string for match in numbered)
         raise CheckpointError(
             f"{root.root} holds the steps of several models: {folders}. Add the right one to the path."
         )
-    return {int(match[2]): _inner(root, match[0]) for match in numbered}
+    return {int(match["number"]): _subfolder(root, match.string) for match in numbered}
+
+
+def _has_several_prefixes(step_names: Iterable[re.Match[str]]) -> bool:
+    return len({match["prefix"] for match in step_names}) > 1
+
+
+def _has_items(root: Files, name: str) -> bool:
+    """Returns whether an entry is a folder with items. It may also be a plain file, which has no entries."""
+    return bool(root.entries(name) and _item_folders(_subfolder(root, name)))
 
 
 def _is_committed(folder: Files, is_step: bool = True) -> bool:
-    """Where Orbax cannot rename, it writes a step in place. That may lie on a disk, by a mount or as a copy."""
+    """Returns whether Orbax has finished writing a folder.
+
+    Where Orbax cannot rename, it writes a step in place. Such a step may lie on a disk too, by a mount or as a copy.
+
+    Args:
+        folder: a step or an item.
+        is_step: whether the folder was found among numbered steps. Any other counts unless it is visibly unfinished.
+    """
     entries = folder.entries()
     if COMMIT_FILE in entries:
         return True
     metadata = json_object(folder.read(ORBAX_METADATA)) or {}
-    if metadata.get("commit_timestamp_nsecs", 0) is None or any(ORBAX_UNFINISHED in name for name in entries):
+    awaits_commit = "commit_timestamp_nsecs" in metadata and metadata["commit_timestamp_nsecs"] is None
+    if awaits_commit or any(ORBAX_UNFINISHED in name for name in entries):
         return False
-    return not is_step or (bool(entries) and "://" not in folder.root)
+    if not is_step:
+        return True
+    # In a bucket, a finished step always has the commit file.
+    is_on_disk = "://" not in folder.root
+    return is_on_disk and bool(entries)
 
 
-def _items(folder: Files) -> dict[str, Files]:
+def _item_folders(folder: Files) -> dict[str, Files]:
     entries = folder.entries()
-    if _METADATA in entries:
+    if _ITEM_METADATA in entries:
         return {"": folder}
-    return {name: _inner(folder, name) for name in sorted(entries) if _METADATA in folder.entries(name)}
+    return {name: _subfolder(folder, name) for name in sorted(entries) if _ITEM_METADATA in folder.entries(name)}
 
 
-def _inner(folder: Files, name: str) -> Files:
+def _subfolder(folder: Files, name: str) -> Files:
     return open_directory(folder.path(name))

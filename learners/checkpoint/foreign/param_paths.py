@@ -1,116 +1,186 @@
-"""Finds the parameter that an array of optimizer state belongs to, from its keys alone.
+"""Finds the parameter that an array of optimizer state belongs to, from the array's keys alone.
 
-In `0/mu/head/kernel`, the keys `0/mu` are the root of a tree like the parameters, and `head/kernel` is the parameter.
-A checkpoint stores fields and dict keys alike, so only the model's own paths show where the root ends.
+An optimizer keeps its per-parameter state in trees that are shaped like the parameters. So the keys of an array have
+up to three parts: the *root* of such a tree, the parameter's path, and a *suffix* if the tree has several arrays for
+one parameter.
+
+    keys                  root       parameter      suffix
+    0/mu/head/kernel      0/mu       head/kernel              (Adam's first moment)
+    0/mu/head/kernel/1    0/mu       head/kernel    1         (SM3 keeps an array for each axis)
+    0/count               0/count    none                     (all parameters share the count)
+
+A checkpoint stores fields and dict keys alike, so only the model's own paths show where the root ends. Even those can
+mislead: if the model has both `kernel` and `head/kernel`, the first root above could also be `0/mu/head`. And the state
+may belong to parameters that the model no longer has. So `ParamPaths.split_all` first lets all arrays vote on the
+roots, and then splits each array's keys after the root that they start with.
 """
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from learners.checkpoint.foreign.stored_tree import BOX_KEYS, Keys
 from learners.core.plan import PARAMS, LeafKey
 
-_SPAN = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+_LAYER_SPAN = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+"""The key that selects some layers of a stack, as in `blocks/{2..5}/kernel`. Both ends are included."""
 
 
-class Located(NamedTuple):
-    """The keys of one array, cut around its parameter's path."""
+class SplitKeys(NamedTuple):
+    """The keys of one array, split around its parameter's path."""
 
-    before: Keys
+    root: Keys
+    """The keys before the path, or all keys if there is no path."""
     variable: LeafKey | None = None
-    """None if all parameters share the array. It may be one that the model no longer has."""
-    after: Keys = ()
-    prefix: str = ""
-    """For some layers of a stack, the part of the path that their numbers follow."""
+    """The parameter, which the model may no longer have. None if all parameters share the array."""
+    suffix: Keys = ()
+    """The keys after the path."""
+    stack_prefix: str = ""
+    """The part of the path that the span of layers follows: `blocks` in `blocks/{2..5}/kernel`."""
     layers: range | None = None
+    """The layers that the array belongs to, if the path selects only some layers of a stack."""
 
     @property
     def leaf(self) -> LeafKey | None:
-        """The key that a plan has for the variable, or for these layers of it."""
+        """The key that a plan has for the variable, or for these layers of the variable."""
         if self.variable is None or self.layers is None:
             return self.variable
         collection, path = self.variable
-        return collection, f"{self.prefix}/{{{self.layers[0]}..{self.layers[-1]}}}{path[len(self.prefix) :]}"
+        span = f"{{{self.layers[0]}..{self.layers[-1]}}}"
+        rest_of_path = path[len(self.stack_prefix) :]
+        return collection, f"{self.stack_prefix}/{span}{rest_of_path}"
 
 
 class ParamPaths:
-    """The paths by which a state may know a model's variables."""
+    """A model's variables, under every path by which a stored state may know them."""
 
     def __init__(self, variables: Collection[LeafKey]) -> None:
-        self._keys: dict[str, LeafKey] = {}
-        for collection, path in variables:
-            # An optimizer that was given all collections, or MaxText's layout, puts the collection first.
-            self._keys[f"{collection or PARAMS}/{path}"] = collection, path
-            self._keys.setdefault(f"{PARAMS}/{collection or PARAMS}/{path}", (collection, path))
-        self._keys |= {path: (collection, path) for collection, path in variables if collection in (PARAMS, "")}
+        self._variable_by_path: dict[str, LeafKey] = {}
+        # An optimizer that was given all collections, or MaxText's layout, puts the collection first.
+        for variable in variables:
+            collection, path = variable
+            path_with_collection = f"{collection or PARAMS}/{path}"
+            self._variable_by_path[path_with_collection] = variable
+            self._variable_by_path.setdefault(f"{PARAMS}/{path_with_collection}", variable)
+        # A parameter's plain path goes in last, so that it wins over another variable's longer spelling.
+        for variable in variables:
+            collection, path = variable
+            if collection in (PARAMS, ""):
+                self._variable_by_path[path] = variable
 
-    def locate(self, arrays: Collection[Keys], need_a_field: Collection[Keys]) -> dict[Keys, Located]:
-        """Cuts the keys of each array of one state.
+    def split_all(self, all_keys: Collection[Keys], need_a_field: Collection[Keys]) -> dict[Keys, SplitKeys]:
+        """Splits the keys of every array of one state.
 
         Args:
-            need_a_field: those whose root must name a field. So the scalar field `mean` is no parameter `mean`.
+            all_keys: the keys of each array.
+            need_a_field: the arrays that may vote only for a root which names a field. So a scalar field `mean` is not
+                taken for the state of a parameter `mean`.
         """
-        readings = (self._readings(keys, needs_field=keys in need_a_field) for keys in arrays)
-        best = (max(own, key=_plausibility, default=None) for own in readings)
-        roots = _without_nesting(Counter(located.before for located in best if located))
-        result = {}
-        for keys in arrays:
-            root = next((keys[:length] for length in range(len(keys)) if keys[:length] in roots), None)
-            result[keys] = Located(keys) if root is None else self._under(root, keys[len(root) :])
-        return result
+        votes: Counter[Keys] = Counter()
+        for keys in all_keys:
+            splits = self._possible_splits(keys, needs_field=keys in need_a_field)
+            if splits:
+                votes[max(splits, key=_plausibility).root] += 1
+        roots = _elect_roots(votes)
+        return {keys: self._split_after_root(keys, roots) for keys in all_keys}
 
-    def with_collection(self, keys: Keys) -> Located:
-        """Reads a collection and a path. A stored NNX model has no collections, so the path alone may fit."""
-        unknown = _cut((), keys[1:], (), collection=keys[0])
-        readings = (self._known((), keys), self._known((), keys[1:]))
-        return next((located for located in readings if located and not located.after), unknown)
+    def split_with_collection(self, keys: Keys) -> SplitKeys:
+        """Reads keys that consist of a collection and a variable's path, as those of an average's copies do."""
+        collection = keys[0]
+        path = keys[1:]
+        # A stored NNX model has no collections, so the path alone may fit.
+        for spelling in (keys, path):
+            split = self._match_variable((), spelling)
+            if split is not None and not split.suffix:
+                return split
+        return _parse_path((), path, (), collection)
 
-    def _under(self, root: Keys, keys: Keys) -> Located:
-        """Reads keys that are known to start with a variable's path."""
-        return self._known(root, keys) or _cut(root, keys, ())
-
-    def _readings(self, keys: Keys, needs_field: bool) -> Iterator[Located]:
+    def _possible_splits(self, keys: Keys, needs_field: bool) -> list[SplitKeys]:
+        """Returns a split for each position in the keys at which the path of one of the model's variables starts."""
+        splits = []
         for start in range(len(keys)):
-            located = self._known(keys[:start], keys[start:])
-            if located and (fields_of(located.before) or not needs_field):
-                yield located
+            root = keys[:start]
+            split = self._match_variable(root, keys[start:])
+            if split is None or (needs_field and not fields_of(root)):
+                continue
+            splits.append(split)
+        return splits
 
-    def _known(self, root: Keys, keys: Keys) -> Located | None:
-        for stop in range(len(keys), 0, -1):
-            located = _cut(root, keys[:stop], keys[stop:])
-            assert located.variable is not None
-            variable = self._keys.get(located.variable[1])
-            if variable is not None:
-                leading = len(located.variable[1]) - len(variable[1])
-                return located._replace(variable=variable, prefix=located.prefix[leading:])
+    def _split_after_root(self, keys: Keys, roots: Collection[Keys]) -> SplitKeys:
+        """Splits keys after the root that they start with. An array under no root belongs to no parameter."""
+        for start in range(len(keys)):
+            root = keys[:start]
+            if root not in roots:
+                continue
+            split = self._match_variable(root, keys[start:])
+            if split is None:  # the model no longer has this parameter, so all further keys count as its path
+                return _parse_path(root, keys[start:], ())
+            return split
+        return SplitKeys(keys)
+
+    def _match_variable(self, root: Keys, rest: Keys) -> SplitKeys | None:
+        """Finds the model's variable with the longest path that `rest` starts with. Returns None if there is none."""
+        for stop in range(len(rest), 0, -1):
+            split = _parse_path(root, rest[:stop], rest[stop:])
+            assert split.variable is not None
+            _, stored_path = split.variable
+            variable = self._variable_by_path.get(stored_path)
+            if variable is None:
+                continue
+            # The stored path may start with collections, which are no part of the model's path or its stack prefix.
+            _, model_path = variable
+            extra_length = len(stored_path) - len(model_path)
+            return split._replace(variable=variable, stack_prefix=split.stack_prefix[extra_length:])
         return None
 
 
 def fields_of(keys: Keys) -> Keys:
-    """Leaves out the positions in a chain and the wrappers of masks, which change with hyperparameters."""
+    """Returns the keys that name fields of a state.
+
+    That leaves out the positions in a chain and the wrappers of masks, which change with hyperparameters.
+    """
     return tuple(key for key in keys if not key.isdecimal() and key != "inner_state")
 
 
-def _cut(root: Keys, path: Keys, after: Keys, collection: str = PARAMS) -> Located:
-    after = after[:-1] if after and after[-1] in BOX_KEYS else after
+def _parse_path(root: Keys, path: Keys, suffix: Keys, collection: str = PARAMS) -> SplitKeys:
+    """Builds a split from its three parts. Takes a span of layers out of the path, and a box's key off the suffix."""
+    if suffix and suffix[-1] in BOX_KEYS:
+        suffix = suffix[:-1]
     for index, key in enumerate(path):
-        if span := _SPAN.fullmatch(key):
+        span = _LAYER_SPAN.fullmatch(key)
+        if span:
             variable = collection, "/".join(path[:index] + path[index + 1 :])
-            return Located(root, variable, after, "/".join(path[:index]), range(int(span[1]), int(span[2]) + 1))
-    return Located(root, (collection, "/".join(path)), after)
+            stack_prefix = "/".join(path[:index])
+            layers = range(int(span[1]), int(span[2]) + 1)
+            return SplitKeys(root, variable, suffix, stack_prefix, layers)
+    variable = collection, "/".join(path)
+    return SplitKeys(root, variable, suffix)
 
 
-def _without_nesting(votes: Counter[Keys]) -> set[Keys]:
-    """No root lies within another. Of two that do, the one that explains more arrays stays, or else the outer one."""
+def _plausibility(split: SplitKeys) -> tuple[bool, bool, int]:
+    """Ranks the possible splits of one array's keys, the likeliest highest.
+
+    A path that reaches the last key counts most, then a root that names a field, then a short root. So `mu/mu` is the
+    moment of a parameter that is itself called `mu`.
+    """
+    ends_with_path = not split.suffix
+    root_names_a_field = bool(fields_of(split.root))
+    return ends_with_path, root_names_a_field, -len(split.root)
+
+
+def _elect_roots(votes: Counter[Keys]) -> set[Keys]:
+    """Chooses the roots so that none lies within another.
+
+    Of two that do, the one with more votes stays, or on a tie the outer one.
+    """
     roots: set[Keys] = set()
-    for root in sorted(votes, key=lambda root: (-votes[root], len(root))):
-        if not any(root[: len(other)] == other[: len(root)] for other in roots):
-            roots.add(root)
+    for candidate in sorted(votes, key=lambda root: (-votes[root], len(root))):
+        if not any(_are_nested(candidate, root) for root in roots):
+            roots.add(candidate)
     return roots
 
 
-def _plausibility(located: Located) -> tuple[bool, bool, int]:
-    """Ranks the readings of one array's keys. `mu/mu` is the moment of a parameter that is itself called `mu`."""
-    return not located.after, bool(fields_of(located.before)), -len(located.before)
+def _are_nested(first: Keys, second: Keys) -> bool:
+    """Returns whether one root starts with the other."""
+    return first[: len(second)] == second[: len(first)]
