@@ -1,1 +1,1 @@
-"""Weights alone, in and out: our checkpoints, plain Orbax ones, and safetensors."""
+"""Loads and exports weights without optimizer state: from our checkpoints, plain Orbax ones, and safetensors."""

@@ -15,8 +15,10 @@ from learners.weights.conversion import Source
 
 
 def refuse_replicated(params: Sequence[Value]) -> None:
-    """Refuses parameters that each have a first axis with one equal slice on every device."""
-    if params and all(map(_has_a_slice_on_each_device, params)) and all((x == x[:1]).all() for x in params):
+    """Refuses parameters that all have a first axis with one equal slice on every device."""
+    if not params or not all(_has_a_slice_on_each_device(param) for param in params):
+        return
+    if all((param == param[:1]).all() for param in params):
         raise CheckpointError(
             "Every parameter has a first axis with a copy for each device, as under `pmap`. "
             "Export `flax.jax_utils.unreplicate(variables)`; or `jax.device_get(variables)`, to keep that axis."
@@ -26,28 +28,34 @@ def refuse_replicated(params: Sequence[Value]) -> None:
 def _has_a_slice_on_each_device(value: Value) -> bool:
     if not isinstance(value, jax.Array) or not isinstance(value.sharding, NamedSharding):
         return False
-    mesh, spec = value.sharding.mesh, value.sharding.spec
-    return len(mesh.shape) == 1 and value.shape[:1] == (mesh.size,) and any(spec[:1])
+    mesh = value.sharding.mesh
+    is_first_axis_sharded = any(value.sharding.spec[:1])
+    return len(mesh.shape) == 1 and value.shape[:1] == (mesh.size,) and is_first_axis_sharded
 
 
-def unreplicated(source: Source) -> Source:
-    """The first member of a batched run, if all members have the same parameters. Otherwise the source as it is."""
-    whole = {record.key: record for record in source.records}
+def unreplicate(source: Source) -> Source:
+    """Returns the first member of a batched run if all members have the same parameters, or else the whole source."""
+    batched_records = {record.key: record for record in source.records}
 
     def first_member(record: Record, array: np.ndarray) -> np.ndarray:
-        return np.asarray(array[(0,) * source.batch_axes.get(record.key, 0)])
+        batch_ndim = source.batch_axes.get(record.key, 0)
+        return np.asarray(array[(0,) * batch_ndim])
 
     def has_equal_members(record: Record) -> bool:
         (array,) = source.read([Request(record, record.type, None)])
         return bool(np.all(array == first_member(record, array)))
 
     def read(requests: Sequence[Request]) -> list[Any]:
-        records = [whole[request.record.key] for request in requests]
+        records = [batched_records[request.record.key] for request in requests]
         arrays = source.read([Request(record, record.type, None) for record in records])
-        return list(map(first_member, records, arrays))
+        return [first_member(record, array) for record, array in zip(records, arrays, strict=True)]
 
-    params = [whole[key] for key in source.batch_axes if key[0] == PARAMS]
-    if not params or not all(map(has_equal_members, params)):
+    batched_params = [batched_records[key] for key in source.batch_axes if key[0] == PARAMS]
+    if not batched_params or not all(has_equal_members(record) for record in batched_params):
         return source
-    records = [x._replace(shape=x.shape[source.batch_axes.get(x.key, 0) :]) for x in source.records]
-    return Source(records, read, source.is_ours)
+
+    member_records = []
+    for record in source.records:
+        batch_ndim = source.batch_axes.get(record.key, 0)
+        member_records.append(record._replace(shape=record.shape[batch_ndim:]))
+    return Source(member_records, read, source.is_ours)

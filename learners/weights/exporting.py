@@ -1,8 +1,8 @@
-"""Variables, or a checkpoint's weights, into safetensors."""
+"""Writes variables, or the weights of a checkpoint, as safetensors."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,21 +17,23 @@ from learners.checkpoint.manifest import Record, Request, with_layers
 from learners.checkpoint.migration.renaming import Rename
 from learners.checkpoint.storage import hosts
 from learners.checkpoint.storage.filesystems import Directory, resolve
+from learners.config.schema import Stack
 from learners.config.selector import Selection
 from learners.core.arrays import codec
 from learners.core.plan import PARAMS, RNGS, LeafKey, PyTree
 from learners.errors import CheckpointError, listing
 from learners.flax.nnx_variables import ModelView
+from learners.variables.binding import Binding
 from learners.variables.containers import Value
 from learners.weights import conversion, device_axis, experts, formats, safetensors, tensors
-from learners.weights.conversion import Source, Transform, Transpose, as_function, cast
-from learners.weights.experts import Stacks
+from learners.weights.conversion import Source, Transform, Transpose, checked_cast, resolve_transform
+from learners.weights.experts import InnerStack, Stacks
 from learners.weights.ours import Choice
-from learners.weights.tensors import Piece, Tensor
+from learners.weights.tensors import Aliases, Piece, Tensor
 
 
 class Export(NamedTuple):
-    """`export_variables`' arguments of these names."""
+    """The options of an export, as `export_variables` documents them."""
 
     rename: Rename | None
     transform: Transform | Transpose | None
@@ -42,7 +44,7 @@ class Export(NamedTuple):
 
 
 ReadLayer = Callable[[Record, int | None], np.ndarray]
-"""Gives a layer of a variable by its number, or with None the whole."""
+"""Reads the layer of this number from a variable, or with None the whole variable."""
 
 
 def export_variables(
@@ -57,21 +59,24 @@ def export_variables(
     stacks: Stacks | None = None,
     max_shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Writes variables or an NNX model as safetensors, without RNG state. With several hosts, all call it.
+    """Writes variables or an NNX model as safetensors, without RNG state.
 
-    For averaged or slow weights, pass the result of `eval_variables`.
+    With several hosts, all of them must call it.
 
     Args:
-        path: ends in `.safetensors`. A model above `max_shard_bytes` becomes shards and an index beside it.
-        rename: maps regexes for the model's paths to new paths, or to None to leave them out. Or a function of a path.
-            A list of paths writes a leaf under each, and a tuple of regexes joins several leaves.
+        path: the file to write, which ends in `.safetensors`. An earlier export to this path is replaced.
+        variables: the variables or the NNX model. For averaged or slow weights, pass the result of `eval_variables`.
+        rename: maps regexes for the model's paths to new paths, or to None to leave those leaves out. A list of paths
+            writes a leaf under each, and a tuple of regexes joins several leaves. It may also be a function of a path.
         transform: `transform(path, array)` may transpose or reshape each NumPy array. It gets the model's path.
-            For a leaf that is written under several paths it gets each of those, and may return a part.
-        fused_axis: that along which leaves are joined, after `transform`. Without that, the last by default.
-        dtype: for all floating-point arrays.
-        select: a regex or a selector, such as `{"match": ".*/lora_[ab]"}`, for the leaves to write.
-        stacks: as in a config. These stacks are written layer by layer. A further entry may name the experts
-            within each layer.
+            For a leaf that is written under several paths, it gets each new path instead, and may return a part.
+        fused_axis: the axis along which leaves are joined, after `transform`. Without a `transform`, it defaults to
+            the last axis.
+        dtype: the type to write all floating-point arrays in. By default, each keeps its own.
+        select: a regex or a selector, such as `{"match": ".*/lora_[ab]"}`, for the leaves to write. By default, all.
+        stacks: the stacks to write layer by layer, named as in a config. A further entry may name the experts within
+            each layer.
+        max_shard_bytes: a larger model is written as several shards and an index, in the folder of `path`.
 
     Example:
         >>> import jax.numpy as jnp, learners, safetensors.numpy
@@ -80,130 +85,206 @@ def export_variables(
         ['head.kernel']
     """
     tree = ModelView(variables).described() if isinstance(variables, nnx.Module) else variables
-    binding, inner = experts.bind_stacks(stacks, tree)
-    plan, leaves, pieces = binding.plan, binding.variables.leaves, list[Piece]()
-    for key, variable in plan.variables.items():
-        if isinstance(leaves[key], jax.ShapeDtypeStruct | jax.core.Tracer):
-            raise CheckpointError(f"{key[1]} has no values to write. Export real variables, outside `jit`.")
-        if not jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
-            record = Record.of_variable("", key, variable.shape, getattr(leaves[key], "dtype", variable.dtype))
-            pieces += tensors.pieces(with_layers(plan, record), inner.get(key))
+    binding, inner_stacks = experts.bind_stacks(stacks, tree)
+    plan = binding.plan
+    leaves = binding.variables.leaves
+    pieces = _pieces_of_variables(binding, inner_stacks)
     device_axis.refuse_replicated([leaves[key] for key in plan.variables if key[0] == PARAMS])
-    ties = {leaf.key: leaf.metadata.aliases for leaf in plan.unrolled.leaves}
+    aliases = {leaf.key: leaf.metadata.aliases for leaf in plan.unrolled.leaves}
 
-    def read(record: Record, number: int | None) -> np.ndarray:
-        value, axis = leaves[record.key], record.layer_axis
+    def read_layer(record: Record, number: int | None) -> np.ndarray:
+        value = leaves[record.key]
+        axis = record.layer_axis
         if number is None or axis is None:
             return _on_host(value)
-        if isinstance(value, jax.Array):  # no chip may have room for the whole stack
-            return _on_host(codec.slice_layers(value, number, 1, axis)).squeeze(axis)
+        if isinstance(value, jax.Array):
+            # Sliced before it is gathered, since no chip may have room for the whole stack.
+            layer = codec.slice_layers(value, number, 1, axis)
+            return _on_host(layer).squeeze(axis)
         return np.take(value, number, axis)
 
-    _write(path, pieces, ties, read, Export(rename, transform, fused_axis, dtype, select, max_shard_bytes))
+    export = Export(rename, transform, fused_axis, dtype, select, max_shard_bytes)
+    _write(path, pieces, aliases, read_layer, export)
+
+
+def _pieces_of_variables(binding: Binding, inner_stacks: Mapping[LeafKey, InnerStack]) -> list[Piece]:
+    pieces: list[Piece] = []
+    for key, variable in binding.plan.variables.items():
+        value = binding.variables.leaves[key]
+        if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
+            raise CheckpointError(f"{key[1]} has no values to write. Export real variables, outside `jit`.")
+        if jnp.issubdtype(variable.dtype, jax.dtypes.prng_key):
+            continue
+        record = Record.of_variable("", key, variable.shape, getattr(value, "dtype", variable.dtype))
+        record = with_layers(binding.plan, record)
+        pieces.extend(tensors.split_into_pieces(record, inner_stacks.get(key)))
+    return pieces
 
 
 def export_stored(
     directory: str, path: str, step: int | None, choice: Choice, unroll: bool, inner: Stacks, export: Export
 ) -> int:
-    """`learners export`. It needs no model and no mesh, and returns the number of files."""
-    entries = experts.frozen_config(inner).stacks or ()
+    """Exports stored weights for `learners export`, with no model and no mesh. Returns the number of files.
 
-    def write_all(source: Source) -> int:
-        source = device_axis.unreplicated(source)
+    With `unroll`, stacks are written layer by layer, and `inner` may name the experts within each layer.
+    """
+    expert_entries = experts.config_with_stacks(inner).stacks or ()
+
+    def write_source(source: Source) -> int:
+        source = device_axis.unreplicate(source)
         if unroll and not any(record.layers for record in source.records):
             raise CheckpointError(f"--unroll: {directory} was saved by no config with `stacks`. Leave the option out.")
-        weights = [x if unroll else x._replace(layers=None) for x in source.records if x.key[0] != RNGS and not x.prng]
-        found = [x.layers and experts.inner_stack(entries, x.key[0], x.layers, len(x.shape) - 1) for x in weights]
-        if entries and not any(found):
-            layers = listing(x.layers.path_of(0) for x in weights if x.layers) or "none without --unroll"
-            raise CheckpointError(f"--experts: '{entries[0].match}' is a prefix within no layer. The layers: {layers}.")
+        records = [record for record in source.records if record.key[0] != RNGS and not record.prng]
+        if not unroll:
+            records = [record._replace(layers=None) for record in records]
+        pieces = _pieces_of_records(records, expert_entries)
 
-        @functools.lru_cache(maxsize=tensors.most_parts(export.rename))
-        def whole(record: Record) -> np.ndarray:
-            return np.asarray(source.read([Request(record, record.type, None)])[0])
+        # The cache keeps a stack from being read again for each of its layers.
+        @functools.lru_cache(maxsize=tensors.max_pieces_per_tensor(export.rename))
+        def read_variable(record: Record) -> np.ndarray:
+            (array,) = source.read([Request(record, record.type, None)])
+            return np.asarray(array)
 
-        def read(record: Record, number: int | None) -> np.ndarray:
-            return whole(record) if number is None else np.take(whole(record), number, record.layer_axis)
+        def read_layer(record: Record, number: int | None) -> np.ndarray:
+            variable = read_variable(record)
+            if number is None:
+                return variable
+            return np.take(variable, number, record.layer_axis)
 
-        pieces = [piece for x, own in zip(weights, found, strict=True) for piece in tensors.pieces(x, own)]
-        return _write(path, pieces, {}, read, export)
+        return _write(path, pieces, {}, read_layer, export)
 
-    return formats.using(directory, step, choice, write_all)
+    return formats.using(directory, step, choice, write_source)
+
+
+def _pieces_of_records(records: Sequence[Record], expert_entries: Sequence[Stack]) -> list[Piece]:
+    pieces: list[Piece] = []
+    has_experts = False
+    for record in records:
+        inner_stack = None
+        if record.layers is not None:
+            layer_ndim = len(record.shape) - 1
+            inner_stack = experts.find_inner_stack(expert_entries, record.key[0], record.layers, layer_ndim)
+        if inner_stack is not None:
+            has_experts = True
+        pieces.extend(tensors.split_into_pieces(record, inner_stack))
+
+    if expert_entries and not has_experts:
+        layer_paths = [record.layers.path_of(0) for record in records if record.layers]
+        layers = listing(layer_paths) or "none without --unroll"
+        raise CheckpointError(
+            f"--experts: '{expert_entries[0].match}' is a prefix within no layer. The layers: {layers}."
+        )
+    return pieces
 
 
 def _on_host(value: Value) -> np.ndarray:
-    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+    """Returns the whole value as a NumPy array. If it is spread over several hosts, all of them must call this."""
+    if not isinstance(value, jax.Array):
+        return np.asarray(value)
+    if not value.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(value, tiled=True))
-    # An array keeps the host copy that is made of it, so this is made of one that is soon dropped.
-    return np.asarray(value.copy() if isinstance(value, jax.Array) else value)
+    # A JAX array keeps the host copy that is made of it, so that is made of a duplicate, which is soon dropped.
+    return np.asarray(value.copy())
 
 
-def _write(
-    path: Directory, pieces: list[Piece], ties: Mapping[LeafKey, tuple[str, ...]], read: ReadLayer, export: Export
-) -> int:
-    """Returns the number of files."""
-    path, dtype = resolve(path), _floating(export.dtype)
+def _write(path: Directory, pieces: list[Piece], aliases: Aliases, read_layer: ReadLayer, export: Export) -> int:
+    """Names, converts and writes the pieces, one file at a time. Returns the number of files."""
+    path = resolve(path)
+    float_dtype = _parse_float_dtype(export.dtype)
     if not path.endswith(safetensors.SUFFIX):
         raise CheckpointError(f"{path} must end in {safetensors.SUFFIX}.")
-    limit = validation.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
-    named = tensors.named(pieces, ties, export.select, export.rename)
-    transform = as_function(export.transform, [path for tensor in named.values() for path, _ in tensor])
-    read = functools.lru_cache(maxsize=tensors.most_parts(export.rename))(read)
-    if dtype and not callable(export.transform):  # once they are wider, nothing tells codes from weights
-        written = dict.fromkeys(piece.record for tensor in named.values() for _, piece in tensor)
-        codes = [x for x in written if conversion.may_be_codes(x) and jnp.issubdtype(x.type, jnp.floating)]
-        conversion.refuse_unscaled(codes, (piece.record for piece in pieces), "Leave the type as it is")
+    max_shard_bytes = validation.count("max_shard_bytes", export.max_shard_bytes, least=1) or math.inf
+
+    named_tensors = tensors.name_tensors(pieces, aliases, export.select, export.rename)
+    transform_paths = [piece_path for tensor in named_tensors.values() for piece_path, _ in tensor]
+    transform = resolve_transform(export.transform, transform_paths)
+    # The cache keeps a layer from being read again for each of its experts.
+    read_layer = functools.lru_cache(maxsize=tensors.max_pieces_per_tensor(export.rename))(read_layer)
+    if float_dtype is not None and not callable(export.transform):
+        _refuse_widened_codes(named_tensors, pieces)
     validation.count("fused_axis", export.fused_axis, least=-64)
 
-    def type_for(own: np.dtype) -> np.dtype:
-        return dtype if dtype and jnp.issubdtype(own, jnp.floating) else own
+    def make_array(name: str, tensor: Tensor) -> np.ndarray:
+        paths = [piece_path for piece_path, _ in tensor]
+        parts = [piece.take_from(read_layer(piece.record, piece.layer)) for _, piece in tensor]
+        for index, part in enumerate(parts):
+            parts[index] = np.asarray(transform(paths[index], part) if transform else part)
+        array = parts[0] if len(parts) == 1 else _fuse(name, parts, export)
+        return checked_cast(array, _written_dtype(array.dtype, float_dtype), paths[0])
 
-    def made(name: str, tensor: Tensor) -> np.ndarray:
-        parts = [(path, piece.within(read(piece.record, piece.layer))) for path, piece in tensor]
-        arrays = [np.asarray(transform(path, array) if transform else array) for path, array in parts]
-        array = arrays[0] if len(arrays) == 1 else _fused(name, arrays, export)
-        return cast(array, type_for(array.dtype), tensor[0][0])
-
-    groups: list[list[str]] = []
-    filled = 0
-    for name, tensor in named.items():
-        size = sum(math.prod(piece.shape) * type_for(piece.record.type).itemsize for _, piece in tensor)
-        if not groups or filled + size > limit:
-            groups.append([])
-            filled = 0
-        groups[-1].append(name)
-        filled += size
-
-    values = (made(*item) for item in named.items())
-    shards = ({name: next(values) for name in group} for group in groups)
+    # Both are lazy, so that the host holds the arrays of one file at a time.
+    names_by_shard = _group_into_shards(named_tensors, float_dtype, max_shard_bytes)
+    arrays = (make_array(name, tensor) for name, tensor in named_tensors.items())
+    shards = ({name: next(arrays) for name in names} for names in names_by_shard)
     with hosts.sharing_errors():
         try:
             if jax.process_index() == 0:
-                safetensors.write(path, shards, len(groups))
+                safetensors.write(path, shards, len(names_by_shard))
         finally:
-            for _ in values if jax.process_count() > 1 else ():
-                pass  # every host must take part in gathering each array
-    return len(groups)
+            # Every host must take part in gathering each array, even if it writes nothing or has failed to write.
+            if jax.process_count() > 1:
+                for _ in arrays:
+                    pass
+    return len(names_by_shard)
 
 
-def _fused(name: str, parts: list[np.ndarray], export: Export) -> np.ndarray:
-    if export.fused_axis is None and export.transform and parts[0].ndim > 1:
+def _refuse_widened_codes(named_tensors: Mapping[str, Tensor], pieces: Sequence[Piece]) -> None:
+    """Refuses to cast narrow floats that have scales, since in a wider type nothing tells codes from weights."""
+    written_records = dict.fromkeys(piece.record for tensor in named_tensors.values() for _, piece in tensor)
+    quantized = []
+    for record in written_records:
+        if conversion.may_be_quantized(record) and jnp.issubdtype(record.type, jnp.floating):
+            quantized.append(record)
+    conversion.refuse_unscaled(quantized, (piece.record for piece in pieces), "Leave the type as it is")
+
+
+def _group_into_shards(
+    named_tensors: Mapping[str, Tensor], float_dtype: np.dtype | None, max_shard_bytes: float
+) -> list[list[str]]:
+    """Returns the names of the tensors in each file. A tensor above the limit gets a file of its own."""
+    names_by_shard: list[list[str]] = []
+    shard_bytes = 0
+    for name, tensor in named_tensors.items():
+        tensor_bytes = 0
+        for _, piece in tensor:
+            tensor_bytes += math.prod(piece.shape) * _written_dtype(piece.record.type, float_dtype).itemsize
+        if not names_by_shard or shard_bytes + tensor_bytes > max_shard_bytes:
+            names_by_shard.append([])
+            shard_bytes = 0
+        names_by_shard[-1].append(name)
+        shard_bytes += tensor_bytes
+    return names_by_shard
+
+
+def _fuse(name: str, parts: list[np.ndarray], export: Export) -> np.ndarray:
+    """Joins the parts of a tensor along `fused_axis`. Vectors, such as biases, are joined along their only axis."""
+    has_several_axes = parts[0].ndim > 1
+    if export.fused_axis is None and export.transform and has_several_axes:
         raise CheckpointError(
             f"Say along which axis the transformed parts of {name} are joined, with `fused_axis` (--fused-axis): "
             "0 for PyTorch's Linear, which is (out, in), and -1 for (in, out)."
         )
     axis = -1 if export.fused_axis is None else export.fused_axis
     try:
-        return np.concatenate(parts, axis if parts[0].ndim > 1 else 0)
+        return np.concatenate(parts, axis if has_several_axes else 0)
     except ValueError:
         shapes = listing(list(part.shape) for part in parts)
         raise CheckpointError(f"The parts of {name} cannot be joined along axis {axis}: {shapes}.") from None
 
 
-def _floating(dtype: DTypeLike | None) -> np.dtype | None:
+def _written_dtype(dtype: np.dtype, float_dtype: np.dtype | None) -> np.dtype:
+    if float_dtype is not None and jnp.issubdtype(dtype, jnp.floating):
+        return float_dtype
+    return dtype
+
+
+def _parse_float_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is None:
+        return None
     try:
-        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return None if dtype is None else jnp.dtype(dtype)
+        is_floating = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
     except TypeError:
-        pass
-    raise CheckpointError(f"`dtype` must be a floating-point type, such as bfloat16 or float32; got {dtype!r}.")
+        is_floating = False
+    if not is_floating:
+        raise CheckpointError(f"`dtype` must be a floating-point type, such as bfloat16 or float32; got {dtype!r}.")
+    return jnp.dtype(dtype)
