@@ -1,10 +1,9 @@
-"""Tables for the terminal and for notebooks. Cells are text, never markup."""
+"""Renders reports as tables, for the terminal and for notebooks. A cell is always shown as text, never as markup."""
 
 import abc
 import dataclasses
 import html
 import io
-import itertools
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,9 @@ from rich.text import Text
 
 from learners.errors import printable
 
+_LAYER_NUMBER = re.compile(r"(?<![^/_])(\d+)(?=[/:,]|$)")
+"""A number that ends a segment of a path, as in `blocks/3/w` or `Dense_3/kernel`. A line may go on with `:` or `,`."""
+
 
 class Table(NamedTuple):
     title: str
@@ -25,6 +27,7 @@ class Table(NamedTuple):
 
 
 Document = list[Table | str]
+"""Tables and paragraphs, in the order in which they are shown."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,10 +38,19 @@ class Report(abc.ABC):
     def _document(self) -> Document: ...
 
     def to_dict(self) -> dict[str, Any]:
-        """Its fields as plain data."""
-        private = {field.name: None for field in dataclasses.fields(self) if field.name.startswith("_")}
-        plain = dataclasses.asdict(dataclasses.replace(self, **private))
-        return {name: value for name, value in plain.items() if name not in private}
+        """Returns the report's fields as plain data, with exact numbers.
+
+        Example:
+            >>> import jax.numpy as jnp, learners
+            >>> variables = {"params": {"body": {"kernel": jnp.eye(4)}, "head": {"kernel": jnp.ones((4, 1))}}}
+            >>> report = learners.CompositeLearner("default").explain(variables)
+            >>> report.to_dict()["learners"]["matrices"]["parameters"]
+            16
+        """
+        # Private fields are cleared first, since `asdict` would copy them deeply.
+        cleared = {field.name: None for field in dataclasses.fields(self) if field.name.startswith("_")}
+        fields = dataclasses.asdict(dataclasses.replace(self, **cleared))
+        return {name: value for name, value in fields.items() if name not in cleared}
 
     def __repr__(self) -> str:
         return as_text(self._document())
@@ -48,80 +60,111 @@ class Report(abc.ABC):
 
 
 def mesh(sizes: Mapping[str, int]) -> str:
+    """Formats the sizes of a mesh's axes, as in `data=2, model=4`."""
     return ", ".join(f"{axis}={count}" for axis, count in sizes.items())
 
 
 def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(count) < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+    """Formats a number of bytes, as in `1.5 MiB`."""
+    if abs(count) < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
         count /= 1024
-    return f"{count:.1f} TiB"
+        if abs(count) < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} TiB"
 
 
 def as_text(document: Document) -> str:
-    """As wide as the terminal; when piped, as wide as it takes."""
-    out = io.StringIO()
-    console = Console(
-        file=out, width=shutil.get_terminal_size((240, 24)).columns, color_system=None, force_jupyter=False
-    )
+    """Renders a document as wide as the terminal, or up to 240 columns wide if the output is piped."""
+    buffer = io.StringIO()
+    width = shutil.get_terminal_size(fallback=(240, 24)).columns
+    console = Console(file=buffer, width=width, color_system=None, force_jupyter=False)
     for part in document:
         if isinstance(part, str):
             console.print(Text(printable(part)), soft_wrap=True)
-            continue
-        table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for name in part.header:
-            table.add_column(Text(printable(name)), overflow="fold")
-        for row in part.rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(Text(printable(f"\n{part.title}")), soft_wrap=True)
-        console.print(table)
-    return "\n".join(line.rstrip() for line in out.getvalue().strip("\n").splitlines())
+        else:
+            console.print(Text(printable(f"\n{part.title}")), soft_wrap=True)
+            console.print(_rich_table(part))
+    lines = buffer.getvalue().strip("\n").splitlines()
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _rich_table(table: Table) -> RichTable:
+    rich_table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in table.header:
+        rich_table.add_column(Text(printable(name)), overflow="fold")
+    for row in table.rows:
+        cells = [Text(printable(cell)) for cell in row]
+        rich_table.add_row(*cells)
+    return rich_table
 
 
 def as_html(document: Document) -> str:
-    def escaped(text: object) -> str:
-        return html.escape(printable(text))
-
-    def cells(tag: str, row: Sequence[object]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escaped(x)}</{tag}>' for x in row) + "</tr>"
-
-    def part_of(part: Table | str) -> str:
-        if isinstance(part, str):
-            return f"<p>{escaped(part)}</p>"
-        body = "".join(cells("td", row) for row in part.rows)
-        return f"<p><b>{escaped(part.title)}</b></p><table>{cells('th', part.header)}{body}</table>"
-
+    body = "".join(_html_part(part) for part in document)
     # The classes keep MathJax away from a regex's dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(part_of, document))}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
-_NUMBER = re.compile(r"(?<![^/_])(\d+)(?=[/:,]|$)")
+def _html_part(part: Table | str) -> str:
+    if isinstance(part, str):
+        return f"<p>{_escape(part)}</p>"
+    header = _html_row("th", part.header)
+    rows = "".join(_html_row("td", row) for row in part.rows)
+    return f"<p><b>{_escape(part.title)}</b></p><table>{header}{rows}</table>"
 
 
-def pattern(path: str) -> str:
-    """`blocks/3/w` as `blocks/*/w`."""
-    return _NUMBER.sub("*", path)
+def _html_row(cell_tag: str, row: Sequence[object]) -> str:
+    cells = "".join(f'<{cell_tag} style="text-align:left">{_escape(cell)}</{cell_tag}>' for cell in row)
+    return f"<tr>{cells}</tr>"
+
+
+def _escape(text: object) -> str:
+    return html.escape(printable(text))
+
+
+def mask_numbers(path: str) -> str:
+    """Turns `blocks/3/w` into `blocks/*/w`."""
+    return _LAYER_NUMBER.sub("*", path)
 
 
 def shape_of(path: str) -> tuple[str, ...]:
-    """The same for all paths, or lines that name paths, which can be folded together."""
-    return tuple(_NUMBER.split(path)[::2])
+    """Returns the text around the layer numbers of a path, or of a line that names paths.
+
+    Paths for which this is the same can be `folded` into one.
+    """
+    # The split alternates between text and numbers.
+    return tuple(_LAYER_NUMBER.split(path)[::2])
 
 
 def folded(paths: list[str]) -> str:
-    """`blocks/0/w` and `blocks/1/w` as `blocks/{0..1}/w`."""
-    columns = zip(*map(_NUMBER.split, paths), strict=True)
-    return "".join(_span(sorted(map(int, set(column)))) if len(set(column)) > 1 else column[0] for column in columns)
+    """Folds paths that differ only in their numbers into one: `blocks/0/w` and `blocks/1/w` give `blocks/{0..1}/w`."""
+    split_paths = [_LAYER_NUMBER.split(path) for path in paths]
+    pieces = []
+    for variants in zip(*split_paths, strict=True):
+        distinct = set(variants)
+        if len(distinct) == 1:
+            pieces.append(variants[0])
+        else:
+            pieces.append(_format_numbers(sorted(int(number) for number in distinct)))
+    return "".join(pieces)
 
 
-def _span(numbers: list[int]) -> str:
-    stretches = [
-        [number for _, number in stretch] for _, stretch in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
-    ]
-    shortest = 2 if len(stretches) == 1 else 3
-    parts = (
-        f"{stretch[0]}..{stretch[-1]}" if len(stretch) >= shortest else ",".join(map(str, stretch))
-        for stretch in stretches
-    )
-    return "{" + ",".join(parts) + "}"
+def _format_numbers(numbers: list[int]) -> str:
+    """Formats sorted numbers with ranges, as in `{0..3,5,6}`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+
+    # Two neighbours are written as a range only if they are all there is.
+    min_range_length = 2 if len(runs) == 1 else 3
+    texts = []
+    for run in runs:
+        if len(run) >= min_range_length:
+            texts.append(f"{run[0]}..{run[-1]}")
+        else:
+            texts += [str(number) for number in run]
+    return "{" + ",".join(texts) + "}"
