@@ -1,1 +1,1 @@
-"""Arrays as they lie and as they are computed with: on a mesh, in host memory, in stacks and in few bytes."""
+"""How arrays are stored and computed with: on a mesh, in host memory, in stacks of layers and in narrow types."""

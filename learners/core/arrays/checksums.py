@@ -1,6 +1,8 @@
 """Checksums that are computed where an array lies, and do not depend on how it is sharded.
 
-A checksum is the sum, modulo 2³², of each word mixed with its position. The mix is invertible: no flipped bit hides.
+An array is read as words of at most 32 bits. Each word is added to a multiple of its position and then hashed, and the
+checksum is the sum of the hashes, modulo 2³². A sum can be taken in any order, so the sharding does not matter. The
+hash is invertible, so one flipped bit always changes the checksum.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,21 +18,36 @@ from learners.core.arrays.placing import fetch, mesh_of, run_on_mesh
 Array = jax.Array | np.ndarray
 A = TypeVar("A", jax.Array, np.ndarray)
 
-_STRIDE = 0x9E3779B1
-_BLOCK = 2**16
-"""Words that the host mixes at a time. They fit into its cache."""
+_POSITION_MULTIPLIER = 0x9E3779B1
+_BLOCK_WORDS = 2**16
+"""How many words the host hashes at a time. A block of this size fits into its cache."""
 
 
 def checksums(arrays: Iterable[Array]) -> list[int]:
-    return start(arrays)()
+    """Computes the checksum of each array, and waits for the results."""
+    finish = start(arrays)
+    return finish()
 
 
 def start(arrays: Iterable[Array]) -> Callable[[], list[int]]:
-    """Returns without waiting, and the arrays may then be donated. Any thread can call the result for the sums."""
-    # A device runs its programs in turn, so at most one offloaded array is on it at a time. A CPU device would make
-    # the next training step wait for them. Its arrays can be viewed without a copy, and summed later.
-    pending = [np.asarray(array) if _is_on_host(array) else _on_device(array) for array in arrays]
-    return lambda: [_on_host(each) if isinstance(each, np.ndarray) else int(each) for each in pending]
+    """Starts the checksums without waiting for them, and returns a function that finishes them.
+
+    The arrays may be donated as soon as `start` has returned. Any thread can call the returned function.
+    """
+    pending: list[Array] = []
+    for array in arrays:
+        if _is_on_host(array):
+            # A program on a CPU device would make the next training step wait. So take a view, which costs no copy,
+            # and sum it later.
+            pending.append(np.asarray(array))
+        else:
+            # A device runs its programs in turn, so it holds at most one offloaded array at a time.
+            pending.append(_checksum_on_device(array))
+
+    def finish() -> list[int]:
+        return [_checksum_on_host(item) if isinstance(item, np.ndarray) else int(item) for item in pending]
+
+    return finish
 
 
 def _is_on_host(array: Array) -> bool:
@@ -40,43 +57,57 @@ def _is_on_host(array: Array) -> bool:
     return len(devices) == 1 and devices[0].platform == "cpu"
 
 
-def _mix(words: A) -> A:
+def _hash(words: A) -> A:
+    """Applies MurmurHash3's finalizer to each word. A NumPy array is changed in place."""
     words ^= words >> 16
-    words *= np.uint32(0x85EBCA6B)  # the constants of MurmurHash3's finalizer
+    words *= np.uint32(0x85EBCA6B)
     words ^= words >> 13
     words *= np.uint32(0xC2B2AE35)
     words ^= words >> 16
     return words
 
 
-def _on_host(array: np.ndarray) -> int:
-    words = np.ascontiguousarray(array).reshape(-1).view(f"uint{8 * min(array.itemsize, 4)}")
-    bits = jax.dtypes.itemsize_bits(array.dtype)
-    if 1 < bits < 8:  # NumPy gives each a byte
-        words = words & np.uint8(2**bits - 1)
-    positions, total = np.arange(min(words.size, _BLOCK), dtype=np.uint32) * np.uint32(_STRIDE), 0
-    for first in range(0, words.size, _BLOCK):
-        block = words[first : first + _BLOCK]
-        total += int(_mix(block + positions[: block.size] + np.uint32(first * _STRIDE % 2**32)).sum(dtype=np.uint32))
+def _checksum_on_host(array: np.ndarray) -> int:
+    words = _words_on_host(array)
+    offsets_in_block = np.arange(min(words.size, _BLOCK_WORDS), dtype=np.uint32) * np.uint32(_POSITION_MULTIPLIER)
+    total = 0
+    for block_start in range(0, words.size, _BLOCK_WORDS):
+        block = words[block_start : block_start + _BLOCK_WORDS]
+        block_offset = np.uint32(block_start * _POSITION_MULTIPLIER % 2**32)
+        hashes = _hash(block + offsets_in_block[: block.size] + block_offset)
+        total += int(hashes.sum(dtype=np.uint32))
     return total % 2**32
 
 
+def _words_on_host(array: np.ndarray) -> np.ndarray:
+    word_bits = 8 * min(array.itemsize, 4)
+    words = np.ascontiguousarray(array).reshape(-1).view(f"uint{word_bits}")
+    element_bits = jax.dtypes.itemsize_bits(array.dtype)
+    if 1 < element_bits < 8:
+        # NumPy gives a whole byte to an element such as an int4. The spare bits do not exist on a device.
+        words = words & np.uint8(2**element_bits - 1)
+    return words
+
+
 @jax.jit
-def _on_device(array: jax.Array) -> jax.Array:
-    return run_on_mesh(mesh_of(array), _sum, array, out_specs=jax.sharding.PartitionSpec)
+def _checksum_on_device(array: jax.Array) -> jax.Array:
+    return run_on_mesh(mesh_of(array), _sum_of_hashes, array, out_specs=jax.sharding.PartitionSpec)
 
 
-def _sum(array: jax.Array) -> jax.Array:
-    words, stride = _words(fetch(array)), _STRIDE
+def _sum_of_hashes(array: jax.Array) -> jax.Array:
+    words = _words_on_device(fetch(array))
+    # Each word's position is added axis by axis, so that the array keeps its shape and thus its sharding.
+    stride = _POSITION_MULTIPLIER
     for axis in reversed(range(words.ndim)):
         words += lax.broadcasted_iota(jnp.uint32, words.shape, axis) * jnp.uint32(stride)
         stride = stride * words.shape[axis] % 2**32
-    return jnp.sum(_mix(words), dtype=jnp.uint32)
+    return jnp.sum(_hash(words), dtype=jnp.uint32)
 
 
-def _words(array: jax.Array) -> jax.Array:
+def _words_on_device(array: jax.Array) -> jax.Array:
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         array = jnp.stack([array.real, array.imag], axis=-1)
     if array.dtype != bool:
-        array = lax.bitcast_convert_type(array, jnp.dtype(f"uint{min(jax.dtypes.itemsize_bits(array.dtype), 32)}"))
+        word_bits = min(jax.dtypes.itemsize_bits(array.dtype), 32)
+        array = lax.bitcast_convert_type(array, jnp.dtype(f"uint{word_bits}"))
     return array.astype(jnp.uint32)

@@ -1,4 +1,9 @@
-"""Inside `shard_map`, an array's type says along which mesh axes it varies. Branches and loops must keep that type."""
+"""Reads and widens the mesh axes along which arrays vary inside `shard_map`.
+
+There, an array's type says along which manual mesh axes its value may differ between devices. Both sides of a branch
+must give the same type, and a loop must keep the type of its carry. An array can always be retyped as varying along
+more axes, which changes no value.
+"""
 
 import inspect
 import traceback
@@ -13,55 +18,74 @@ T = TypeVar("T")
 
 
 def manual_axes() -> tuple[str, ...]:
-    """The axes of the `shard_map` or `pmap` that is being traced."""
+    """Returns the axes of the `shard_map` or `pmap` that is being traced."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def is_tracked() -> bool:
-    """False under `pmap` and with `check_vma=False`, where no type varies."""
-    return bool(manual_axes() and axes_of(jax.lax.axis_index(manual_axes()[0])))
+    """Returns whether types record varying axes here. They do not under `pmap`, nor with `check_vma=False`."""
+    axes = manual_axes()
+    if not axes:
+        return False
+    # A device's index certainly varies, so its type shows whether JAX keeps track.
+    return bool(axes_of(jax.lax.axis_index(axes[0])))
 
 
 def unchecked_axes() -> set[str]:
-    """The axes with several devices, under a `shard_map` with `check_vma=False` that is no `pmap`."""
+    """Returns the manual axes with several devices under a `shard_map` with `check_vma=False`, and otherwise none."""
     sizes = jax.sharding.get_abstract_mesh().shape
     axes = {axis for axis in manual_axes() if sizes[axis] > 1}
-    if not axes or is_tracked():
+    if not axes or is_tracked() or _is_inside_pmap():
         return set()
-    # JAX builds `pmap` on just such a `shard_map`, so only the callers tell them apart.
+    return axes
+
+
+def _is_inside_pmap() -> bool:
+    # JAX builds `pmap` on a `shard_map` with `check_vma=False`, so only the call stack tells the two apart.
     pmap_file = inspect.getfile(inspect.unwrap(jax.pmap))
-    is_pmap = any(frame.f_code.co_filename == pmap_file for frame, _ in traceback.walk_stack(None))
-    return set() if is_pmap else axes
+    return any(frame.f_code.co_filename == pmap_file for frame, _ in traceback.walk_stack(None))
 
 
 def axes_of(tree: PyTree) -> frozenset[str]:
-    # `typeof` fails on a result of `eval_shape` if only some axes of the mesh are manual.
-    types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in jax.tree.leaves(tree))
-    return frozenset(axis for each in types if each.manual_axis_type for axis in each.manual_axis_type.varying)
+    """Returns the mesh axes along which any array of the tree varies."""
+    axes: set[str] = set()
+    for array in jax.tree.leaves(tree):
+        # `typeof` fails on a result of `eval_shape` if only some axes of the mesh are manual.
+        array_type = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
+        if array_type.manual_axis_type:
+            axes.update(array_type.manual_axis_type.varying)
+    return frozenset(axes)
 
 
 def along(tree: T, axes: Iterable[str]) -> T:
-    """The same values, typed as varying along those of these axes that are manual."""
-    wanted = [axis for axis in manual_axes() if axis in {*axes}]
+    """Returns the same values, typed as varying along these axes too. Axes that are not manual are ignored."""
+    target_axes = [axis for axis in manual_axes() if axis in set(axes)]
+    if not target_axes:
+        return tree
 
-    def cast(leaf: jax.Array) -> jax.Array:
-        missing = tuple(axis for axis in wanted if axis not in axes_of(leaf))
-        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+    def cast(array: jax.Array) -> jax.Array:
+        missing_axes = tuple(axis for axis in target_axes if axis not in axes_of(array))
+        return jax.lax.pcast(array, missing_axes, to="varying") if missing_axes else array
 
-    result: T = jax.tree.map(cast, tree) if wanted else tree
+    result: T = jax.tree.map(cast, tree)
     return result
 
 
 def like(tree: T, other: PyTree) -> T:
-    """Each array typed as varying wherever its counterpart does."""
-    result: T = jax.tree.map(lambda leaf, counterpart: along(leaf, axes_of(counterpart)), tree, other)
+    """Returns the same values, each typed as varying wherever its counterpart in `other` does."""
+    result: T = jax.tree.map(lambda array, counterpart: along(array, axes_of(counterpart)), tree, other)
     return result
 
 
 def as_loop_carry(function: Callable[[T], T], operand: T) -> T:
-    """The operand, typed as varying wherever the function would make it vary."""
+    """Returns the operand, typed as varying wherever repeated calls of the function would make it vary."""
+
+    def axes_by_array(tree: T) -> list[frozenset[str]]:
+        return [axes_of(array) for array in jax.tree.leaves(tree)]
+
+    # One array that starts to vary can make another vary in the next call, so repeat until nothing changes.
     while True:
-        wider = like(operand, jax.eval_shape(function, operand))
-        if list(map(axes_of, jax.tree.leaves(wider))) == list(map(axes_of, jax.tree.leaves(operand))):
+        widened = like(operand, jax.eval_shape(function, operand))
+        if axes_by_array(widened) == axes_by_array(operand):
             return operand
-        operand = wider
+        operand = widened
