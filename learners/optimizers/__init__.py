@@ -1,1 +1,1 @@
-"""Optimizers and schedules as optax sees them: our own, and what is known about optax's."""
+"""Optimizers, schedules and constraints that know no plan: our own, and what we know about optax's."""

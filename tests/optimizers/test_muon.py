@@ -8,7 +8,7 @@ from optax.contrib import MuonDimensionNumbers as Axes
 
 import learners
 from learners.core.parts import matrices
-from learners.optimizers import muon, spread
+from learners.optimizers import newton_schulz, spread
 from tests.support.helpers import (
     assert_close,
     both_meshes,
@@ -153,11 +153,11 @@ def test_polar_express_meets_its_bound_down_to_a_thousandth(steps, error, gram):
 @sweep("name", ["standard", "polar_express", "dion"])
 @sweep("rank", [1, 4, 32])
 def test_the_gram_form_is_as_accurate_as_the_plain_one(name, rank):
-    tree, table = random_tree(u=(33, rank), v=(rank, 128)), muon.coefficients(name, 5)
+    tree, table = random_tree(u=(33, rank), v=(rank, 128)), newton_schulz.coefficients(name, 5)
     x = tree["u"] @ tree["v"]
     expected = in_float64(np.float64(x) / np.linalg.norm(x), table)
     for gram in (True, False):
-        found = muon.orthogonalize(x, table, "frobenius", 1e-8, gram)
+        found = newton_schulz.orthogonalize(x, table, "frobenius", 1e-8, gram)
         assert np.linalg.norm(found - expected) < 2e-4 * np.linalg.norm(expected)
 
 
@@ -166,9 +166,9 @@ def test_polar_express_stays_bounded_when_products_are_rounded_as_on_a_tpu(rank,
     def rounded(a, b):
         return jnp.matmul(jnp.bfloat16(a), jnp.bfloat16(b.T), preferred_element_type=jnp.float32)
 
-    tree, table = random_tree(u=(20, 32, rank), v=(20, rank, 128)), muon.coefficients("polar_express", 10)
-    monkeypatch.setattr(learners.optimizers.muon, "_product", rounded)
-    iterate = jax.vmap(lambda x: muon.orthogonalize(x, table, "frobenius", 1e-8, gram=False))
+    tree, table = random_tree(u=(20, 32, rank), v=(20, rank, 128)), newton_schulz.coefficients("polar_express", 10)
+    monkeypatch.setattr(newton_schulz, "_times_transpose", rounded)
+    iterate = jax.vmap(lambda x: newton_schulz.orthogonalize(x, table, "frobenius", 1e-8, gram=False))
     assert np.linalg.norm(iterate(tree["u"] @ tree["v"]), 2, axis=(1, 2)).max() < 1.05
 
 

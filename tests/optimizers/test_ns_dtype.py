@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import learners
 from learners.core.update import overflow
-from learners.optimizers import muon, spread
+from learners.optimizers import newton_schulz, spread
 from tests.support.helpers import (
     assert_identical,
     both_meshes,
@@ -59,7 +59,7 @@ def with_singular_values(values, rows=96):
 def by_svd(gradient, name):
     u, values, vt = np.linalg.svd(gradient, full_matrices=False)
     values = values / (np.linalg.norm(values) + 1e-8)
-    for a, b, c in muon.coefficients(name, 5):
+    for a, b, c in newton_schulz.coefficients(name, 5):
         values = a * values + b * values**3 + c * values**5
     return u * values @ vt
 
