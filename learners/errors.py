@@ -11,17 +11,23 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: object) -> str:
-    """Spells out the characters that a terminal would obey. A name may come from a file that others wrote."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+    """Replaces the characters that a terminal would obey by their escapes, since a name may come from anyone's file."""
+
+    def escape(character: re.Match[str]) -> str:
+        return ascii(character[0])[1:-1]  # without the quotes
+
+    return _UNPRINTABLE.sub(escape, str(text))
 
 
 class _Printable(Exception):
+    """An exception whose message is safe to show in a terminal."""
+
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 class ConfigError(_Printable, ValueError):
-    """A config is invalid, or does not fit the variables it was given.
+    """Raised when a config is invalid, or does not fit the variables it was given.
 
     Example:
         >>> import learners
@@ -34,7 +40,7 @@ class ConfigError(_Printable, ValueError):
 
 
 class CheckpointError(_Printable):
-    """A checkpoint cannot be written, or cannot be restored as asked.
+    """Raised when a checkpoint cannot be written, or cannot be restored as asked.
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -49,13 +55,13 @@ class CheckpointError(_Printable):
 
 
 class DivergenceError(_Printable):
-    """A run of `train` cannot go on, because its steps keep being skipped or its weights are not finite.
+    """Raised when `train` cannot go on, because its steps keep being skipped or its weights are not finite.
 
     Example:
         >>> import jax.numpy as jnp, learners, numpy as np
         >>> task = learners.Task(
-        ...     init=lambda key: {"params": {"w": jnp.ones(())}},
-        ...     loss=lambda variables, x, key: jnp.mean(variables["params"]["w"] * x),
+        ...     init=lambda rng: {"params": {"w": jnp.ones(())}},
+        ...     loss=lambda variables, batch, rng: jnp.mean(variables["params"]["w"] * batch),
         ...     batch_size=4,
         ...     batch=lambda step, rows: np.full(4, np.nan, np.float32)[rows],
         ... )
@@ -71,35 +77,43 @@ class DivergenceError(_Printable):
 
 
 def nearest(word: object, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """Returns the candidate most like the word, or None if no similarity (from 0 to 1) reaches `cutoff`."""
     matches = difflib.get_close_matches(str(word), list(candidates), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def suggest(word: object, candidates: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or lists them when none is near."""
+    """Returns a sentence that offers the nearest valid name, or lists the names when none is near."""
     names = list(candidates)
     match = nearest(word, names, cutoff=0.55)
     if match:
         return f"Did you mean '{match}'?"
-    return f"Valid names: {listing(names, limit=16)}." if names else "There are none."
+    if not names:
+        return "There are none."
+    return f"Valid names: {listing(names, limit=16)}."
 
 
 def listing(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
-    texts = list(map(printable, items))
-    rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
-    return separator.join(texts[:limit] + rest)
+    """Joins the first `limit` items, and says how many more there are."""
+    texts = [printable(item) for item in items]
+    shown = texts[:limit]
+    if len(texts) > limit:
+        shown.append(f"and {len(texts) - limit} more")
+    return separator.join(shown)
 
 
 def bullets(items: Iterable[object], limit: int = 20) -> str:
+    """Returns a `listing` in which each item starts a new, indented line."""
     return "\n  " + listing(items, limit, separator="\n  ")
 
 
 class MissingExtra(ImportError):
-    """A feature needs an optional dependency."""
+    """Raised when a feature needs an optional dependency that is not installed."""
 
 
 def missing_extra(feature: str, extra: str) -> MissingExtra:
-    # Never the bare name, which pip might look up in an index and find someone else's package under.
+    """Returns an error that says how to install the extra that a feature needs."""
+    # The message never gives the bare package name, under which an index might hold someone else's package.
     return MissingExtra(
         f"{feature} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'. "
         f"Or from its git URL or wheel: pip install 'composite-learners[{extra}] @ URL'"
@@ -107,16 +121,16 @@ def missing_extra(feature: str, extra: str) -> MissingExtra:
 
 
 class Damaged(CheckpointError):
-    """A step's files are not what was written."""
+    """Raised when the files of a saved step differ from what was written."""
 
 
 class Unreachable(CheckpointError):
-    """The files gave no answer, which says nothing about them."""
+    """Raised when the files of a saved step cannot be read just now. They may well be intact."""
 
 
 @contextlib.contextmanager
 def failing_as(what: str, kind: type[CheckpointError] = CheckpointError) -> Iterator[None]:
-    """Puts what was being done before the message of an OSError."""
+    """Turns an OSError into an error of type `kind`, whose message starts with `what` was being done."""
     try:
         yield
     except OSError as error:
@@ -127,13 +141,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def refusing(keywords: set[str], fix: str) -> Callable[[F], F]:
-    """Python's own message for such a keyword would not say what to write instead."""
+    """Returns a decorator that makes a function refuse these keywords, with `fix` in the message.
+
+    Python's own message for an unexpected keyword would not say what to write instead.
+    """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            if keywords & kwargs.keys():
-                raise TypeError(f"Unexpected keyword '{min(keywords & kwargs.keys())}'. {fix}")
+            refused = keywords & kwargs.keys()
+            if refused:
+                raise TypeError(f"Unexpected keyword '{min(refused)}'. {fix}")
             return function(*args, **kwargs)
 
         return cast(F, checked)
@@ -142,7 +160,7 @@ def refusing(keywords: set[str], fix: str) -> Callable[[F], F]:
 
 
 def check_learner(learner: object) -> None:
-    """An optax transformation, or a bare config, would fail further down."""
+    """Refuses an optax transformation or a bare config in place of a learner, which would otherwise fail later."""
     if not hasattr(learner, "step"):
         raise TypeError(
             f"`learner` must be a CompositeLearner, not a {type(learner).__name__}. "
