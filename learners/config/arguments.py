@@ -1,143 +1,27 @@
-"""Reads `{name: ...}` mappings, checking each argument against the factory's signature.
+"""Reads `{name: ..., argument: ...}` mappings into optimizers, schedules and constraints.
 
-An argument's annotation decides what kind of value it takes, and its name only where that cannot.
+The name is looked up in the registry, each argument is checked against the factory's signature, and the result is
+tried on abstract values. Throughout, `raw` is a value as the config gives it.
 """
 
-import enum
 import inspect
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import optax
-
-from learners.config import registry, trial, values
+from learners.config import argument_kinds, registry, trial, values
+from learners.config.argument_kinds import Kind
 from learners.config.calls import LEVELS, Chain, Constraint, Input, Pairs, Scalar, Schedule, TransformSpec
 from learners.config.selector import Blocks, MatrixAxes, Selector
 from learners.config.values import Bounds, Problems, Scope, read_each
 from learners.errors import suggest
 
-
-class Kind(enum.Enum):
-    NUMBER = enum.auto()
-    """Or a schedule. For a registered factory, any plain data."""
-    NUMBER_OR_DURATION = enum.auto()
-    INTEGER = enum.auto()
-    DURATION = enum.auto()
-    BOOLEAN = enum.auto()
-    TEXT = enum.auto()
-    DTYPE = enum.auto()
-    MASK = enum.auto()
-    OPTIMIZER = enum.auto()
-    FUNCTION = enum.auto()
-    DURATIONS = enum.auto()
-    SCHEDULES = enum.auto()
-    SCALES_BY_STEP = enum.auto()
-    MATRIX_AXES = enum.auto()
-    AXES = enum.auto()
-    BLOCKS = enum.auto()
-
-
-# No type says that an integer counts steps, and optax annotates masks as `Any` and many counts as arrays.
-_BY_NAME = {
-    **dict.fromkeys(("k", "key", "seed", "ns_steps", "accumulation_size", "stack_axis"), Kind.INTEGER),
-    **dict.fromkeys(("decay_offset", "step_offset"), Kind.INTEGER),
-    **dict.fromkeys(("transition_begin", "update_proj_gap", "patience", "cooldown"), Kind.DURATION),
-    **dict.fromkeys(("start_step", "period", "sync_period", "precondition_period"), Kind.DURATION),
-    **dict.fromkeys(("boundaries", "milestones"), Kind.DURATIONS),
-    "schedules": Kind.SCHEDULES,
-    "boundaries_and_scales": Kind.SCALES_BY_STEP,
-    "muon_weight_dimension_numbers": Kind.MATRIX_AXES,
-}
-
-
-def _parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
-    """With the annotations that are written as text evaluated, one by one: some may be for type checkers alone."""
-    scope, found = getattr(inspect.unwrap(getattr(factory, "func", factory)), "__globals__", {}), []
-    for parameter in inspect.signature(factory).parameters.values():
-        hint = parameter.annotation
-        try:
-            holder = types.SimpleNamespace(__annotations__={"it": hint})
-            hint = typing.get_type_hints(holder, scope)["it"] if isinstance(hint, str) else hint
-        except (NameError, AttributeError, SyntaxError, TypeError):
-            hint = optax.GradientTransformation if "GradientTransformation" in hint else parameter.empty
-        found.append(parameter.replace(annotation=hint))
-    return found
-
-
-def _kind_by_name(name: str) -> Kind:
-    if name in _BY_NAME:
-        return _BY_NAME[name]
-    if name.endswith("mask"):
-        return Kind.MASK
-    if "dtype" in name:
-        return Kind.DTYPE
-    return Kind.DURATION if name.endswith("_steps") else Kind.NUMBER
-
-
-def _kind_of(name: str, parameter: inspect.Parameter, built_in: bool) -> Kind:
-    members, named = _members(parameter.annotation) - {types.NoneType}, _kind_by_name(name)
-    if any(_is_subclass(member, optax.GradientTransformation) for member in members):
-        return Kind.OPTIMIZER
-    if built_in and len(members) == 1 and _is_function(*members):
-        return Kind.FUNCTION
-    if built_in and name == "split":
-        return Kind.BLOCKS
-    if built_in and members == {int, Sequence}:
-        return Kind.AXES
-    if members == {bool}:
-        return Kind.BOOLEAN
-    if members == {int}:
-        return Kind.DURATION if named is Kind.DURATION else Kind.INTEGER
-    if float in members and int not in members:
-        return Kind.NUMBER_OR_DURATION if named is Kind.DURATION else Kind.NUMBER
-    if members <= {str, typing.Literal}:
-        return Kind.DTYPE if named is Kind.DTYPE else Kind.TEXT
-    if named is not Kind.NUMBER:
-        return named
-    if isinstance(parameter.default, bool):
-        return Kind.BOOLEAN
-    return Kind.TEXT if _takes_text(parameter.annotation) else Kind.NUMBER
-
-
-def _takes_list(parameter: inspect.Parameter) -> bool:
-    return not _members(parameter.annotation).isdisjoint({tuple, Sequence, Iterable})
-
-
-def _takes_none(parameter: inspect.Parameter) -> bool:
-    return parameter.default is None or types.NoneType in _members(parameter.annotation)
-
-
-def _members(annotation: object) -> set[object]:
-    """The types of a union, without their arguments."""
-    origin = typing.get_origin(annotation)
-    if origin in (typing.Union, types.UnionType):
-        return {member for argument in typing.get_args(annotation) for member in _members(argument)}
-    return {origin or annotation}
-
-
-def _takes_text(annotation: object) -> bool:
-    if annotation is str or typing.get_origin(annotation) is typing.Literal:
-        return True
-    return typing.get_origin(annotation) is not dict and any(map(_takes_text, typing.get_args(annotation)))
-
-
-def _is_function(member: object) -> bool:
-    return member is Callable or (inspect.isclass(member) and "__call__" in vars(member))
-
-
-def _is_subclass(member: object, base: type) -> bool:
-    return inspect.isclass(member) and issubclass(member, base)
-
-
-_LEAST = {
+_MINIMUM = {
     **dict.fromkeys(("transition_steps", "decay_steps", "update_proj_gap", "k", "ns_steps"), 1),
     **dict.fromkeys(("period", "sync_period", "precondition_period"), 1),
     "max_factor_size": 0,
 }
-_MOST = {"ns_steps": 100, "num_betas": 100, "memory_size": 10_000}
-"""Each costs time or memory as the config is read."""
+# These counts cost time or memory in the trial, and so already as the config is read.
+_MAXIMUM = {"ns_steps": 100, "num_betas": 100, "memory_size": 10_000}
 _BOUNDS = {
     **dict.fromkeys(("learning_rate", "weight_decay", "weight_decay_rate", "eps", "eps_root"), values.NON_NEGATIVE),
     **dict.fromkeys(("b1", "b2", "b3", "beta", "betas", "momentum", "factor_decay"), values.BELOW_ONE),
@@ -146,18 +30,25 @@ _BOUNDS = {
     "max_norm": Bounds(0, open_low=True),
     "norm": values.POSITIVE,
 }
+_MISSING = inspect.Parameter.empty
+"""Stands for the value of a required argument that the config leaves out."""
 
 
 def read_scalar(raw: Any, scope: Scope, bounds: Bounds = values.ANY, **implied: int) -> Scalar:
-    """A number, a schedule or an input. `implied` arguments go to a schedule that takes them."""
+    """Reads a hyperparameter: a number, a schedule or an input.
+
+    The `implied` arguments, such as an average's `period`, go to a built-in schedule that takes them and lacks them.
+    """
     if not isinstance(raw, Mapping):
         return bounds.check(values.number(raw))
     if _is_input(raw):
         return _read_input(raw, scope, bounds, implied)
-    name, factory = _factory(raw, registry.SCHEDULES, "schedule")
+    name, factory = _find_factory(raw, registry.SCHEDULES, "schedule")
     if registry.is_built_in(name, factory):
-        raw = {key: value for key, value in implied.items() if key in inspect.signature(factory).parameters} | dict(raw)
-    schedule = Schedule(name, _Reader(name, factory, scope, bounds).read(raw), factory, bounds)
+        defaults = {key: value for key, value in implied.items() if key in inspect.signature(factory).parameters}
+        raw = defaults | dict(raw)
+    arguments = _ArgumentReader(name, factory, scope, schedule_bounds=bounds).read(raw)
+    schedule = Schedule(name, arguments, factory, bounds)
     trial.try_schedule(schedule)
     return schedule
 
@@ -167,7 +58,9 @@ def _is_input(raw: Any) -> bool:
 
 
 def _read_input(raw: Mapping[Any, Any], scope: Scope, bounds: Bounds, implied: dict[str, int]) -> Input:
-    def read(key: Any, value: Any) -> Any:
+    """Reads `{input: NAME, times: ...}`, and checks the input's default against the bounds."""
+
+    def read_field(key: Any, value: Any) -> Any:
         if key == "times":
             return read_scalar(value, scope, values.FINITE, **implied)
         if key != "input":
@@ -176,38 +69,47 @@ def _read_input(raw: Mapping[Any, Any], scope: Scope, bounds: Bounds, implied: d
             raise ValueError(f"`inputs` at the top of the config declares no {value!r}. {suggest(value, scope.inputs)}")
         return value
 
-    given = read_each(raw.items(), read)
-    found = Input(given["input"], given.get("times", 1), bounds)
-    default = scope.inputs[found.name]
+    fields = read_each(raw.items(), read_field)
+    hyperparameter = Input(fields["input"], fields.get("times", 1), bounds)
+    default = scope.inputs[hyperparameter.name]
     if default is not None:
-        read_each([("input", default)], lambda _, value: found.check(value))
-    return found
+        try:
+            hyperparameter.check(default)
+        except ValueError as error:
+            raise Problems([(("input",), str(error))]) from None
+    return hyperparameter
 
 
 def read_constraint(raw: Any, scope: Scope) -> Constraint:
-    name, factory = _factory(raw, registry.CONSTRAINTS, "constraint")
-    selector = Selector.model_validate({key: raw[key] for key in Selector.model_fields if key in raw})
-    arguments = _Reader(name, factory, scope, None).read({k: raw[k] for k in raw if k not in Selector.model_fields})
+    """Reads a constraint, whose mapping holds the keys of a selector beside the factory's arguments."""
+    name, factory = _find_factory(raw, registry.CONSTRAINTS, "constraint")
+    raw_selector = {key: raw[key] for key in Selector.model_fields if key in raw}
+    raw_arguments = {key: raw[key] for key in raw if key not in Selector.model_fields}
+    selector = Selector.model_validate(raw_selector)
+    arguments = _ArgumentReader(name, factory, scope).read(raw_arguments)
     constraint = Constraint(name, arguments, factory, selector, registry.traits_of_constraint(name))
     trial.try_constraint(constraint)
     return constraint
 
 
 def read_chain(raw: Any, scope: Scope) -> Chain:
+    """Reads one optimizer, or a list of transformations."""
     if not isinstance(raw, list):
-        return Chain((_read_link(raw, scope),))
+        return Chain((_read_transform(raw, scope),))
     if not raw:
         raise ValueError("a chain needs at least one optimizer.")
-    return Chain(tuple(read_each(enumerate(raw), lambda _, item: _read_link(item, scope)).values()))
+    return Chain(_read_list(raw, lambda item: _read_transform(item, scope)))
 
 
-def _read_link(raw: Any, scope: Scope) -> TransformSpec:
-    name, factory = _factory(raw, registry.OPTIMIZERS, "optimizer")
-    arguments = _Reader(name, factory, scope, None).read(raw)
-    return trial.try_link(TransformSpec(name, arguments, factory, registry.traits_of(name)))
+def _read_transform(raw: Any, scope: Scope) -> TransformSpec:
+    name, factory = _find_factory(raw, registry.OPTIMIZERS, "optimizer")
+    arguments = _ArgumentReader(name, factory, scope).read(raw)
+    transform = TransformSpec(name, arguments, factory, registry.traits_of(name))
+    return trial.try_transform(transform)
 
 
-def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
+def _find_factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
+    """Returns the name that the mapping gives, in lower case, and the factory of that name."""
     if not isinstance(raw, Mapping) or not isinstance(raw.get("name"), str):
         raise ValueError(f"expected a mapping that names the {noun}, as in {{name: ..., argument: ...}}; got {raw!r}.")
     name = raw["name"].strip().lower()
@@ -217,53 +119,74 @@ def _factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tupl
         raise Problems([(("name",), str(error))]) from None
 
 
-class _Reader:
-    """Reads the arguments of one factory. `levels` bounds a schedule's values, and is None for an optimizer."""
+class _ArgumentReader:
+    """Reads the arguments of one factory.
 
-    def __init__(self, name: str, factory: registry.Factory, scope: Scope, levels: Bounds | None) -> None:
-        self.name, self.scope, self.levels = name, scope, levels
-        self.built_in = registry.is_built_in(name, factory)
-        everything = _parameters(factory)
-        self.rest = next((p for p in everything if p.kind is p.VAR_KEYWORD), None)
-        self.parameters = {
-            p.name: p for p in everything if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name[0] != "_"
-        }
+    For a schedule, `schedule_bounds` are the bounds of the hyperparameter that it sets. Otherwise they are None.
+    """
+
+    def __init__(
+        self, name: str, factory: registry.Factory, scope: Scope, schedule_bounds: Bounds | None = None
+    ) -> None:
+        self.factory_name = name
+        self.scope = scope
+        self.schedule_bounds = schedule_bounds
+        self.is_built_in = registry.is_built_in(name, factory)
+        self.parameters: dict[str, inspect.Parameter] = {}
+        self.kwargs_parameter: inspect.Parameter | None = None
+        for parameter in argument_kinds.parameters_of(factory):
+            is_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_keyword and not parameter.name.startswith("_"):
+                self.parameters[parameter.name] = parameter
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                self.kwargs_parameter = parameter
 
     def read(self, raw: Mapping[Any, Any]) -> Pairs:
-        given = {key: value for key, value in raw.items() if key != "name"}
-        missing = [name for name, p in self.parameters.items() if p.default is p.empty and name not in given]
-        arguments = read_each([*given.items(), *((name, inspect.Parameter.empty) for name in missing)], self._argument)
+        """Returns the checked arguments, sorted by name."""
+        raw_arguments = {key: value for key, value in raw.items() if key != "name"}
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty:
+                raw_arguments.setdefault(name, _MISSING)
+        arguments = read_each(raw_arguments.items(), self._read_argument)
         return Pairs(sorted(arguments.items()))
 
-    def _argument(self, name: Any, raw: Any) -> Any:
-        parameter = self.parameters.get(name, self.rest if isinstance(name, str) else None)
-        if parameter is None:
-            if self.name in ("muon", "normuon") and str(name).startswith("adam_"):
-                raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
-            raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.name}"))
-        kind = _kind_of(name, parameter, self.built_in)
+    def _read_argument(self, name: Any, raw: Any) -> Any:
+        parameter = self._find_parameter(name)
+        kind = argument_kinds.kind_of(name, parameter, self.is_built_in)
         if kind is Kind.FUNCTION:
             raise ValueError("this takes a Python function. Wrap the factory and add it with `learners.register`.")
-        if raw is inspect.Parameter.empty:
-            raise ValueError(f"{self.name} needs this argument.")
-        if values.is_none(raw) and (_takes_none(parameter) or kind is Kind.MASK or not self.built_in):
-            return None
-        single = kind in (Kind.NUMBER, Kind.TEXT, Kind.SCALES_BY_STEP) and not _takes_list(parameter)
-        if single and self.built_in and isinstance(raw, list):
-            raise ValueError(f"expected {'a number' if kind is Kind.NUMBER else 'one value'}, got the list {raw!r}.")
-        return self._by_kind(kind, name, raw, parameter.default)
+        if raw is _MISSING:
+            raise ValueError(f"{self.factory_name} needs this argument.")
 
-    def _by_kind(self, kind: Kind, name: str, raw: Any, default: object) -> Any:
+        may_be_none = argument_kinds.takes_none(parameter) or kind is Kind.MASK or not self.is_built_in
+        if may_be_none and values.is_none(raw):
+            return None
+        is_single_kind = kind in (Kind.NUMBER, Kind.TEXT, Kind.SCALES_BY_STEP)
+        if self.is_built_in and is_single_kind and isinstance(raw, list) and not argument_kinds.takes_list(parameter):
+            expected = "a number" if kind is Kind.NUMBER else "one value"
+            raise ValueError(f"expected {expected}, got the list {raw!r}.")
+        return self._read_kind(kind, name, raw, parameter.default)
+
+    def _find_parameter(self, name: Any) -> inspect.Parameter:
+        if name in self.parameters:
+            return self.parameters[name]
+        if self.kwargs_parameter is not None and isinstance(name, str):
+            return self.kwargs_parameter
+        if self.factory_name in ("muon", "normuon") and str(name).startswith("adam_"):
+            raise ValueError("this Muon hands no leaf to Adam. Route those leaves to an `adamw` learner.")
+        raise ValueError(values.unknown_key(name, self.parameters, f"argument of {self.factory_name}"))
+
+    def _read_kind(self, kind: Kind, name: str, raw: Any, default: object) -> Any:
         match kind:
             case Kind.MASK:
                 return raw if isinstance(raw, bool) else Selector.model_validate(raw)
             case Kind.MATRIX_AXES:
-                return _each(raw if isinstance(raw, list) else [raw], MatrixAxes.model_validate)
+                return _read_list(_as_list(raw), MatrixAxes.model_validate)
             case Kind.BLOCKS:
-                return _each(raw if isinstance(raw, list) else [raw], Blocks.model_validate)
+                return _read_list(_as_list(raw), Blocks.model_validate)
             case Kind.AXES:
-                return _each(raw, values.integer) if isinstance(raw, list) else values.integer(raw)
-            case Kind.DTYPE if self.built_in and name == "ns_dtype":
+                return _read_list(raw, values.integer) if isinstance(raw, list) else values.integer(raw)
+            case Kind.DTYPE if self.is_built_in and name == "ns_dtype":
                 return values.iteration_type(raw)
             case Kind.DTYPE:
                 return values.float_type(raw)
@@ -271,70 +194,111 @@ class _Reader:
                 return read_chain(raw, self.scope)
             case Kind.BOOLEAN:
                 return values.boolean(raw)
-            case Kind.INTEGER if self.built_in and values.integer(raw) > _MOST.get(name, 2**31):
-                raise ValueError(f"must be at most {_MOST[name]:,}, got {raw!r}.")
-            case Kind.INTEGER if self.built_in and name in _LEAST:
-                return values.integer(raw, _LEAST[name])
             case Kind.INTEGER:
-                return values.integer(raw)
+                return self._read_integer(name, raw)
             case Kind.DURATION:
-                may_be_left_out = name == "transition_steps" and self.name in ("linear_schedule", "polynomial_schedule")
-                return self.scope.steps(raw, 0 if may_be_left_out else _LEAST.get(name, 0))
+                return self._read_duration(name, raw)
             case Kind.NUMBER_OR_DURATION if values.is_duration(raw):
                 return self.scope.steps(raw)
             case Kind.DURATIONS:
-                return _each(raw, self.scope.steps)
+                return _read_list(raw, self.scope.steps)
             case Kind.SCHEDULES:
-                return _each(raw, self._piece)
+                return _read_list(raw, self._read_joined_schedule)
             case Kind.SCALES_BY_STEP if isinstance(raw, Mapping):
-                return self._scales_by_step(raw)
-        return self._value(name, raw, kind is Kind.TEXT or not self.built_in, default)
+                return self._read_scales_by_step(raw)
+        takes_text = kind is Kind.TEXT or not self.is_built_in
+        return self._read_data(name, raw, takes_text, default)
 
-    def _scales_by_step(self, raw: Mapping[Any, Any]) -> Pairs:
-        scales = read_each(raw.items(), lambda step, scale: (self.scope.steps(step), values.number(scale)))
-        if len(dict(scales.values())) < len(scales):
+    def _read_integer(self, name: str, raw: Any) -> int:
+        value = values.integer(raw)
+        if not self.is_built_in:
+            return value
+        if name in _MAXIMUM and value > _MAXIMUM[name]:
+            raise ValueError(f"must be at most {_MAXIMUM[name]:,}, got {raw!r}.")
+        if name in _MINIMUM:
+            return values.integer(raw, least=_MINIMUM[name])
+        return value
+
+    def _read_duration(self, name: str, raw: Any) -> int:
+        if name == "transition_steps" and self.factory_name in ("linear_schedule", "polynomial_schedule"):
+            return self.scope.steps(raw)  # 0 steps leave the transition out
+        return self.scope.steps(raw, least=_MINIMUM.get(name, 0))
+
+    def _read_joined_schedule(self, raw: Any) -> Scalar:
+        """Reads one of the schedules within `join_schedules`, where a bare number is a constant."""
+        if not isinstance(raw, Mapping):
+            raw = {"name": "constant_schedule", "value": raw}
+        return read_scalar(raw, self.scope, self.schedule_bounds or values.ANY)
+
+    def _read_scales_by_step(self, raw: Mapping[Any, Any]) -> Pairs:
+        """Reads a mapping from durations to factors, and returns it in the order of the steps."""
+
+        def read_boundary(duration: Any, scale: Any) -> tuple[int, float]:
+            return self.scope.steps(duration), values.number(scale)
+
+        boundaries = read_each(raw.items(), read_boundary).values()
+        distinct_steps = {step for step, _ in boundaries}
+        if len(distinct_steps) < len(boundaries):
             raise ValueError("two boundaries fall on the same step. Merge them into one.")
-        return Pairs(sorted(scales.values()))
+        return Pairs(sorted(boundaries))
 
-    def _value(self, name: str, raw: Any, takes_text: bool, default: object) -> Any:
-        def entry(key: object, item: Any) -> Any:
-            return self._by_kind(_kind_by_name(str(key)), str(key), item, None)
-
+    def _read_data(self, name: str, raw: Any, takes_text: bool, default: object) -> Any:
+        """Reads a value of no special kind: a hyperparameter, text, or a list or mapping of such values."""
         if isinstance(raw, list):
-            return _each(raw, lambda item: self._value(name, item, takes_text, default))
-        is_plain = isinstance(raw, Mapping) and "name" not in raw and not (_is_input(raw) and self.scope.inputs)
-        if is_plain and (name == "cosine_kwargs" or not self.built_in):
-            return Pairs(read_each(raw.items(), entry).items())
-        if isinstance(raw, bool) and not self.built_in:
+            return _read_list(raw, lambda item: self._read_data(name, item, takes_text, default))
+        takes_mapping = name == "cosine_kwargs" or not self.is_built_in
+        if takes_mapping and self._is_plain_mapping(raw):
+            return Pairs(read_each(raw.items(), self._read_mapping_entry).items())
+        if isinstance(raw, bool) and not self.is_built_in:
             return raw
         if isinstance(raw, str) and takes_text:
             try:
                 return values.number(raw)
             except ValueError:
                 return raw
-        if self.levels is not None and _is_input(raw):
-            raise ValueError("a schedule's arguments are numbers. Scale it with {input: NAME, times: SCHEDULE}.")
-        if self.levels is not None:
-            return self._bounds(name, default).check(values.number(raw))
-        return read_scalar(raw, self.scope, self._bounds(name, default))
 
-    def _bounds(self, name: str, default: object) -> Bounds:
-        if self.levels is not None and name in LEVELS:
-            return self.levels
-        if not self.built_in or (name == "beta" and "optimistic" in self.name):  # there it is no decay rate
+        bounds = self._bounds_of(name, default)
+        is_schedule = self.schedule_bounds is not None
+        if not is_schedule:
+            return read_scalar(raw, self.scope, bounds)
+        if _is_input(raw):
+            raise ValueError("a schedule's arguments are numbers. Scale it with {input: NAME, times: SCHEDULE}.")
+        return bounds.check(values.number(raw))
+
+    def _is_plain_mapping(self, raw: Any) -> bool:
+        """Returns whether the value is a mapping that is neither a schedule nor an input."""
+        if not isinstance(raw, Mapping) or "name" in raw:
+            return False
+        # In a config that declares no inputs, `input` is a key like any other.
+        return not (self.scope.inputs and _is_input(raw))
+
+    def _read_mapping_entry(self, key: object, raw: Any) -> Any:
+        """Reads an entry of a plain mapping. It has no annotation, so its key decides its kind."""
+        name = str(key)
+        return self._read_kind(argument_kinds.kind_by_name(name), name, raw, default=None)
+
+    def _bounds_of(self, name: str, default: object) -> Bounds:
+        if self.schedule_bounds is not None and name in LEVELS:
+            return self.schedule_bounds
+        if not self.is_built_in:
             return values.ANY
-        if self.name == "add_decayed_weights":  # after the rate, it takes a negative one to decay
+        if name == "beta" and "optimistic" in self.factory_name:  # there it is no decay rate
+            return values.ANY
+        if self.factory_name == "add_decayed_weights":  # placed after the rate, its decay must be negative
             return values.FINITE
         bounds = _BOUNDS.get(name, values.ANY)
-        return values.UNIT if bounds is values.BELOW_ONE and default == 1 else bounds
-
-    def _piece(self, raw: Any) -> Scalar:
-        """One of `join_schedules`' schedules, where a bare number is a constant."""
-        piece = raw if isinstance(raw, Mapping) else {"name": "constant_schedule", "value": raw}
-        return read_scalar(piece, self.scope, self.levels or values.ANY)
+        if bounds is values.BELOW_ONE and default == 1:  # the factory's own default must be allowed
+            return values.UNIT
+        return bounds
 
 
-def _each(raw: Any, read: Callable[[Any], Any]) -> tuple[Any, ...]:
+def _as_list(raw: Any) -> list[Any]:
+    return raw if isinstance(raw, list) else [raw]
+
+
+def _read_list(raw: Any, read_item: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """Reads every item of a list, and reports each mistake with its index."""
     if not isinstance(raw, list):
         raise ValueError(f"expected a list, got {raw!r}.")
-    return tuple(read_each(enumerate(raw), lambda _, item: read(item)).values())
+    items_by_index = read_each(enumerate(raw), lambda _, item: read_item(item))
+    return tuple(items_by_index.values())

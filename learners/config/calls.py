@@ -1,4 +1,9 @@
-"""A `{name: ..., argument: ...}` mapping once it is checked: a factory with its arguments."""
+"""What a `{name: ..., argument: ...}` mapping becomes once it is checked: a factory with its arguments.
+
+The factory is not called when the config is read. Each trace of a step builds its optimizers anew, with every
+hyperparameter replaced by its value at a `Clock`. So `{name: adam, b1: SCHEDULE}` ends as `optax.adam(b1=NUMBER)`,
+any argument can follow a schedule, and no hyperparameter is stored in the state.
+"""
 
 import dataclasses
 import inspect
@@ -11,22 +16,23 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from learners.config import registry
-from learners.config.selector import Section, Selector
+from learners.config.section import Section
+from learners.config.selector import Selector
 from learners.config.values import Bounds
 from learners.optimizers.traits import Traits
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
-"""The arguments that are values of a schedule."""
+"""The arguments of a schedule that are values which it takes on, its *levels*."""
 COUNTING = ("uniform_average", "power_ema")
-"""The decays that count an average's snapshots."""
+"""The schedules for an average's decay that count the average's snapshots."""
 GAINS = ("learning_rate", "step_size", "step_size_fn")
 """The arguments that are factors on a whole update."""
-_STATE_TYPES = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
-_HALVES = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
+_STATE_DTYPE_ARGUMENTS = ("mu_dtype", "accumulator_dtype", "dtype_momentum", "state_dtype")
+_HALF_PRECISION = ("bfloat16", "float16", jnp.bfloat16, jnp.float16)
 
 
 class Pairs(tuple[tuple[Any, Any], ...]):
-    """A mapping that can be hashed."""
+    """A mapping as a tuple of its items, so that it can be hashed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,194 +48,258 @@ class Invocation:
         return not registry.is_built_in(self.name, self.factory)
 
     def argument(self, name: str) -> Any:
-        """The value given, or else the factory's default, or else None."""
+        """Returns the value that the config gives for an argument, or else the factory's default, or else None."""
+        arguments = dict(self.arguments)
+        if name in arguments:
+            return arguments[name]
         parameter = inspect.signature(self.factory).parameters.get(name)
-        default = None if parameter is None or parameter.default is parameter.empty else parameter.default
-        return dict(self.arguments).get(name, default)
+        if parameter is None or parameter.default is parameter.empty:
+            return None
+        return parameter.default
 
 
 class Clock(NamedTuple):
-    """All that a hyperparameter's value depends on."""
+    """Everything that a hyperparameter's value depends on."""
 
     step: jax.Array
     inputs: Mapping[str, jax.Array]
     dtype: DTypeLike = jnp.float32
-    """That in which schedules are worked out."""
+    """The type in which schedules are computed."""
 
 
 def default_clock(defaults: Mapping[str, float]) -> Clock:
-    """Step 0, with every input at its default."""
-    return Clock(jnp.zeros((), jnp.int32), {name: jnp.float32(value) for name, value in defaults.items()})
+    """Returns a clock at step 0, with every input at its default."""
+    step = jnp.zeros((), jnp.int32)
+    inputs = {name: jnp.float32(value) for name, value in defaults.items()}
+    return Clock(step, inputs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(Invocation):
+    """A hyperparameter that is a function of the step."""
+
     bounds: Bounds = dataclasses.field(repr=False)
-    """Those of the hyperparameter. A factor or a registered schedule may take it past them."""
+    """The hyperparameter's bounds. The levels obey them, but a factor or a registered schedule may go past them."""
 
     def __call__(self, count: ArrayLike) -> jax.Array:
-        """Like an optax schedule, for one that reads no input."""
+        """Returns the value at a step, as an optax schedule does. The schedule must read no input."""
         return self.at(Clock(jnp.asarray(count), {}))
 
     def at(self, clock: Clock) -> jax.Array:
-        def piece(value: Any) -> Any:  # one of `join_schedules`' own
-            return (lambda step: value.at(clock._replace(step=step))) if isinstance(value, Varying) else value
+        def resolve(value: Any) -> Any:
+            if not isinstance(value, Varying):
+                return value
+            # `join_schedules` calls each of its pieces with a step that counts from the piece's own start.
+            return lambda step: value.at(clock._replace(step=step))
 
-        step = jnp.astype(clock.step, jnp.int64) if clock.dtype == jnp.float64 else clock.step  # int32 / int is float32
-        return jnp.asarray(self.factory(**_thaw(self.arguments, piece))(step), clock.dtype)
+        step = clock.step
+        if clock.dtype == jnp.float64:
+            step = jnp.astype(step, jnp.int64)  # dividing an int32 would give a float32
+        schedule = self.factory(**_thaw(self.arguments, resolve))
+        return jnp.asarray(schedule(step), clock.dtype)
 
     @property
     def levels(self) -> list[float]:
-        """Those of its values that its arguments name."""
-        return [] if self.is_registered else list(_levels(self.arguments))
+        """The values of the schedule that its arguments name. None are known for a registered schedule."""
+        return [] if self.is_registered else list(_find_levels(self.arguments))
 
     @property
     def peak(self) -> float:
-        """Its highest value; or 0 if its arguments do not say, since a factor may take it past its levels."""
-        if self.is_registered:
+        """The schedule's largest absolute value, or 0 if its arguments do not tell."""
+        if self.is_registered or self._may_pass_its_levels():
             return 0
-        factors = [scale for _, scale in self.argument("boundaries_and_scales") or ()]
-        factors += [self.argument("factor") or 1, self.argument("alpha") or 1]
-        factors += [self.argument("decay_rate") or 1] if self.argument("end_value") is None else []
         pieces = self.argument("schedules") or ()
-        is_told = all(isinstance(x, Schedule) and x.levels and (x.peak or not any(x.levels)) for x in pieces)
-        return max(map(abs, self.levels), default=0) if is_told and max(map(abs, factors)) <= 1 else 0
+        if not all(_has_known_peak(piece) for piece in pieces):
+            return 0
+        return _largest_size(self.levels)
+
+    def _may_pass_its_levels(self) -> bool:
+        """Returns whether an argument multiplies the schedule by more than 1."""
+        factors = [scale for _, scale in self.argument("boundaries_and_scales") or ()]
+        factors.append(self.argument("factor") or 1)
+        factors.append(self.argument("alpha") or 1)
+        if self.argument("end_value") is None:  # an `end_value` would cap the growth
+            factors.append(self.argument("decay_rate") or 1)
+        return _largest_size(factors) > 1
 
 
-def _levels(node: object) -> Iterator[float]:
+def _has_known_peak(piece: object) -> bool:
+    """Returns whether the arguments tell the peak of a piece of `join_schedules`. That peak may truly be 0."""
+    if not isinstance(piece, Schedule) or not piece.levels:
+        return False
+    return piece.peak != 0 or all(level == 0 for level in piece.levels)
+
+
+def _largest_size(numbers: list[float]) -> float:
+    return max((abs(number) for number in numbers), default=0)
+
+
+def _find_levels(node: object) -> Iterator[float]:
+    """Yields the levels among a schedule's arguments, and those of the schedules within them."""
     if isinstance(node, Schedule):
         yield from node.levels
     elif isinstance(node, Pairs):
         for name, value in node:
-            yield from [value] if name in LEVELS and value is not None else _levels(value)
+            if name in LEVELS and value is not None:
+                yield value
+            else:
+                yield from _find_levels(value)
     elif isinstance(node, tuple):
         for item in node:
-            yield from _levels(item)
+            yield from _find_levels(item)
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A value that the caller gives at run time."""
+    """A hyperparameter that the caller gives at run time, times a number or a schedule."""
 
     name: str
     times: "Scalar"
     bounds: Bounds = dataclasses.field(repr=False)
-    """Those of the hyperparameter, which cannot be checked before then."""
+    """The hyperparameter's bounds, which can only be checked at run time."""
 
     def at(self, clock: Clock) -> jax.Array:
         return clock.inputs[self.name] * value_at(self.times, clock)
 
     def check(self, value: float) -> None:
-        """Refuses a value that is sure to be out of bounds."""
+        """Refuses a value of the input that is sure to put the hyperparameter out of bounds."""
         if not isinstance(self.times, Varying):
             self.bounds.check(value * self.times)
 
 
 Varying = Schedule | Input
+"""A hyperparameter that may change from step to step."""
 Scalar = float | Varying
+"""Any hyperparameter."""
 
 
 def counts_snapshots(decay: Scalar) -> bool:
-    """Whether an average's decay weighs each snapshot by how many came before it."""
+    """Returns whether an average's decay weighs each snapshot by how many came before it."""
     schedule = _schedule_in(decay)
     return schedule is not None and schedule.name in COUNTING
 
 
 def by_snapshot(decay: Scalar) -> Scalar:
-    """For a decay that `counts_snapshots`: the same, to be read at their number and not at the step."""
+    """Returns a decay that `counts_snapshots` as a function of the number of snapshots, instead of the step."""
     if isinstance(decay, Input):
         return dataclasses.replace(decay, times=by_snapshot(decay.times))
     assert isinstance(decay, Schedule)
-    return dataclasses.replace(decay, arguments=Pairs(x for x in decay.arguments if x[0] in ("width", "exponent")))
+    # Without `start_step` and `period`, the schedule takes every step for a snapshot.
+    arguments = Pairs((name, value) for name, value in decay.arguments if name in ("width", "exponent"))
+    return dataclasses.replace(decay, arguments=arguments)
 
 
 def constant(value: Scalar, otherwise: float) -> float:
+    """Returns the hyperparameter if it is a number, and `otherwise` if it is a schedule or an input."""
     return otherwise if isinstance(value, Varying) else value
 
 
 def largest_named(value: Scalar) -> float:
-    """The largest size that the config names for it. A schedule may grow past that, and an input has none."""
-    return max(map(abs, value.levels), default=0) if isinstance(value, Schedule) else abs(constant(value, otherwise=0))
+    """Returns the largest absolute value that the config writes for a hyperparameter.
+
+    A schedule may grow past that value. For an input the config writes none, and the result is 0.
+    """
+    if isinstance(value, Schedule):
+        return _largest_size(value.levels)
+    return abs(constant(value, otherwise=0))
 
 
 def value_at(value: Scalar, clock: Clock) -> jax.Array | float:
-    """A hyperparameter's value at a step. Every hyperparameter is read through here."""
+    """Returns a hyperparameter's value at a clock. Every hyperparameter is read through here."""
     return value.at(clock) if isinstance(value, Varying) else value
 
 
 @dataclasses.dataclass(frozen=True)
 class Constraint(Invocation):
+    """A projection that the selected leaves pass through after each update."""
+
     selector: Selector
     traits: Traits = dataclasses.field(repr=False)
 
     def build(self, clock: Clock) -> Callable[[jax.Array], jax.Array]:
-        projection: Callable[[jax.Array], jax.Array]
-        projection = self.factory(**_thaw(self.arguments, lambda value: value_at(value, clock)))
+        """Returns the projection, with its hyperparameters as of this clock."""
+        arguments = _thaw(self.arguments, lambda value: value_at(value, clock))
+        projection: Callable[[jax.Array], jax.Array] = self.factory(**arguments)
         return projection
 
 
 @dataclasses.dataclass(frozen=True)
 class TransformSpec(Invocation):
-    """One optimizer or transformation of a chain."""
+    """One optimizer or transformation of a chain. A wrapper, such as `masked`, has a chain among its arguments."""
 
     traits: Traits = dataclasses.field(repr=False)
     has_state: bool = True
-    """A trial run finds that out for built-in factories."""
+    """Whether the state holds any array. A trial finds that out for a built-in factory; for others it is assumed."""
 
     @property
     def built_in(self) -> bool:
-        """Whether the links that it holds are too."""
-        return not self.is_registered and all(link.built_in for link in self.nested())
+        """Whether this transformation and all those within it are built in."""
+        return not self.is_registered and all(inner.built_in for inner in self.nested())
 
     @property
     def leaf_by_leaf(self) -> bool:
-        """Whether it can be given a few leaves at a time. One that draws noise would draw the same for each few."""
-        return all(
-            x.traits.elementwise or (x.built_in and not x.traits.couples_leaves and not x.traits.draws_noise)
-            for x in self.walk()
-        )
+        """Whether the leaves can be updated in separate groups, with the same result as all at once."""
+        for transform in self.walk():
+            traits = transform.traits
+            if traits.elementwise:
+                continue
+            # A transformation that draws noise would draw the same for each group.
+            if not transform.built_in or traits.couples_leaves or traits.draws_noise:
+                return False
+        return True
 
     def build(self, clock: Clock, bind: Callable[["TransformSpec"], dict[str, Any]]) -> optax.GradientTransformation:
-        """The transformation with its hyperparameters as of this clock.
+        """Returns the optax transformation, with its hyperparameters as of this clock.
 
-        Building it anew for each step keeps schedules out of the state. `bind` gives the arguments
-        that depend on the model, such as masks.
+        `bind(transform)` gives the arguments that depend on the model, such as masks. They replace the config's.
         """
 
         def resolve(value: Any) -> Any:
-            return value.build(clock, bind) if isinstance(value, Chain) else value_at(value, clock)
+            if isinstance(value, Chain):
+                return value.build(clock, bind)
+            return value_at(value, clock)
 
-        return self.factory(**_thaw(self.arguments, resolve) | bind(self))
+        arguments = _thaw(self.arguments, resolve) | bind(self)
+        return self.factory(**arguments)
 
     def nested(self) -> Iterator["TransformSpec"]:
+        """Yields the transformations that this one wraps directly."""
         for _, value in self.arguments:
             if isinstance(value, Chain):
                 yield from value.links
 
     def walk(self) -> Iterator["TransformSpec"]:
-        """This link, and then those that it holds."""
+        """Yields this transformation, and then those within it at any depth."""
         yield self
-        for link in self.nested():
-            yield from link.walk()
+        for inner in self.nested():
+            yield from inner.walk()
 
     @property
     def searches(self) -> bool:
-        """Whether it evaluates the loss along its update. That is the default of `lbfgs`."""
-        is_default = not isinstance(self.argument("linesearch"), Chain | None)
-        return self.built_in and (self.traits.searches or is_default or any(x.searches for x in self.nested()))
+        """Whether the transformation is or holds a line search, which evaluates the loss along the update."""
+        if not self.built_in:
+            return False
+        # If the config leaves `linesearch` out, `lbfgs` has a default, which is an optax object and no `Chain`.
+        has_default_search = not isinstance(self.argument("linesearch"), Chain | None)
+        return self.traits.searches or has_default_search or any(inner.searches for inner in self.nested())
 
     def masks(self) -> dict[str, Selector]:
+        """Returns the arguments that are a single selector, by name."""
         return {name: value for name, value in self.arguments if isinstance(value, Selector)}
 
     def selectors(self) -> list[Selector]:
-        return [part for part in jax.tree.leaves([value for _, value in self.arguments]) if isinstance(part, Selector)]
+        """Returns the selectors among the arguments, including those in lists, such as Muon's `split`."""
+        arguments = [value for _, value in self.arguments]
+        return [element for element in jax.tree.leaves(arguments) if isinstance(element, Selector)]
 
     def narrowing_arguments(self) -> list[str]:
-        """Those that make it store some of its state in half precision."""
-        return [name for name in _STATE_TYPES if self.argument(name) in _HALVES]
+        """Returns the names of the arguments that put some of the state into half precision."""
+        return [name for name in _STATE_DTYPE_ARGUMENTS if self.argument(name) in _HALF_PRECISION]
 
     def names_a_state_type(self) -> bool:
-        return any(dict(self.arguments).get(name) is not None for name in _STATE_TYPES)
+        """Returns whether the config sets an argument such as `mu_dtype`."""
+        arguments = dict(self.arguments)
+        return any(arguments.get(name) is not None for name in _STATE_DTYPE_ARGUMENTS)
 
     @property
     def weight_decay(self) -> Scalar | None:
@@ -238,60 +308,82 @@ class TransformSpec(Invocation):
 
     @property
     def gain(self) -> Scalar | None:
-        """The factor that it puts on the whole update."""
-        factors = (self.argument(name) for name in GAINS)
-        return next((factor for factor in factors if isinstance(factor, int | Scalar)), None)
+        """The factor on the whole update, such as the learning rate, or None if the transformation has none."""
+        for name in GAINS:
+            factor = self.argument(name)
+            if isinstance(factor, int | Scalar):
+                return factor
+        return None
 
     @property
     def algorithm(self) -> str:
-        """What its state means, such as `adam` or `schedule_free(sgd)`."""
-        inner = ",".join(link.algorithm for link in self.nested() if link.has_state)
-        return (self.traits.family or self.name) + (f"({inner})" if inner else "")
+        """The name that says what the state means, such as `adam` or `schedule_free(sgd)`."""
+        family = self.traits.family or self.name
+        inner_algorithms = ",".join(inner.algorithm for inner in self.nested() if inner.has_state)
+        return f"{family}({inner_algorithms})" if inner_algorithms else family
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
+    """Transformations that an update passes through in order, as in `optax.chain`."""
+
     links: tuple[TransformSpec, ...]
 
     def build(self, clock: Clock, bind: Callable[[TransformSpec], dict[str, Any]]) -> optax.GradientTransformation:
-        return optax.chain(*(link.build(clock, bind) for link in self.links))
+        return optax.chain(*(transform.build(clock, bind) for transform in self.links))
 
     def walk(self) -> Iterator[TransformSpec]:
-        """Every link, nested ones after the link that holds them."""
-        for link in self.links:
-            yield from link.walk()
+        """Yields every transformation, with inner ones right after their wrapper."""
+        for transform in self.links:
+            yield from transform.walk()
 
     def selectors(self) -> list[Selector]:
-        return [selector for link in self.walk() for selector in link.selectors()]
+        return [selector for transform in self.walk() for selector in transform.selectors()]
 
     @property
     def searches(self) -> bool:
-        return any(link.searches for link in self.links)
+        """Whether the chain has a line search."""
+        return any(transform.searches for transform in self.links)
 
     def first_with(self, trait: str) -> str | None:
-        """The name of the first link that is known to have a trait."""
-        return next((link.name for link in self.walk() if getattr(link.traits, trait)), None)
+        """Returns the name of the first transformation that is known to have the trait, or None."""
+        for transform in self.walk():
+            if getattr(transform.traits, trait):
+                return transform.name
+        return None
 
     @property
     def rate(self) -> Scalar | None:
-        rates = (link.argument("learning_rate") for link in self.walk())
-        return next((rate for rate in rates if isinstance(rate, int | Scalar)), None)
+        """The first `learning_rate` in the chain, at any depth."""
+        for transform in self.walk():
+            rate = transform.argument("learning_rate")
+            if isinstance(rate, int | Scalar):
+                return rate
+        return None
 
     @property
     def rate_schedules(self) -> list[Schedule]:
-        """Those whose product gives the size of the updates its course over time."""
-        own = [schedule for link in self.links if (schedule := _schedule_in(link.gain))]
-        nested = _schedule_in(self.rate)
-        return own or ([nested] if nested else [])
+        """The schedules whose product says how the size of the updates changes over time.
+
+        These are the scheduled gains at the top of the chain. If there are none, an inner optimizer's rate counts.
+        """
+        gain_schedules = [_schedule_in(transform.gain) for transform in self.links]
+        schedules = [schedule for schedule in gain_schedules if schedule is not None]
+        if schedules:
+            return schedules
+        inner_schedule = _schedule_in(self.rate)
+        return [] if inner_schedule is None else [inner_schedule]
 
 
 def _schedule_in(value: Scalar | None) -> Schedule | None:
+    """Returns the schedule that a hyperparameter is, or that multiplies its input."""
     if isinstance(value, Input):
         return _schedule_in(value.times)
     return value if isinstance(value, Schedule) else None
 
 
 def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
+    """Turns stored arguments into those for a call: `Pairs` become dicts, and `resolve` maps each single value."""
     if isinstance(value, Pairs):
         return {key: _thaw(item, resolve) for key, item in value}
     if isinstance(value, tuple):
@@ -300,14 +392,14 @@ def _thaw(value: Any, resolve: Callable[[Any], Any]) -> Any:
 
 
 def find_varying(node: object, place: str = "") -> Iterator[tuple[str, Varying]]:
-    """The hyperparameters in any part of a config that are schedules or inputs, each with its dotted key."""
+    """Yields the schedules and inputs in any part of a config, each after its dotted key."""
     if isinstance(node, Varying):
         yield place.lstrip("."), node
     elif isinstance(node, Constraint):
         yield from find_varying(node.arguments, place)
     elif isinstance(node, Chain):
-        for link in node.links:
-            yield from find_varying(link.arguments, f"{place}.{link.name}")
+        for transform in node.links:
+            yield from find_varying(transform.arguments, f"{place}.{transform.name}")
     elif isinstance(node, Section | Pairs | dict):
         for key, child in dict(node).items():
             yield from find_varying(child, f"{place}.{key}")
@@ -317,22 +409,25 @@ def find_varying(node: object, place: str = "") -> Iterator[tuple[str, Varying]]
 
 
 def find_inputs(node: object) -> Iterator[Input]:
-    """Also those within schedules and other inputs."""
+    """Yields the inputs in any part of a config, including those within schedules and other inputs."""
     for _, value in find_varying(node):
-        yield from [value, *find_inputs(value.times)] if isinstance(value, Input) else find_inputs(value.arguments)
+        if isinstance(value, Input):
+            yield value
+            yield from find_inputs(value.times)
+        else:
+            yield from find_inputs(value.arguments)
 
 
 def to_plain(value: Any) -> Any:
-    """Any part of a config as the dicts, lists and scalars that would read back to it."""
+    """Returns any part of a config as the dicts, lists and scalars that would read back to it."""
     if isinstance(value, Section):
-        fields = type(value).model_fields
-        return {
-            key: to_plain(item) for key, item in value if item != fields[key].get_default(call_default_factory=True)
-        }
+        return _section_to_plain(value)
     if isinstance(value, Chain):
         return to_plain(value.links if len(value.links) > 1 else value.links[0])
     if isinstance(value, Input):
-        return {"input": value.name} | ({} if value.times == 1 else {"times": to_plain(value.times)})
+        if value.times == 1:
+            return {"input": value.name}
+        return {"input": value.name, "times": to_plain(value.times)}
     if isinstance(value, Constraint):
         return {**to_plain(value.selector), "name": value.name, **to_plain(value.arguments)}
     if isinstance(value, Invocation):
@@ -342,3 +437,14 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [to_plain(item) for item in value]
     return value
+
+
+def _section_to_plain(section: Section) -> dict[str, Any]:
+    """Returns the keys of a section that differ from their defaults."""
+    fields = type(section).model_fields
+    plain = {}
+    for key, value in section:
+        default = fields[key].get_default(call_default_factory=True)
+        if value != default:
+            plain[key] = to_plain(value)
+    return plain

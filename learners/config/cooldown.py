@@ -1,8 +1,7 @@
-"""A config whose rates fall from their values at one step to 0, on a line."""
+"""Rewrites a config for a cooldown, in which every learning rate falls linearly from its value at one step to 0."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,54 +16,89 @@ from learners.errors import ConfigError
 
 @dataclasses.dataclass(frozen=True)
 class _Cooled(Schedule):
-    """It keeps the arguments of the schedule, and so the peak that `independent_decay` goes by."""
+    """A schedule's value at step `start`, times a factor that falls from 1 to 0 over the next `steps` steps.
+
+    It keeps the schedule's arguments, and so the peak that `independent_decay` goes by.
+    """
 
     start: int
     steps: float
 
     def at(self, clock: Clock) -> jax.Array:
-        share = jnp.clip(1 - (clock.step - self.start).astype(clock.dtype) / self.steps, 0, 1)
-        return share * super().at(clock._replace(step=jnp.full_like(clock.step, self.start)))
-
-
-def _has_rate(link: TransformSpec) -> bool:
-    """That of Rprop is only its first step size."""
-    return link.gain is not None and "learning_rate" not in link.traits.fixed_arguments
+        elapsed = (clock.step - self.start).astype(clock.dtype)
+        factor = jnp.clip(1 - elapsed / self.steps, 0, 1)
+        clock_at_start = clock._replace(step=jnp.full_like(clock.step, self.start))
+        return factor * super().at(clock_at_start)
 
 
 def cooled(config: Config, start: int, steps: int) -> Config:
-    """Further factors on a rate, such as those of `lr_scales`, keep the values that they have at `start`."""
+    """Returns a config whose rates fall from their values at step `start` to 0, over `steps` steps.
 
-    def falling(value: Scalar, steps: float = steps) -> Varying:
-        if isinstance(value, Input):
-            return dataclasses.replace(value, times=falling(value.times, steps))
-        if not isinstance(value, Schedule):
-            value = Schedule("constant_schedule", Pairs([("value", value)]), optax.constant_schedule, FINITE)
-        return _Cooled(value.name, value.arguments, value.factory, value.bounds, start, steps)
-
-    def held(value: Any) -> Any:
-        return falling(value, math.inf) if isinstance(value, Varying) else value
-
-    def of_chain(chain: Chain) -> Chain:
-        # A factor ahead of an optimizer may be normalised away.
-        rated = [
-            (link.argument("learning_rate") is not None, n) for n, link in enumerate(chain.links) if _has_rate(link)
-        ]
-        _, main = max(rated, default=(False, None))
-        return Chain(tuple(of_link(link, falling if index == main else held) for index, link in enumerate(chain.links)))
-
-    def of_link(link: TransformSpec, change: Callable[[Any], Any]) -> TransformSpec:
-        # SAM's adversary is no rate of training.
-        inner = {name: of_chain(x) for name, x in link.arguments if isinstance(x, Chain) and name != "adv_optimizer"}
-        rates = {name: change(link.argument(name)) for name in GAINS if isinstance(link.argument(name), int | Scalar)}
-        return dataclasses.replace(link, arguments=Pairs((dict(link.arguments) | inner | rates).items()))
-
+    Further factors on a rate, such as those of `lr_scales`, keep the values that they have at `start`.
+    """
     learners = {}
     for name, learner in config.learners.items():
-        if not any(map(_has_rate, learner.optimizer.walk())):
+        if not any(_has_rate(transform) for transform in learner.optimizer.walk()):
             raise ConfigError(f"--cooldown: learner '{name}' has no rate to lower. Add a `scale` of 1 to its chain.")
-        learners[name] = learner.model_copy(update={"optimizer": of_chain(learner.optimizer)})
-    scales = (
-        x.model_copy(update={"scale": held(x.scale), "layer_decay": held(x.layer_decay)}) for x in config.lr_scales
-    )
-    return config.model_copy(update={"learners": learners, "lr_scales": tuple(scales)})
+        learners[name] = learner.model_copy(update={"optimizer": _cool_chain(learner.optimizer, start, steps)})
+
+    lr_scales = []
+    for lr_scale in config.lr_scales:
+        factors = {"scale": _held(lr_scale.scale, start), "layer_decay": _held(lr_scale.layer_decay, start)}
+        lr_scales.append(lr_scale.model_copy(update=factors))
+    return config.model_copy(update={"learners": learners, "lr_scales": tuple(lr_scales)})
+
+
+def _has_rate(transform: TransformSpec) -> bool:
+    """Returns whether the transformation has a factor that can fall. Rprop's rate is only its first step size."""
+    return transform.gain is not None and "learning_rate" not in transform.traits.fixed_arguments
+
+
+def _cool_chain(chain: Chain, start: int, steps: int) -> Chain:
+    """Lets the chain's main rate fall, and holds its other factors."""
+    main_index = _index_of_main_rate(chain)
+    transforms = [
+        _cool_transform(transform, start, steps, has_main_rate=index == main_index)
+        for index, transform in enumerate(chain.links)
+    ]
+    return Chain(tuple(transforms))
+
+
+def _index_of_main_rate(chain: Chain) -> int | None:
+    """Returns the position of the last `learning_rate`, or else of the last other factor.
+
+    A factor ahead of an optimizer would not do, since the optimizer may normalise it away.
+    """
+    with_rate = [index for index, transform in enumerate(chain.links) if _has_rate(transform)]
+    with_learning_rate = [index for index in with_rate if chain.links[index].argument("learning_rate") is not None]
+    candidates = with_learning_rate or with_rate
+    return candidates[-1] if candidates else None
+
+
+def _cool_transform(transform: TransformSpec, start: int, steps: int, has_main_rate: bool) -> TransformSpec:
+    arguments = dict(transform.arguments)
+    for name, value in transform.arguments:
+        # The rate of SAM's adversary is no rate of training.
+        if isinstance(value, Chain) and name != "adv_optimizer":
+            arguments[name] = _cool_chain(value, start, steps)
+    for name in GAINS:
+        gain = transform.argument(name)
+        if isinstance(gain, int | Scalar):
+            arguments[name] = _falling(gain, start, steps) if has_main_rate else _held(gain, start)
+    return dataclasses.replace(transform, arguments=Pairs(arguments.items()))
+
+
+def _falling(value: Scalar, start: int, steps: float) -> Varying:
+    """Returns a hyperparameter that falls to 0. An input is still read, and only its factor falls."""
+    if isinstance(value, Input):
+        return dataclasses.replace(value, times=_falling(value.times, start, steps))
+    if not isinstance(value, Schedule):
+        value = Schedule("constant_schedule", Pairs([("value", value)]), optax.constant_schedule, FINITE)
+    return _Cooled(value.name, value.arguments, value.factory, value.bounds, start, steps)
+
+
+def _held(value: Any, start: int) -> Any:
+    """Returns a hyperparameter whose schedule, if it has one, stays at its value at step `start`."""
+    if isinstance(value, Varying):
+        return _falling(value, start, steps=math.inf)
+    return value

@@ -1,29 +1,37 @@
-"""From a file or a mapping to a `Config`: extends, overrides, interpolation, validation."""
+"""Turns a file or a mapping into a `Config`.
+
+A config is merged from *layers*: the files that it extends, base first, then the config itself, then each override.
+The merged mapping has its references resolved and is validated. A mistake is named by the last layer that set its key.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import files, references, values
-from learners.config.references import interpolate
+from learners.config import files, mappings, references, values
 from learners.config.schema import Config
 from learners.errors import ConfigError, listing, suggest
 
 
 class ConfigDict(Protocol):
-    """That of ml_collections, which is no `Mapping`."""
+    """The `ConfigDict` of ml_collections, which is not a `Mapping`."""
 
     def items(self) -> Iterable[tuple[str, Any]]: ...
 
 
 ConfigLike = Config | Mapping[str, Any] | ConfigDict | str | os.PathLike[str]
-NamedMapping = tuple[str, dict[Any, Any]]
-"""One of the mappings that merge into a config, with its name for messages."""
+
+
+class _Layer(NamedTuple):
+    """One of the mappings that merge into a config, with its name for messages."""
+
+    name: str
+    mapping: dict[Any, Any]
 
 
 def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
@@ -31,8 +39,12 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
 
     Args:
         source: a YAML, JSON or TOML file, the name of a shipped recipe, or a mapping of the same shape.
-            Hydra's `DictConfig` and ml_collections' `ConfigDict` count as mappings.
+            Hydra's `DictConfig` and ml_collections' `ConfigDict` count as mappings. A `Config` is returned as it is,
+            and takes no overrides.
         overrides: `key=value` texts such as `vars.lr=1e-3` or `rules[0].update=none`, applied in order.
+
+    Returns:
+        The config, with its references and durations resolved.
 
     Raises:
         ConfigError: with every mistake found, each named by file and key.
@@ -47,146 +59,206 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         if overrides:
             raise ConfigError("A loaded config has its variables and durations resolved. Override its file instead.")
         return source
-    if references.is_mapping(source):
-        sources = _sources("config", source, Path(), ())
-    elif isinstance(source, str | os.PathLike):
-        sources = _file_sources(files.find(os.fspath(source)), ())
-    else:
-        raise ConfigError(f"A config is a file name or a mapping, not a {type(source).__name__}.")
 
-    name = sources[-1][0]
+    layers = _read_layers(source)
+    name = layers[-1].name
     raw: dict[Any, Any] = {}
-    for _, mapping in sources:
-        raw = _merge(raw, mapping)
-    changes = [_override(raw, text) for text in overrides]
-    sources += changes
+    for layer in layers:
+        raw = _merge(raw, layer.mapping)
+    override_layers = [_apply_override(raw, text) for text in overrides]
+    layers += override_layers
     if OmegaConf.is_config(source):
-        _refuse_late_overrides(source, raw, changes)
+        _refuse_late_overrides(source, raw, override_layers)
+
     try:
-        config = _validate(raw, sources, name)
+        config = _validate(raw, layers, name)
     except ConfigError as error:
-        raise _with_likely_cause(error, sources) from None
+        raise _with_likely_cause(error, layers) from None
     config._source = name
     return config
 
 
-def _refuse_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[NamedMapping]) -> None:
-    """OmegaConf has resolved some references before the overrides came. Those are no longer in `raw`."""
-    before, after = ("\n".join(_texts(data)) for data in (OmegaConf.to_container(source, resolve=False), raw))
-    for name, mapping in overrides:
-        for variable in mapping["vars"] if isinstance(mapping.get("vars"), dict) else ():
-            use = re.compile(rf"\bvars\.{re.escape(str(variable))}(?![\w-])")
-            if len(use.findall(before)) > len(use.findall(after)):
-                raise ConfigError(f"{name} does not reach the references that Hydra resolves. Give Hydra the override.")
+def _read_layers(source: object) -> list[_Layer]:
+    if mappings.is_mapping(source):
+        return _layers_of_mapping("config", source, folder=Path(), extended_by=())
+    if isinstance(source, str | os.PathLike):
+        return _layers_of_file(files.find(os.fspath(source)), extended_by=())
+    raise ConfigError(f"A config is a file name or a mapping, not a {type(source).__name__}.")
 
 
-def _validate(raw: dict[Any, Any], sources: list[NamedMapping], name: str) -> Config:
-    inner = [key for key, value in raw.items() if isinstance(value, dict) and value.keys() & {"rules", "extends"}]
-    if inner and "rules" not in raw:
-        raise ConfigError(
-            f"{name}: there are no `rules` at the top, but `{inner[0]}` holds a config. "
-            f"Pass that part alone, as in CompositeLearner(cfg.{inner[0]})."
-        )
-    resolved = interpolate(raw, name)
-    try:
-        return Config.model_validate(resolved, context=_context(resolved))
-    except pydantic.ValidationError as error:
-        problems = values.located(error)
-    lines = [f"{_origin(sources, place) or name}: {values.dotted(place)}: {text}" for place, text in problems]
-    raise ConfigError(listing(lines, limit=50, separator="\n"))
-
-
-def _file_sources(path: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
-    if path.resolve() in children:
-        raise ConfigError(f"`extends` runs in a cycle: {' -> '.join(p.name for p in (*children, path))}.")
-    if len(children) > files.MAX_DEPTH:
+def _layers_of_file(path: Path, extended_by: tuple[Path, ...]) -> list[_Layer]:
+    """Returns the file and all that it extends, base first. `extended_by` holds the files that led to this one."""
+    if path.resolve() in extended_by:
+        cycle = " -> ".join(file.name for file in (*extended_by, path))
+        raise ConfigError(f"`extends` runs in a cycle: {cycle}.")
+    if len(extended_by) > files.MAX_DEPTH:
         raise ConfigError(f"{path}: `extends` is {files.TOO_DEEP}")
-    return _sources(str(path), files.read_file(path), path.parent, (*children, path.resolve()))
+    data = files.read_file(path)
+    return _layers_of_mapping(str(path), data, path.parent, (*extended_by, path.resolve()))
 
 
-def _sources(name: str, data: object, folder: Path, children: tuple[Path, ...]) -> list[NamedMapping]:
-    """The mapping and those that it extends, base first."""
-    mapping = references.plain(data, name)
+def _layers_of_mapping(name: str, data: object, folder: Path, extended_by: tuple[Path, ...]) -> list[_Layer]:
+    """Returns the mapping and all that it extends, base first. Its `extends` is relative to `folder`."""
+    mapping = mappings.plain_copy(data, name)
     mapping.pop("$schema", None)  # editors read it from JSON files
     base = mapping.pop("extends", None)
+    layer = _Layer(name, mapping)
     if values.is_none(base):
-        return [(name, mapping)]
+        return [layer]
+    if not isinstance(base, str):
+        raise ConfigError(f"{name}: extends: expected the name of one file or recipe, got {base!r}.")
     try:
-        if not isinstance(base, str):
-            raise ConfigError(f"expected the name of one file or recipe, got {base!r}.")
-        path = files.find(base, folder)
+        base_path = files.find(base, folder)
     except ConfigError as error:
         raise ConfigError(f"{name}: extends: {error}") from None
-    return [*_file_sources(path, children), (name, mapping)]
+    return [*_layers_of_file(base_path, extended_by), layer]
 
 
 def _merge(base: Any, top: Any) -> Any:
+    """Merges two dicts key by key. Any other value, also a list, replaces the base's."""
     if not (isinstance(base, dict) and isinstance(top, dict)):
         return top
     return base | {key: _merge(base.get(key), value) for key, value in top.items()}
 
 
-def _override(raw: dict[Any, Any], text: str) -> NamedMapping:
-    """Sets one value in place."""
+def _apply_override(raw: dict[Any, Any], text: str) -> _Layer:
+    """Applies a `key=value` text to `raw` in place, and returns a layer that holds just this value."""
     name = f"override '{text}'"
-    dotted, equals, written = text.partition("=")
-    keys = dotted.strip().replace("[", ".").replace("]", "").split(".")
-    if not equals or not all(keys) or len(keys) > files.MAX_DEPTH:
+    keys, value = _parse_override(text, name)
+    variables = _variables_in(raw)
+    if keys[0] == "vars" and len(keys) > 1 and keys[1] not in variables:
+        variable_names = [str(variable) for variable in variables]
+        raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], variable_names)}")
+
+    place = _set_value(raw, keys, value, name)
+    nested = value
+    for key in reversed(place):
+        nested = {key: nested}
+    return _Layer(name, nested)
+
+
+def _parse_override(text: str, name: str) -> tuple[list[str], Any]:
+    """Splits a text such as `rules[0].update=none` into its keys, and its value read as YAML."""
+    dotted_key, equals_sign, written_value = text.partition("=")
+    keys = dotted_key.strip().replace("[", ".").replace("]", "").split(".")
+    if not equals_sign or not all(keys) or len(keys) > files.MAX_DEPTH:
         raise ConfigError(f"{name}: expected key=value, as in vars.lr=1e-3.")
     try:
-        value = files.parse_yaml(f"value: {written}")["value"]
+        return keys, files.parse_yaml(f"value: {written_value}")["value"]
     except ValueError as error:
         raise ConfigError(f"{name}: {files.with_hint(error)}") from None
-    known = raw["vars"] if isinstance(raw.get("vars"), dict) else {}
-    if keys[0] == "vars" and len(keys) > 1 and keys[1] not in known:
-        raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], map(str, known))}")
 
+
+def _set_value(raw: dict[Any, Any], keys: list[str], value: Any, name: str) -> values.Location:
+    """Sets a nested value, and adds the mappings that are missing on the way. Returns the place of the value."""
     node: Any = raw
-    place: list[Any] = []
-    for depth, key in enumerate(keys, start=1):
-        if isinstance(node, list) and not (key.isdecimal() and int(key) < len(node)):
-            raise ConfigError(
-                f"{name}: {values.dotted(place)} is a list of {len(node)}, and '{key}' is no index into it."
-            )
-        place.append(int(key) if isinstance(node, list) else key)
-        child = node[place[-1]] if isinstance(node, list) else node.get(key)
+    place: list[str | int] = []
+    for depth, text in enumerate(keys, start=1):
+        key: str | int = text
+        if isinstance(node, list):
+            if not text.isdecimal() or int(text) >= len(node):
+                raise ConfigError(
+                    f"{name}: {values.dotted(place)} is a list of {len(node)}, and '{text}' is no index into it."
+                )
+            key = int(text)
+            child = node[key]
+        else:
+            child = node.get(key)
         if depth == len(keys):
-            node[place[-1]] = value
+            node[key] = value
         elif not isinstance(child, dict | list):
-            node[place[-1]] = {}
-        node = node[place[-1]]
-    for step in reversed(place):
-        value = {step: value}
-    return name, value
+            node[key] = {}
+        place.append(key)
+        node = node[key]
+    return tuple(place)
 
 
-def _context(raw: dict[Any, Any]) -> dict[str, Any]:
-    """What the validators need to know about the rest of the config."""
-
-    def length(key: str, read: Callable[[object, int], int]) -> int | None:
-        try:
-            return None if values.is_none(raw.get(key)) else read(raw[key], 1)
-        except ValueError:
-            return 1000  # the key reports its own mistake; the durations that use it should not repeat it
-
-    def default(value: object) -> float | None:
-        try:
-            return values.FINITE.check(values.number(value))
-        except ValueError:
-            return None
-
-    learners, inputs = raw.get("learners"), raw.get("inputs")
-    defaults = {name: default(value) for name, value in inputs.items()} if isinstance(inputs, dict) else {}
-    epoch = length("updates_per_epoch", values.integer) or length("steps_per_epoch", values.integer)
-    return {
-        "scope": values.Scope(length("total_steps", values.Scope(steps_per_epoch=epoch).steps), epoch, defaults),
-        "learners": [str(name) for name in learners] if isinstance(learners, dict) else [],
-    }
+def _variables_in(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    variables = mapping.get("vars")
+    return variables if isinstance(variables, dict) else {}
 
 
-def _origin(sources: list[NamedMapping], place: values.Location) -> str | None:
-    """The last source that sets this key."""
-    for name, node in reversed(sources):
+def _refuse_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[_Layer]) -> None:
+    """Refuses an override of a variable that comes too late for some references to it.
+
+    OmegaConf has already resolved such references, so they occur in `source` but no longer in `raw`.
+    """
+    source_text = "\n".join(_all_texts(OmegaConf.to_container(source, resolve=False)))
+    raw_text = "\n".join(_all_texts(raw))
+    for name, mapping in overrides:
+        for variable in _variables_in(mapping):
+            reference = re.compile(rf"\bvars\.{re.escape(str(variable))}(?![\w-])")
+            if len(reference.findall(source_text)) > len(reference.findall(raw_text)):
+                raise ConfigError(f"{name} does not reach the references that Hydra resolves. Give Hydra the override.")
+
+
+def _validate(raw: dict[Any, Any], layers: list[_Layer], name: str) -> Config:
+    _refuse_enclosing_settings(raw, name)
+    resolved = references.interpolate(raw, name)
+    try:
+        return Config.model_validate(resolved, context=_validation_context(resolved))
+    except pydantic.ValidationError as error:
+        problems = values.located(error)
+    lines = []
+    for place, message in problems:
+        origin = _last_layer_with(layers, place) or name
+        lines.append(f"{origin}: {values.dotted(place)}: {message}")
+    raise ConfigError(listing(lines, limit=50, separator="\n"))
+
+
+def _refuse_enclosing_settings(raw: dict[Any, Any], name: str) -> None:
+    """Refuses a program's whole settings, of which the config is only one part."""
+    if "rules" in raw:
+        return
+    for key, value in raw.items():
+        if isinstance(value, dict) and ("rules" in value or "extends" in value):
+            raise ConfigError(
+                f"{name}: there are no `rules` at the top, but `{key}` holds a config. "
+                f"Pass that part alone, as in CompositeLearner(cfg.{key})."
+            )
+
+
+def _validation_context(raw: dict[Any, Any]) -> dict[str, Any]:
+    """Returns what the validator of one key needs to know about the rest of the config.
+
+    Nothing is refused here, since each of these keys reports its own mistake when it is validated.
+    """
+    steps_per_epoch = _peek_length(raw.get("updates_per_epoch"), values.integer)
+    if steps_per_epoch is None:
+        steps_per_epoch = _peek_length(raw.get("steps_per_epoch"), values.integer)
+    epoch_scope = values.Scope(steps_per_epoch=steps_per_epoch)
+    total_steps = _peek_length(raw.get("total_steps"), epoch_scope.steps)
+
+    input_defaults = {}
+    if isinstance(raw.get("inputs"), dict):
+        input_defaults = {name: _peek_default(value) for name, value in raw["inputs"].items()}
+    learner_names = []
+    if isinstance(raw.get("learners"), dict):
+        learner_names = [str(name) for name in raw["learners"]]
+    return {"scope": values.Scope(total_steps, steps_per_epoch, input_defaults), "learners": learner_names}
+
+
+def _peek_length(value: object, read: Callable[[object, int], int]) -> int | None:
+    """Returns the length of an epoch or of the run, or None if it is not set."""
+    if values.is_none(value):
+        return None
+    try:
+        return read(value, 1)
+    except ValueError:
+        return 1000  # a stand-in, so that the durations that use this length do not repeat its mistake
+
+
+def _peek_default(value: object) -> float | None:
+    """Returns an input's default, or None if it is invalid."""
+    try:
+        return values.FINITE.check(values.number(value))
+    except ValueError:
+        return None
+
+
+def _last_layer_with(layers: list[_Layer], place: values.Location) -> str | None:
+    """Returns the name of the last layer that sets the key at this place."""
+    for name, node in reversed(layers):
         try:
             for key in place:
                 node = node[key]
@@ -196,19 +268,25 @@ def _origin(sources: list[NamedMapping], place: values.Location) -> str | None:
     return None
 
 
-def _with_likely_cause(error: ConfigError, sources: list[NamedMapping]) -> ConfigError:
-    """A no-break space looks like any other, so the mistakes that follow from one would make no sense."""
-    for name, mapping in sources:
-        text = next((text for text in _texts(mapping) if files.ODD_SPACE.search(text)), None)
-        if text is not None:
-            return ConfigError(f"{name}: {text!r} {files.HOLDS_ODD_SPACE}\n{error}")
+def _with_likely_cause(error: ConfigError, layers: list[_Layer]) -> ConfigError:
+    """Starts the error with the first text that holds a non-breaking space, if there is one.
+
+    Such a space looks like any other, so the mistakes that follow from it would make no sense by themselves.
+    """
+    for name, mapping in layers:
+        for text in _all_texts(mapping):
+            if files.ODD_SPACE.search(text):
+                return ConfigError(f"{name}: {text!r} {files.HOLDS_ODD_SPACE}\n{error}")
     return error
 
 
-def _texts(node: Any) -> Iterator[str]:
-    """Keys and values."""
+def _all_texts(node: Any) -> Iterator[str]:
+    """Yields every key and value in plain data that is text."""
     if isinstance(node, str):
         yield node
-    elif isinstance(node, dict | list):
-        for child in [*node, *node.values()] if isinstance(node, dict) else node:
-            yield from _texts(child)
+    elif isinstance(node, dict):
+        for child in (*node.keys(), *node.values()):
+            yield from _all_texts(child)
+    elif isinstance(node, list):
+        for child in node:
+            yield from _all_texts(child)

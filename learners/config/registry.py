@@ -1,4 +1,8 @@
-"""The names that a config may use, and the factories behind them."""
+"""The names that a config may use, and the factories behind them.
+
+A *factory* is a function, such as `optax.adam`, that returns an optimizer, a schedule or a constraint. It is either
+*built in*, which means listed in a table here, or *registered* by the user.
+"""
 
 import inspect
 import re
@@ -16,35 +20,48 @@ F = TypeVar("F", bound=Factory)
 
 
 def _scale_by_schedule(step_size_fn: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    # optax's would count steps in the state. Ours is handed the schedule's value at the learner's clock.
+    # optax's version would count steps in its state. This one is handed the schedule's value at the learner's clock.
     return optax.scale_by_learning_rate(step_size_fn, flip_sign=False)
 
 
-def _optax_factories(returning: str) -> dict[str, Factory]:
-    return {
-        name: factory
-        for module in (optax, optax.contrib)
-        for name, factory in vars(module).items()
-        if name.islower() and callable(factory) and not name.startswith("_")
-        if returning in str(inspect.signature(factory).return_annotation).split("[")[0]
-    }
+def _optax_optimizers() -> dict[str, Factory]:
+    """Returns the public functions of optax whose annotation says that they return a transformation."""
+    factories = {}
+    for module in (optax, optax.contrib):
+        for name, member in vars(module).items():
+            if not name.islower() or name.startswith("_") or not callable(member):
+                continue
+            return_type = str(inspect.signature(member).return_annotation)
+            outermost_type = return_type.split("[")[0]
+            if "GradientTransformation" in outermost_type:
+                factories[name] = member
+    return factories
+
+
+def _optax_schedules() -> dict[str, Factory]:
+    members = vars(optax.schedules)
+    return {name: member for name, member in members.items() if re.fullmatch(r"\w+_(schedules?|decay)", name)}
+
+
+def _by_name(*factories: Factory) -> dict[str, Factory]:
+    return {factory.__name__: factory for factory in factories}
 
 
 _UNANNOTATED = (optax.scale_by_factored_rms, optax.contrib.dog, optax.contrib.dowg)
+# Later entries replace earlier ones of the same name.
 OPTIMIZERS: dict[str, Factory] = {
-    **_optax_factories(returning="GradientTransformation"),
-    **{factory.__name__: factory for factory in (*_UNANNOTATED, *corrected.OPTIMIZERS)},
+    **_optax_optimizers(),
+    **_by_name(*_UNANNOTATED),
+    **_by_name(*corrected.OPTIMIZERS),
     "scale_by_schedule": _scale_by_schedule,
-    **{factory.__name__: factory for factory in (muon.muon, muon.normuon, soap.soap)},
+    **_by_name(muon.muon, muon.normuon, soap.soap),
 }
 SCHEDULES: dict[str, Factory] = {
-    **{name: f for name, f in vars(optax.schedules).items() if re.fullmatch(r"\w+_(schedules?|decay)", name)},
-    **{factory.__name__: factory for factory in corrected.SCHEDULES},
-    **{factory.__name__: factory for factory in schedules.ALL},
+    **_optax_schedules(),
+    **_by_name(*corrected.SCHEDULES),
+    **_by_name(*schedules.ALL),
 }
-CONSTRAINTS: dict[str, Factory] = {
-    f.__name__: f for f in (projections.clip, projections.max_norm, projections.unit_norm)
-}
+CONSTRAINTS: dict[str, Factory] = _by_name(projections.clip, projections.max_norm, projections.unit_norm)
 _BUILT_IN = (OPTIMIZERS, SCHEDULES, CONSTRAINTS)
 _registered: dict[str, Factory] = {}
 _registered_traits: dict[str, Traits] = {}
@@ -65,6 +82,7 @@ _REFUSED = {
     ),
 }
 REFUSED = {name: reason for names, reason in _REFUSED.items() for name in names}
+"""The names from optax that cannot work in a config, each with the reason or with what to use instead."""
 
 
 def is_built_in(name: str, factory: Factory) -> bool:
@@ -72,26 +90,37 @@ def is_built_in(name: str, factory: Factory) -> bool:
 
 
 def traits_of_constraint(name: str) -> Traits:
-    return Traits(stays_finite=True, elementwise=name == "clip") if name in CONSTRAINTS else _registered_traits[name]
+    if name in CONSTRAINTS:
+        return Traits(stays_finite=True, elementwise=name == "clip")
+    return _registered_traits[name]
 
 
 def traits_of(name: str) -> Traits:
+    """Returns the traits of a built-in or registered optimizer."""
     return traits.built_in(name) if name in OPTIMIZERS else _registered_traits[name]
 
 
 def family_of(name: str) -> str:
-    """What an optimizer's state is known by. One that only another program has registered goes by its name."""
-    is_known = name in OPTIMIZERS or name in _registered
-    return (traits_of(name).family if is_known else None) or name
+    """Returns the name under which checkpoints know an optimizer's state: its family's, or else its own."""
+    if name not in OPTIMIZERS and name not in _registered:  # another program may have registered it
+        return name
+    return traits_of(name).family or name
 
 
 def traits_of_algorithm(algorithm: str) -> list[Traits]:
-    """Those of each optimizer whose state has this identity, such as `adam#2`. Another program's may have none."""
+    """Returns the traits of each optimizer whose state a checkpoint would call `algorithm`, such as `adam#2`.
+
+    The list is empty for an optimizer that only another program has registered.
+    """
     family = re.split("[(#]", algorithm)[0]
     return [traits_of(name) for name in (*OPTIMIZERS, *_registered) if family_of(name) == family]
 
 
 def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
+    """Returns the factory of this name, from the table `built_in` or else from the registered ones.
+
+    `noun` is what messages call an entry of the table, such as "optimizer".
+    """
     if built_in is OPTIMIZERS and name in REFUSED:
         raise ValueError(f"'{name}' cannot work here: {REFUSED[name]}.")
     if name in built_in:
@@ -105,6 +134,8 @@ def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
 
 
 class _Declared(TypedDict, total=False):
+    """The traits that `register` takes."""
+
     family: str
     elementwise: bool
     couples_leaves: bool
@@ -124,48 +155,65 @@ def register(name: str, factory: Factory | None = None, **declared: Unpack[_Decl
     """Lets configs name your own optax optimizer, schedule or constraint. Also works as a decorator.
 
     Args:
-        name: identifies the algorithm in checkpoints. Register a new one when its state changes meaning.
-        factory: returns the transformation, the schedule, or a function from a leaf to the constrained leaf.
-            Its arguments become config keys.
-        **declared: an optimizer's traits, such as `elementwise=True` or `roles={"left": "factor"}`.
-            One that is left out has its careful value. docs/architecture.md lists them.
+        name: the name for configs, in any letter case. It also identifies the algorithm in checkpoints, so register
+            a new name when the state changes its meaning.
+        factory: a function that returns the transformation, the schedule, or a function from a leaf to the
+            constrained leaf. Its arguments become config keys. Leave it out to get a decorator.
+        **declared: an optimizer's traits, such as `elementwise=True` or `roles={"left": "factor"}`. They are `family`,
+            `elementwise`, `couples_leaves`, `tracks_weights`, `needs_loss`, `wants_matrices`, `stays_finite`,
+            `evaluation_weights` and `roles`, which docs/architecture.md explains. A trait that is left out has its
+            careful value.
+
+    Returns:
+        The factory, unchanged; or a decorator if no factory is given.
 
     Example:
         >>> import learners, optax
         >>> @learners.register("halved_sgd", elementwise=True, stays_finite=True)
         ... def halved_sgd(learning_rate: float):
         ...     return optax.sgd(learning_rate / 2)
-        >>> own = {"optimizer": {"name": "halved_sgd", "learning_rate": 0.1}}
-        >>> learners.CompositeLearner({"rules": [{"learner": "own"}], "learners": {"own": own}})
-        CompositeLearner(config: own)
+        >>> halved = {"optimizer": {"name": "halved_sgd", "learning_rate": 0.1}}
+        >>> learners.CompositeLearner({"rules": [{"learner": "main"}], "learners": {"main": halved}})
+        CompositeLearner(config: main)
     """
     if not isinstance(name, str):
         raise TypeError("register takes a name first: `register('my_name', factory)` or `@register('my_name')`.")
-    own_traits = _read_traits(declared)
+    lowercase_name = name.lower()
+    declared_traits = _read_traits(lowercase_name, declared)
     if factory is None:
         return lambda decorated: register(name, decorated, **declared)
     if not callable(factory):
         raise TypeError(f"Register a function that returns the optimizer or schedule, not a {type(factory).__name__}.")
-    if _clashes(name.lower(), factory):
+    if _clashes(lowercase_name, factory):
         raise ConfigError(f"'{name}' is built in, and checkpoints rely on what it means. Choose another name.")
-    _registered[name.lower()], _registered_traits[name.lower()] = factory, own_traits
+    _registered[lowercase_name] = factory
+    _registered_traits[lowercase_name] = declared_traits
     return factory
 
 
 def _clashes(name: str, factory: Factory) -> bool:
-    """Whether the name is built in for the same kind of thing. A schedule may have the name of an optimizer."""
-    of_optimizer, of_function = name in {*OPTIMIZERS, *REFUSED}, name in {*SCHEDULES, *CONSTRAINTS}
-    if of_optimizer == of_function:
-        return of_optimizer
-    required = [p.name for p in inspect.signature(factory).parameters.values() if p.default is p.empty]
-    try:
-        made = factory(**dict.fromkeys(required, 1))
-    except Exception:  # then its kind is not known
+    """Returns whether the name is built in for the same kind of thing. A schedule may have an optimizer's name."""
+    names_optimizer = name in OPTIMIZERS or name in REFUSED
+    names_function = name in SCHEDULES or name in CONSTRAINTS
+    if not names_optimizer and not names_function:
+        return False
+    if names_optimizer and names_function:
         return True
-    return not callable(made) if of_optimizer else not isinstance(made, optax.GradientTransformation)
+
+    # Only a call shows which kind of thing the factory makes.
+    parameters = inspect.signature(factory).parameters
+    placeholders = {argument: 1 for argument, parameter in parameters.items() if parameter.default is parameter.empty}
+    try:
+        product = factory(**placeholders)
+    except Exception:  # the kind stays unknown, so it may clash
+        return True
+    if names_optimizer:
+        return not callable(product)
+    return not isinstance(product, optax.GradientTransformation)
 
 
-def _read_traits(declared: Mapping[str, Any]) -> Traits:
+def _read_traits(name: str, declared: Mapping[str, Any]) -> Traits:
+    """Checks the keywords of `register`, and returns them as traits."""
     types = _Declared.__annotations__ | {"roles": Mapping}
     for trait, value in declared.items():
         if trait not in types:
@@ -176,5 +224,5 @@ def _read_traits(declared: Mapping[str, Any]) -> Traits:
     for role in roles.values():
         if role not in get_args(Role):
             raise ConfigError(f"There is no role '{role}'. {suggest(role, get_args(Role))}")
-    implied = {"couples_leaves": False} if declared.get("elementwise") else {}
-    return Traits(**{**implied, **declared, "roles": tuple(sorted(roles.items()))})
+    hashable_traits = {**declared, "roles": tuple(sorted(roles.items()))}
+    return traits.registered(name, **hashable_traits)

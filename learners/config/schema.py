@@ -1,4 +1,4 @@
-"""Every key of a config. The attribute docstrings become the descriptions in the JSON Schema."""
+"""Every key of a config. The docstrings of the classes and their fields become the JSON Schema's descriptions."""
 
 import math
 import os
@@ -9,71 +9,93 @@ from typing import Annotated, Any, Literal
 import pydantic
 from omegaconf import OmegaConf
 
-from learners.config import pairs, trial, values
+from learners.config import values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
-from learners.config.calls import Chain, Constraint, Scalar, counts_snapshots, to_plain
-from learners.config.references import escaped
-from learners.config.selector import Boolean, FrozenDict, Regex, Section, Selector, freeze, reader
+from learners.config.calls import Chain, Constraint, Scalar, Schedule, counts_snapshots, to_plain
+from learners.config.conflicts import config_conflicts, learner_conflicts
+from learners.config.references import escape_references
+from learners.config.section import Boolean, FrozenDict, Section, freeze, reader
+from learners.config.selector import Regex, Selector
 from learners.config.values import Bounds, Scope
 from learners.errors import suggest
-from learners.optimizers import state_dtypes
 
 
+# The next three classes only describe mappings for the JSON Schema. `arguments.py` reads those mappings.
 class Named(pydantic.BaseModel, extra="allow"):
     """An optimizer or a schedule from the registry, with its arguments."""
 
     name: str
+    """The name of a built-in or registered optimizer or schedule. The other keys are its arguments."""
 
 
 class InputReference(pydantic.BaseModel, extra="forbid"):
     """One of `inputs`, times a number or a schedule."""
 
     input: str
+    """The name under which the input is declared in `inputs`."""
     times: float | str | Named = 1
+    """The number or schedule that the input is multiplied by."""
 
 
 class NamedConstraint(Selector, extra="allow"):
     """A selector, with a constraint from the registry and its arguments."""
 
     name: str
+    """The name of the constraint: `clip`, `max_norm`, `unit_norm`, or a registered one."""
 
 
-def _timed(read: Callable[[Any, Scope], Any], json_type: Any) -> pydantic.PlainValidator:
+def _scoped(read: Callable[[Any, Scope], Any], json_type: Any) -> pydantic.PlainValidator:
+    """Returns a validator for a field that may hold a duration or an input, and so is read with the config's scope."""
+
     def validate(raw: Any, info: pydantic.ValidationInfo) -> Any:
-        return read(raw, (info.context or {})["scope"])
+        return read(raw, _context(info)["scope"])
 
     return reader(validate, json_type)
 
 
+def _context(info: pydantic.ValidationInfo) -> Any:
+    """Returns what `load_config` tells the validators about the rest of the config."""
+    return info.context or {}
+
+
 def _number(bounds: Bounds) -> pydantic.PlainValidator:
+    """Returns a validator for a fixed number."""
     return reader(lambda raw: bounds.check(values.number(raw)), float | str)
 
 
 def _scalar(bounds: Bounds) -> pydantic.PlainValidator:
-    return _timed(lambda raw, scope: read_scalar(raw, scope, bounds), float | str | Named | InputReference)
+    """Returns a validator for a number, a schedule or an input."""
+    return _scoped(lambda raw, scope: read_scalar(raw, scope, bounds), float | str | Named | InputReference)
 
 
 def _read_limit(raw: Any, scope: Scope) -> Scalar | None:
-    limit = None if values.is_none(raw) else read_scalar(raw, scope, Bounds(0, open_low=True))
+    """Reads a positive limit. Both null and infinity mean that there is none."""
+    if values.is_none(raw):
+        return None
+    limit = read_scalar(raw, scope, Bounds(0, open_low=True))
     return None if limit == math.inf else limit
 
 
-def _read_total(raw: object, scope: values.Scope) -> int:
+def _read_total_steps(raw: object, scope: Scope) -> int:
     if isinstance(raw, str) and "%" in raw:
         raise ValueError("it is what `%` refers to. Give it in steps or in epochs.")
     return scope.steps(raw, least=1)
 
 
-def _read_period(raw: Any, scope: Scope) -> Scalar:
-    return read_scalar(raw, scope, values.NON_NEGATIVE) if isinstance(raw, Mapping) else scope.steps(raw, 1)
+def _read_scheduled_period(raw: Any, scope: Scope) -> Scalar:
+    if isinstance(raw, Mapping):
+        return read_scalar(raw, scope, values.NON_NEGATIVE)
+    return scope.steps(raw, least=1)
 
 
-def _read_decay(raw: Any, info: pydantic.ValidationInfo) -> Scalar:
+def _read_average_decay(raw: Any, info: pydantic.ValidationInfo) -> Scalar:
+    """Reads an average's decay. A schedule that counts snapshots is told when the average takes them."""
+    # `info.data` holds the valid fields that are declared before this one.
     timing = {key: info.data[key] for key in ("start_step", "period") if key in info.data}
-    return read_scalar(raw, (info.context or {})["scope"], values.UNIT, **timing)
+    return read_scalar(raw, _context(info)["scope"], values.UNIT, **timing)
 
 
-def _read_axes(raw: Any) -> tuple[str, ...]:
+def _read_mesh_axes(raw: Any) -> tuple[str, ...]:
     if values.is_none(raw):
         return ()
     axes = tuple(raw) if isinstance(raw, list) else (raw,)
@@ -83,60 +105,74 @@ def _read_axes(raw: Any) -> tuple[str, ...]:
 
 
 def _read_offload(raw: Any) -> bool:
-    return raw == "pinned_host" or (not values.is_none(raw) and values.boolean(raw))
+    if raw == "pinned_host":
+        return True
+    if values.is_none(raw):
+        return False
+    return values.boolean(raw)
 
 
-def _known_learner(name: str, info: pydantic.ValidationInfo) -> str:
-    known = (info.context or {})["learners"]
-    if name not in known:
-        raise ValueError(f"there is no learner '{name}'. {suggest(name, known)}")
+def _check_learner_name(name: str, info: pydantic.ValidationInfo) -> str:
+    learner_names = _context(info)["learners"]
+    if name not in learner_names:
+        raise ValueError(f"there is no learner '{name}'. {suggest(name, learner_names)}")
     return name
 
 
 def _switch(raw: Any) -> Any:
-    """`true` asks for a section with its defaults."""
+    """Lets `true` stand for a section with its defaults, and `false` for no section."""
     if isinstance(raw, bool):
         return {} if raw else None
     return raw
 
 
+def _null_as_text(raw: Any) -> Any:
+    """Lets null stand for the choice `none`."""
+    return "none" if values.is_none(raw) else raw
+
+
 _FROZEN = pydantic.AfterValidator(freeze)
 Count = Annotated[int, reader(lambda raw: values.integer(raw, least=1), int | str)]
 Axis = Annotated[int, reader(lambda raw: values.integer(raw), int | str)]
-StepNumber = Annotated[int, _timed(lambda raw, scope: scope.steps(raw), int | str)]
-Period = Annotated[int, _timed(lambda raw, scope: scope.steps(raw, 1), int | str)]
-ScheduledPeriod = Annotated[Scalar, _timed(_read_period, int | str | Named | InputReference)]
+StepNumber = Annotated[int, _scoped(lambda raw, scope: scope.steps(raw), int | str)]
+Period = Annotated[int, _scoped(lambda raw, scope: scope.steps(raw, least=1), int | str)]
+ScheduledPeriod = Annotated[Scalar, _scoped(_read_scheduled_period, int | str | Named | InputReference)]
+FiniteNumber = Annotated[float, _number(values.FINITE)]
 Fraction = Annotated[Scalar, _scalar(values.UNIT)]
 Positive = Annotated[Scalar, _scalar(values.POSITIVE)]
 NonNegative = Annotated[Scalar, _scalar(values.NON_NEGATIVE)]
-Limit = Annotated[Scalar | None, _timed(_read_limit, float | str | Named | InputReference | None)]
+Limit = Annotated[Scalar | None, _scoped(_read_limit, float | str | Named | InputReference | None)]
 FloatType = Annotated[str, reader(values.float_type, str)]
 StateType = Annotated[str, reader(values.state_type, str)]
 Rounding = Literal["nearest", "stochastic"]
-MeshAxes = Annotated[tuple[str, ...], reader(_read_axes, str | list[str] | None)]
+MeshAxes = Annotated[tuple[str, ...], reader(_read_mesh_axes, str | list[str] | None)]
 Offload = Annotated[bool, reader(_read_offload, bool | str)]
-LearnerName = Annotated[str, pydantic.AfterValidator(_known_learner)]
+LearnerName = Annotated[str, pydantic.AfterValidator(_check_learner_name)]
 UpdateType = Literal["all", "optimizer", "state", "none"]
 
 
 class Stack(Section):
+    """Scanned layers, whose arrays each hold the same leaf of every layer."""
+
     match: Regex
-    """A regex for a whole prefix of the paths. Each layer's number follows it."""
+    """A regex for the whole prefix that the stacked paths share. Each layer's number is inserted after the prefix."""
     axis: Axis = 0
     """The axis along which the layers lie."""
     exclude: Regex | None = None
-    """A regex for the whole paths of leaves that the layers share."""
+    """A regex for the whole paths of the leaves that the layers share, which are not stacked."""
     collection: str | None = None
-    """The one collection that it applies to, for models whose collections are stacked along different axes."""
+    """The only collection that this entry applies to, for a model whose collections are stacked on different axes."""
     optional: Boolean = False
-    """Whether the model may have no such stack."""
+    """If true, it is no error that the model has no such stack."""
 
 
 class Rule(Selector):
+    """A selector that says which learner owns its leaves, and what may change them."""
+
     learner: LearnerName | None = None
-    """The learner that optimizes the leaves."""
-    update: Annotated[UpdateType, pydantic.BeforeValidator(lambda raw: "none" if values.is_none(raw) else raw)] = "all"
-    """What may change the leaves: the optimizer, state updates, both or neither."""
+    """The name of the learner that optimizes the selected leaves."""
+    update: Annotated[UpdateType, pydantic.BeforeValidator(_null_as_text)] = "all"
+    """What may change the leaves: the `optimizer`, `state` updates from the model, both (`all`) or neither (`none`)."""
 
     def conflicts(self) -> list[tuple[str, str]]:
         if self.learner is not None and self.update in ("state", "none"):
@@ -145,185 +181,196 @@ class Rule(Selector):
 
 
 class Lookahead(Section):
+    """Slow weights that step towards the fast, live weights at intervals."""
+
     period: Period = 5
-    """The learner's updates between two slow steps."""
+    """The number of the learner's updates from one slow step to the next."""
     step_size: Fraction = 0.5
-    """How far the slow weights move towards the fast ones."""
+    """The share of the distance to the fast weights that the slow weights move in a slow step."""
     sync: Boolean = True
-    """Whether the fast weights restart from the slow ones."""
+    """If true, the fast weights restart from the slow weights after each slow step."""
     momentum: Annotated[Scalar, _scalar(values.BELOW_ONE)] = 0
-    """Nesterov momentum for the slow step."""
+    """The Nesterov momentum of the slow step."""
     axis_name: MeshAxes = pydantic.Field(default_factory=tuple)
-    """The axis of independent workers, whose slow weights move towards the mean of their fast ones (DiLoCo)."""
+    """The axis of independent workers, whose slow weights move towards the mean of their fast weights (DiLoCo)."""
 
 
 class Kfac(Section):
+    """K-FAC, which preconditions each layer's gradient with two Kronecker factors of the curvature."""
+
     damping: Positive = 0.03
-    """Added to every eigenvalue of the curvature."""
+    """The number that is added to every eigenvalue of the curvature."""
     factor_decay: Fraction = 0.95
     """The decay of the factors' running averages."""
     factor_period: ScheduledPeriod = 1
-    """Updates between two estimates of the factors."""
+    """The number of updates from one estimate of the factors to the next."""
     inverse_period: ScheduledPeriod = 10
-    """Updates between two eigendecompositions."""
+    """The number of updates from one eigendecomposition of the factors to the next."""
     kl_clip: Limit = 0.001
-    """Bounds a step's size as the curvature measures it; null turns that off."""
+    """The limit on a step's size, as the curvature measures it. With null there is no limit."""
     max_factor_size: Count = 4096
-    """The most rows that a factor may have."""
+    """The largest number of rows that a factor may have."""
 
 
 class IndependentDecay(Selector):
+    """A weight decay on the selected leaves that follows the learning rate's schedule, but not its size."""
+
     rate: Fraction
     """The share of each weight that an update takes away while the learning rate is at its peak."""
     cautious: Boolean = False
-    """Decays only the elements whose update points towards 0."""
+    """If true, only the elements whose update points towards 0 are decayed."""
 
 
-def _rate_alone(raw: Any) -> Any:
-    is_rate = not isinstance(raw, Mapping) or "name" in raw or "input" in raw
-    return {"rate": raw} if is_rate and raw is not None else raw
+def _expand_bare_rate(raw: Any) -> Any:
+    """Lets a number, a schedule or an input stand for `{rate: ...}`."""
+    if raw is None:
+        return None
+    is_section = isinstance(raw, Mapping) and "name" not in raw and "input" not in raw
+    return raw if is_section else {"rate": raw}
 
 
 class Learner(Section):
-    optimizer: Annotated[Chain, _timed(read_chain, Named | list[Named])]
-    """One optax factory with its arguments, or a list of them."""
+    """One optimizer with its settings."""
+
+    optimizer: Annotated[Chain, _scoped(read_chain, Named | list[Named])]
+    """An optimizer's name with its arguments, or a list of such mappings, which are chained in order."""
     clip_global_norm: Limit = None
-    """Clips the norm of this learner's gradients."""
+    """The norm to which this learner's gradients are clipped, after the top-level clip."""
     lookahead: Annotated[Lookahead | None, pydantic.BeforeValidator(_switch)] = None
+    """The settings of Lookahead's slow weights, or `true` for the defaults."""
     kfac: Annotated[Kfac | None, pydantic.BeforeValidator(_switch)] = None
-    independent_decay: Annotated[IndependentDecay | None, pydantic.BeforeValidator(_rate_alone)] = None
-    """Weight decay that follows the learning rate's schedule, but not its size."""
+    """The settings of K-FAC preconditioning, or `true` for the defaults."""
+    independent_decay: Annotated[IndependentDecay | None, pydantic.BeforeValidator(_expand_bare_rate)] = None
+    """A weight decay that follows the learning rate's schedule, but not its size. Give a rate, or a mapping."""
     reuse_gradient: Boolean = False
-    """Takes the gradient from the last line search. Only for a loss and a batch that are the same on every step."""
+    """If true, a step reuses the last line search's gradient. The loss and the batch must then never change."""
     start_step: StepNumber = 0
-    """The first step on which it runs."""
+    """The first step on which the learner runs."""
     stop_step: Period | None = None
-    """The first step on which it no longer runs."""
+    """The first step on which the learner no longer runs."""
     period: Period = 1
-    """It runs on every `period`-th step."""
+    """The learner runs on every `period`-th step."""
     state_dtype: StateType | None = None
     """The type in which moments are stored: float32 by default, a narrower floating-point type, or int8."""
     rounding: Rounding = "stochastic"
-    """How results get into half-precision weights and narrow moments."""
+    """How results are rounded when they are stored in half-precision weights or in narrow moments."""
     master_weights: Boolean = False
-    """Keeps a float32 copy of half-precision leaves."""
+    """If true, the learner keeps a float32 copy of its half-precision leaves, and updates that copy."""
     offload: Offload = False
-    """Keeps its state in pinned host memory."""
+    """If true, the learner's state is kept in pinned host memory."""
     optional: Boolean = False
-    """Whether it may own no leaf."""
+    """If true, it is no error that the learner owns no leaf."""
 
     @property
     def rounds_weights_stochastically(self) -> bool:
-        """Master weights keep what rounding loses, so there the nearest is the best."""
+        """Whether the weights are rounded at random. Master weights keep what rounding loses, so they need none."""
         return self.rounding == "stochastic" and not self.master_weights
 
     @property
     def workers(self) -> tuple[str, ...]:
-        """The axes along which its slow steps are shared."""
+        """The axes along which independent workers share their slow steps."""
         return self.lookahead.axis_name if self.lookahead else ()
 
     @property
     def narrows_state(self) -> bool:
-        """By its own key, or by an argument such as `mu_dtype`."""
-        return self.state_dtype is not None or any(link.narrowing_arguments() for link in self.optimizer.walk())
+        """Whether `state_dtype` is set, or an argument such as `mu_dtype` asks for half precision."""
+        if self.state_dtype is not None:
+            return True
+        return any(transform.narrowing_arguments() for transform in self.optimizer.walk())
 
     def conflicts(self) -> list[tuple[str, str]]:
-        found = [("optimizer", cause) for cause in trial.why_it_climbs(self.optimizer)]
-        if any(link.searches for link in self.optimizer.links[:-1]):
-            found.append(
-                ("optimizer", "a line search must be the last link, or the step would not be the one it found.")
-            )
-        obstacle = trial.why_not_narrowed(self.optimizer) if state_dtypes.has_codes(self.state_dtype) else None
-        if obstacle:
-            found.append(("state_dtype", f"{self.state_dtype} cannot be used: {obstacle}"))
-        if self.stop_step is not None and self.stop_step <= self.start_step:
-            found.append(("stop_step", f"must come after start_step ({self.start_step}), or the learner never runs."))
-        if self.workers and (self.start_step or self.stop_step or self.period != 1):
-            cause = "a worker that skips a step would leave its phase later than the others, and miss a sync"
-            found.append(("lookahead", f"{cause}. Leave out `start_step`, `stop_step` and `period`, or `axis_name`."))
-        tracker = self.optimizer.first_with("tracks_weights")
-        for key in ("lookahead", "independent_decay"):
-            if tracker and getattr(self, key):
-                found.append((key, f"{tracker} keeps its own track of the weights, which {key} would break."))
-        for schedule in self.optimizer.rate_schedules if self.independent_decay else ():
-            if not schedule.peak:
-                fix = "Use a built-in schedule that never rises above its `peak_value` or `init_value`."
-                found.append(("independent_decay", f"the arguments of {schedule.name} do not tell its peak. {fix}"))
-        if self.kfac and self.kfac.kl_clip is not None and self.optimizer.rate is None:
-            found.append(
-                ("kfac", "`kl_clip` needs an optimizer with a `learning_rate`. Add one, or set `kl_clip: null`.")
-            )
-        return found
+        return list(learner_conflicts(self))
 
 
 class LrScale(Selector):
+    """A factor on the whole update of the selected leaves."""
+
     scale: NonNegative | None = None
-    """Multiplies the update."""
+    """The update is multiplied by this factor."""
     layer_decay: Positive | None = None
-    """Multiplies the update once for each layer between the leaf and the last layer."""
+    """The update is multiplied by this factor once for each layer that comes after the leaf's own."""
     stack_axis: Axis | None = None
-    """The axis along which one array stacks the layers. Without it, `match` needs a group named `layer`."""
+    """The axis along which one array stacks the layers. Without it, `layer_decay` needs a group `layer` in `match`."""
 
     def conflicts(self) -> list[tuple[str, str]]:
+        has_stack_axis = self.stack_axis is not None
         if self.layer_decay is None:
-            if self.stack_axis is not None:
+            if has_stack_axis:
                 return [("stack_axis", "has no effect without `layer_decay`.")]
-            return [("scale", "give `scale`, `layer_decay` or both.")] if self.scale is None else []
-        if ("layer" in re.compile(self.match).groupindex) == (self.stack_axis is not None):
+            if self.scale is None:
+                return [("scale", "give `scale`, `layer_decay` or both.")]
+            return []
+        has_layer_group = "layer" in re.compile(self.match).groupindex
+        if has_layer_group == has_stack_axis:  # both, or neither
             return [("layer_decay", r"needs either a group (?P<layer>\d+) in `match`, or `stack_axis`.")]
         return []
 
 
 class Spike(Section):
+    """The detection of steps whose gradient norm or loss leaps above its running mean."""
+
     watch: tuple[Literal["grad_norm", "loss"], ...] = ("grad_norm",)
-    """What may not leap: each learner's gradient norm, the loss, or both."""
+    """The values to watch for spikes: each learner's gradient norm, the loss, or both."""
     deviations: Positive = 6.0
-    """How many standard deviations above its running mean a watched value may lie."""
+    """A value is a spike if it lies more than this many standard deviations above its running mean."""
     decay: Fraction = 0.99
     """The decay of the running mean and variance."""
     warmup_steps: StepNumber = 20
-    """Updates to watch before any is judged."""
+    """The number of updates at the start during which no spike is skipped."""
     patience: Period = 10
-    """After this many spikes in a row, a high value is taken for the new normal."""
+    """After this many spikes in a row, the higher value counts as normal."""
 
     def conflicts(self) -> list[tuple[str, str]]:
-        return [] if self.watch else [("watch", "names nothing. Write [grad_norm], [loss] or both, or `spike: false`.")]
+        if not self.watch:
+            return [("watch", "names nothing. Write [grad_norm], [loss] or both, or `spike: false`.")]
+        return []
 
 
 class Skip(Section):
+    """The conditions under which a whole step is left out."""
+
     nonfinite: Boolean = True
-    """Skips a step that would store a NaN or an infinity."""
+    """If true, a step that would store a NaN or an infinity is skipped."""
     max_norm: Limit = None
-    """Skips a step whose gradient norm is above this."""
+    """A step whose gradient norm is above this limit is skipped."""
     spike: Annotated[Spike | None, pydantic.BeforeValidator(_switch)] = None
+    """The settings for skipping spikes in the gradient norm or the loss, or `true` for the defaults."""
 
 
-_SCALES = Bounds(0, 1e38, open_low=True)
+_LOSS_SCALE_BOUNDS = Bounds(0, 1e38, open_low=True)
 
 
 class LossScale(Section):
-    init: Annotated[float, _number(_SCALES)] = 65536
-    """The first scale."""
+    """A dynamic loss scale, which grows while the gradients stay finite and shrinks when they overflow."""
+
+    init: Annotated[float, _number(_LOSS_SCALE_BOUNDS)] = 65536
+    """The scale on the first step."""
     growth_period: Period = 2000
     """After this many good steps in a row, the scale is multiplied by `factor`."""
     factor: Annotated[float, _number(Bounds(1, 1e38, open_low=True))] = 2
-    """An overflow divides the scale by it."""
+    """The scale is multiplied by this factor when it grows, and divided by it after an overflow."""
 
 
 def _read_loss_scale(raw: Any, info: pydantic.ValidationInfo) -> LossScale | float | None:
-    if isinstance(raw, Mapping) or raw == "dynamic":
-        return LossScale.model_validate({} if raw == "dynamic" else raw, context=info.context)
+    if raw is None:
+        return None
+    if raw == "dynamic":
+        raw = {}
+    if isinstance(raw, Mapping):
+        return LossScale.model_validate(raw, context=info.context)
     try:
-        return None if raw is None else _SCALES.check(values.number(raw))
+        return _LOSS_SCALE_BOUNDS.check(values.number(raw))
     except ValueError:
         raise ValueError(f"expected `dynamic`, a positive number or a mapping; got {raw!r}.") from None
 
 
 class Microbatches(Section):
+    """How `step` splits its batch."""
+
     count: Count
-    """How many parts."""
+    """The number of microbatches that the batch is split into."""
     group_size: Count = 1
-    """So many consecutive rows stay together."""
+    """The number of consecutive rows that must stay in the same microbatch."""
 
 
 def _read_microbatches(raw: Any, info: pydantic.ValidationInfo) -> Microbatches | int:
@@ -332,157 +379,208 @@ def _read_microbatches(raw: Any, info: pydantic.ValidationInfo) -> Microbatches 
     return values.integer(raw, least=1)
 
 
-def _read_calls(raw: Any, scope: Scope) -> Scalar:
-    return read_scalar(raw, scope, values.NON_NEGATIVE) if isinstance(raw, Mapping) else values.integer(raw, least=1)
+def _read_accumulate(raw: Any, scope: Scope) -> Scalar:
+    if isinstance(raw, Mapping):
+        return read_scalar(raw, scope, values.NON_NEGATIVE)
+    return values.integer(raw, least=1)
 
 
 class Sam(Section):
+    """Sharpness-aware minimization, which updates with a second gradient that is taken a little way uphill."""
+
     rho: NonNegative = 0.05
-    """How far the weights are moved uphill for the second gradient."""
+    """The distance that the weights are moved uphill for the second gradient."""
     adaptive: Boolean = False
-    """Measures that distance relative to each weight's size."""
+    """If true, `rho` is measured relative to each weight's size."""
 
 
 class Average(Selector):
+    """A slow copy of the selected leaves, such as an EMA, a target network or SWA."""
+
     period: Period = 1
     """The copy moves on every `period`-th step."""
     start_step: StepNumber = 0
     """The first step on which the copy moves."""
-    decay: Annotated[Scalar, reader(_read_decay, float | str | Named | InputReference)]
-    """The weight of the old copy; 0 makes a hard copy."""
+    decay: Annotated[Scalar, reader(_read_average_decay, float | str | Named | InputReference)]
+    """When the copy moves, it becomes `decay * copy + (1 - decay) * live`. A decay of 0 makes a hard copy."""
     before_start: Literal["hold", "copy"] | None = None
-    """Whether the copy waits for `start_step`, or tracks the live leaves until then. It tracks unless `decay` is 0."""
+    """Until `start_step`, `hold` keeps the copy's first value, and `copy` takes the live leaves on every step.
+
+    The default is `copy`, unless `decay` is 0.
+    """
     follows: LearnerName | None = None
-    """Counts this learner's updates as its steps."""
+    """The name of a learner. If it is given, only that learner's updates count as the average's steps."""
     init: Literal["copy", "zeros"] = "copy"
-    """The copy's first value."""
+    """The copy starts as a `copy` of the live leaves, or as `zeros`."""
     debias: Boolean = False
-    """Gives the first value no weight."""
+    """If true, the average is corrected so that the value it started from has no share in it."""
     collections: Literal["average", "copy", "live"] = "average"
-    """What becomes of leaves outside `params`."""
+    """Leaves outside `params` are averaged (`average`), copied on each move (`copy`), or not kept at all (`live`)."""
     dtype: FloatType | None = None
-    """The type in which the copy is stored; float32 by default."""
+    """The type in which the copy is stored, which is float32 by default."""
     rounding: Rounding = "stochastic"
-    """How the copy gets into a half-precision `dtype`."""
+    """How the copy is rounded when it is stored in a half-precision `dtype`."""
     offload: Offload = False
-    """Keeps the copy in pinned host memory."""
+    """If true, the copy is kept in pinned host memory."""
 
     @property
     def tracks_until_start(self) -> bool:
-        """With a decay of 0, one that tracked would be the live weights for good."""
+        """Whether the copy takes the live leaves on every step before `start_step`."""
+        # With a decay of 0, a copy that tracked would just be the live weights, before `start_step` and after.
         default = "hold" if self.decay == 0 else "copy"
-        return self.start_step > 1 and (self.before_start or default) == "copy"
+        before_start = self.before_start or default
+        return self.start_step > 1 and before_start == "copy"
 
     def conflicts(self) -> list[tuple[str, str]]:
         if self.before_start == "copy" and self.start_step == 0:
             return [("before_start", "has no effect without `start_step`.")]
-        own = dict(getattr(self.decay, "arguments", ())) if counts_snapshots(self.decay) else {}
+        if not isinstance(self.decay, Schedule) or not counts_snapshots(self.decay):
+            return []
+        decay_arguments = dict(self.decay.arguments)
         for key in ("start_step", "period"):
-            if own.get(key, getattr(self, key)) != getattr(self, key):
+            if key in decay_arguments and decay_arguments[key] != getattr(self, key):
                 return [("decay", f"it counts the average's own snapshots. Give `{key}` to the average alone.")]
         return []
 
 
 class ShardingRule(Selector):
+    """A selector that says how its leaves are split over the mesh."""
+
     spec: tuple[MeshAxes, ...]
-    """For each axis of the leaf: a mesh axis, a list of them, or null."""
+    """Each axis of the leaf has one entry here: the mesh axis that splits it, a list of mesh axes, or null."""
 
 
 class Sharding(Section):
+    """How the leaves and the optimizer state are split over the mesh."""
+
     rules: tuple[ShardingRule, ...] = ()
-    """For leaves that bring no sharding of their own; the first that fits applies."""
+    """A leaf that brings no sharding of its own gets that of the first rule that fits it."""
     state_axes: MeshAxes = pydantic.Field(default_factory=tuple)
-    """Mesh axes over which optimizer state and averages are split as well (ZeRO-1)."""
+    """The mesh axes over which optimizer state and averages are split, beyond their leaves' sharding (ZeRO-1)."""
 
 
 class Metrics(Section):
+    """The optional metrics, which cost time."""
+
     update_norm: Boolean = False
-    """Reports the norm of each learner's update."""
+    """If true, the norm of each learner's update is reported."""
     param_norm: Boolean = False
-    """Reports the norm of each learner's leaves."""
+    """If true, the norm of each learner's parameters is reported."""
     per_leaf: Boolean = False
-    """Reports the gradient norm, and the norms asked for above, for each leaf too."""
+    """If true, each leaf's gradient norm is reported too, as are its update and parameter norms if those are on."""
 
 
 class Config(Section):
-    """A validated config, as `load_config` returns it.
+    """A validated config. Get one from `load_config`, and do not construct it directly.
 
-    Its keys are attributes. It is immutable, and equal to any other that means the same.
+    Its keys are attributes. It is immutable, and equal to any other config that means the same.
 
     Example:
         >>> import learners
         >>> config = learners.load_config({"total_steps": 200, "rules": [{"update": "none"}]})
-        >>> config.to_dict()
-        {'total_steps': 200, 'rules': [{'update': 'none'}]}
-        >>> config.save("frozen.yaml")
-        >>> learners.load_config("frozen.yaml") == config
+        >>> config.total_steps, config.rules[0].update
+        (200, 'none')
+        >>> config == learners.load_config({"total_steps": "2 * 100", "rules": [{"match": ".*", "update": "none"}]})
         True
     """
 
     vars: Annotated[dict[str, Any], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
-    """Free values, to be used as ${vars.name}."""
-    total_steps: Annotated[int, _timed(_read_total, int | str)] | None = None
-    """Lets a duration be written `5%`. It may itself be `90 epochs`."""
+    """Values of your own, which the rest of the config can refer to as ${vars.name}."""
+    total_steps: Annotated[int, _scoped(_read_total_steps, int | str)] | None = None
+    """The length of the run, which lets a duration be written as `5%`. It may itself be written as `90 epochs`."""
     steps_per_epoch: Count | None = None
-    """Lets a duration be written `2 epochs`."""
+    """The length of an epoch, which lets a duration be written as `2 epochs`."""
     updates_per_epoch: Count | None = None
-    """Takes the place of `steps_per_epoch` beside `accumulate`, where an update has several batches."""
-    inputs: Annotated[dict[str, Annotated[float, _number(values.FINITE)]], _FROZEN] = pydantic.Field(
-        default_factory=FrozenDict
-    )
-    """Hyperparameters that are given at run time, with their defaults. {input: NAME} reads one."""
+    """The updates in an epoch. Use it instead of `steps_per_epoch` if `accumulate` makes an update of many batches."""
+    inputs: Annotated[dict[str, FiniteNumber], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
+    """The hyperparameters that are given at run time, with their defaults. Write {input: NAME} to read one."""
     stacks: tuple[Stack, ...] | None = None
-    """Scanned layers, which selectors then see one by one, as in the unrolled model. [] says that there are none."""
+    """The scanned layers, which selectors then see one by one, as in the unrolled model. [] says there are none."""
     rules: tuple[Rule, ...]
-    """The first rule that fits a leaf owns it."""
+    """The rules that assign leaves to learners, or freeze them. The first rule that fits a leaf owns it."""
     learners: Annotated[dict[str, Learner], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
+    """The optimizers with their settings, under the names that the rules use."""
     lr_scales: tuple[LrScale, ...] = ()
-    """Multiply a leaf's update; all that fit apply."""
-    constraints: tuple[Annotated[Constraint, _timed(read_constraint, NamedConstraint)], ...] = ()
-    """Act on a trained leaf after each update; all that fit apply, in order."""
+    """Factors on the updates of selected leaves. All entries that fit a leaf apply."""
+    constraints: tuple[Annotated[Constraint, _scoped(read_constraint, NamedConstraint)], ...] = ()
+    """Projections that act on a trained leaf after each update. All entries that fit a leaf apply, in order."""
     loss_scale: Annotated[LossScale | float | None, reader(_read_loss_scale, LossScale | float | str | None)] = None
-    """For float16 models: `dynamic`, a number, or the settings of a dynamic scale."""
+    """The factor on the loss of a float16 model: `dynamic`, a fixed number, or the settings of a dynamic scale."""
     clip_global_norm: Limit = None
-    """Clips the norm of all trainable gradients."""
+    """The norm to which the gradients of all trainable leaves together are clipped."""
     skip: Skip = pydantic.Field(default_factory=Skip.model_construct)
+    """The conditions under which a whole step is left out."""
     microbatches: Annotated[Microbatches | int, reader(_read_microbatches, Microbatches | int | str)] = 1
     """`step` splits its batch into this many parts, and makes one update from them."""
-    accumulate: Annotated[Scalar, _timed(_read_calls, int | str | Named | InputReference)] = 1
-    """Makes one update from this many calls."""
+    accumulate: Annotated[Scalar, _scoped(_read_accumulate, int | str | Named | InputReference)] = 1
+    """The gradients of this many calls are accumulated into one update."""
     sam: Annotated[Sam | None, pydantic.BeforeValidator(_switch)] = None
+    """The settings of sharpness-aware minimization, or `true` for the defaults."""
     averages: Annotated[dict[str, Average], _FROZEN] = pydantic.Field(default_factory=FrozenDict)
-    """Named slow copies: EMAs, target networks, SWA."""
+    """Slow copies of the weights by name, such as EMAs, target networks and SWA."""
     sharding: Sharding = pydantic.Field(default_factory=Sharding.model_construct)
+    """How the leaves and the optimizer state are split over the mesh."""
     metrics: Metrics = pydantic.Field(default_factory=Metrics.model_construct)
+    """The optional metrics that each call reports."""
 
     _source: str = "config"
 
     def conflicts(self) -> list[tuple[str, str]]:
-        return list(pairs.conflicts(self))
+        """Returns the top-level keys that are valid alone but not beside the others, each with the reason.
+
+        `load_config` refuses a config with any such key, so a loaded config has none.
+
+        Example:
+            >>> import learners
+            >>> learners.load_config("default").conflicts()
+            []
+        """
+        return list(config_conflicts(self))
 
     @property
     def parts_of_a_batch(self) -> tuple[int, int]:
-        """The number of microbatches, and of the consecutive rows that stay together."""
-        given = self.microbatches
-        return (given, 1) if isinstance(given, int) else (given.count, given.group_size)
+        """The number of microbatches, and the number of consecutive rows that stay together."""
+        if isinstance(self.microbatches, int):
+            return self.microbatches, 1
+        return self.microbatches.count, self.microbatches.group_size
 
     @property
     def source(self) -> str:
-        """The file that it came from, for messages."""
+        """The file that the config came from, or "config" if it came from a mapping. Messages start with this name."""
         return self._source
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, with durations in steps and defaults left out."""
+        """Returns the config as plain data, with durations in steps and with defaults left out.
+
+        Example:
+            >>> import learners
+            >>> config = learners.load_config({"steps_per_epoch": 50, "total_steps": "4 epochs", "rules": []})
+            >>> config.to_dict()
+            {'total_steps': 200, 'steps_per_epoch': 50, 'rules': []}
+        """
         plain: dict[str, Any] = to_plain(self)
         return plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a YAML file that `load_config` reads back equal."""
+        """Writes the config as a YAML file, from which `load_config` reads an equal config.
+
+        Args:
+            path: the file to write. If it exists, it is overwritten.
+
+        Example:
+            >>> import learners
+            >>> config = learners.load_config("default", ["total_steps=1000"])
+            >>> config.save("resolved.yaml")
+            >>> learners.load_config("resolved.yaml") == config
+            True
+        """
         with open(path, "w", encoding="utf-8") as file:
-            file.write(OmegaConf.to_yaml(escaped(self.to_dict())))
+            file.write(OmegaConf.to_yaml(escape_references(self.to_dict())))
 
     def __eq__(self, other: object) -> bool:
+        # Only the keys are compared. pydantic would also compare `_source`.
         return self is other or (isinstance(other, Config) and self.__dict__ == other.__dict__)
 
     def __hash__(self) -> int:
+        # Some fields are dicts, which have no hash. It is enough that equal configs hash alike.
         return hash((len(self.rules), *sorted(self.learners)))

@@ -1,4 +1,9 @@
-"""All that the library knows about an optimizer: the role of each array of its state, and its traits."""
+"""What the library knows about each optimizer: the role of each array of its state, and its traits.
+
+A *role* says what an array means, which decides how it is stored, sharded and migrated. A *trait* is a fact about an
+optimizer's behaviour that its signature does not show. For example, Adam is `elementwise`, while LAMB is not, since it
+takes the norm of a whole leaf. The table at the end of this file declares the traits of the built-in optimizers.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,7 +15,7 @@ import optax
 Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "counter", "tally", "other"]
 """
 - `moment`: a signed running average of gradients or updates. `state_dtype` may narrow it.
-- `second_moment`: the same of their squares or sizes.
+- `second_moment`: a running average of their squares or sizes.
 - `weights`: a copy of the weights. State updates reach it, and a new one starts from the weights.
 - `factor`: a matrix of statistics. It is not laid out like its leaf, whatever its shape.
 - `split_factor`: a factor that is split over every axis of the mesh.
@@ -20,15 +25,16 @@ Role = Literal["moment", "second_moment", "weights", "factor", "split_factor", "
 """
 
 # optax uses these field names in the same sense throughout.
-_FIELDS: dict[Role, str] = {
+_FIELDS_BY_ROLE: dict[Role, str] = {
     "moment": "mu m m1 m2 trace ema exp_avg grad_sum g previous_gradient prev_updates",
     "second_moment": "nu nu_max n v v_row v_col e_g e_x exp_avg_sq",
     "weights": "z cache",
     "counter": "count",
     "split_factor": "left_factor right_factor left_basis right_basis",
 }
-_ROLES = {field: role for role, fields in _FIELDS.items() for field in fields.split()}
-_EXCEPTIONS: dict[tuple[str, str], Role] = {
+_ROLE_BY_FIELD = {field: role for role, fields in _FIELDS_BY_ROLE.items() for field in fields.split()}
+# These state classes use a field name in another sense.
+_ROLE_BY_CLASS_AND_FIELD: dict[tuple[str, str], Role] = {
     ("ScaleByAdanState", "v"): "moment",
     ("ScaleBySM3State", "mu"): "other",
     ("ScaleBySM3State", "nu"): "moment",
@@ -36,16 +42,25 @@ _EXCEPTIONS: dict[tuple[str, str], Role] = {
 
 
 def of_optax_state(state: optax.OptState, outer: Role | None = None) -> Iterator[Role | None]:
-    """The role of each of the state's leaves, were it kept for a parameter. None in a class that we do not know."""
+    """Yields a role for each array of an optax state, in the order of `jax.tree.leaves`.
+
+    The role follows from the name of the innermost field around the array, and applies if the array is kept for a
+    parameter. It is None within a state class that is neither optax's nor this library's. `outer` is the role of the
+    field in which `state` itself lies.
+    """
     for node in jax.tree.leaves(state, is_leaf=_is_named_tuple):
         if not _is_named_tuple(node):
             yield outer
             continue
-        kind = type(node)
-        known = kind.__module__.startswith(("optax.", "learners.optimizers."))
         for field, value in zip(node._fields, node, strict=True):
-            role = _EXCEPTIONS.get((kind.__name__, field), _ROLES.get(field, "other"))
-            yield from of_optax_state(value, role if known else None)
+            yield from of_optax_state(value, _role_of_field(type(node), field))
+
+
+def _role_of_field(state_class: type, field: str) -> Role | None:
+    if not state_class.__module__.startswith(("optax.", "learners.optimizers.")):
+        return None
+    usual_role = _ROLE_BY_FIELD.get(field, "other")
+    return _ROLE_BY_CLASS_AND_FIELD.get((state_class.__name__, field), usual_role)
 
 
 def _is_named_tuple(node: object) -> bool:
@@ -54,65 +69,117 @@ def _is_named_tuple(node: object) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """How an optimizer behaves. The defaults are the careful values; None leaves it to what its state shows."""
+    """How an optimizer or a transformation behaves.
+
+    Each default is the careful value. A `couples_leaves` or `tracks_weights` of None is inferred from the state.
+    """
 
     family: str | None = None
-    """Optimizers of one family have state that means the same, and take over each other's in a checkpoint."""
+    """Optimizers of one family have states that mean the same, so each can restore the others' from a checkpoint."""
     elementwise: bool = False
     """An element's update depends on that element alone, and on no random draw."""
     couples_leaves: bool | None = None
-    """A leaf's update depends on other leaves, so the state holds for exactly the leaves that made it."""
+    """A leaf's update depends on other leaves, so the state is valid only for the very leaves that produced it."""
     tracks_weights: bool | None = None
-    """Its update leads to a point that it computes from its state, so nothing else may move the weights."""
+    """The update leads to a point that is computed from the state, so nothing else may move the weights."""
     needs_loss: bool | None = None
-    """Its update takes `value=`."""
+    """`update` takes the loss as `value=`."""
     wants_matrices: bool = False
-    """It cannot serve vectors and scalars."""
+    """The optimizer cannot update vectors and scalars."""
     stays_finite: bool = False
-    """With ordinary arguments, it cannot turn finite gradients into a NaN or an infinity."""
+    """With ordinary arguments, the optimizer cannot turn finite gradients into a NaN or an infinity."""
     finite_below: float = 0
-    """It stays finite up to this norm of the gradients, on weights of an ordinary size."""
+    """The norm of the gradients up to which the results stay finite, on weights of an ordinary size."""
     evaluation_weights: str | None = None
-    """The field of its state that holds the weights to evaluate."""
+    """The field of the state that holds the weights to evaluate."""
     roles: tuple[tuple[str, Role], ...] = ()
-    """The role of each field of its state. Those of optax's own state classes are known."""
+    """The role of each field of the state. optax's own state classes need no entry."""
     serves_stacks: bool = False
-    """Given a stack as one array, it does what it would do to the layers, with state of the stack's shape."""
+    """A stack can be passed as one array: each layer gets the update it would get alone, and the state is stacked."""
     gathers_updates: bool = False
-    """Replicas share the work on its matrices, and gather the results."""
+    """Replicas share the work on the matrices, and gather the results."""
     fuses_selects: bool = True
-    """The compiler can select between its results and the old values without storing both."""
+    """The compiler can select between the results and the old values without storing both."""
     draws_noise: bool = False
+    """The update holds random noise."""
     seeds_moments: bool = False
-    """Its moments may start elsewhere than at 0."""
+    """The moments may start at a value other than 0."""
     subtracts_moments: bool = False
-    """It takes a variance as a difference of moments, which rounding could make negative."""
+    """A variance is computed as a difference of moments, which rounding could make negative."""
     has_adam_moments: bool = False
-    """It divides a running mean of the gradients by the root of that of their squares, as `scale_by_adam` does."""
+    """A running mean of the gradients is divided by the root of their running mean square, as in `scale_by_adam`."""
     unbounded_in: tuple[str, ...] = ()
-    """The values of `state_dtype` whose rounding errors make its steps several times too large."""
+    """The values of `state_dtype` whose rounding errors make the updates several times too large."""
     estimates_curvature: bool = False
-    """It learns from the differences between gradients, and so needs those of the loss itself."""
+    """The optimizer learns from the differences between gradients, and so needs the loss's unchanged gradients."""
     bounds_weights: bool = False
-    """It cuts the update short at a bound on the weights, which a larger step would cross."""
+    """The update is cut short at a bound on the weights, which a larger step would cross."""
     searches: bool = False
-    """Its update takes `value_fn=`, and scales the update by a search along it."""
+    """`update` takes `value_fn=`, and scales the update by a line search."""
     is_real: bool = False
-    """It orders numbers, or squares them without a conjugate, so it is wrong for complex ones."""
+    """The optimizer orders numbers, or squares them without a conjugate, so it is wrong for complex ones."""
     fixed_arguments: tuple[str, ...] = ()
     """Arguments that cannot follow a schedule, because they only seed the state or are part of its meaning."""
 
+    # The sign of the update, which `config/signs.py` checks. `register` takes none of these.
+    turns_sign: bool | None = None
+    """The update has the opposite sign to the input, unless an argument such as `flip_sign` says otherwise.
 
+    If this is None, the sign is turned by a factory that takes a learning rate, or wraps one that turns the sign.
+    """
+    has_optional_rate: bool = False
+    """`learning_rate` may be None, and then the sign is not turned."""
+    expects_gradients: bool = False
+    """The input is meant to be gradients, so the chain must turn the sign somewhere.
+
+    A chain without such a transformation, like `identity`, may be meant to pass on updates that its caller computed.
+    """
+    discards_updates: bool = False
+    """The update is 0, and so has no sign."""
+    wraps_line_search: bool = False
+    """The inner transformation is a line search, which only scales an update whose sign is already turned."""
+
+
+SIGNED_FACTORS = ("step_size", "step_size_fn", "scale_factor", "global_scale", "trust_coefficient")
+"""The arguments that multiply the update as they are written, so that a negative value turns its sign."""
+SIGN_SWITCH = "flip_sign"
+"""The argument that, if false, keeps a learning rate from turning the sign."""
+
+_PREFIXES_THAT_EXPECT_GRADIENTS = ("scale_by_", "trace", "clip", "add_", "adadelta")
 _TABLE: dict[str, Traits] = {}
 
 
 def built_in(name: str) -> Traits:
-    """One that the table does not list, such as LAMB, works on each leaf by itself, and on the leaf as a whole."""
-    plain = Traits(family=name.removeprefix("scale_by_"), couples_leaves=False, tracks_weights=False, needs_loss=False)
-    return _TABLE.get(name, plain)
+    """Returns the traits of a built-in optimizer or transformation.
+
+    One that the table does not list works on each leaf by itself, and on the leaf as a whole.
+    """
+    if name in _TABLE:
+        return _TABLE[name]
+    return Traits(
+        family=name.removeprefix("scale_by_"),
+        couples_leaves=False,
+        tracks_weights=False,
+        needs_loss=False,
+        turns_sign=_turns_sign_by_name(name),
+        expects_gradients=name.startswith(_PREFIXES_THAT_EXPECT_GRADIENTS),
+    )
+
+
+def registered(name: str, **declared: Any) -> Traits:
+    """Returns the traits of a user's optimizer: the declared ones, and what follows from them and from the name."""
+    if declared.get("elementwise"):
+        declared.setdefault("couples_leaves", False)
+    return Traits(**declared, turns_sign=_turns_sign_by_name(name))
+
+
+def _turns_sign_by_name(name: str) -> bool | None:
+    """Applies optax's convention that a `scale_by_*` keeps the sign, even if it takes a learning rate."""
+    return False if name.startswith("scale_by_") else None
 
 
 def _declare(names: str, **traits: Any) -> None:
+    """Sets these traits for each of the names, which are separated by white space."""
     for name in names.split():
         _TABLE[name] = dataclasses.replace(built_in(name), **traits)
 
@@ -169,9 +236,12 @@ _declare(
     finite_below=1e5,
 )
 _declare("fromage lars sm3", finite_below=1e5)
-# It divides by the root of a row's share of the mean square. For a row of zeros, 1e-30 / norm² must not underflow.
+# Adafactor divides by the root of a row's share of the mean square. For a row of zeros that share is 1e-30 / norm²,
+# which must not underflow.
 _declare("adafactor scale_by_factored_rms", finite_below=8e3)
-_declare(" ".join(name for name, traits in _TABLE.items() if traits.elementwise), serves_stacks=True)
+
+_ELEMENTWISE = " ".join(name for name, traits in _TABLE.items() if traits.elementwise)
+_declare(_ELEMENTWISE, serves_stacks=True)
 _declare("clip_by_global_norm muon normuon soap", serves_stacks=True)
 _declare("zero_nans", serves_stacks=False)  # it keeps a flag for each leaf
 _declare("soap galore scale_by_galore", fuses_selects=False)  # their results come out of a branch
@@ -195,3 +265,8 @@ _declare("rmsprop scale_by_rms scale_by_stddev", fixed_arguments=("initial_scale
 _declare("dog", fixed_arguments=("init_step",))
 _declare("dowg", fixed_arguments=("init_estim_sq_dist",))
 _declare("scale_by_distance_over_gradients", fixed_arguments=("reps_rel",))
+
+_declare("scale_by_learning_rate scale_by_cocob scale_by_madgrad", turns_sign=True)  # despite their names
+_declare("adadelta scale_by_learning_rate", has_optional_rate=True)
+_declare("set_to_zero", discards_updates=True)
+_declare("lbfgs", wraps_line_search=True)
