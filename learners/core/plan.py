@@ -1,4 +1,13 @@
-"""The plan: everything about a config and a model that is fixed before the first step."""
+"""The plan: everything about a config and a model that is fixed before the first step.
+
+A *variable* is an array as the model stores it. A *leaf* is what gets updated as one array. The two differ only for a
+*stack*, a variable that holds the same parameter of many scanned layers.
+
+Selectors see a model with stacks as its *unrolled twin*, in which each layer is a variable with a path of its own.
+Neighbouring layers that the config treats alike are then joined into one leaf, a *span*. For example, if the first of
+four layers in `layers/kernel` is frozen, that variable holds the spans `layers/{0..0}/kernel` and
+`layers/{1..3}/kernel`. The *members* of a span are its layers, and any other leaf is its own only member.
+"""
 
 import dataclasses
 import functools
@@ -13,7 +22,7 @@ import numpy as np
 import regex
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from learners.config.schema import Config, UpdateType
+from learners.config.schema import Average, Config, UpdateType
 from learners.config.selector import Selector, fullmatch
 from learners.errors import ConfigError, listing, nearest, printable
 
@@ -32,6 +41,7 @@ T = TypeVar("T")
 
 
 def with_axis(axes: tuple[T, ...], axis: int, new: T) -> tuple[T, ...]:
+    """Returns a shape, or any tuple with an item for each axis, with `new` inserted at `axis`."""
     return *axes[:axis], new, *axes[axis:]
 
 
@@ -50,41 +60,43 @@ class Position(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """The axes of one layer's weight that its inputs and its outputs run along."""
+    """The axes of one layer's kernel along which its inputs (rows) and its outputs (columns) run."""
 
     rows: tuple[int, ...]
     columns: tuple[int, ...]
 
     @classmethod
     def inputs_first(cls, inputs: int, outputs: int) -> "Matrix":
-        return cls(tuple(range(inputs)), tuple(range(inputs, inputs + outputs)))
+        """Returns the axes of a kernel that has so many input axes, followed by so many output axes."""
+        return cls(rows=tuple(range(inputs)), columns=tuple(range(inputs, inputs + outputs)))
 
 
 class LeafMetadata(NamedTuple):
-    """What a model's modules know about a variable, and its path and shape do not show."""
+    """What a model's modules know about a variable, beyond its path and shape."""
 
     matrix: Matrix | None = None
     aliases: tuple[str, ...] = ()
-    """The further paths of a tied weight."""
+    """The other paths of a tied weight."""
 
 
 class LeafSpec(NamedTuple):
-    """What is updated as one array: a variable, or a span of neighbouring layers in a stacked one."""
+    """What is updated as one array: a variable, or a span of neighbouring layers in a stacked variable."""
 
     collection: str
     keys: tuple[str, ...]
     shape: Shape
     dtype: np.dtype
     rule: int | None = None
+    """The index of the first rule that fits the leaf."""
     update: UpdateType = "state"
     learner: str | None = None
-    """Its optimizer's owner; None if no optimizer touches it."""
+    """The learner that optimizes the leaf, or None if no optimizer touches it."""
     scales: tuple[tuple[int, int], ...] = ()
-    """For each entry of `lr_scales` that fits: its index, and the leaf's distance from the last layer."""
+    """For each entry of `lr_scales` that fits: the entry's index, and the leaf's distance from the last layer."""
     position: Position | None = None
-    """Of a layer in a stack, or of the first in a span."""
+    """Where a layer lies in its stack. A span has the position of its first layer."""
     layers: tuple["LeafSpec", ...] = ()
-    """Those of a span, as leaves of the unrolled twin."""
+    """A span's layers, as leaves of the unrolled twin. Empty for any other leaf."""
     metadata: LeafMetadata = LeafMetadata()
 
     @property
@@ -93,6 +105,7 @@ class LeafSpec(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The last part of the path, such as `kernel`."""
         return self.keys[-1].rpartition("/")[2]
 
     @property
@@ -105,7 +118,7 @@ class LeafSpec(NamedTuple):
 
     @property
     def floating(self) -> bool:
-        """Real or complex."""
+        """Whether the dtype is a floating-point one, real or complex."""
         return bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
     @property
@@ -122,17 +135,17 @@ class LeafSpec(NamedTuple):
 
     @property
     def prefixes(self) -> list[str]:
-        """Of its path, shortest first."""
+        """The prefixes of the path, shortest first: `a`, `a/b` and `a/b/c`."""
         return list(itertools.accumulate(self.path.split("/"), lambda prefix, key: f"{prefix}/{key}"))
 
     @property
     def members(self) -> tuple["LeafSpec", ...]:
-        """The leaves of the unrolled twin that it stands for."""
+        """The leaves of the unrolled twin that this leaf stands for."""
         return self.layers or (self,)
 
     @property
     def first_layer(self) -> "LeafSpec":
-        """It stands for a span before selectors, since a span ends wherever one tells its layers apart."""
+        """The first member. A selector need test no other, since a span ends wherever one tells its layers apart."""
         return self.members[0]
 
     @property
@@ -141,55 +154,67 @@ class LeafSpec(NamedTuple):
 
     @property
     def variable(self) -> "LeafSpec":
-        """The array that holds it."""
+        """The variable that holds the leaf: the stack for a span, and otherwise the leaf itself."""
         return self.position.stack if self.position and self.layers else self
 
     @property
     def is_partial(self) -> bool:
-        """Whether it is a span that leaves out some layers of its stack."""
+        """Whether the leaf is a span that leaves out some layers of its stack."""
         return self.keys != self.variable.keys
 
     @property
     def axis(self) -> int:
-        """That along which a span's layers lie."""
+        """The axis along which the layers lie in the leaf's stack."""
         assert self.position is not None
         return self.position.axis
 
     @property
     def layer_axis(self) -> int | None:
-        """`axis` if it is a span."""
+        """The axis along which a span's layers lie, or None if the leaf is no span."""
         return self.axis if self.layers else None
 
     @property
     def start(self) -> int:
+        """The number of the leaf's first layer in its stack."""
         assert self.position is not None
         return self.position.number
 
     def axis_in(self, shape: Shape) -> int:
-        """The axis of the layers in an array of a span's state: the span's own if the shapes agree, or else 0."""
+        """Returns the axis of the layers in an array of a span's state: the span's axis if the shapes agree, else 0."""
         return self.axis if shape == self.shape else 0
 
     def axis_for(self, layer_shape: Shape) -> int:
-        """`axis_in`, from the shape that the array has for one layer."""
+        """Returns the same axis as `axis_in`, given the shape that the array of state has for one layer."""
         return self.axis if layer_shape == self.layer_shape else 0
 
+    def span_axis(self, axis: int) -> int:
+        """Returns the position that an axis of one layer has in the span, which also has the axis of the layers."""
+        return axis + 1 if axis >= self.axis else axis
+
     def each_member(self, function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
-        """A function of the leaf, from one of a member."""
-        return jax.vmap(function, self.axis, self.axis) if self.layers else function
+        """Turns a function of one member into a function of the whole leaf."""
+        if not self.layers:
+            return function
+        return jax.vmap(function, in_axes=self.axis, out_axes=self.axis)
 
     def of_members(self, function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
-        """A function's result for each member, along a new first axis."""
-        return jax.vmap(function, self.axis)(array) if self.layers else function(array)[None]
+        """Returns the function's result for each member of the array, along a new first axis."""
+        if not self.layers:
+            return function(array)[None]
+        return jax.vmap(function, in_axes=self.axis)(array)
 
     def by_member(self, values: Sequence[int], shape: Shape | None = None) -> np.ndarray:
-        """One value for each member, shaped to broadcast against the leaf, or against its state of this shape."""
-        shape = self.shape if shape is None else shape
+        """Shapes one value for each member to broadcast against the leaf, or against its state of the given shape."""
+        if not self.layers:
+            return np.reshape(values, ())
+        if shape is None:
+            shape = self.shape
         ones = (1,) * (len(shape) - 1)
-        return np.reshape(values, with_axis(ones, self.axis_in(shape), -1) if self.layers else ())
+        return np.reshape(values, with_axis(ones, self.axis_in(shape), -1))
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """Only a tied weight has several."""
+        """All paths of the leaf. Only a tied weight has several."""
         return self.path, *self.metadata.aliases
 
     def fits(self, selector: Selector) -> bool:
@@ -197,7 +222,7 @@ class LeafSpec(NamedTuple):
 
 
 def by_collection(leaves: Mapping[LeafKey, T]) -> dict[str, dict[str, T]]:
-    """Flat leaves as variables: a path may serve as a single key."""
+    """Returns flat leaves as `{collection: {path: value}}`. That serves as variables, where a path may be one key."""
     tree: dict[str, dict[str, T]] = {}
     for (collection, path), value in leaves.items():
         tree.setdefault(collection, {})[path] = value
@@ -205,8 +230,9 @@ def by_collection(leaves: Mapping[LeafKey, T]) -> dict[str, dict[str, T]]:
 
 
 def label(key: LeafKey) -> str:
-    """How a message names a leaf."""
-    return printable(key[1] if key[0] == PARAMS else f"{key[0]}:{key[1]}")
+    """Returns the name of a leaf in messages."""
+    collection, path = key
+    return printable(path if collection == PARAMS else f"{collection}:{path}")
 
 
 def type_name(shape: Shape, dtype: np.dtype | str) -> str:
@@ -214,12 +240,13 @@ def type_name(shape: Shape, dtype: np.dtype | str) -> str:
 
 
 class Layout(NamedTuple):
-    """Where the variables lie. A spec is None where traced code could not see it."""
+    """How the variables are sharded, in the order of `Plan.variables`."""
 
     mesh: AbstractMesh
     specs: tuple[PartitionSpec | None, ...]
+    """None where traced code could not see the variable's sharding."""
     state_specs: tuple[PartitionSpec | None, ...]
-    """For the leaves whose metadata asks for their state to lie otherwise, as NNX's `optimizer_sharding` does."""
+    """None unless the variable's metadata asks to shard its state otherwise, as NNX's `optimizer_sharding` does."""
 
 
 class Annotation(NamedTuple):
@@ -230,18 +257,19 @@ class Annotation(NamedTuple):
 
 
 class Cohorts(NamedTuple):
-    """The groups of paths that have an optax state of their own in one link of a learner's chain.
-
-    The layers of a stack are listed one by one.
-    """
+    """The groups of leaves that each have an optax state of their own in one transform of a learner's chain."""
 
     learner: str
     link: int
+    """The index of the transform in the chain."""
     groups: tuple[tuple[str, ...], ...]
+    """The paths in each group. The layers of a stack are listed one by one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A config applied to a model. It compares by value, so it can be a static argument of `jit`."""
+
     config: Config
     leaves: tuple[LeafSpec, ...] = dataclasses.field(repr=False)
     layout: Layout | None = dataclasses.field(default=None, repr=False)
@@ -261,40 +289,48 @@ class Plan:
 
     @functools.cached_property
     def variables(self) -> dict[LeafKey, LeafSpec]:
-        """As they are stored. Only their paths, shapes and dtypes count."""
-        return dict(sorted({leaf.variable.key: leaf.variable for leaf in self.leaves}.items()))
+        """The variables as the model stores them, sorted by key. Only their paths, shapes and dtypes count."""
+        variables = {leaf.variable.key: leaf.variable for leaf in self.leaves}
+        return dict(sorted(variables.items()))
 
     @functools.cached_property
     def within(self) -> dict[LeafKey, list[LeafSpec]]:
         """The leaves in each variable, lowest layers first."""
-        found: dict[LeafKey, list[LeafSpec]] = {key: [] for key in self.variables}
+        by_variable: dict[LeafKey, list[LeafSpec]] = {key: [] for key in self.variables}
         for leaf in sorted(self.leaves, key=lambda leaf: leaf.start if leaf.layers else 0):
-            found[leaf.variable.key].append(leaf)
-        return found
+            by_variable[leaf.variable.key].append(leaf)
+        return by_variable
 
     @functools.cached_property
     def unrolled(self) -> "Plan":
         """The plan of the unrolled twin, in which each layer is a variable."""
         if not any(leaf.layers for leaf in self.leaves):
             return self
-        layers = (layer for leaf in self.leaves for layer in leaf.members)
-        return Plan(self.config, tuple(sorted(layers, key=lambda leaf: leaf.key)), cohorts=self.cohorts)
+        members = [member for leaf in self.leaves for member in leaf.members]
+        members.sort(key=lambda member: member.key)
+        return Plan(self.config, tuple(members), cohorts=self.cohorts)
 
     @functools.cached_property
     def types(self) -> dict[LeafKey, tuple[Shape, np.dtype]]:
+        """The shape and the dtype of each variable."""
         return {key: (variable.shape, variable.dtype) for key, variable in self.variables.items()}
 
     @functools.cached_property
     def specs(self) -> dict[LeafKey, PartitionSpec | None]:
-        """Of the variables."""
-        specs = self.layout.specs if self.layout else [None] * len(self.variables)
-        return dict(zip(self.variables, specs, strict=True))
+        """The partition spec of each variable."""
+        if self.layout is None:
+            return dict.fromkeys(self.variables)
+        return dict(zip(self.variables, self.layout.specs, strict=True))
 
     @functools.cached_property
     def state_specs(self) -> dict[LeafKey, PartitionSpec | None]:
-        """How state with the shape of each variable is split, before `state_axes`."""
-        own = zip(self.variables, self.layout.state_specs, strict=True) if self.layout else ()
-        return self.specs | {key: spec for key, spec in own if spec is not None}
+        """The partition spec of state that has the shape of each variable, before `state_axes` split it further."""
+        specs = dict(self.specs)
+        if self.layout:
+            for key, override in zip(self.variables, self.layout.state_specs, strict=True):
+                if override is not None:
+                    specs[key] = override
+        return specs
 
     @functools.cached_property
     def annotated(self) -> dict[LeafKey, Annotation]:
@@ -303,44 +339,47 @@ class Plan:
     @functools.cached_property
     def owned(self) -> dict[str, tuple[LeafSpec, ...]]:
         """The leaves of each learner that has any."""
-        owned = {name: tuple(x for x in self.leaves if x.learner == name) for name in sorted(self.config.learners)}
-        return {name: leaves for name, leaves in owned.items() if leaves}
+        by_learner = {}
+        for name in sorted(self.config.learners):
+            leaves = tuple(leaf for leaf in self.leaves if leaf.learner == name)
+            if leaves:
+                by_learner[name] = leaves
+        return by_learner
 
     @functools.cached_property
     def real(self) -> np.dtype:
-        """The type of a step's scalars: float32, unless a leaf that trains has more digits."""
-        is_double = any(leaf.learner and jnp.finfo(leaf.dtype).bits == 64 for leaf in self.leaves)
+        """The dtype of a step's scalars: float32, unless a leaf that trains has double precision."""
+        is_double = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in self.leaves if leaf.learner)
         return np.dtype("float64" if is_double else "float32")
 
     @functools.cached_property
     def averaged(self) -> dict[str, tuple[LeafSpec, ...]]:
         """The leaves of which each average keeps a copy."""
-        return {
-            name: tuple(
-                leaf
-                for leaf in self.leaves
-                if not leaf.frozen
-                and (leaf.collection == PARAMS or average.collections != "live")
-                and leaf.fits(average)
-            )
-            for name, average in sorted(self.config.averages.items())
-        }
+        by_average = {}
+        for name, average in sorted(self.config.averages.items()):
+            by_average[name] = tuple(leaf for leaf in self.leaves if _keeps_copy(average, leaf))
+        return by_average
 
     @functools.cached_property
     def masks(self) -> dict[Selector, frozenset[str]]:
         """The paths that each selector among the optimizers' arguments picks."""
-        chains = (learner.optimizer for learner in self.config.learners.values())
-        selectors = {selector for chain in chains for selector in chain.selectors()}
-        return {s: frozenset(leaf.path for leaf in self.leaves if leaf.learner and leaf.fits(s)) for s in selectors}
+        selectors: set[Selector] = set()
+        for learner in self.config.learners.values():
+            selectors.update(learner.optimizer.selectors())
+        trainable = [leaf for leaf in self.leaves if leaf.learner]
+        return {selector: frozenset(leaf.path for leaf in trainable if leaf.fits(selector)) for selector in selectors}
 
     @functools.cached_property
     def skeleton(self) -> dict[str, Any]:
-        """`params` as nested dicts with string keys, whatever containers they came in. Each leaf is its `LeafSpec`."""
+        """The `LeafSpec`s of `params` in nested dicts with string keys, whatever containers the arrays came in."""
         root: dict[str, Any] = {}
         for leaf in self.leaves:
-            if leaf.collection == PARAMS:
-                parent = functools.reduce(lambda node, key: node.setdefault(key, {}), leaf.keys[:-1], root)
-                parent[leaf.keys[-1]] = leaf
+            if leaf.collection != PARAMS:
+                continue
+            parent = root
+            for key in leaf.keys[:-1]:
+                parent = parent.setdefault(key, {})
+            parent[leaf.keys[-1]] = leaf
         return root
 
     @functools.cached_property
@@ -349,43 +388,70 @@ class Plan:
         return frozenset(key for key, leaves in self.within.items() if all(leaf.frozen for leaf in leaves))
 
     def trained(self, learners: Iterable[str]) -> list[LeafKey]:
+        """Returns the keys of the leaves that these learners own."""
         return [leaf.key for name in learners for leaf in self.owned[name]]
 
     def takes_state_updates(self, variable: LeafKey) -> bool:
-        """Whether it does in any of its layers."""
+        """Returns whether any layer of the variable takes state updates."""
         return any(leaf.takes_state_updates for leaf in self.within[variable])
 
     def mutable(self, variables: Mapping[LeafKey, T]) -> dict[LeafKey, T]:
-        """Those that an update can change. The rest must stay out of `jit` and `cond`, which may copy them."""
+        """Returns the variables that an update can change.
+
+        The others must stay out of `jit` and `cond`, which may copy them.
+        """
         return {key: variables[key] for key in self.variables if key not in self.frozen}
 
 
-def misses(selector: Selector, leaves: Sequence[LeafSpec], noun: str = "leaf") -> str:
-    """Says that a selector picks nothing, and guesses why."""
-    pattern, paths = selector.match, [leaf.path for leaf in leaves]
+def _keeps_copy(average: Average, leaf: LeafSpec) -> bool:
+    stays_live = leaf.collection != PARAMS and average.collections == "live"
+    return not leaf.frozen and not stays_live and leaf.fits(average)
 
-    def fits(candidate: str) -> bool:
-        try:
-            return any(fullmatch(candidate, path) for path in paths)
-        except (regex.error, ConfigError):  # a guess may be no regex, or a slow one
-            return False
+
+def misses(selector: Selector, leaves: Sequence[LeafSpec], noun: str = "leaf") -> str:
+    """Returns a message which says that a selector picks none of the leaves, and guesses why."""
+    pattern = selector.match
+    paths = [leaf.path for leaf in leaves]
+    collections = sorted({leaf.collection for leaf in leaves})
 
     hint = "Add `optional: true` if that is intended."
-    collections = sorted({leaf.collection for leaf in leaves})
     if selector.collection not in (None, *collections):
         hint = f"The collections: {listing(collections)}. {hint}"
-    if fits(pattern):
-        others = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
-        return f"'{pattern}' matches no {noun} that also passes {listing(others) or 'its other keys'}. {hint}"
-    collection, _, rest = pattern.partition("/")
-    wider = (f".*/{pattern}", f"{pattern}/.*", f".*/{pattern}/.*", f".*(?:{pattern}).*")
-    candidate = next(filter(fits, (*wider, ".*" + pattern.replace("/", "/(.*/)?"))), None)
-    if rest and collection in {PARAMS, *(leaf.collection for leaf in leaves)}:
-        hint = f"Paths do not start with '{collection}/': they leave out the collection. Did you mean '{rest}'?"
-    elif any(leaf.position and fullmatch(pattern, leaf.position.stack.path) for leaf in leaves):
+
+    if _matches_any(pattern, paths):
+        filters = [f"`{key}`" for key in ("exclude", "ndim", "collection") if getattr(selector, key) is not None]
+        return f"'{pattern}' matches no {noun} that also passes {listing(filters) or 'its other keys'}. {hint}"
+
+    first_key, _, rest = pattern.partition("/")
+    if rest and first_key in (PARAMS, *collections):
+        hint = f"Paths do not start with '{first_key}/': they leave out the collection. Did you mean '{rest}'?"
+    elif any(fullmatch(pattern, leaf.position.stack.path) for leaf in leaves if leaf.position):
         hint = r"Under `stacks`, a path holds its layer's number. Put '/\d+' after the stack's prefix."
-    elif candidate:
-        hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{candidate}'?"
-        paths = [path for path in paths if fullmatch(candidate, path)]
-    near = nearest(pattern.replace(".*", ""), paths)
-    return f"'{pattern}' matches no {noun}.\n{hint}" + (f" Nearest path: {near}" if near else "")
+    elif wider := _wider_pattern(pattern, paths):
+        hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{wider}'?"
+        paths = [path for path in paths if fullmatch(wider, path)]
+
+    message = f"'{pattern}' matches no {noun}.\n{hint}"
+    nearest_path = nearest(pattern.replace(".*", ""), paths)
+    if nearest_path:
+        message += f" Nearest path: {nearest_path}"
+    return message
+
+
+def _wider_pattern(pattern: str, paths: Sequence[str]) -> str | None:
+    """Returns a pattern that matches a whole path of which the given pattern matches only a part, if there is one."""
+    guesses = (
+        f".*/{pattern}",
+        f"{pattern}/.*",
+        f".*/{pattern}/.*",
+        f".*(?:{pattern}).*",
+        ".*" + pattern.replace("/", "/(.*/)?"),
+    )
+    return next((guess for guess in guesses if _matches_any(guess, paths)), None)
+
+
+def _matches_any(pattern: str, paths: Sequence[str]) -> bool:
+    try:
+        return any(fullmatch(pattern, path) for path in paths)
+    except (regex.error, ConfigError):  # a guess may be no regex, or a slow one
+        return False

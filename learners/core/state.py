@@ -1,4 +1,8 @@
-"""The pytrees that hold a run's arrays, and the slots that name each array by its meaning, as checkpoints do."""
+"""The pytrees that hold a run's state, and the slots that name their arrays.
+
+A *slot* names an array by what it means, such as "Adam's `mu` for `dense/kernel`, in the learner `main`", and not by
+its place in a pytree. Checkpoints go by slots, so an array can be found again after the config has changed.
+"""
 
 import collections
 import enum
@@ -15,9 +19,9 @@ class SubState(Protocol):
     """One learner's state: a named tuple of two counters, and of a field for each of its parts."""
 
     clock: jax.Array
-    """Accepted calls that included the learner. Its schedules read this."""
+    """The number of accepted calls that included the learner. Its schedules read this."""
     updates: jax.Array
-    """How often it has run."""
+    """The number of updates that the learner has made."""
 
     @property
     def _fields(self) -> tuple[str, ...]: ...
@@ -31,25 +35,37 @@ STORED_FIELDS = ("clock", "updates", "optimizer", "master", "slow", "kfac", "spi
 
 
 def sub_state(**fields: PyTree) -> SubState:
-    fields = dict.fromkeys(STORED_FIELDS) | {"master": {}, "slow": {}} | fields
-    return _named_tuple(tuple(fields))(**fields)
+    """Returns a learner's state with these fields, and with a placeholder in each other of the `STORED_FIELDS`."""
+    placeholders: dict[str, PyTree] = dict.fromkeys(STORED_FIELDS) | {"master": {}, "slow": {}}
+    fields = placeholders | fields
+    sub_state_class = _sub_state_class(tuple(fields))
+    return sub_state_class(**fields)
 
 
-@functools.cache
-def _named_tuple(fields: tuple[str, ...]) -> Callable[..., SubState]:
-    def rebuild(state: Any) -> tuple[Callable[[], SubState], tuple[()]]:
+@functools.cache  # two states have the same pytree structure only if they share their class
+def _sub_state_class(fields: tuple[str, ...]) -> Callable[..., SubState]:
+    def reduce_for_pickle(state: Any) -> tuple[Callable[[], SubState], tuple[()]]:
+        # pickle cannot find a generated class by its name, so it is told to call `sub_state`.
         return functools.partial(sub_state, **state._asdict()), ()
 
-    # pickle cannot find such a class by its name.
-    return type("SubState", (collections.namedtuple("SubState", fields),), {"__slots__": (), "__reduce__": rebuild})
+    return type(
+        "SubState",
+        (collections.namedtuple("SubState", fields),),
+        {"__slots__": (), "__reduce__": reduce_for_pickle},
+    )
 
 
 class AverageState(NamedTuple):
+    """The state of one entry of the config's `averages`."""
+
     clock: jax.Array
     weight: jax.Array
-    """Up to 1, the share of the copy that counts as data. Above, 1 + the snapshots that its decay has counted."""
+    """A value up to 1 is the share of the copy that counts as data, by which `debias` corrects.
+
+    A value above 1 belongs to a decay that counts snapshots, as SWA's does, and is 1 + their number.
+    """
     copies: dict[str, dict[str, jax.Array]]
-    """By collection, then by path."""
+    """The copy of each leaf, by collection and then by path."""
 
 
 class State(NamedTuple):
@@ -70,19 +86,22 @@ CLOCK = "clock"
 """A counter of one learner."""
 AVERAGE = "average"
 
-_SCALE = ":scale"
+_SCALE_SUFFIX = ":scale"
 
 
 class Slot(NamedTuple):
+    """The meaning of one array of a run."""
+
     kind: str
     """One of the kinds above, or else the name of a part."""
     owner: str = ""
-    """The learner or the average."""
+    """The name of the learner or the average."""
     name: str = ""
-    """Such as `mu` or `count`."""
+    """The array's name within its part, such as `mu` or `count`."""
     leaf: LeafKey | None = None
-    """The variable that it belongs to. None if all leaves of its owner share it."""
+    """The leaf that the array belongs to, or None if all leaves of the owner share the array."""
     algorithm: str = ""
+    """For optax state, the transform of the chain that keeps it, such as `adam`."""
     cohort: int = 0
 
     @property
@@ -95,17 +114,17 @@ class Slot(NamedTuple):
 
     @property
     def learner(self) -> str | None:
-        """The learner whose state it is."""
+        """The learner whose state holds the array, if any does."""
         return None if self.kind in (VARIABLE, COUNTER, AVERAGE) else self.owner
 
     @property
     def scale(self) -> "Slot":
         """The slot of the rows' scales, if this one holds int8 codes."""
-        return self._replace(name=self.name + _SCALE)
+        return self._replace(name=self.name + _SCALE_SUFFIX)
 
     @property
     def is_scale(self) -> bool:
-        return self.name.endswith(_SCALE)
+        return self.name.endswith(_SCALE_SUFFIX)
 
 
 class SkipReason(enum.IntEnum):
