@@ -1,1 +1,1 @@
-"""From a config and the shapes of a model to the plan, and to the state that it calls for."""
+"""Makes the plan from a config and the shapes of a model, and the first state from the plan."""

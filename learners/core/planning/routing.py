@@ -1,10 +1,10 @@
-"""Makes a plan: gives every leaf its owner and scales, and refuses a config that does not fit the model."""
+"""Makes a plan: gives every leaf its learner and its rate scales, and refuses a config that does not fit the model."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 
-from learners.config.schema import Config, LrScale
-from learners.config.selector import fullmatch
+from learners.config.schema import Config, LrScale, Rule
+from learners.config.selector import Selector, fullmatch
 from learners.core.parts import parts_of
 from learners.core.plan import PARAMS, Cohorts, LeafSpec, Plan, label, misses
 from learners.core.planning import stacks, undeclared
@@ -12,13 +12,20 @@ from learners.errors import ConfigError, bullets, listing
 
 
 def route(config: Config, variables: Sequence[LeafSpec], cohorts: tuple[Cohorts, ...] = ()) -> Plan:
-    """`variables` are leaves of which only the collection, keys, shape, dtype and facts are read."""
-    variables = [LeafSpec(*variable[:4], metadata=variable.metadata) for variable in variables]
-    leaves = [_own(config, leaf) for leaf in sorted(stacks.unroll(config, variables), key=lambda leaf: leaf.key)]
+    """Returns the plan for a config and a model, without a layout.
+
+    Of each variable, only the collection, keys, shape, dtype and metadata are read.
+    """
+    variables = [_without_routing(variable) for variable in variables]
+    leaves = sorted(stacks.unroll(config, variables), key=lambda leaf: leaf.key)
+
+    leaves = [_apply_rules(config, leaf) for leaf in leaves]
     _refuse(config, list(undeclared.problems(config, leaves)))
     _refuse(config, list(_rule_problems(config, leaves)))
+
     for index, scale in enumerate(config.lr_scales):
-        leaves = _scale(config, index, scale, leaves)
+        leaves = _apply_scale(config, index, scale, leaves)
+
     twin = Plan(config, tuple(leaves), cohorts=cohorts)
     _refuse(config, [*_learner_problems(twin), *_selection_problems(twin, variables)])
     for mistake in _shadowed_sharding_rules(config, variables):
@@ -26,139 +33,213 @@ def route(config: Config, variables: Sequence[LeafSpec], cohorts: tuple[Cohorts,
     return stacks.join(twin)
 
 
+def _without_routing(variable: LeafSpec) -> LeafSpec:
+    return LeafSpec(variable.collection, variable.keys, variable.shape, variable.dtype, metadata=variable.metadata)
+
+
 def _refuse(config: Config, problems: list[str]) -> None:
+    """Raises a `ConfigError` that lists the problems, if there are any."""
     if problems:
-        raise ConfigError(listing((f"{config.source}: {problem}" for problem in problems), 20, "\n"))
+        lines = [f"{config.source}: {problem}" for problem in problems]
+        raise ConfigError(listing(lines, limit=20, separator="\n"))
 
 
-def _own(config: Config, leaf: LeafSpec) -> LeafSpec:
-    rules = _rules_by_path(config, leaf)
-    if not rules:
+def _apply_rules(config: Config, leaf: LeafSpec) -> LeafSpec:
+    """Returns the leaf with the rule, the update type and the learner that the config gives it."""
+    rule_indices = _rules_by_path(config, leaf)
+    if not rule_indices:
         return leaf
-    (path, index), *others = rules.items()
+    (path, index), *aliases = rule_indices.items()
     rule = config.rules[index]
-    for alias, other in others:
-        if (config.rules[other].learner, config.rules[other].update) != (rule.learner, rule.update):
-            problem = f"{path} and {alias} are one tied weight, but rules[{index}] and rules[{other}] differ on it."
-            _refuse(config, [f"rules: {problem} Let one rule match both paths."])
-    learner = rule.learner if leaf.collection == PARAMS and leaf.floating else None
-    # A fact that changes nothing must not make two plans differ.
-    if not (learner and config.learners[learner].optimizer.first_with("wants_matrices")):
+    for alias, alias_index in aliases:
+        alias_rule = config.rules[alias_index]
+        if alias_rule.learner != rule.learner or alias_rule.update != rule.update:
+            problem = (
+                f"rules: {path} and {alias} are one tied weight, but rules[{index}] and rules[{alias_index}] differ on "
+                "it. Let one rule match both paths."
+            )
+            _refuse(config, [problem])
+
+    can_train = leaf.collection == PARAMS and leaf.floating
+    learner = rule.learner if can_train else None
+    wants_matrices = learner and config.learners[learner].optimizer.first_with("wants_matrices")
+    if not wants_matrices:  # metadata that changes nothing must not make two plans differ
         leaf = leaf._replace(metadata=leaf.metadata._replace(matrix=None))
     return leaf._replace(rule=index, update=rule.update, learner=learner)
 
 
 def _rules_by_path(config: Config, leaf: LeafSpec) -> dict[str, int]:
-    """The first rule that fits each of a leaf's paths."""
-    found = {}
+    """Returns, for each of a leaf's paths that a rule fits, the index of the first such rule."""
+    rule_indices = {}
     for path in leaf.paths:
         for index, rule in enumerate(config.rules):
             if rule.fits(leaf.collection, [path], len(leaf.shape)):
-                found[path] = index
+                rule_indices[path] = index
                 break
-    return found
+    return rule_indices
 
 
-def _scale(config: Config, index: int, scale: LrScale, leaves: list[LeafSpec]) -> list[LeafSpec]:
+def _apply_scale(config: Config, index: int, scale: LrScale, leaves: list[LeafSpec]) -> list[LeafSpec]:
+    """Returns the leaves, with one entry of `lr_scales` added to the `scales` of each trainable leaf that it fits."""
     # Frozen layers count too, so that freezing one does not change the rates of the others.
-    layers = {leaf.key: 0 for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)}
+    selected = [leaf for leaf in leaves if leaf.collection == PARAMS and leaf.fits(scale)]
     if scale.layer_decay is not None and scale.stack_axis is None:
-        for leaf in (leaf for leaf in leaves if leaf.key in layers):
-            text = next(found for path in leaf.paths if (found := fullmatch(scale.match, path)))["layer"]
-            if not (text and text.isdecimal()):
-                _refuse(config, [f"lr_scales[{index}]: in {leaf.path} the group `layer` is {text!r}, not a number."])
-            layers[leaf.key] = int(text)
-    last = max(layers.values(), default=0)
-    depths = {key: last - layer for key, layer in layers.items()}
+        layer_numbers = {leaf.key: _layer_number(config, index, scale, leaf) for leaf in selected}
+    else:
+        layer_numbers = {leaf.key: 0 for leaf in selected}
+    last_layer = max(layer_numbers.values(), default=0)
+    distances = {key: last_layer - number for key, number in layer_numbers.items()}
+
     if scale.stack_axis is not None:
-        scaled = [leaf for leaf in leaves if leaf.learner and leaf.key in layers]
-        _check_stack_axis(config, f"lr_scales[{index}].stack_axis", scale.stack_axis, scaled)
-        depths |= {x.key: x.position.stack.shape[x.axis] - 1 - x.start for x in scaled if x.position}
-    return [
-        leaf._replace(scales=(*leaf.scales, (index, depths[leaf.key]))) if leaf.learner and leaf.key in layers else leaf
-        for leaf in leaves
-    ]
+        trainable = [leaf for leaf in selected if leaf.learner]
+        _check_stack_axis(config, f"lr_scales[{index}].stack_axis", scale.stack_axis, trainable)
+        for leaf in trainable:
+            if leaf.position:
+                depth = leaf.position.stack.shape[leaf.axis]
+                distances[leaf.key] = depth - 1 - leaf.start
+
+    def with_scale(leaf: LeafSpec) -> LeafSpec:
+        if not leaf.learner or leaf.key not in distances:
+            return leaf
+        return leaf._replace(scales=(*leaf.scales, (index, distances[leaf.key])))
+
+    return [with_scale(leaf) for leaf in leaves]
+
+
+def _layer_number(config: Config, index: int, scale: LrScale, leaf: LeafSpec) -> int:
+    """Returns the number that the group `layer` of the scale's regex captures in the leaf's path."""
+    matches = (fullmatch(scale.match, path) for path in leaf.paths)
+    text = next(match for match in matches if match)["layer"]
+    if not text or not text.isdecimal():
+        _refuse(config, [f"lr_scales[{index}]: in {leaf.path} the group `layer` is {text!r}, not a number."])
+    return int(text)
 
 
 def _check_stack_axis(config: Config, where: str, axis: int, leaves: list[LeafSpec]) -> None:
-    """It counts the axes of the array as it is stored, so that it means the same with `stacks` and without."""
-    flat = [leaf.path for leaf in leaves if not leaf.position and not -len(leaf.shape) <= axis < len(leaf.shape)]
-    if flat:
-        _refuse(config, [f"{where}: there is no axis {axis} in {listing(flat)}."])
-    others = {x.position.stack.path for x in leaves if x.position and axis not in (x.axis, x.axis - len(x.shape) - 1)}
-    if others:
-        _refuse(config, [f"{where}: `stacks` has the layers of {listing(sorted(others))} on another axis than {axis}."])
+    """Checks that the leaves' layers can lie along the axis.
+
+    The axis counts those of the array as it is stored, so that it means the same with `stacks` and without.
+    """
+    lacking_axis = []
+    on_other_axis = set()
+    for leaf in leaves:
+        ndim = len(leaf.shape)
+        if leaf.position:
+            stack_ndim = ndim + 1
+            if axis not in (leaf.axis, leaf.axis - stack_ndim):
+                on_other_axis.add(leaf.position.stack.path)
+        elif not -ndim <= axis < ndim:
+            lacking_axis.append(leaf.path)
+
+    if lacking_axis:
+        _refuse(config, [f"{where}: there is no axis {axis} in {listing(lacking_axis)}."])
+    if on_other_axis:
+        paths = listing(sorted(on_other_axis))
+        _refuse(config, [f"{where}: `stacks` has the layers of {paths} on another axis than {axis}."])
 
 
 def _rule_problems(config: Config, leaves: list[LeafSpec]) -> Iterator[str]:
-    params = [leaf for leaf in leaves if leaf.collection == PARAMS]
-    used = {leaf.rule for leaf in leaves}
-    used.update(index for leaf in leaves if leaf.metadata.aliases for index in _rules_by_path(config, leaf).values())
+    yield from _unused_rules(config, leaves)
+
+    unowned = [leaf.path for leaf in leaves if leaf.collection == PARAMS and leaf.rule is None]
+    if unowned:
+        yield f"rules: no rule fits these parameters:{bullets(unowned)}\nEnd with a rule whose `match` is '.*'."
+
     for index, rule in enumerate(config.rules):
-        if index in used or rule.optional:
+        rule_leaves = [leaf for leaf in leaves if leaf.rule == index]
+        yield from _learner_key_problems(index, rule, rule_leaves)
+
+
+def _unused_rules(config: Config, leaves: list[LeafSpec]) -> Iterator[str]:
+    used_indices = {leaf.rule for leaf in leaves}
+    for leaf in leaves:
+        if leaf.metadata.aliases:
+            used_indices.update(_rules_by_path(config, leaf).values())
+
+    for index, rule in enumerate(config.rules):
+        if index in used_indices or rule.optional:
             continue
         taken = [leaf for leaf in leaves if leaf.fits(rule)]
         if taken:
-            earlier = listing(f"rules[{i}]" for i in sorted({leaf.rule or 0 for leaf in taken}))
+            earlier_indices = sorted({leaf.rule or 0 for leaf in taken})
+            earlier = listing(f"rules[{earlier_index}]" for earlier_index in earlier_indices)
             yield (
                 f"rules[{index}]: '{rule.match}' fits only leaves that earlier rules already took ({earlier}), such as "
                 f"{label(taken[0].key)}. The first rule that fits owns a leaf: move this one up, or remove it."
             )
         else:
             yield f"rules[{index}]: {misses(rule, leaves)}"
-    unowned = [leaf.path for leaf in params if leaf.rule is None]
-    if unowned:
-        yield f"rules: no rule fits these parameters:{bullets(unowned)}\nEnd with a rule whose `match` is '.*'."
-    for index, rule in enumerate(config.rules):
-        mine = [leaf for leaf in params if leaf.rule == index and rule.update in ("all", "optimizer")]
-        paths = [leaf.path for leaf in mine if leaf.floating]
-        if paths and rule.learner is None:
+
+
+def _learner_key_problems(index: int, rule: Rule, rule_leaves: list[LeafSpec]) -> Iterator[str]:
+    """Yields a problem if a rule lacks a learner that its leaves need, or has one although they cannot train."""
+    if rule.learner is None and rule.update in ("all", "optimizer"):
+        paths = [leaf.path for leaf in rule_leaves if leaf.collection == PARAMS and leaf.floating]
+        if paths:
             yield f"rules[{index}]: names no `learner` for {listing(paths)}. Name one, or say `update: none`."
-        own = [leaf for leaf in leaves if leaf.rule == index]
-        is_particular = rule.match != ".*" or rule.collection is not None
-        if rule.learner and own and is_particular and not rule.optional and not any(leaf.learner for leaf in own):
-            yield (
-                f"rules[{index}]: gives {listing(label(leaf.key) for leaf in own)} to learner '{rule.learner}', but "
-                "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
-            )
+
+    is_catch_all = rule.match == ".*" and rule.collection is None
+    if not rule.learner or is_catch_all or rule.optional:
+        return
+    if rule_leaves and not any(leaf.learner for leaf in rule_leaves):
+        labels = listing(label(leaf.key) for leaf in rule_leaves)
+        yield (
+            f"rules[{index}]: gives {labels} to learner '{rule.learner}', but "
+            "only floating leaves of `params` train. Move them there, or take `learner` off the rule."
+        )
 
 
 def _learner_problems(plan: Plan) -> Iterator[str]:
     for name, learner in plan.config.learners.items():
-        if name not in plan.owned:
-            if not learner.optional:
-                yield (
-                    f"learners.{name}: gets no floating leaf of params, and only `params` train. "
-                    "Add a rule for it, or `optional: true`."
-                )
-            continue
-        for part in parts_of(plan, name):
-            yield from part.problems()
+        if name in plan.owned:
+            for part in parts_of(plan, name):
+                yield from part.problems()
+        elif not learner.optional:
+            yield (
+                f"learners.{name}: gets no floating leaf of params, and only `params` train. "
+                "Add a rule for it, or `optional: true`."
+            )
 
 
 def _selection_problems(plan: Plan, variables: Sequence[LeafSpec]) -> Iterator[str]:
+    """Yields a problem for each rate scale, constraint, average and sharding rule that would have no effect."""
     config = plan.config
     trainable = [leaf for leaf in plan.leaves if leaf.learner]
+
     for index, scale in enumerate(config.lr_scales):
-        mine = [leaf for leaf in trainable if index in dict(leaf.scales)]
-        if not mine and not scale.optional:
+        if not scale.optional and not any(index in dict(leaf.scales) for leaf in trainable):
             yield f"lr_scales[{index}]: {misses(scale, trainable, 'trainable leaf')}"
+
     for index, constraint in enumerate(config.constraints):
-        if not constraint.selector.optional and not any(leaf.fits(constraint.selector) for leaf in trainable):
+        if _needs_a_leaf(constraint.selector, trainable):
             yield f"constraints[{index}]: {misses(constraint.selector, trainable, 'trainable leaf')}"
+
     for name, average in config.averages.items():
         if not plan.averaged[name] and not average.optional:
-            yield f"averages.{name}: {misses(average, [x for x in plan.leaves if not x.frozen], 'leaf that changes')}"
+            mutable = [leaf for leaf in plan.leaves if not leaf.frozen]
+            yield f"averages.{name}: {misses(average, mutable, 'leaf that changes')}"
         if average.follows is not None and average.follows not in plan.owned and plan.averaged[name]:
             yield f"averages.{name}.follows: learner '{average.follows}' has no leaves, so the copy would never move."
+
     for index, rule in enumerate(config.sharding.rules):
-        if not rule.optional and not any(variable.fits(rule) for variable in variables):
+        if _needs_a_leaf(rule, variables):
             yield f"sharding.rules[{index}]: {misses(rule, variables)}"
+
+
+def _needs_a_leaf(selector: Selector, leaves: Sequence[LeafSpec]) -> bool:
+    """Returns whether a selector fits none of the leaves, although it is not optional."""
+    return not selector.optional and not any(leaf.fits(selector) for leaf in leaves)
 
 
 def _shadowed_sharding_rules(config: Config, variables: Sequence[LeafSpec]) -> Iterator[str]:
     rules = config.sharding.rules
-    applied = {next((index for index, rule in enumerate(rules) if leaf.fits(rule)), None) for leaf in variables}
-    for index, selector in enumerate(rules):
-        if index not in applied and not selector.optional:
-            yield f"sharding.rules[{index}]: '{selector.match}' fits only leaves that earlier rules took. Move it up."
+    used_indices = set()
+    for variable in variables:
+        for index, rule in enumerate(rules):
+            if variable.fits(rule):
+                used_indices.add(index)
+                break
+
+    for index, rule in enumerate(rules):
+        if index not in used_indices and not rule.optional:
+            yield f"sharding.rules[{index}]: '{rule.match}' fits only leaves that earlier rules took. Move it up."
