@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import optax
 
 from learners.config.calls import Chain, Clock, Constraint, Schedule, TransformSpec, Varying
-from learners.config.signs import decay_may_grow as decay_may_grow
 from learners.config.values import Problems
 from learners.optimizers import traits
 from learners.optimizers.traits import Role

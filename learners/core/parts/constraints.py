@@ -12,21 +12,29 @@ from learners.config.selector import Selector
 from learners.core.arrays import rounding
 from learners.core.arrays.numerics import is_narrow, upcast_dtype
 from learners.core.parts.base import Part, Update
-from learners.core.plan import Flat, LeafSpec, Plan
+from learners.core.plan import Flat, LeafKey, LeafSpec, Plan
 from learners.optimizers.projections import Projection
 
 
 class Constraints(Part):
+    """Applies the config's `constraints` to one learner's leaves."""
+
     name = "constraints"
     leaf_by_leaf = True
 
     def __init__(self, plan: Plan, learner: str) -> None:
         super().__init__(plan, learner)
-        fitting = {leaf.key: [x for x in plan.config.constraints if leaf.fits(x.selector)] for leaf in self.leaves}
-        self.of_leaf = {key: constraints for key, constraints in fitting.items() if constraints}
-        self.used = [x for x in plan.config.constraints if any(x in own for own in self.of_leaf.values())]
+        self.by_leaf: dict[LeafKey, list[Constraint]] = {}
+        for leaf in self.leaves:
+            fitting = [constraint for constraint in plan.config.constraints if leaf.fits(constraint.selector)]
+            if fitting:
+                self.by_leaf[leaf.key] = fitting
+        self.used = [constraint for constraint in plan.config.constraints if self._fits_any_leaf(constraint)]
         self.stays_finite = all(constraint.traits.stays_finite for constraint in self.used)
         self.elementwise = all(constraint.traits.elementwise for constraint in self.used)
+
+    def _fits_any_leaf(self, constraint: Constraint) -> bool:
+        return any(constraint in fitting for fitting in self.by_leaf.values())
 
     @staticmethod
     def is_enabled(config: Config, options: Learner) -> bool:
@@ -39,53 +47,68 @@ class Constraints(Part):
         return tuple(self.used)
 
     def problems(self) -> Iterator[str]:
-        tracker = self.options.optimizer.first_with("tracks_weights")
         chain = self.options.optimizer
-        searcher = chain.first_with("estimates_curvature") or ("the line search" if chain.searches else None)
+        tracker = chain.first_with("tracks_weights")
+        searcher = chain.first_with("estimates_curvature")
+        if not searcher and chain.searches:
+            searcher = "the line search"
+
         for constraint in self.used:
             where = f"constraints[{self.plan.config.constraints.index(constraint)}]"
-            by_shape = {leaf.shape: leaf for leaf in self.leaves if constraint in self.of_leaf.get(leaf.key, ())}
+            by_shape = {leaf.shape: leaf for leaf in self.leaves if constraint in self.by_leaf.get(leaf.key, ())}
+            examples = list(by_shape.values())
             if tracker:
                 yield (
-                    f"{where}: fits {next(iter(by_shape.values())).path}, but {tracker} (learner '{self.learner}') "
+                    f"{where}: fits {examples[0].path}, but {tracker} (learner '{self.learner}') "
                     "keeps its own track of the weights, which a constraint would break. Use another optimizer there."
                 )
             if searcher:
                 yield (
-                    f"{where}: fits {next(iter(by_shape.values())).path}, but {searcher} (learner '{self.learner}') "
+                    f"{where}: fits {examples[0].path}, but {searcher} (learner '{self.learner}') "
                     "knows nothing of constraints, and would miss the minimum. Use a first-order optimizer there, or "
                     "build the constraint into the model."
                 )
-            for leaf in by_shape.values():
-                fault = _fault(constraint, leaf, default_clock(self.plan.config.inputs))
-                if fault:
-                    yield f"{where}: {constraint.name} cannot act on {leaf.path}, of shape {leaf.shape}: {fault}."
+            for leaf in examples:
+                reason = _why_it_cannot_act(constraint, leaf, default_clock(self.plan.config.inputs))
+                if reason:
+                    yield f"{where}: {constraint.name} cannot act on {leaf.path}, of shape {leaf.shape}: {reason}."
 
     def project(self, weights: Flat, clock: Clock) -> Flat:
-        weights = dict(weights)
-        for key in sorted(weights.keys() & self.of_leaf.keys()):
+        """Returns the weights after the constraints that fit each, in the config's order and layer by layer."""
+        projected = dict(weights)
+        for key in sorted(weights.keys() & self.by_leaf.keys()):
             leaf = self.plan.by_key[key]
-            for constraint in self.of_leaf[key]:
-                project = constraint.build(clock)
+            for constraint in self.by_leaf[key]:
+                projection = constraint.build(clock)
                 if constraint.name == "clip" and is_narrow(leaf.dtype):
-                    project = _clip_for(project, leaf.dtype)
-                weights[key] = leaf.each_member(project)(weights[key])
-        return weights
+                    projection = _with_storable_bounds(projection, leaf.dtype)
+                projected[key] = leaf.each_member(projection)(projected[key])
+        return projected
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
-        own = {key: weight for key, weight in update.new_params.items() if key in self.of_leaf}
-        return state, update.with_new_params(self.project(own, update.clock))
+        params = {key: param for key, param in update.new_params.items() if key in self.by_leaf}
+        return state, update.with_new_params(self.project(params, update.clock))
 
 
-def _clip_for(clip: Projection, dtype: np.dtype) -> Projection:
-    """With bounds that the type can hold. Otherwise a maximum of 0.999 would be stored as 1."""
-    low, high = clip(jnp.float32(-jnp.inf)), clip(jnp.float32(jnp.inf))
-    return lambda weights: jnp.clip(weights, rounding.inwards(low, dtype, +1), rounding.inwards(high, dtype, -1))
+def _with_storable_bounds(clip: Projection, dtype: np.dtype) -> Projection:
+    """Returns the clip with its bounds rounded inwards to the dtype. Otherwise a maximum of 0.999 is stored as 1."""
+    low = clip(jnp.float32(-jnp.inf))
+    high = clip(jnp.float32(jnp.inf))
+
+    def clip_to_storable(param: jax.Array) -> jax.Array:
+        return jnp.clip(param, rounding.inwards(low, dtype, +1), rounding.inwards(high, dtype, -1))
+
+    return clip_to_storable
 
 
-def _fault(constraint: Constraint, leaf: LeafSpec, clock: Clock) -> str | None:
+def _why_it_cannot_act(constraint: Constraint, leaf: LeafSpec, clock: Clock) -> str | None:
+    """Traces the constraint for the leaf, and returns what went wrong, if anything did."""
+    param = jax.ShapeDtypeStruct(leaf.shape, upcast_dtype(leaf.dtype))
     try:
-        result = jax.eval_shape(constraint.build(clock), jax.ShapeDtypeStruct(leaf.shape, upcast_dtype(leaf.dtype)))
-    except Exception as error:  # a registered one may raise anything
-        return str(error).strip().partition("\n")[0].rstrip(".")
-    return None if getattr(result, "shape", None) == leaf.shape else "it must return one array of that shape"
+        result = jax.eval_shape(constraint.build(clock), param)
+    except Exception as error:  # a registered constraint may raise anything
+        first_line = str(error).strip().partition("\n")[0]
+        return first_line.rstrip(".")
+    if getattr(result, "shape", None) != leaf.shape:
+        return "it must return one array of that shape"
+    return None

@@ -144,14 +144,16 @@ class Kfac(Observer):
         return _scale_outputs(total, counted_microbatches / jnp.sum(weights) ** 2)
 
     def apply(self, state: KfacState, update: Update) -> tuple[KfacState, Update]:
-        settings = self._settings_at(update.context.clock)
-        moments = update.context.statistics[self.name]
+        settings = self._settings_at(update.clock)
+        moments = update.step.statistics[self.learner, self.name]
         state = kronecker.refresh(self._layers_first(state), moments, settings)
 
-        learning_rate = value_at(self.options.optimizer.rate or 0.0, update.context.clock)
-        matrices = kronecker.precondition(state, self._to_matrices(update.direction), settings, learning_rate)
+        learning_rate = value_at(self.options.optimizer.rate or 0.0, update.clock)
+        matrices = kronecker.precondition(state, self._to_matrices(update.updates), settings, learning_rate)
         natural_grads = self._from_matrices(matrices)
-        return self._as_stored(state), update.along(placing.constrain_to_state_sharding(self.plan, natural_grads))
+        return self._as_stored(state), update.with_updates(
+            placing.constrain_to_state_sharding(self.plan, natural_grads)
+        )
 
     def _to_matrices(self, grads: Flat) -> dict[str, jax.Array]:
         """Returns for each kernel a matrix, or a stack of them, with the bias as the last row."""

@@ -19,36 +19,44 @@ Multiplier = float | np.ndarray | jax.Array
 
 
 def factor(config: Config, leaf: LeafSpec, read: Callable[[Scalar], Multiplier]) -> Multiplier:
-    """What multiplies a leaf's update: a number, or one for each layer of a stack. `read` evaluates schedules."""
-    result: Multiplier = 1.0
+    """Returns the factor on a leaf's update: a number, or one for each layer of a stack.
+
+    `read` gives the value of a hyperparameter, which may be a schedule.
+    """
+    product: Multiplier = 1.0
     for index, _ in leaf.scales:
         entry = config.lr_scales[index]
         if entry.scale is not None:
-            result = result * read(entry.scale)
+            product = product * read(entry.scale)
         if entry.layer_decay is not None:
-            result = result * read(entry.layer_decay) ** _depths(leaf, index, entry.stack_axis)
-    return result
+            product = product * read(entry.layer_decay) ** _distances(leaf, index, entry.stack_axis)
+    return product
 
 
-def _depths(leaf: LeafSpec, entry: int, stack_axis: int | None) -> np.ndarray:
-    """The distance from the last layer: the leaf's own, or that of each layer in it."""
+def _distances(leaf: LeafSpec, entry_index: int, stack_axis: int | None) -> np.ndarray:
+    """Returns how far each layer in the leaf is from the last layer, shaped to broadcast against the leaf."""
     if stack_axis is None or leaf.position:
-        return leaf.by_member([dict(member.scales)[entry] for member in leaf.members])
+        return leaf.by_member([dict(member.scales)[entry_index] for member in leaf.members])
+    # The plan has no layers for a stack that `stacks` does not name.
+    depth = leaf.shape[stack_axis]
     shape = [1] * len(leaf.shape)
-    shape[stack_axis] = leaf.shape[stack_axis]
-    return np.arange(leaf.shape[stack_axis])[::-1].reshape(shape)
+    shape[stack_axis] = depth
+    return np.arange(depth)[::-1].reshape(shape)
 
 
 def largest(config: Config, leaves: Sequence[LeafSpec], read: Callable[[Scalar], Multiplier]) -> Any:
-    """The largest factor on any of these leaves. It is a Python number if `read` gives no traced ones."""
-    unlike = {(leaf.scales, len(leaf.members)): leaf for leaf in leaves}.values()
-    factors = [factor(config, leaf, read) for leaf in unlike]
-    if any(isinstance(each, jax.Array) for each in factors):
-        return jnp.max(jnp.concatenate([jnp.ravel(each) for each in factors]), initial=0)
-    return max(float(np.max(each, initial=0)) for each in factors)
+    """Returns the largest factor on any of the leaves. It is a Python number if `read` gives no JAX arrays."""
+    one_of_each_kind = {(leaf.scales, len(leaf.members)): leaf for leaf in leaves}
+    multipliers = [factor(config, leaf, read) for leaf in one_of_each_kind.values()]
+    if any(isinstance(multiplier, jax.Array) for multiplier in multipliers):
+        flattened = [jnp.ravel(multiplier) for multiplier in multipliers]
+        return jnp.max(jnp.concatenate(flattened), initial=0)
+    return max(float(np.max(multiplier, initial=0)) for multiplier in multipliers)
 
 
 class Scales(Part):
+    """Applies the config's `lr_scales` to one learner's updates."""
+
     name = "scales"
     leaf_by_leaf = True
     elementwise = True
@@ -60,35 +68,50 @@ class Scales(Part):
         return bool(config.lr_scales)
 
     def shared_settings(self) -> tuple[object, ...]:
-        used = {index for leaf in self.leaves for index, _ in leaf.scales}
-        return tuple(self.plan.config.lr_scales[index] for index in sorted(used))
+        used_indices = {index for leaf in self.leaves for index, _ in leaf.scales}
+        return tuple(self.plan.config.lr_scales[index] for index in sorted(used_indices))
 
     def problems(self) -> Iterator[str]:
-        scaled = next((leaf for leaf in self.leaves if leaf.scales), None)
+        scaled_leaves = [leaf for leaf in self.leaves if leaf.scales]
+
         tracker = self.options.optimizer.first_with("tracks_weights")
-        if scaled and tracker:
+        if tracker and scaled_leaves:
+            leaf = scaled_leaves[0]
+            index, _ = leaf.scales[0]
             yield (
-                f"lr_scales[{scaled.scales[0][0]}]: fits {scaled.path}, but {tracker} (learner '{self.learner}') keeps "
+                f"lr_scales[{index}]: fits {leaf.path}, but {tracker} (learner '{self.learner}') keeps "
                 "its own track of the weights, which a scaled update would break. Give these leaves their own learner."
             )
-        bound = self.options.optimizer.first_with("bounds_weights")
-        for leaf in self.leaves if bound else ():
+
+        bounder = self.options.optimizer.first_with("bounds_weights")
+        if not bounder:
+            return
+        for leaf in scaled_leaves:
             if largest(self.plan.config, [leaf], largest_named) > 1:
+                index, _ = leaf.scales[0]
                 yield (
-                    f"lr_scales[{leaf.scales[0][0]}]: enlarges the update of {leaf.path} after {bound} (learner "
+                    f"lr_scales[{index}]: enlarges the update of {leaf.path} after {bounder} (learner "
                     f"'{self.learner}') has cut it, and so past the bound. Give it a learner with a higher rate."
                 )
 
     def checks(self, state: None, step: Step) -> Iterator[tuple[SkipReason, Condition]]:
         if self.options.optimizer.first_with("bounds_weights"):  # `problems` has seen only the config's numbers
-            scale = largest(self.plan.config, self.leaves, lambda value: value_at(value, step.clock_of(self.learner)))
-            yield SkipReason.HYPERPARAMETER, any_of(negate(step.is_active(self.learner)), scale <= 1)
+            largest_factor = largest(
+                self.plan.config, self.leaves, lambda value: value_at(value, step.clock_of(self.learner))
+            )
+            yield SkipReason.HYPERPARAMETER, any_of(negate(step.is_active(self.learner)), largest_factor <= 1)
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
         config = self.plan.config
-        hyperparameters = [x for entry in config.lr_scales for x in (entry.scale, entry.layer_decay) if x is not None]
-        values = {value: value_at(value, update.clock) for value in hyperparameters}
-        scaled = [leaf for leaf in self.leaves if leaf.scales and leaf.key in update.updates]
-        return state, update.with_updates(
-            {leaf.key: update.updates[leaf.key] * factor(config, leaf, values.__getitem__) for leaf in scaled}
-        )
+        values = {}  # so that a schedule is not traced again for each leaf
+        for entry in config.lr_scales:
+            for hyperparameter in (entry.scale, entry.layer_decay):
+                if hyperparameter is not None:
+                    values[hyperparameter] = value_at(hyperparameter, update.clock)
+
+        scaled_updates = {}
+        for leaf in self.leaves:
+            if leaf.scales and leaf.key in update.updates:
+                multiplier = factor(config, leaf, lambda hyperparameter: values[hyperparameter])
+                scaled_updates[leaf.key] = update.updates[leaf.key] * multiplier
+        return state, update.with_updates(scaled_updates)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from learners.config import trial
+from learners.config import signs
 from learners.config.calls import (
     Clock,
     Input,
@@ -80,7 +80,7 @@ def needs_check(plan: Plan, learner: str) -> bool:
         or any(rate > _LARGEST_RATE for rate, _ in sizes)
         # A decay that overshoots, or has the wrong sign, multiplies the weights on every step.
         or any(max(rate, 1) * weight_decay > 1 for rate, weight_decay in sizes)
-        or trial.decay_may_grow(chain)
+        or signs.decay_may_grow(chain)
         or _has_short_range(plan, learner)
     )
 
