@@ -69,15 +69,35 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", learners.__all__)
-def test_every_export_has_an_example_that_runs(name, tmp_path, monkeypatch):
+def public_definitions():
+    """The syntax trees of the exports and their methods. `__doc__` will not do, since dataclasses make one up."""
+    for name in learners.__all__:
+        (definition,) = ast.parse(inspect.getsource(getattr(learners, name))).body
+        yield pytest.param(definition, id=name)
+        for member in definition.body if isinstance(definition, ast.ClassDef) else []:
+            if isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
+                decorators = " ".join(ast.unparse(decorator) for decorator in member.decorator_list)
+                if not re.search("property|setter|overload|validator", decorators):
+                    yield pytest.param(member, id=f"{name}.{member.name}")
+
+
+@pytest.mark.parametrize("definition", list(public_definitions()))
+def test_every_public_function_has_an_example_that_runs(definition, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(compiler, "devices", lambda *_: jax.devices())  # the CPU's compiler stands in for the TPU's
-    # Not `__doc__`, which dataclasses and named tuples make up.
-    (definition,) = ast.parse(inspect.getsource(getattr(learners, name))).body
-    example = doctest.DocTestParser().get_doctest(ast.get_docstring(definition), {}, name, None, 0)
+    example = doctest.DocTestParser().get_doctest(ast.get_docstring(definition) or "", {}, definition.name, None, 0)
     results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert (results.failed, results.attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("definition", list(public_definitions()))
+def test_every_public_function_documents_its_arguments(definition):
+    functions = [definition]
+    if isinstance(definition, ast.ClassDef):
+        functions = [member for member in definition.body if getattr(member, "name", None) == "__init__"]
+    arguments = {node.arg for function in functions for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    documented = re.findall(r"(?m)^    \**(\w+): ", ast.get_docstring(definition) or "")
+    assert arguments - {"self", "cls", *documented} == set()
 
 
 def test_the_api_reference_lists_every_export():
