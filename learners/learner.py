@@ -29,7 +29,7 @@ from learners.optax_compat import Transformation
 from learners.reports.explain import Explanation, explain
 from learners.variables import resetting, stepping
 from learners.variables.binding import bind
-from learners.variables.constants import OWN_RNGS, given_to
+from learners.variables.constants import NNX_RNGS_FIX, with_constants
 from learners.variables.containers import Variables, as_array, read_state_updates
 from learners.variables.hooks import AfterUpdate
 from learners.variables.learner_state import LearnerState, arrays_of, assemble, with_arrays
@@ -224,7 +224,7 @@ class CompositeLearner:
         view, state = stepping.open_state(self._config, variables, state)
         replica_checks.require_name(axis_name)
         step = stepping.make_step(state, only, axis_name, inputs, flush, after_update)
-        objective = _as_objective(given_to(loss_fn, constants), step.call, view, isinstance(variables, nnx.State))
+        objective = _as_objective(with_constants(loss_fn, constants), step.call, view, isinstance(variables, nnx.State))
         flat_variables = {leaf_key: as_array(value) for leaf_key, value in view.leaves.items()}
         loss_rng = None if key is None else jax.random.fold_in(key, step.state.step)
 
@@ -425,7 +425,7 @@ def _explaining_errors(is_nnx: bool, has_key: bool) -> Iterator[None]:
         if isinstance(error, TypeError) and "positional argument" in str(error):
             error.add_note("A loss is `loss_fn(variables, batch, key)`, or for an Optimizer `loss_fn(model, batch)`.")
         elif is_nnx and "Cannot mutate RngCount" in str(error):
-            error.add_note(OWN_RNGS)
+            error.add_note(NNX_RNGS_FIX)
         elif not (is_nnx or has_key) and re.search(r"(?i)\bp?rng", str(error)):
             error.add_note("The loss function's key is None. Pass `key=` to `step` or `train_step`.")
         raise

@@ -19,10 +19,10 @@ from learners.checkpoint.migration import stale
 from learners.checkpoint.migration.growth import Growth
 from learners.checkpoint.migration.matching import MigrationReport
 from learners.checkpoint.refreshing import refreshing
-from learners.checkpoint.restoring import Restoring
+from learners.checkpoint.restoring import StepReader
 from learners.checkpoint.storage import hosts, retention, writer
 from learners.checkpoint.storage.filesystems import Directory
-from learners.checkpoint.storage.store import Found, Store
+from learners.checkpoint.storage.store import LoadedStep, Store
 from learners.checkpoint.storage.writer import Writer
 from learners.core.arrays.checksums import checksums
 from learners.core.plan import Flat, PyTree
@@ -82,7 +82,7 @@ class _Loaded(NamedTuple):
     """The contents of one step, before they are put into the user's containers."""
 
     manifest: Manifest
-    restoring: Restoring
+    restoring: StepReader
     leaves: Flat
     state: LearnerState
     extra: Any
@@ -290,7 +290,7 @@ class Checkpointer:
     def _inherit_best_metric(self) -> None:
         """Takes over the `keep_best` of the stored steps at the first save, if this Checkpointer was given none."""
         if self._inherits_metric:
-            best = hosts.on_first(self._read_best_metric)
+            best = hosts.on_process_0(self._read_best_metric)
             self._retention = dataclasses.replace(self._retention, best=best)
             self._inherits_metric = False
 
@@ -336,7 +336,7 @@ class Checkpointer:
                 f"{self._store.path(manifest.step)} already holds another state, and a step is never overwritten. "
                 "Save into another directory, or call `rollback` with an earlier step first."
             )
-        has_new_metrics = hosts.on_first(lambda: not manifest.metrics.items() <= stored.metrics.items())
+        has_new_metrics = hosts.on_process_0(lambda: not manifest.metrics.items() <= stored.metrics.items())
         if has_new_metrics:
             scores = stored.metrics | manifest.metrics
             keep_best = manifest.keep_best or stored.keep_best
@@ -366,7 +366,9 @@ class Checkpointer:
             raise CheckpointError("`step` must be an integer: the step to go back to.")
         self._writer.lock()
         if not self._store.has(target):
-            raise CheckpointError(f"{self._store.directory} has no step {step}, only: {self._store.newest_few()}.")
+            raise CheckpointError(
+                f"{self._store.directory} has no step {step}, only: {self._store.describe_newest_steps()}."
+            )
         self._store.manifest(target)  # raises if the step is damaged, since no run could resume from it
         self._older_restore = None
         later_steps = self._store.steps(lambda number: number > target)
@@ -469,7 +471,7 @@ class Checkpointer:
         if grow_patterns:
             growth = Growth(config, like, manifest.records, rename, grow_patterns)
             like = growth.stored_like
-        restoring = Restoring(config, like, fields, manifest, rename)
+        restoring = StepReader(config, like, fields, manifest, rename)
         is_migration = restoring.report.changed
         if is_migration and not migrate:
             raise CheckpointError(
@@ -492,7 +494,7 @@ class Checkpointer:
             restoring.report.moved += growth.report_lines
         return _Loaded(manifest, restoring, leaves, state, extra)
 
-    def _set_aside_damaged(self, search: Found[_Loaded]) -> list[int]:
+    def _set_aside_damaged(self, search: LoadedStep[_Loaded]) -> list[int]:
         """Warns of each damaged step that a restore passed over, and sets it aside. Returns those that had to stay."""
         if not search.damaged:
             return []
@@ -504,7 +506,7 @@ class Checkpointer:
         return [step for step in search.damaged if step not in new_names]
 
     def _prepare_next_save(
-        self, search: Found[_Loaded], damaged_steps: list[int], rename: Mapping[str, str | None]
+        self, search: LoadedStep[_Loaded], damaged_steps: list[int], rename: Mapping[str, str | None]
     ) -> None:
         """Notes what a save needs to know of a restore: any later steps, the sound frozen weights, and the rename."""
         later_steps = self._store.steps(lambda number: number > search.step, limit=1)
@@ -530,4 +532,4 @@ def _has_same_content(stored: Manifest, manifest: Manifest, run: snapshot.Snapsh
     """Returns whether a stored step has the same arrays and `extra` as the save with this manifest and snapshot."""
     sums = checksums(run.values)
     records = tuple(record._replace(checksum=checksum) for record, checksum in zip(run.records, sums, strict=True))
-    return hosts.on_first(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records)))
+    return hosts.on_process_0(lambda: stored.holds_the_same_as(dataclasses.replace(manifest, arrays=records)))

@@ -119,10 +119,10 @@ class Record(NamedTuple):
 def with_layers(plan: Plan, record: Record) -> Record:
     """Returns the record with its `layers` filled in, if it belongs to one of the plan's stacks."""
     slot = record.slot
-    if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.within):
+    if slot.leaf is None or (slot.is_variable and slot.leaf not in plan.leaves_by_variable):
         return record
     # A stacked variable is stored whole, and may hold several leaves. An array of state belongs to one leaf.
-    leaves = plan.within[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
+    leaves = plan.leaves_by_variable[slot.leaf] if slot.is_variable else [plan.by_key[slot.leaf]]
     first_leaf = leaves[0]
     if first_leaf.position is None:
         return record

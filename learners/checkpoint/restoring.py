@@ -14,9 +14,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from learners.checkpoint.manifest import Manifest, Read, Record
-from learners.checkpoint.migration.assembly import Wanted, assemble, first_values, flatten_indices, lacking
+from learners.checkpoint.migration.assembly import TargetArray, assemble, first_values, flatten_indices, lacking
 from learners.checkpoint.migration.matching import Matching, variable_slot
-from learners.checkpoint.migration.record_index import Span, Stored
+from learners.checkpoint.migration.record_index import RecordIndex, Span
 from learners.config.schema import Config
 from learners.config.selector import fullmatch
 from learners.core.arrays import codec
@@ -28,10 +28,10 @@ from learners.errors import CheckpointError
 from learners.variables.binding import bind
 from learners.variables.containers import Value, Variables, type_of
 from learners.variables.learner_state import LearnerState
-from learners.variables.shardings import own_sharding
+from learners.variables.shardings import concrete_sharding
 
 
-class Restoring:
+class StepReader:
     """One restore of one step. The constructor reads no array, so `report` can be checked before `leaves` and `state`.
 
     Args:
@@ -97,7 +97,7 @@ class Restoring:
 
     def _use_batched_shardings(self, has_mesh: bool) -> None:
         """Takes the shardings from the given variables, since the plan of one member knows of no batch axes."""
-        given_shardings = {key: own_sharding(value) for key, value in self._given.items()}
+        given_shardings = {key: concrete_sharding(value) for key, value in self._given.items()}
         on_mesh = {key: sharding for key, sharding in given_shardings.items() if isinstance(sharding, NamedSharding)}
         batched_on_mesh = [on_mesh[key] for key in self._batched_keys if key in on_mesh]
         if batched_on_mesh:
@@ -114,10 +114,10 @@ class Restoring:
         """Returns where the values for each slot are stored, or None for a slot that starts afresh."""
         return [self._matching.stored.span(self._matching.sources.get(slot)) for slot in slots]
 
-    def _variable_target(self, key: LeafKey, value: Value) -> Wanted:
+    def _variable_target(self, key: LeafKey, value: Value) -> TargetArray:
         """Returns the type to restore a variable into, and where each of its layers is stored."""
         like = jax.ShapeDtypeStruct(*type_of(value), sharding=self._shardings[key])
-        leaves = self._plan.within.get(key)
+        leaves = self._plan.leaves_by_variable.get(key)
         if leaves:
             layer_keys = [layer.key for leaf in leaves for layer in leaf.members]
             layer_axis = leaves[0].layer_axis
@@ -125,7 +125,7 @@ class Restoring:
             layer_keys = [key]
             layer_axis = None
         slots = [variable_slot(self._matching.plan, layer_key) for layer_key in layer_keys]
-        return Wanted(like, self._spans(slots), layer_axis)
+        return TargetArray(like, self._spans(slots), layer_axis)
 
     def _state_spans(self, array_spec: ArraySpec) -> list[Span | None]:
         """Returns where an array of the state is stored, layer by layer if it belongs to a stack."""
@@ -178,7 +178,7 @@ def assemble_state(
         leaf = plan.by_key[array_spec.slot.leaf] if array_spec.slot.leaf else None
         layer_axis = leaf.axis_in(array_spec.shape) if leaf and leaf.layers else None
         like = jax.tree.map(lambda index: likes[index], indices)
-        targets[indices] = Wanted(like, spans_of(array_spec), layer_axis)
+        targets[indices] = TargetArray(like, spans_of(array_spec), layer_axis)
 
     incomplete = lacking(targets)
     fresh_indices, fresh_structure = jax.tree.flatten(incomplete)
@@ -204,11 +204,11 @@ def _match_with_new_renames(
         remaining = {pattern: target for pattern, target in rename.items() if pattern not in applied}
         # If the step does not fit without them, a leaf has changed its shape again, and the whole rename is meant.
         with contextlib.suppress(CheckpointError):
-            stored = Stored(manifest.records, plan, remaining)
+            stored = RecordIndex(manifest.records, plan, remaining)
             paths = {record.key[1] for record in stored.records if record.slot.leaf}
             not_repeated = [pattern for pattern in applied if any(fullmatch(pattern, path) for path in paths)]
             return Matching(stored, plan.unrolled, variable_types, manifest.config), not_repeated
-    stored = Stored(manifest.records, plan, rename)
+    stored = RecordIndex(manifest.records, plan, rename)
     return Matching(stored, plan.unrolled, variable_types, manifest.config), []
 
 
@@ -245,7 +245,7 @@ def _without_batch_axes(key: LeafKey, value: Value, batch_shape: Shape) -> jax.S
             "such as DiLoCo's workers, restore the stored number first, and then pick or repeat them: "
             "jax.tree.map(lambda x: x[jnp.array([0, 1, 0, 1])], (restored.variables, restored.state))."
         )
-    sharding = own_sharding(value)
+    sharding = concrete_sharding(value)
     member_sharding = None
     if isinstance(sharding, NamedSharding):
         member_spec = tuple(sharding.spec)[batch_ndim:]

@@ -165,7 +165,7 @@ def check_hosts_agree(run: Snapshot, extra: Any) -> None:
     sums = dict(zip(names, checksums(local_arrays.values()), strict=True))
     sums["extra"] = zlib.crc32(json.dumps(extra, sort_keys=True).encode())
 
-    first_sums, *other_hosts_sums = hosts.from_all(sums)
+    first_sums, *other_hosts_sums = hosts.gather_json(sums)
     differing: set[str] = set()
     for other_sums in other_hosts_sums:
         differing.update(name for name, _ in first_sums.items() ^ other_sums.items())

@@ -161,11 +161,13 @@ def export(
 ) -> None:
     """Write a checkpoint's weights as safetensors."""
     from learners.cli import resolve
-    from learners.weights.exporting import Export, export_stored
-    from learners.weights.ours import Choice
+    from learners.weights.exporting import ExportOptions, export_stored
+    from learners.weights.ours import WeightChoice
 
-    options = Export(parse_renames(rename), resolve.transform(transpose), fused_axis, dtype, select, max_shard_bytes)
-    choice = Choice(average, slow, ema_width)
+    options = ExportOptions(
+        parse_renames(rename), resolve.transform(transpose), fused_axis, dtype, select, max_shard_bytes
+    )
+    choice = WeightChoice(average, slow, ema_width)
     expert_stacks = [{"match": experts}] if experts else []
     file_count = export_stored(checkpoints, out, step, choice, unroll, expert_stacks, options)
     if file_count == 1:

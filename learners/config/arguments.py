@@ -108,13 +108,13 @@ def _read_transform(raw: Any, scope: Scope) -> TransformSpec:
     return trial.try_transform(transform)
 
 
-def _find_factory(raw: Any, built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
+def _find_factory(raw: Any, is_built_in: dict[str, registry.Factory], noun: str) -> tuple[str, registry.Factory]:
     """Returns the name that the mapping gives, in lower case, and the factory of that name."""
     if not isinstance(raw, Mapping) or not isinstance(raw.get("name"), str):
         raise ValueError(f"expected a mapping that names the {noun}, as in {{name: ..., argument: ...}}; got {raw!r}.")
     name = raw["name"].strip().lower()
     try:
-        return name, registry.lookup(name, built_in, noun)
+        return name, registry.lookup(name, is_built_in, noun)
     except ValueError as error:
         raise Problems([(("name",), str(error))]) from None
 

@@ -23,7 +23,7 @@ from learners.optimizers.traits import Traits
 
 LEVELS = ("value", "init_value", "peak_value", "end_value")
 """The arguments of a schedule that are values which it takes on, its *levels*."""
-COUNTING = ("uniform_average", "power_ema")
+SNAPSHOT_SCHEDULES = ("uniform_average", "power_ema")
 """The schedules for an average's decay that count the average's snapshots."""
 GAINS = ("learning_rate", "step_size", "step_size_fn")
 """The arguments that are factors on a whole update."""
@@ -176,7 +176,7 @@ Scalar = float | Varying
 def counts_snapshots(decay: Scalar) -> bool:
     """Returns whether an average's decay weighs each snapshot by how many came before it."""
     schedule = _schedule_in(decay)
-    return schedule is not None and schedule.name in COUNTING
+    return schedule is not None and schedule.name in SNAPSHOT_SCHEDULES
 
 
 def by_snapshot(decay: Scalar) -> Scalar:
@@ -194,7 +194,7 @@ def constant(value: Scalar, otherwise: float) -> float:
     return otherwise if isinstance(value, Varying) else value
 
 
-def largest_named(value: Scalar) -> float:
+def largest_written(value: Scalar) -> float:
     """Returns the largest absolute value that the config writes for a hyperparameter.
 
     A schedule may grow past that value. For an input the config writes none, and the result is 0.
@@ -232,9 +232,9 @@ class TransformSpec(Invocation):
     """Whether the state holds any array. A trial finds that out for a built-in factory; for others it is assumed."""
 
     @property
-    def built_in(self) -> bool:
+    def is_built_in(self) -> bool:
         """Whether this transformation and all those within it are built in."""
-        return not self.is_registered and all(inner.built_in for inner in self.nested())
+        return not self.is_registered and all(inner.is_built_in for inner in self.nested())
 
     @property
     def leaf_by_leaf(self) -> bool:
@@ -244,7 +244,7 @@ class TransformSpec(Invocation):
             if traits.elementwise:
                 continue
             # A transformation that draws noise would draw the same for each group.
-            if not transform.built_in or traits.couples_leaves or traits.draws_noise:
+            if not transform.is_built_in or traits.couples_leaves or traits.draws_noise:
                 return False
         return True
 
@@ -266,7 +266,7 @@ class TransformSpec(Invocation):
         """Yields the transformations that this one wraps directly."""
         for _, value in self.arguments:
             if isinstance(value, Chain):
-                yield from value.links
+                yield from value.transforms
 
     def walk(self) -> Iterator["TransformSpec"]:
         """Yields this transformation, and then those within it at any depth."""
@@ -277,7 +277,7 @@ class TransformSpec(Invocation):
     @property
     def searches(self) -> bool:
         """Whether the transformation is or holds a line search, which evaluates the loss along the update."""
-        if not self.built_in:
+        if not self.is_built_in:
             return False
         # If the config leaves `linesearch` out, `lbfgs` has a default, which is an optax object and no `Chain`.
         has_default_search = not isinstance(self.argument("linesearch"), Chain | None)
@@ -327,14 +327,14 @@ class TransformSpec(Invocation):
 class Chain:
     """Transformations that an update passes through in order, as in `optax.chain`."""
 
-    links: tuple[TransformSpec, ...]
+    transforms: tuple[TransformSpec, ...]
 
     def build(self, clock: Clock, bind: Callable[[TransformSpec], dict[str, Any]]) -> optax.GradientTransformation:
-        return optax.chain(*(transform.build(clock, bind) for transform in self.links))
+        return optax.chain(*(transform.build(clock, bind) for transform in self.transforms))
 
     def walk(self) -> Iterator[TransformSpec]:
         """Yields every transformation, with inner ones right after their wrapper."""
-        for transform in self.links:
+        for transform in self.transforms:
             yield from transform.walk()
 
     def selectors(self) -> list[Selector]:
@@ -343,7 +343,7 @@ class Chain:
     @property
     def searches(self) -> bool:
         """Whether the chain has a line search."""
-        return any(transform.searches for transform in self.links)
+        return any(transform.searches for transform in self.transforms)
 
     def first_with(self, trait: str) -> str | None:
         """Returns the name of the first transformation that is known to have the trait, or None."""
@@ -367,7 +367,7 @@ class Chain:
 
         These are the scheduled gains at the top of the chain. If there are none, an inner optimizer's rate counts.
         """
-        gain_schedules = [_schedule_in(transform.gain) for transform in self.links]
+        gain_schedules = [_schedule_in(transform.gain) for transform in self.transforms]
         schedules = [schedule for schedule in gain_schedules if schedule is not None]
         if schedules:
             return schedules
@@ -398,7 +398,7 @@ def find_varying(node: object, place: str = "") -> Iterator[tuple[str, Varying]]
     elif isinstance(node, Constraint):
         yield from find_varying(node.arguments, place)
     elif isinstance(node, Chain):
-        for transform in node.links:
+        for transform in node.transforms:
             yield from find_varying(transform.arguments, f"{place}.{transform.name}")
     elif isinstance(node, Section | Pairs | dict):
         for key, child in dict(node).items():
@@ -423,7 +423,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Section):
         return _section_to_plain(value)
     if isinstance(value, Chain):
-        return to_plain(value.links if len(value.links) > 1 else value.links[0])
+        return to_plain(value.transforms if len(value.transforms) > 1 else value.transforms[0])
     if isinstance(value, Input):
         if value.times == 1:
             return {"input": value.name}

@@ -36,7 +36,7 @@ def _within_optimizer(learner: "Learner") -> Conflicts:
     chain = learner.optimizer
     for mistake in signs.sign_mistakes(chain):
         yield "optimizer", mistake
-    if any(transform.searches for transform in chain.links[:-1]):
+    if any(transform.searches for transform in chain.transforms[:-1]):
         yield "optimizer", "a line search must be the last link, or the step would not be the one it found."
     if state_dtypes.has_codes(learner.state_dtype):
         obstacle = trial.why_not_narrowed(chain)
@@ -90,7 +90,7 @@ def _with_accumulation(config: "Config") -> Conflicts:
 
 def _with_curvature(config: "Config", name: str, learner: "Learner") -> Conflicts:
     """Refuses clips and bounds beside L-BFGS, which needs the true gradients and must take its whole step."""
-    transforms = learner.optimizer.links
+    transforms = learner.optimizer.transforms
     positions = [index for index, transform in enumerate(transforms) if transform.traits.estimates_curvature]
     if not positions:
         return

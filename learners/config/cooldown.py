@@ -59,7 +59,7 @@ def _cool_chain(chain: Chain, start: int, steps: int) -> Chain:
     main_index = _index_of_main_rate(chain)
     transforms = [
         _cool_transform(transform, start, steps, has_main_rate=index == main_index)
-        for index, transform in enumerate(chain.links)
+        for index, transform in enumerate(chain.transforms)
     ]
     return Chain(tuple(transforms))
 
@@ -69,8 +69,8 @@ def _index_of_main_rate(chain: Chain) -> int | None:
 
     A factor ahead of an optimizer would not do, since the optimizer may normalise it away.
     """
-    with_rate = [index for index, transform in enumerate(chain.links) if _has_rate(transform)]
-    with_learning_rate = [index for index in with_rate if chain.links[index].argument("learning_rate") is not None]
+    with_rate = [index for index, transform in enumerate(chain.transforms) if _has_rate(transform)]
+    with_learning_rate = [index for index in with_rate if chain.transforms[index].argument("learning_rate") is not None]
     candidates = with_learning_rate or with_rate
     return candidates[-1] if candidates else None
 

@@ -97,7 +97,7 @@ def traits_of_constraint(name: str) -> Traits:
 
 def traits_of(name: str) -> Traits:
     """Returns the traits of a built-in or registered optimizer."""
-    return traits.built_in(name) if name in OPTIMIZERS else _registered_traits[name]
+    return traits.is_built_in(name) if name in OPTIMIZERS else _registered_traits[name]
 
 
 def family_of(name: str) -> str:
@@ -116,20 +116,20 @@ def traits_of_algorithm(algorithm: str) -> list[Traits]:
     return [traits_of(name) for name in (*OPTIMIZERS, *_registered) if family_of(name) == family]
 
 
-def lookup(name: str, built_in: dict[str, Factory], noun: str) -> Factory:
-    """Returns the factory of this name, from the table `built_in` or else from the registered ones.
+def lookup(name: str, is_built_in: dict[str, Factory], noun: str) -> Factory:
+    """Returns the factory of this name, from the table `is_built_in` or else from the registered ones.
 
     `noun` is what messages call an entry of the table, such as "optimizer".
     """
-    if built_in is OPTIMIZERS and name in REFUSED:
+    if is_built_in is OPTIMIZERS and name in REFUSED:
         raise ValueError(f"'{name}' cannot work here: {REFUSED[name]}.")
-    if name in built_in:
-        return built_in[name]
+    if name in is_built_in:
+        return is_built_in[name]
     if name in _registered:
         return _registered[name]
     if any(name in table for table in _BUILT_IN):
         raise ValueError(f"'{name}' is no {noun}.")
-    usable = [known for known in (*built_in, *_registered) if known not in REFUSED]
+    usable = [known for known in (*is_built_in, *_registered) if known not in REFUSED]
     raise ValueError(f"unknown {noun} {name!r}. {suggest(name, usable)} Add your own with `learners.register`.")
 
 

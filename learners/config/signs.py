@@ -23,7 +23,7 @@ class _Masked(NamedTuple):
 def sign_mistakes(chain: Chain) -> Iterator[str]:
     """Yields a message for each wrong sign that would make the loss or the weights grow."""
     if _chain_descends(chain) is False:
-        if any(_rate_turns_sign(transform) for transform in chain.links):
+        if any(_rate_turns_sign(transform) for transform in chain.transforms):
             yield "each rate turns the gradient's sign, so with two the loss would rise. Make one link a `scale_by_*`."
         elif any(transform.traits.expects_gradients for transform in chain.walk()):
             yield (
@@ -35,7 +35,7 @@ def sign_mistakes(chain: Chain) -> Iterator[str]:
 
 def _chain_descends(chain: Chain) -> bool | None:
     """Returns whether the chain's rates turn the sign an odd number of times, or None if it is not to be judged."""
-    turns = [_rate_turns_sign(transform) for transform in chain.links]
+    turns = [_rate_turns_sign(transform) for transform in chain.transforms]
     if None in turns:
         return None
     return turns.count(True) % 2 == 1
@@ -91,7 +91,7 @@ def _may_have_negative_factor(transform: TransformSpec) -> bool:
 
 def _decay_mistakes(chain: Chain) -> Iterator[str]:
     """Yields a message for each `add_decayed_weights` whose sign does not suit its place in the chain."""
-    flat_chain = list(_unwrap_masked(chain.links, mask=None))
+    flat_chain = list(_unwrap_masked(chain.transforms, mask=None))
     for index, (transform, _) in enumerate(flat_chain):
         for _, argument in transform.arguments:
             if isinstance(argument, Chain):
@@ -135,7 +135,7 @@ def _names_that_turn_sign(flat_chain: list[_Masked], decay_mask: object) -> list
 
 def decay_may_grow(chain: Chain) -> bool:
     """Returns whether a weight decay may make the weights grow, as it does under a `scale` of -1 after AdamW."""
-    transforms = [transform for transform, _ in _unwrap_masked(chain.links, mask=None)]
+    transforms = [transform for transform, _ in _unwrap_masked(chain.transforms, mask=None)]
     for index, transform in enumerate(transforms):
         decays = [inner.weight_decay for inner in transform.walk() if inner.weight_decay]
         if not decays:

@@ -73,7 +73,7 @@ def try_transform(transform: TransformSpec) -> TransformSpec:
     """Checks that the transformation can make an update. Returns it with `has_state` set, if the trial shows that."""
     _check_known_limits(transform)
     try:
-        if not transform.built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
+        if not transform.is_built_in:  # a user's optimizer may rely on the real model's structure, so it is only built
             _try_building(transform)
             return transform
         state = _state_after_update(transform)
@@ -165,18 +165,18 @@ def why_not_narrowed(chain: Chain) -> str | None:
 
     That is safe only for arrays that are known to be moments.
     """
-    for transform in chain.links:
+    for transform in chain.transforms:
         if any(inner.traits.subtracts_moments for inner in transform.walk()) or _is_centered(transform):
             cause = f"{transform.name} subtracts one moment from another, which takes all their digits"
             return f"{cause}. Leave the key out."
     all_roles: set[Role | None] = set()
-    for transform in chain.links:
+    for transform in chain.transforms:
         roles = _roles_of_leaf_state(transform)
         if None in roles:
             return f"it is not known what the state of {transform.name} holds. Say so with `register(..., roles=...)`."
         all_roles |= roles
     if all_roles.isdisjoint({"moment", "second_moment"}):
-        names = " + ".join(transform.name for transform in chain.links)
+        names = " + ".join(transform.name for transform in chain.transforms)
         return f"{names} keeps no moment for each weight. Leave the key out."
     return None
 

@@ -191,19 +191,19 @@ class LeafSpec(NamedTuple):
         """Returns the position that an axis of one layer has in the span, which also has the axis of the layers."""
         return axis + 1 if axis >= self.axis else axis
 
-    def each_member(self, function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    def vmap_members(self, function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
         """Turns a function of one member into a function of the whole leaf."""
         if not self.layers:
             return function
         return jax.vmap(function, in_axes=self.axis, out_axes=self.axis)
 
-    def of_members(self, function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    def map_members(self, function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
         """Returns the function's result for each member of the array, along a new first axis."""
         if not self.layers:
             return function(array)[None]
         return jax.vmap(function, in_axes=self.axis)(array)
 
-    def by_member(self, values: Sequence[int], shape: Shape | None = None) -> np.ndarray:
+    def broadcast_members(self, values: Sequence[int], shape: Shape | None = None) -> np.ndarray:
         """Shapes one value for each member to broadcast against the leaf, or against its state of the given shape."""
         if not self.layers:
             return np.reshape(values, ())
@@ -260,7 +260,7 @@ class Cohorts(NamedTuple):
     """The groups of leaves that each have an optax state of their own in one transform of a learner's chain."""
 
     learner: str
-    link: int
+    transform_index: int
     """The index of the transform in the chain."""
     groups: tuple[tuple[str, ...], ...]
     """The paths in each group. The layers of a stack are listed one by one."""
@@ -294,7 +294,7 @@ class Plan:
         return dict(sorted(variables.items()))
 
     @functools.cached_property
-    def within(self) -> dict[LeafKey, list[LeafSpec]]:
+    def leaves_by_variable(self) -> dict[LeafKey, list[LeafSpec]]:
         """The leaves in each variable, lowest layers first."""
         by_variable: dict[LeafKey, list[LeafSpec]] = {key: [] for key in self.variables}
         for leaf in sorted(self.leaves, key=lambda leaf: leaf.start if leaf.layers else 0):
@@ -385,7 +385,7 @@ class Plan:
     @functools.cached_property
     def frozen(self) -> frozenset[LeafKey]:
         """The variables of which no layer can change."""
-        return frozenset(key for key, leaves in self.within.items() if all(leaf.frozen for leaf in leaves))
+        return frozenset(key for key, leaves in self.leaves_by_variable.items() if all(leaf.frozen for leaf in leaves))
 
     def trained(self, learners: Iterable[str]) -> list[LeafKey]:
         """Returns the keys of the leaves that these learners own."""
@@ -393,7 +393,7 @@ class Plan:
 
     def takes_state_updates(self, variable: LeafKey) -> bool:
         """Returns whether any layer of the variable takes state updates."""
-        return any(leaf.takes_state_updates for leaf in self.within[variable])
+        return any(leaf.takes_state_updates for leaf in self.leaves_by_variable[variable])
 
     def mutable(self, variables: Mapping[LeafKey, T]) -> dict[LeafKey, T]:
         """Returns the variables that an update can change.
@@ -408,7 +408,7 @@ def _keeps_copy(average: Average, leaf: LeafSpec) -> bool:
     return not leaf.frozen and not stays_live and leaf.fits(average)
 
 
-def misses(selector: Selector, leaves: Sequence[LeafSpec], noun: str = "leaf") -> str:
+def why_nothing_matches(selector: Selector, leaves: Sequence[LeafSpec], noun: str = "leaf") -> str:
     """Returns a message which says that a selector picks none of the leaves, and guesses why."""
     pattern = selector.match
     paths = [leaf.path for leaf in leaves]

@@ -61,11 +61,11 @@ class Call(NamedTuple):
     def trained_leaves(self, values: Flat) -> Flat:
         """Picks the leaves that train out of variables or their gradients, and types them like their state."""
         leaves = codec.take(self.plan, values, self.trained)
-        return placing.typed_like_state(self.plan, leaves)
+        return placing.reshard_like_state(self.plan, leaves)
 
     def differentiated(self, variables: Flat) -> Flat:
         """Picks the variables to differentiate by. Those that cannot move stay out of the backward pass."""
-        return codec.holding(self.plan, variables, self.trained + self.fp8_scales)
+        return codec.variables_holding(self.plan, variables, self.trained + self.fp8_scales)
 
 
 class SearchLoss(NamedTuple):

@@ -106,7 +106,7 @@ def _reestimate(
     means = _mean_over_batches(flat_forward, keys, view.leaves, batches)
     means = {key: mean.astype(view.leaves[key].dtype) for key, mean in means.items()}
     if plan is not None:  # a stack may be frozen in only some of its layers
-        frozen_layers = [leaf.key for key in means for leaf in plan.within[key] if leaf.frozen]
+        frozen_layers = [leaf.key for key in means for leaf in plan.leaves_by_variable[key] if leaf.frozen]
         means = codec.put(plan, means, codec.take(plan, view.leaves, frozen_layers))
     return view.rebuild(means)
 

@@ -27,7 +27,7 @@ from learners.errors import ConfigError
 from learners.flax import late_loads
 from learners.flax.nnx_variables import ModelLoss, ModelView
 from learners.learner import CompositeLearner, Names
-from learners.variables.constants import OWN_RNGS, given_to
+from learners.variables.constants import NNX_RNGS_FIX, with_constants
 from learners.variables.containers import EQUINOX_FIX, Value, Variables, is_equinox
 from learners.variables.learner_state import (
     LearnerState,
@@ -181,7 +181,7 @@ class Optimizer(nnx.Pytree):
             raise TypeError("The model comes first: call train_step(model, loss_fn, batch).")
         _refuse_unread_rngs(self._plan, extra)
         view = self.view(model)
-        loss_fn = given_to(loss_fn, extra.pop("constants", None))
+        loss_fn = with_constants(loss_fn, extra.pop("constants", None))
         pure_loss = view.functional(loss_fn, self._plan)
         variables, state, metrics = self.learner.step(
             pure_loss, view.variables, self.state, batch, only=only, axis_name=axis_name, **extra
@@ -472,7 +472,7 @@ def _refuse_unread_rngs(plan: Plan, extra: Mapping[str, Any]) -> None:
     for name in ("key", "rngs"):
         value = extra.get(name)
         if value is not None and extra_args.is_read(plan, name, {name: value}) is False:  # None means unknown
-            raise TypeError(f"Unexpected keyword '{name}'. {OWN_RNGS}")
+            raise TypeError(f"Unexpected keyword '{name}'. {NNX_RNGS_FIX}")
 
 
 def _read_only_keys(model: nnx.Module, plan: Plan, statistics: Flat) -> list[LeafKey]:
@@ -497,7 +497,7 @@ def _copy_statistics(view: ModelView, plan: Plan) -> Flat:
     """Returns copies of the variables that no optimizer trains, which a forward pass may write in place."""
     leaves = Variables(view.variables).leaves
     statistics = {}
-    for key, leaf_specs in plan.within.items():
+    for key, leaf_specs in plan.leaves_by_variable.items():
         is_trained = any(leaf.learner for leaf in leaf_specs)
         is_frozen_param = key[0] == PARAMS and key in plan.frozen  # these are too large to keep twice
         if is_trained or is_frozen_param:

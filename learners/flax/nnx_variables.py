@@ -79,7 +79,7 @@ class ModelView:
         """Returns `loss_fn(model, batch)` as a pure loss, whose state updates are what the model wrote in place."""
 
         def is_trained(key: LeafKey) -> bool:
-            return any(leaf.learner for leaf in plan.within.get(key, ()))
+            return any(leaf.learner for leaf in plan.leaves_by_variable.get(key, ()))
 
         def lost_writes(writes: Flat) -> Flat:
             """Returns the writes to trained variables, unless `update: optimizer` says that they are to be dropped."""

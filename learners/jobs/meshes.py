@@ -125,7 +125,7 @@ def sharded_shapes(
         return _shapes_on_mesh(view, mesh, plan.specs)  # type: ignore[arg-type]
     model_axes = axes.splitting_model(mesh.axis_names)
     param_keys = [key for key in plan.variables if key[0] == PARAMS]
-    default_specs = {key: _default_spec(plan.within[key][0], mesh, model_axes) for key in param_keys}
+    default_specs = {key: _default_spec(plan.leaves_by_variable[key][0], mesh, model_axes) for key in param_keys}
     return _shapes_on_mesh(view, mesh, default_specs)
 
 

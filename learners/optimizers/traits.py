@@ -149,7 +149,7 @@ _PREFIXES_THAT_EXPECT_GRADIENTS = ("scale_by_", "trace", "clip", "add_", "adadel
 _TABLE: dict[str, Traits] = {}
 
 
-def built_in(name: str) -> Traits:
+def is_built_in(name: str) -> Traits:
     """Returns the traits of a built-in optimizer or transformation.
 
     One that the table does not list works on each leaf by itself, and on the leaf as a whole.
@@ -181,7 +181,7 @@ def _turns_sign_by_name(name: str) -> bool | None:
 def _declare(names: str, **traits: Any) -> None:
     """Sets these traits for each of the names, which are separated by white space."""
     for name in names.split():
-        _TABLE[name] = dataclasses.replace(built_in(name), **traits)
+        _TABLE[name] = dataclasses.replace(is_built_in(name), **traits)
 
 
 _SCHEDULE_FREE = "schedule_free schedule_free_adamw schedule_free_sgd"

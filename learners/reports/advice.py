@@ -23,7 +23,7 @@ def weight_decay(plan: Plan, leaf: LeafSpec) -> Scalar | None:
     if leaf.learner is None:
         return None
     options = plan.config.learners[leaf.learner]
-    chain_decay = _first_decay(plan, leaf, options.optimizer.links)
+    chain_decay = _first_decay(plan, leaf, options.optimizer.transforms)
     if chain_decay is not None:
         return chain_decay
     independent_decay = options.independent_decay

@@ -258,7 +258,7 @@ def _rule_effect(plan: Plan, index: int | None, bytes_by_leaf: Mapping[LeafKey, 
     leaves = [leaf for leaf in plan.unrolled.leaves if leaf.rule == index]
     groups: dict[Hashable, list[LeafSpec]] = defaultdict(list)
     for leaf in leaves:
-        path_pattern = render.shape_of(label(leaf.key))
+        path_pattern = render.text_around_numbers(label(leaf.key))
         weight_decay = advice.weight_decay(plan.unrolled, leaf)
         groups[path_pattern, leaf.shape, leaf.dtype, _mesh_axes(plan, leaf), weight_decay].append(leaf)
 
@@ -288,7 +288,7 @@ def _mesh_axes(plan: Plan, leaf: LeafSpec) -> tuple[Axes, ...] | None:
 def _leaf_group(plan: Plan, leaves: list[LeafSpec], bytes_by_leaf: Mapping[LeafKey, float]) -> LeafGroup:
     first = leaves[0]
     return LeafGroup(
-        path=render.folded([label(leaf.key) for leaf in leaves]),
+        path=render.fold_paths([label(leaf.key) for leaf in leaves]),
         paths=[leaf.path for leaf in leaves],
         collection=first.collection,
         shape=list(first.shape),

@@ -128,16 +128,16 @@ def mask_numbers(path: str) -> str:
     return _LAYER_NUMBER.sub("*", path)
 
 
-def shape_of(path: str) -> tuple[str, ...]:
+def text_around_numbers(path: str) -> tuple[str, ...]:
     """Returns the text around the layer numbers of a path, or of a line that names paths.
 
-    Paths for which this is the same can be `folded` into one.
+    Paths for which this is the same can be `fold_paths` into one.
     """
     # The split alternates between text and numbers.
     return tuple(_LAYER_NUMBER.split(path)[::2])
 
 
-def folded(paths: list[str]) -> str:
+def fold_paths(paths: list[str]) -> str:
     """Folds paths that differ only in their numbers into one: `blocks/0/w` and `blocks/1/w` give `blocks/{0..1}/w`."""
     split_paths = [_LAYER_NUMBER.split(path) for path in paths]
     pieces = []

@@ -91,7 +91,7 @@ class BatchesByStep(DataIterator):
     def position(self) -> dict[str, Any]:
         position: dict[str, Any] = {}
         if self._last_batch is not None:
-            position[_LAST_BATCH] = hosts.on_first(self._describe_last_record)
+            position[_LAST_BATCH] = hosts.on_process_0(self._describe_last_record)
         if self._passed_over:
             position[_PASSED_OVER] = self._passed_over
         return position
@@ -125,7 +125,7 @@ class BatchesByStep(DataIterator):
                 return digest_first_row(self._job.rows(index, new_row, new_row + 1)) == digest
             return False
 
-        if hosts.on_first(reads_in_order):
+        if hosts.on_process_0(reads_in_order):
             next_index, repeated = divmod(records_used, size)
             self._passed_over = next_index - self._step
             repeats = f" {repeated} of them come again." if repeated else ""

@@ -44,7 +44,7 @@ class MetricsWriter:
 
     def open(self, step: int, has_saved: bool, rollback: Mapping[str, Any] | None) -> None:
         """Goes on from a step. It forgets what was logged after that, since those steps are about to be taken again."""
-        hosts.on_first(lambda: self._open(step, has_saved, rollback))
+        hosts.on_process_0(lambda: self._open(step, has_saved, rollback))
 
     def _open(self, step: int, has_saved: bool, rollback: Mapping[str, Any] | None) -> None:
         self._close()

@@ -37,7 +37,7 @@ class Recovery:
     @classmethod
     def read(cls, workdir: Files) -> Self | None:
         """Returns the workdir's last decision. All hosts call it together."""
-        fields = hosts.on_first(lambda: _read_fields(workdir))
+        fields = hosts.on_process_0(lambda: _read_fields(workdir))
         return None if fields is None else cls(**fields)
 
     def write(self, workdir: Files) -> None:
@@ -48,7 +48,7 @@ class Recovery:
             with failing_as(f"{workdir.path(_NAME)} cannot be written"):
                 workdir.write(_NAME, json.dumps(fields | {_CHECKSUM: digest(fields)}).encode())
 
-        hosts.on_first(write)
+        hosts.on_process_0(write)
 
     @property
     def line(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _has_all_fields(fields: dict[str, Any]) -> bool:
 
 
 def forget(workdir: Files) -> None:
-    hosts.on_first(lambda: workdir.delete(_NAME))
+    hosts.on_process_0(lambda: workdir.delete(_NAME))
 
 
 class Target(NamedTuple):

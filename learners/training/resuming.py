@@ -27,7 +27,7 @@ from learners.variables.learner_state import LearnerState
 from learners.weights import formats
 from learners.weights.conversion import Transpose
 from learners.weights.loading import Conversion, convert
-from learners.weights.ours import Choice
+from learners.weights.ours import WeightChoice
 
 Rollback = dict[str, Any]
 """A value of `RunRecord.rollback`. It marks the steps that descend from one `from_step`."""
@@ -137,7 +137,7 @@ class Starter:
         self._seek(decision.diverged_at, record)
         self._data.renumber(decision.back_to)
         self._saver.checkpointer.rollback(decision.back_to)
-        hosts.on_first(lambda: metrics_file.note_recovery(self._workdir, decision.line))
+        hosts.on_process_0(lambda: metrics_file.note_recovery(self._workdir, decision.line))
 
         record.recoveries = decision.number
         record.rollback = decision.rollback
@@ -173,7 +173,8 @@ class Starter:
             return False
         if not self._store.has(step):
             raise CheckpointError(
-                f"--from-step {step}: {self._store.directory} has only the steps {self._store.newest_few()}. "
+                f"--from-step {step}: {self._store.directory} has only the steps "
+                f"{self._store.describe_newest_steps()}. "
                 "Choose one of them, or leave the option out to resume the newest."
             )
         return True
@@ -186,9 +187,9 @@ class Starter:
         self._seek(step, stored.record, self._options.skip_batches)
         recovery.forget(self._workdir)
         if self._store.steps(lambda later: later > step, limit=1):
-            hosts.on_first(lambda: metrics_file.set_aside(self._workdir, after=step))
+            hosts.on_process_0(lambda: metrics_file.set_aside(self._workdir, after=step))
             say(f"Rolled back. Set aside: {listing(self._saver.checkpointer.rollback(step))}.")
-            hosts.on_first(lambda: metrics_file.cut(self._workdir, after=step))
+            hosts.on_process_0(lambda: metrics_file.cut(self._workdir, after=step))
         stored.record.rollback = rollback
         return self._go_on(stored)
 
@@ -282,7 +283,7 @@ def _check_same_first_weights(options: Options, record: RunRecord, workdir: str,
 
 def _is_same_path(stored: str | None, given: str | None) -> bool:
     """Compares two paths on process 0, since the other hosts may know the same files by other paths."""
-    return hosts.on_first(lambda: (stored and resolve(stored)) == (given and resolve(given)))
+    return hosts.on_process_0(lambda: (stored and resolve(stored)) == (given and resolve(given)))
 
 
 def _load(job: Job, options: Options, source: str) -> PyTree:
@@ -291,7 +292,7 @@ def _load(job: Job, options: Options, source: str) -> PyTree:
     transform = Transpose(options.transpose) if options.transpose else None
     conversion = Conversion(options.rename or {}, transform, options.allow_missing, options.allow_unused, options.grow)
     read = functools.partial(convert, binding=job.binding, conversion=conversion, first_values=first_values)
-    leaves, notes = formats.using(source, None, Choice(slow=False), read)
+    leaves, notes = formats.with_source(source, None, WeightChoice(slow=False), read)
     ending = f", but for:{bullets(notes)}" if notes else "."
     say(f"Starting from the weights in {source}{ending}")
     missing = job.binding.variables.leaves.keys() - leaves.keys()

@@ -31,7 +31,7 @@ class Saver:
         self.store = Store(workdir.path("checkpoints"))
         self.has_saved = self.store.latest() is not None
         if not self.has_saved:
-            hosts.on_first(lambda: metrics_file.check_not_orphaned(workdir))
+            hosts.on_process_0(lambda: metrics_file.check_not_orphaned(workdir))
         self._ranking = Retention(best=options.keep_best and _full_metric_name(options.keep_best))
         self.metric = self._ranking.metric
         self._make_checkpointer = functools.partial(
@@ -58,7 +58,7 @@ class Saver:
 
     def save(self, variables: PyTree, state: LearnerState, record: RunRecord, metrics: Mapping[str, float]) -> None:
         """Saves a step with process 0's record. The other hosts may know the same files by other paths."""
-        self.checkpointer.save(variables, state, extra=hosts.on_first(record.as_extra), metrics=metrics or None)
+        self.checkpointer.save(variables, state, extra=hosts.on_process_0(record.as_extra), metrics=metrics or None)
         self.has_saved = True
 
     def wait(self) -> None:

@@ -31,8 +31,8 @@ def settings_of(job: Job, options: Options) -> Settings:
         "data": options.data,
     }
     settings |= {f"input {name}": value for name, value in job.inputs.items()}
-    settings["data content"] = hosts.on_first(lambda: _sampled_digest(options.data))
-    settings[DATA_FILES] = hosts.on_first(lambda: _listing_digest(options.data))
+    settings["data content"] = hosts.on_process_0(lambda: _sampled_digest(options.data))
+    settings[DATA_FILES] = hosts.on_process_0(lambda: _listing_digest(options.data))
     return settings
 
 

@@ -52,7 +52,7 @@ def can_stop_alone() -> bool:
 def agree() -> str | None:
     """Returns the name of the signal to stop for, if any host has received one. All hosts call it together."""
     if jax.process_count() > 1:
-        number = max(hosts.from_all(max(_received, default=0)))
+        number = max(hosts.gather_json(max(_received, default=0)))
         if not number:
             return None
         _received.append(number)

@@ -100,8 +100,8 @@ class StreamedBatches(DataIterator):
             return self._ends_at(0)
         self._peek(_AGREE_EVERY - 1)  # one read on each step keeps it that far ahead
         if self._agreed_count == 0:
-            self._agreed_count = min(hosts.from_all(self._count_ahead()))
-            self._has_any_ended = self._agreed_count == 0 and any(hosts.from_all(self._ends_at(0)))
+            self._agreed_count = min(hosts.gather_json(self._count_ahead()))
+            self._has_any_ended = self._agreed_count == 0 and any(hosts.gather_json(self._ends_at(0)))
         return self._has_any_ended
 
     def _count_ahead(self) -> int:
@@ -169,7 +169,7 @@ class StreamedBatches(DataIterator):
         if record is None and self._last:
             state_before, rows = self._last
             record = [state_before, digest_first_row(rows)]
-        return {_STATES: hosts.from_all(self._state), _NEXT_RECORDS: hosts.from_all(record)}
+        return {_STATES: hosts.gather_json(self._state), _NEXT_RECORDS: hosts.gather_json(record)}
 
     def _next_record(self) -> str | None:
         read = self._peek(0)
@@ -203,7 +203,7 @@ class StreamedBatches(DataIterator):
         record = position.get(_NEXT_RECORDS, [None] * host_count)[jax.process_index()]
         with hosts.sharing_errors():
             difference = self._try_state(state, record, changes)
-        for host_difference in hosts.from_all(difference):
+        for host_difference in hosts.gather_json(difference):
             if host_difference:
                 return host_difference
         return None

@@ -37,7 +37,7 @@ class Binding:
 
     def sharding_for(self, value: Value) -> Sharding:
         """Returns a sharding on the variables' devices for an array that no plan covers. The array keeps its spec."""
-        spec = getattr(shardings.own_sharding(value), "spec", None)
+        spec = getattr(shardings.concrete_sharding(value), "spec", None)
         if self.mesh is None or spec is None:
             return self.replicated
         return NamedSharding(self.mesh, spec)
@@ -101,7 +101,7 @@ class Binding:
 def _first_device(variables: Variables) -> Any:
     """Returns a device of the first variable that has any, or else this process's first device."""
     for value in variables.leaves.values():
-        sharding = shardings.own_sharding(value)
+        sharding = shardings.concrete_sharding(value)
         if sharding is not None:
             return next(iter(sharding.device_set))
     return jax.local_devices()[0]

@@ -11,13 +11,13 @@ from learners.errors import ConfigError
 
 T = TypeVar("T")
 
-OWN_RNGS = (
+NNX_RNGS_FIX = (
     "An NNX model draws from its own `nnx.Rngs`. If its layers take them with each call, set `model.rngs = rngs` "
     "before you make the Optimizer, and pass `model.rngs` in the loss."
 )
 
 
-def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
+def with_constants(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
     """Returns `loss_fn` with its keyword `constants` filled in. No gradient reaches the constants."""
     if constants is None:
         return loss_fn
@@ -32,7 +32,7 @@ def given_to(loss_fn: Callable[..., T], constants: PyTree) -> Callable[..., T]:
 def _detach(node: Any) -> Any:
     """Returns an array without its gradient, or a copy of a module around such arrays."""
     if isinstance(node, nnx.Rngs | nnx.RngStream):
-        raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {OWN_RNGS}")
+        raise ConfigError(f"constants: RNG streams would never advance here, and repeat their draws. {NNX_RNGS_FIX}")
     if isinstance(node, nnx.Module):
         # NNX's transforms write to a module, and may do so only at the trace level that made it. So each call of the
         # loss gets a new one.

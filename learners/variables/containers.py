@@ -258,7 +258,7 @@ def read_state_updates(plan: Plan, leaves: Flat, state_updates: PyTree) -> Flat:
         if key[0] == RNGS:  # RNG state lies outside the plan, so no rule holds it back
             rng_keys.append(key)
         else:
-            allowed_keys += [leaf.key for leaf in plan.within[key] if leaf.takes_state_updates]
+            allowed_keys += [leaf.key for leaf in plan.leaves_by_variable[key] if leaf.takes_state_updates]
     allowed = codec.take(plan, given, allowed_keys + rng_keys)
 
     # Parameters that were all merely handed back are no updates, and their values need not be compared.

@@ -82,7 +82,7 @@ def _refuse_dropped_writes(plan: Plan, written: Flat) -> None:
     """Checks that the rules let state updates through to each variable that the hook has written."""
     for key in written:
         if not plan.takes_state_updates(key):
-            leaf = plan.within[key][0]
+            leaf = plan.leaves_by_variable[key][0]
             raise ConfigError(
                 f"`after_update` writes {label(key)}, but rules[{leaf.rule}] says `update: {leaf.update}`, which "
                 "would drop that. Leave it out of the hook's result, or say `update: state` or `update: all`."
@@ -119,7 +119,7 @@ def keywords_of(function: AfterUpdate | None) -> list[str]:
     return keywords
 
 
-def flatten(function: AfterUpdate, view: Variables) -> FlatHook:
+def to_flat_hook(function: AfterUpdate, view: Variables) -> FlatHook:
     """Returns the hook as a function of the flat leaves of these variables."""
     # An eager caller's update is compiled once. A new outer trace runs the hook anew, since it may have changed.
     is_traced = any(shardings.is_traced(value) for value in view.leaves.values())

@@ -16,7 +16,7 @@ from learners.core.arrays import codec, placing
 from learners.core.gradients.accumulation import Accumulation
 from learners.core.parts import averages
 from learners.core.parts.optimizer import algorithms
-from learners.core.plan import Cohorts, Flat, LeafKey, LeafSpec, Plan, PyTree, misses
+from learners.core.plan import Cohorts, Flat, LeafKey, LeafSpec, Plan, PyTree, why_nothing_matches
 from learners.core.planning import stacks, state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import AVERAGE, Slot, State
@@ -84,7 +84,7 @@ def _check_selects_a_leaf(
     leaves += [leaf for name in average_names for leaf in plan.unrolled.averaged[name]]
     if not selector.optional and not any(leaf.fits(selector) for leaf in leaves):
         noun = f"leaf of {listing([*learner_names, *average_names])}"
-        raise ConfigError(f"select: {misses(selector, leaves, noun)}")
+        raise ConfigError(f"select: {why_nothing_matches(selector, leaves, noun)}")
 
 
 def _selected_layers(leaf: LeafSpec, selector: Selector) -> list[bool]:
@@ -97,7 +97,7 @@ def _selected_layers(leaf: LeafSpec, selector: Selector) -> list[bool]:
 
 def _with_new_cohorts(plan: Plan, learner_names: tuple[str, ...], selector: Selector) -> Plan:
     """Returns a plan in which the selected leaves have their own counts, so that bias correction can start afresh."""
-    groups_by_transform = {(cohorts.learner, cohorts.link): cohorts.groups for cohorts in plan.cohorts}
+    groups_by_transform = {(cohorts.learner, cohorts.transform_index): cohorts.groups for cohorts in plan.cohorts}
     for name in learner_names:
         is_selected = {leaf.path: leaf.fits(selector) for leaf in plan.unrolled.owned[name]}
         if all(is_selected.values()) or not any(is_selected.values()):
@@ -124,7 +124,7 @@ def _transforms_to_split(plan: Plan, learner: str) -> list[int]:
     chain = plan.config.learners[learner].optimizer
     learner_entries = [entry for entry in state_spec.of(plan).entries if entry.slot.learner == learner]
     indices = []
-    for index, (transform, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
+    for index, (transform, algorithm) in enumerate(zip(chain.transforms, algorithms(chain), strict=True)):
         entries = [entry for entry in learner_entries if entry.slot.algorithm == algorithm]
         if entries and state_spec.couples_leaves(transform, entries):
             raise ConfigError(
@@ -240,13 +240,13 @@ def _take_average(plan: Plan, name: str, selector: Selector, leaves: Flat, state
             return overwrite(entry.copy_of, array) if entry.copy_of in key_set else array
 
         new_params = {key: overwrite(key, param) for key, param in codec.take(plan, leaves, keys).items()}
-        new_variables = codec.put(plan, codec.holding(plan, leaves, keys), new_params)
+        new_variables = codec.put(plan, codec.variables_holding(plan, leaves, keys), new_params)
         new_variables = placing.constrain_to_variable_sharding(plan, new_variables)
         new_state = state_spec.of(plan).map(overwrite_if_copy, state)
         return new_variables, state_spec.constrain_state(plan, new_state)
 
     def out_specs() -> PyTree:
-        return placing.type_specs((codec.holding(plan, leaves, keys), state))
+        return placing.type_specs((codec.variables_holding(plan, leaves, keys), state))
 
     return placing.run_on_mesh(mesh, copy_average, leaves, state, out_specs=out_specs)
 
@@ -307,7 +307,7 @@ def _merge_layers(leaf: LeafSpec, selector: Selector, new: jax.Array, old: jax.A
     """Returns an array that has `new` in the leaf's selected layers and `old` in the others, stored as `old` is."""
     is_selected = _selected_layers(leaf, selector)
     if not all(is_selected):
-        mask = leaf.by_member(is_selected, old.shape)
+        mask = leaf.broadcast_members(is_selected, old.shape)
         new = jnp.where(mask, placing.fetch(new), placing.fetch(old))
     return placing.store(jnp.copy(placing.fetch(new)), old)
 

@@ -41,7 +41,7 @@ def is_traced(value: Value) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def own_sharding(value: Value) -> Sharding | None:
+def concrete_sharding(value: Value) -> Sharding | None:
     """Returns the sharding of an array, or None for a NumPy array or a traced one."""
     return None if is_traced(value) else getattr(value, "sharding", None)
 
@@ -113,7 +113,7 @@ def _read_sharding(sharding: object) -> _SpecAndMesh:
 
 
 def _read_array(value: Value) -> _SpecAndMesh:
-    sharding = jax.typeof(value).sharding if is_traced(value) else own_sharding(value)
+    sharding = jax.typeof(value).sharding if is_traced(value) else concrete_sharding(value)
     spec, mesh = _read_sharding(sharding)
     # Every array made under `jax.set_mesh` is replicated, so being replicated says nothing.
     if spec is None or not any(spec):

@@ -156,7 +156,7 @@ def apply(
 
     if after_update and any(plan.config.learners[learner].reuse_gradient for learner in call.only):
         raise ConfigError("`after_update` moves the weights from the last search's point. Take `reuse_gradient` out.")
-    hook = None if after_update is None else hooks.flatten(after_update, view)
+    hook = None if after_update is None else hooks.to_flat_hook(after_update, view)
     step = step._replace(call=call._replace(static_args=static_args, after_update=hook), extra_args=traced_args)
 
     # RNG state lies outside the plan, and advances whatever the verdict.

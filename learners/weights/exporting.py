@@ -28,11 +28,11 @@ from learners.variables.containers import Value
 from learners.weights import conversion, device_axis, experts, formats, safetensors, tensors
 from learners.weights.conversion import Source, Transform, Transpose, checked_cast, resolve_transform
 from learners.weights.experts import InnerStack, Stacks
-from learners.weights.ours import Choice
+from learners.weights.ours import WeightChoice
 from learners.weights.tensors import Aliases, Piece, Tensor
 
 
-class Export(NamedTuple):
+class ExportOptions(NamedTuple):
     """The options of an export, as `export_variables` documents them."""
 
     rename: Rename | None
@@ -103,7 +103,7 @@ def export_variables(
             return _on_host(layer).squeeze(axis)
         return np.take(value, number, axis)
 
-    export = Export(rename, transform, fused_axis, dtype, select, max_shard_bytes)
+    export = ExportOptions(rename, transform, fused_axis, dtype, select, max_shard_bytes)
     _write(path, pieces, aliases, read_layer, export)
 
 
@@ -122,7 +122,13 @@ def _pieces_of_variables(binding: Binding, inner_stacks: Mapping[LeafKey, InnerS
 
 
 def export_stored(
-    directory: str, path: str, step: int | None, choice: Choice, unroll: bool, inner: Stacks, export: Export
+    directory: str,
+    path: str,
+    step: int | None,
+    choice: WeightChoice,
+    unroll: bool,
+    inner: Stacks,
+    export: ExportOptions,
 ) -> int:
     """Exports stored weights for `learners export`, with no model and no mesh. Returns the number of files.
 
@@ -153,7 +159,7 @@ def export_stored(
 
         return _write(path, pieces, {}, read_layer, export)
 
-    return formats.using(directory, step, choice, write_source)
+    return formats.with_source(directory, step, choice, write_source)
 
 
 def _pieces_of_records(records: Sequence[Record], expert_entries: Sequence[Stack]) -> list[Piece]:
@@ -187,7 +193,7 @@ def _on_host(value: Value) -> np.ndarray:
     return np.asarray(value.copy())
 
 
-def _write(path: Directory, pieces: list[Piece], aliases: Aliases, read_layer: ReadLayer, export: Export) -> int:
+def _write(path: Directory, pieces: list[Piece], aliases: Aliases, read_layer: ReadLayer, export: ExportOptions) -> int:
     """Names, converts and writes the pieces, one file at a time. Returns the number of files."""
     path = resolve(path)
     float_dtype = _parse_float_dtype(export.dtype)
@@ -256,7 +262,7 @@ def _group_into_shards(
     return names_by_shard
 
 
-def _fuse(name: str, parts: list[np.ndarray], export: Export) -> np.ndarray:
+def _fuse(name: str, parts: list[np.ndarray], export: ExportOptions) -> np.ndarray:
     """Joins the parts of a tensor along `fused_axis`. Vectors, such as biases, are joined along their only axis."""
     has_several_axes = parts[0].ndim > 1
     if export.fused_axis is None and export.transform and has_several_axes:

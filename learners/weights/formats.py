@@ -11,18 +11,18 @@ import jax.numpy as jnp
 from learners.checkpoint.foreign import orbax_step
 from learners.checkpoint.manifest import FIELDS, SHARED_FOLDER, Record
 from learners.checkpoint.storage.filesystems import Directory, resolve
-from learners.checkpoint.storage.store import Folder, Store, checkpoint_directory, step_at, twice
+from learners.checkpoint.storage.store import Folder, Store, checkpoint_directory, step_at, with_retries
 from learners.core.plan import PARAMS, RNGS, by_collection
 from learners.errors import CheckpointError
 from learners.weights import orbax, ours, safetensors
 from learners.weights.conversion import Source
-from learners.weights.ours import Choice
+from learners.weights.ours import WeightChoice
 
 T = TypeVar("T")
 _BATCH_STATS_PATH = re.compile(r"(.*/)?((running_|moving_)?(mean|var|variance)|num_batches_tracked)")
 
 
-def using(source: Directory, step: int | None, choice: Choice, use: Callable[[Source], T]) -> T:
+def with_source(source: Directory, step: int | None, choice: WeightChoice, use: Callable[[Source], T]) -> T:
     """Opens the stored weights, calls `use` on them, and returns its result.
 
     Damage may show only while `use` reads. If a Checkpointer's newest step proves damaged, `use` is called again on
@@ -68,7 +68,7 @@ def _load_checkpointer_step(path: str, step: int | None, load: Callable[[Store, 
         stored_step = store.manifest(folder).step
         if step not in (None, stored_step):
             raise CheckpointError(f"{path} is step {stored_step}, not {step}. Leave the step out.")
-        return twice(lambda: load(store, folder))
+        return with_retries(lambda: load(store, folder))
 
     store = Store(checkpoint_directory(path))
     if store.latest() is None:
@@ -80,7 +80,7 @@ def shapes(source: Directory) -> dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """Returns the stored variables as abstract arrays, for `explain` and `fit`. Of a batched run, one member's."""
     records = _load_checkpointer_step(resolve(source), None, lambda store, folder: store.manifest(folder).records)
     if not records:
-        records = using(source, None, Choice(), lambda opened: opened.records)
+        records = with_source(source, None, WeightChoice(), lambda opened: opened.records)
 
     leaves = {}
     for record in records:

@@ -23,7 +23,7 @@ from jax.sharding import AbstractMesh
 from learners.checkpoint import validation
 from learners.checkpoint.manifest import Request
 from learners.checkpoint.migration import assembly, growth
-from learners.checkpoint.migration.record_index import conflict
+from learners.checkpoint.migration.record_index import type_mismatch
 from learners.checkpoint.migration.renaming import Rename
 from learners.checkpoint.storage.filesystems import Directory
 from learners.core.plan import RNGS, Flat, LeafKey, PyTree
@@ -36,7 +36,7 @@ from learners.weights import formats
 from learners.weights.conversion import Source, Transform, Transpose
 from learners.weights.converted import ConvertedSource
 from learners.weights.experts import GatheredSource, InnerStack, Stacks, bind_stacks
-from learners.weights.ours import Choice
+from learners.weights.ours import WeightChoice
 from learners.weights.weight_matching import Allowed, WeightMatching
 
 _log = logging.getLogger("learners")
@@ -119,7 +119,7 @@ def load_variables(
 
     # A task's `init` may call this under `jit`, and the weights must be real arrays there too.
     with jax.ensure_compile_time_eval():
-        leaves = formats.using(directory, step, Choice(average, slow, ema_width), load)
+        leaves = formats.with_source(directory, step, WeightChoice(average, slow, ema_width), load)
         leaves |= template.unseeded_rng_state(leaves)
     result = template.rebuild(leaves)
     with jax.ensure_compile_time_eval():
@@ -197,7 +197,7 @@ def _read_rng_state(source: Source, binding: Binding) -> Flat:
         if record.key[0] != RNGS or record.key not in leaves:
             continue
         shape, dtype = type_of(leaves[record.key])
-        if not conflict(record, shape, dtype):
+        if not type_mismatch(record, shape, dtype):
             requests.append(Request(record, record.type, shardings[record.key]))
     if not requests:
         return {}
@@ -236,5 +236,5 @@ def convert(
     leaves = assembly.assemble(gathered.read, matching.wanted, gap_values)
     grown_keys = matching.grown_from.keys() & matching.wanted.keys()
     for key, initial_value in first_values(grown_keys).items():
-        leaves[key] = growth.filled_up(leaves[key], initial_value, shardings[key])
+        leaves[key] = growth.grow_variable(leaves[key], initial_value, shardings[key])
     return leaves, matching.notes()

@@ -16,7 +16,7 @@ from learners.core.state import VARIABLE, Slot
 from learners.errors import CheckpointError, listing
 from learners.weights import ours
 from learners.weights.conversion import NO_COLLECTION, Source
-from learners.weights.ours import Choice
+from learners.weights.ours import WeightChoice
 
 _USUAL_ITEMS = ("default", "items", "state", "model", "params", "model_params")
 """What trainers call the item that has the variables, in the order of preference."""
@@ -25,7 +25,7 @@ _STATE_NAMES = ("opt_state", "optimizer", "optimizer_state", "learner_state", "s
 """What trainers call the item or the field that has the optimizer's state."""
 
 
-def open_step(step: OrbaxStep, choice: Choice) -> Source:
+def open_step(step: OrbaxStep, choice: WeightChoice) -> Source:
     """Returns the step's variables, with the chosen weights."""
     if choice.ema_width is not None:
         raise CheckpointError(f"`ema_width` needs the steps of a Checkpointer, and plain Orbax wrote {step.path}.")

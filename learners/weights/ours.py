@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from learners.checkpoint.manifest import FIELDS, Manifest, Read, Record, Request
-from learners.checkpoint.migration.assembly import Wanted, requests_for
-from learners.checkpoint.migration.record_index import Span, Stored
+from learners.checkpoint.migration.assembly import TargetArray, requests_for
+from learners.checkpoint.migration.record_index import RecordIndex, Span
 from learners.checkpoint.refreshing import layers_of, refreshing
 from learners.checkpoint.storage.store import Folder, Store
 from learners.config import registry
@@ -31,7 +31,7 @@ from learners.weights.conversion import Source
 from learners.weights.posthoc import Mixture
 
 
-class Choice(NamedTuple):
+class WeightChoice(NamedTuple):
     """Which weights to read, as `load_variables` documents it. By default, those that `eval_variables` gives."""
 
     average: str | None = None
@@ -48,7 +48,7 @@ class _Replacement(NamedTuple):
     """Takes the live weights and the records' arrays. If it is None, the first record is the result."""
 
 
-def open_step(store: Store, step: Folder, choice: Choice) -> Source:
+def open_step(store: Store, step: Folder, choice: WeightChoice) -> Source:
     """Returns the variables of a Checkpointer's step, with the chosen weights."""
     manifest = store.manifest(step)
     mixture = None if choice.ema_width is None else Mixture(store, step, choice.ema_width)
@@ -56,7 +56,7 @@ def open_step(store: Store, step: Folder, choice: Choice) -> Source:
     return source._replace(is_ours=True)
 
 
-def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture: Mixture | None = None) -> Source:
+def chosen_weights(manifest: Manifest, read_step: Read, choice: WeightChoice, mixture: Mixture | None = None) -> Source:
     """Returns the variables among a step's records, with the chosen weights.
 
     The axes of a batched run count as part of each shape.
@@ -69,8 +69,8 @@ def chosen_weights(manifest: Manifest, read_step: Read, choice: Choice, mixture:
 class _WeightReader:
     """Reads a step's variables, and puts the chosen replacements in the place of their live weights."""
 
-    def __init__(self, manifest: Manifest, read_step: Read, choice: Choice, mixture: Mixture | None) -> None:
-        self._stored = Stored(manifest.records)
+    def __init__(self, manifest: Manifest, read_step: Read, choice: WeightChoice, mixture: Mixture | None) -> None:
+        self._stored = RecordIndex(manifest.records)
         self._read_step = read_step
         self._read_refreshed = refreshing(read_step, manifest)
         self._mixture = mixture
@@ -173,7 +173,7 @@ def _batch_axes(live_records: dict[LeafKey, Record]) -> dict[LeafKey, int]:
     return batch_axes
 
 
-def _live_records(stored: Stored) -> dict[LeafKey, Record]:
+def _live_records(stored: RecordIndex) -> dict[LeafKey, Record]:
     """Returns the records of the model's variables.
 
     Of a TrainState's further fields, only `batch_stats` counts, and only if the model has no such collection.
@@ -189,7 +189,7 @@ def _live_records(stored: Stored) -> dict[LeafKey, Record]:
     return variables
 
 
-def _find_replacements(stored: Stored, average: str | None, slow: bool | None) -> Iterator[_Replacement]:
+def _find_replacements(stored: RecordIndex, average: str | None, slow: bool | None) -> Iterator[_Replacement]:
     """Yields the copies of the named average, or else the weights that the learners keep for evaluation."""
     if average is not None:
         names = {slot.owner for slot in stored.by_slot if slot.of_average}
@@ -224,7 +224,7 @@ def _state_sharding(record: Record, variable: Record, variable_sharding: Shardin
         return variable_sharding.update(spec=PartitionSpec())
     axis = record.layers.axis
     like = jax.ShapeDtypeStruct(variable.batch + variable.shape, variable.type, sharding=variable_sharding)
-    requests = requests_for(Span(record, axis), Wanted(like, [], axis))
+    requests = requests_for(Span(record, axis), TargetArray(like, [], axis))
     return requests[0].sharding
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.checkpoint.manifest import Manifest, Record, Request
-from learners.checkpoint.migration.record_index import Stored
+from learners.checkpoint.migration.record_index import RecordIndex
 from learners.checkpoint.storage.store import Folder, Store
 from learners.core.arrays.numerics import upcast_dtype
 from learners.core.parts import averages
@@ -132,7 +132,7 @@ def _emas_up_to(store: Store, last_step: Folder, last_manifest: Manifest) -> lis
 
 def _emas_in_step(store: Store, step: Folder, manifest: Manifest) -> Iterator[_StoredEma]:
     """Yields the step's power EMAs that have taken a snapshot."""
-    records = Stored(manifest.records).by_slot
+    records = RecordIndex(manifest.records).by_slot
     for name, average_config in manifest.config.get("averages", {}).items():
         exponent = _power_exponent(average_config)
         if exponent is None:

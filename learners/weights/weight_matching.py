@@ -10,8 +10,8 @@ from jax.sharding import Sharding
 from learners.checkpoint import validation
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.migration import growth
-from learners.checkpoint.migration.assembly import Wanted
-from learners.checkpoint.migration.record_index import Span, Stored, conflict
+from learners.checkpoint.migration.assembly import TargetArray
+from learners.checkpoint.migration.record_index import RecordIndex, Span, type_mismatch
 from learners.config.selector import fullmatch
 from learners.core.plan import PARAMS, LeafKey, LeafSpec, Plan, Shape, label, type_name, with_axis, without_axis
 from learners.errors import CheckpointError, bullets, listing
@@ -79,13 +79,13 @@ class WeightMatching:
             if growth.has_grown(grow_regexes, plan.variables[key], record):
                 self.grown_from[key] = record.shape
 
-        self._stored = Stored([record for record in source.records if record.key not in resized], plan)
+        self._stored = RecordIndex([record for record in source.records if record.key not in resized], plan)
         self._allow_missing = _Allowance("allow_missing", allow_missing)
         self._allow_unused = _Allowance("allow_unused", allow_unused)
         self._unclaimed = self._records_in_model_collections() | resized
         lookups = _find_lookups(self._stored, plan) | {key: _Lookup([key]) for key in resized}
 
-        self.wanted: dict[LeafKey, Wanted] = {}
+        self.wanted: dict[LeafKey, TargetArray] = {}
         self._missing: list[_Mismatch] = []
         for key, lookup in lookups.items():
             self._match_variable(key, lookup, shardings[key])
@@ -148,7 +148,7 @@ class WeightMatching:
             if record is None:
                 problem = f"missing, {type_name(shape, variable.dtype)}"
             else:
-                problem = conflict(record, shape, variable.dtype, [jnp.integer])
+                problem = type_mismatch(record, shape, variable.dtype, [jnp.integer])
             if problem:
                 is_allowed = self._allow_missing.covers(member_key[1], key[1], *variable.metadata.aliases)
                 self._missing.append(_Mismatch(f"{label(member_key)}: {problem}", is_allowed))
@@ -157,7 +157,7 @@ class WeightMatching:
                 spans.append(self._stored.span(record))
 
         if any(span is not None for span in spans):
-            self.wanted[key] = Wanted(like, spans, lookup.layer_axis)
+            self.wanted[key] = TargetArray(like, spans, lookup.layer_axis)
 
     def _describe_left_over(self, key: LeafKey, record: Record) -> _Mismatch:
         # A regex may name the record itself, the stack that it is a layer of, or all that it was gathered from.
@@ -176,7 +176,7 @@ class _Numbering(NamedTuple):
     layer_shape: Shape
 
 
-def _find_lookups(stored: Stored, plan: Plan) -> dict[LeafKey, _Lookup]:
+def _find_lookups(stored: RecordIndex, plan: Plan) -> dict[LeafKey, _Lookup]:
     """Returns, for each variable, the keys under which to look for it or for its layers.
 
     A variable that is stored layer by layer, though `stacks` does not name it, is an undeclared stack. Its axis of
@@ -191,7 +191,7 @@ def _find_lookups(stored: Stored, plan: Plan) -> dict[LeafKey, _Lookup]:
         if stored.variable(key) or not by_prefix:
             lookups[key] = _Lookup([key])
             continue
-        leaves = plan.within[key]
+        leaves = plan.leaves_by_variable[key]
         layer_axis = leaves[0].layer_axis
         lookups[key] = _Lookup([member.key for leaf in leaves for member in leaf.members], layer_axis)
         if layer_axis is not None or not variable.shape:
@@ -214,7 +214,7 @@ def _find_lookups(stored: Stored, plan: Plan) -> dict[LeafKey, _Lookup]:
     return lookups
 
 
-def _find_numberings(stored: Stored) -> dict[LeafKey, dict[str, _Numbering]]:
+def _find_numberings(stored: RecordIndex) -> dict[LeafKey, dict[str, _Numbering]]:
     """Returns every stack that the stored records could be layers of, and then the prefixes that a number follows."""
     numberings: dict[LeafKey, dict[str, _Numbering]] = defaultdict(dict)
     for slot, record in stored.by_slot.items():

@@ -19,7 +19,7 @@ from learners.checkpoint.foreign.stored_tree import StoredTree, copy_to, join_ke
 from learners.checkpoint.manifest import Manifest, Record, with_layers
 from learners.checkpoint.migration import stale
 from learners.checkpoint.refreshing import refreshing
-from learners.checkpoint.restoring import Restoring
+from learners.checkpoint.restoring import StepReader
 from learners.checkpoint.storage.filesystems import resolve
 from learners.checkpoint.storage.store import Store, checkpoint_directory, step_at
 from learners.config.schema import Config
@@ -121,7 +121,7 @@ def _restore(
     variable_records = list(_variable_records(binding.plan, records))
     state_records = _with_checksums(tree, records)
     manifest = Manifest(step=0, config=old_config, extra=None, arrays=(*variable_records, *state_records))
-    restoring = Restoring(binding.plan.config, variables, {}, manifest, rename={})
+    restoring = StepReader(binding.plan.config, variables, {}, manifest, rename={})
     if restoring.report.changed and not migrate:
         raise CheckpointError(
             f"{tree.name} does not fit this model and config. Adopting it with `migrate=True` would do this:\n"
@@ -195,7 +195,7 @@ def _stored_owners(
     plan: Plan, key: LeafKey, state_records: Sequence[Record], stateless_learners: Collection[str | None]
 ) -> list[str]:
     """Returns the learner that trained each layer of a variable, as its stored state shows, or "" if it was frozen."""
-    layers = [layer for leaf in plan.within[key] for layer in leaf.members]
+    layers = [layer for leaf in plan.leaves_by_variable[key] for layer in leaf.members]
     # Plain SGD keeps nothing for its leaves, so it is taken to have had the leaves that it has now.
     owners = [layer.learner if layer.learner and layer.learner in stateless_learners else "" for layer in layers]
     for record in state_records:

@@ -94,7 +94,7 @@ def _algorithms_with_same_input(plan: Plan, learner: str, placeholder: str) -> I
     size of the updates. Any other move may change that size, as when a momentum moves behind the learning rate.
     """
     chain = plan.config.learners[learner].optimizer
-    transform_names = tuple(transform.name for transform in chain.links)
+    transform_names = tuple(transform.name for transform in chain.transforms)
     was_first = placeholder == placeholder_algorithm(0)
     for position, algorithm in enumerate(algorithms(chain)):
         has_same_position = placeholder == placeholder_algorithm(position)
@@ -108,7 +108,7 @@ def _with_whole_stacks(plan: Plan, records: Sequence[Record]) -> list[Record]:
     marked_records = []
     unfit_stacks = set()
     for record in records:
-        leaves = plan.within.get(record.slot.leaf) if record.slot.leaf else None
+        leaves = plan.leaves_by_variable.get(record.slot.leaf) if record.slot.leaf else None
         position = leaves[0].position if leaves else None
         if position:
             stack, prefix, stack_axis, _ = position

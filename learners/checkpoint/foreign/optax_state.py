@@ -27,7 +27,7 @@ from learners.checkpoint.foreign.stored_tree import (
     tuple_order,
 )
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.migration.record_index import Span, conflict, layer_axes
+from learners.checkpoint.migration.record_index import Span, layer_axes, type_mismatch
 from learners.checkpoint.restoring import assemble_state
 from learners.core.arrays import trees
 from learners.core.arrays.codec import without_scales
@@ -275,9 +275,9 @@ class _Pairing:
         """Returns whether a parameter's array goes unused. The state of a leaf that no longer trains is not missed."""
         if theirs.variable is None:
             return False
-        if theirs.variable not in self._plan.within:
+        if theirs.variable not in self._plan.leaves_by_variable:
             return theirs not in self._taken[theirs.variable]
-        leaves = self._plan.within[theirs.variable]
+        leaves = self._plan.leaves_by_variable[theirs.variable]
         return any(leaf.learner and theirs not in self._taken[leaf.key] for leaf in leaves)
 
 
@@ -296,7 +296,7 @@ def _spans_in(record: Record, spec: ArraySpec, leaf: LeafSpec | None) -> list[Sp
     dtype = np.dtype("float32") if spec.has_scale else spec.dtype
 
     def fits(stored: Record, shape: Shape) -> bool:
-        return not conflict(stored, shape, dtype, [jnp.integer])
+        return not type_mismatch(stored, shape, dtype, [jnp.integer])
 
     if leaf is None or not leaf.layers:
         return [Span(record)] if fits(record, spec.shape) else None

@@ -26,7 +26,7 @@ Requests = tuple[Request, ...]
 """One request for a plain array, or two for int8 codes and their scales."""
 
 
-class Wanted(NamedTuple):
+class TargetArray(NamedTuple):
     """An array to build, and where its values are stored."""
 
     like: Any
@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
         return main
 
 
-def assemble(read: Read, wanted: Mapping[K, Wanted], fresh: Mapping[K, Coded]) -> dict[K, Any]:
+def assemble(read: Read, wanted: Mapping[K, TargetArray], fresh: Mapping[K, Coded]) -> dict[K, Any]:
     """Reads and builds arrays, and returns them under the keys of `wanted`.
 
     Args:
@@ -80,7 +80,7 @@ def assemble(read: Read, wanted: Mapping[K, Wanted], fresh: Mapping[K, Coded]) -
     return arrays
 
 
-def lacking(wanted: Mapping[K, Wanted]) -> list[K]:
+def lacking(wanted: Mapping[K, TargetArray]) -> list[K]:
     """Returns the keys of the arrays that are not stored, or that have a layer which is not."""
     return [key for key, target in wanted.items() if not all(target.members)]
 
@@ -102,7 +102,7 @@ def flatten_indices(spec: StateSpec) -> tuple[list[Any], PyTreeDef]:
     return jax.tree.flatten(state_of_indices, is_leaf=is_scaled)
 
 
-def requests_for(span: Span, result: Wanted) -> Requests:
+def requests_for(span: Span, result: TargetArray) -> Requests:
     """Returns the requests that read a span's stored array, in a dtype and a sharding that suit the array to build."""
     record = span.record
     sharding = result.main.sharding
@@ -116,7 +116,7 @@ def requests_for(span: Span, result: Wanted) -> Requests:
     return (Request(record, dtype, sharding),)
 
 
-def _spec_to_read_with(span: Span, target: Wanted) -> PartitionSpec:
+def _spec_to_read_with(span: Span, target: TargetArray) -> PartitionSpec:
     """Returns a partition spec that splits each stored layer as the target's layers are split.
 
     The axis of the layers is not split, since the mesh need not divide the number of stored layers.
@@ -141,7 +141,7 @@ def _layer_shape(span: Span) -> Shape:
     return span.record.shape if span.axis is None else without_axis(span.record.shape, span.axis)
 
 
-def _count_batch_axes(span: Span, target: Wanted) -> int:
+def _count_batch_axes(span: Span, target: TargetArray) -> int:
     """Returns how many leading axes `vmap` added to the target, given the span that one of its layers comes from."""
     unbatched_ndim = len(_layer_shape(span))
     if target.axis is not None:
@@ -149,7 +149,7 @@ def _count_batch_axes(span: Span, target: Wanted) -> int:
     return target.main.ndim - unbatched_ndim
 
 
-def _pieces(target: Wanted) -> list[Span | int]:
+def _pieces(target: TargetArray) -> list[Span | int]:
     """Returns a target's layers with neighbours merged: a span for stored layers, and a count for missing ones."""
     pieces: list[Span | int] = []
     for span in target.members:
@@ -166,7 +166,7 @@ def _pieces(target: Wanted) -> list[Span | int]:
     return pieces
 
 
-def _direct_requests(target: Wanted) -> Requests:
+def _direct_requests(target: TargetArray) -> Requests:
     """Returns the requests that read a target as it is stored, with at most a cast. Empty if it has to be joined."""
     piece, *other_pieces = _pieces(target)
     if other_pieces or isinstance(piece, int) or piece.axis != target.axis:
@@ -183,7 +183,7 @@ def _direct_requests(target: Wanted) -> Requests:
     return tuple(Request(record, like.dtype, like.sharding) for record, like in zip(records, likes, strict=True))
 
 
-def _requests_by_record(target: Wanted) -> dict[Record, Requests]:
+def _requests_by_record(target: TargetArray) -> dict[Record, Requests]:
     """Returns the requests for each stored array that a target takes layers from."""
     return {piece.record: requests_for(piece, target) for piece in _pieces(target) if isinstance(piece, Span)}
 
@@ -209,7 +209,7 @@ class _Cut(NamedTuple):
     """If the source holds int8 codes, the axis of the layers that they were made with."""
 
 
-def _join_pieces(target: Wanted, stored_arrays: Mapping[Record, Coded], fresh: Coded | None) -> Coded:
+def _join_pieces(target: TargetArray, stored_arrays: Mapping[Record, Coded], fresh: Coded | None) -> Coded:
     """Builds a target from layers of stored arrays. Layers that are not stored come from `fresh`."""
     first_span = next(span for span in target.members if span is not None)
     batch_ndim = _count_batch_axes(first_span, target)
@@ -232,7 +232,7 @@ def _join_pieces(target: Wanted, stored_arrays: Mapping[Record, Coded], fresh: C
     batch_shape = target.main.shape[:batch_ndim]
     static_args = (tuple(cuts), target.axis, batch_shape, target.main.dtype, is_scaled(target.like))
     shardings = jax.tree.map(lambda like: like.sharding, target.like)
-    joined: Coded = placing.call_into(shardings, _cut_and_concatenate, static_args, sources, starts)
+    joined: Coded = placing.call_with_out_shardings(shardings, _cut_and_concatenate, static_args, sources, starts)
     return joined
 
 

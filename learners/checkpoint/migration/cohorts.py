@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from learners.checkpoint.manifest import Record
-from learners.checkpoint.migration.record_index import Stored, conflict
+from learners.checkpoint.migration.record_index import RecordIndex, type_mismatch
 from learners.core.plan import LeafKey
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import Slot
@@ -28,7 +28,7 @@ class Cohort(NamedTuple):
         return tuple(path for _, path in self.leaves)
 
 
-def find_cohorts(stored: Stored, array_specs: Sequence[ArraySpec], predecessor: str | None) -> list[Cohort]:
+def find_cohorts(stored: RecordIndex, array_specs: Sequence[ArraySpec], predecessor: str | None) -> list[Cohort]:
     """Returns the cohorts of one optax transform, with their stored state. The cohort of new leaves comes last.
 
     Args:
@@ -75,7 +75,7 @@ def group_by_leaf(array_specs: Sequence[ArraySpec]) -> tuple[list[ArraySpec], di
 
 
 def _find_counts_of_leaf(
-    stored: Stored,
+    stored: RecordIndex,
     shared_arrays: Sequence[ArraySpec],
     leaf_arrays: Sequence[ArraySpec],
     leaf_records: dict[Slot, Record],
@@ -93,13 +93,13 @@ def _find_counts_of_leaf(
 
 
 def _find_shared_records(
-    stored: Stored, shared_arrays: Sequence[ArraySpec], old_learner: str | None, cohort_number: int
+    stored: RecordIndex, shared_arrays: Sequence[ArraySpec], old_learner: str | None, cohort_number: int
 ) -> dict[Slot, Record] | None:
     """Returns the record of each shared array in one cohort of a stored learner. None if any is missing or unfit."""
     records = {}
     for array_spec in shared_arrays:
         record = stored.of_learner(old_learner, array_spec.slot._replace(cohort=cohort_number))
-        if record is None or conflict(record, array_spec.shape, array_spec.dtype):
+        if record is None or type_mismatch(record, array_spec.shape, array_spec.dtype):
             return None
         records[array_spec.slot] = record
     return records

@@ -46,9 +46,9 @@ def as_stored(variable: LeafSpec, shape: Shape, sharding: Sharding) -> jax.Shape
     return jax.ShapeDtypeStruct(shape, variable.dtype, sharding=sharding)
 
 
-def filled_up(stored: jax.Array, given: jax.Array, sharding: Sharding) -> jax.Array:
+def grow_variable(stored: jax.Array, given: jax.Array, sharding: Sharding) -> jax.Array:
     """Returns the larger array `given`, with the stored values in its leading corner."""
-    return placing.call_into(sharding, _write_into_corner, (), stored, given)
+    return placing.call_with_out_shardings(sharding, _write_into_corner, (), stored, given)
 
 
 class Growth:
@@ -90,7 +90,7 @@ class Growth:
         if not self._stored_shapes:
             return leaves, state
         given = first_values(self._binding.variables.leaves, self._shardings, self._stored_shapes)
-        leaves = leaves | {key: filled_up(leaves[key], value, self._shardings[key]) for key, value in given.items()}
+        leaves = leaves | {key: grow_variable(leaves[key], value, self._shardings[key]) for key, value in given.items()}
         return leaves, self._grow_state(state, leaves)
 
     def _grow_state(self, state: LearnerState, grown_leaves: Flat) -> LearnerState:
@@ -119,7 +119,9 @@ class Growth:
                     (first_value,) = binding.first_values((index,), grown_leaves)
                 is_second_moment = new_spec.role == "second_moment"
                 layer_axis = leaf.axis_in(new_spec.shape) if leaf.layers else None
-                array = placing.call_into(shardings, _grow_array, (is_second_moment, layer_axis), array, first_value)
+                array = placing.call_with_out_shardings(
+                    shardings, _grow_array, (is_second_moment, layer_axis), array, first_value
+                )
             new_arrays.append(jax.device_put(array, shardings))
         return LearnerState(*jax.tree.unflatten(structure, new_arrays), plan)  # type: ignore[call-arg]
 

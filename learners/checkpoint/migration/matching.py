@@ -21,7 +21,7 @@ import numpy as np
 from learners.checkpoint.manifest import Record
 from learners.checkpoint.migration import report_lines, stale
 from learners.checkpoint.migration.cohorts import Cohort, find_cohorts, group_by_leaf
-from learners.checkpoint.migration.record_index import Stored, conflict
+from learners.checkpoint.migration.record_index import RecordIndex, type_mismatch
 from learners.config.calls import TransformSpec
 from learners.core.gradients import state_owners
 from learners.core.parts.optimizer import Optimizer, algorithms
@@ -94,7 +94,7 @@ class Matching:
 
     def __init__(
         self,
-        stored: Stored,
+        stored: RecordIndex,
         plan: Plan,
         variable_types: Mapping[LeafKey, tuple[Shape, np.dtype]],
         old_config: Mapping[str, Any],
@@ -145,7 +145,7 @@ class Matching:
             record = self.stored.variable(key)
             if record is None:
                 continue
-            mismatch = conflict(record, shape, dtype)
+            mismatch = type_mismatch(record, shape, dtype)
             if mismatch:
                 problems.append(f"{label(key)}: {mismatch}")
             # A variable that changes its dtype is cast from its master weights, if any, since they have more digits.
@@ -239,7 +239,7 @@ class Matching:
         """
         chain = self.plan.config.learners[learner].optimizer
         split_transforms = []
-        for position, (transform, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
+        for position, (transform, algorithm) in enumerate(zip(chain.transforms, algorithms(chain), strict=True)):
             transform_arrays = [array_spec for array_spec in array_specs if array_spec.slot.algorithm == algorithm]
             cohorts = find_cohorts(self.stored, transform_arrays, self._predecessors[learner])
             self._check_coupled_leaves(learner, transform, transform_arrays, cohorts)

@@ -49,7 +49,7 @@ class _Stack(NamedTuple):
 _Stacks = Mapping[LeafKey, _Stack]
 
 
-class Stored:
+class RecordIndex:
     """An index of a checkpoint's records.
 
     Args:
@@ -103,7 +103,7 @@ class Stored:
         records = {}
         for array_spec in array_specs:
             record = self.of_leaf(array_spec.slot)
-            if record is not None and not conflict(record, array_spec.shape, array_spec.dtype):
+            if record is not None and not type_mismatch(record, array_spec.shape, array_spec.dtype):
                 records[array_spec.slot] = record
         return records
 
@@ -270,7 +270,7 @@ def layer_axes(state: Shape, variable: Shape, axis: int) -> Iterator[int | None]
             yield axis - 1 if lost_axis < axis else axis
 
 
-def conflict(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type] = ()) -> str | None:
+def type_mismatch(record: Record, shape: Shape, dtype: np.dtype, kinds: Sequence[type] = ()) -> str | None:
     """Returns why a record cannot become an array of this shape and dtype, or None if it can.
 
     A cast is allowed among real floating-point types, among complex ones, and within each of `kinds`.

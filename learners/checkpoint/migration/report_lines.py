@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from learners.checkpoint.manifest import FIELDS, Record
-from learners.checkpoint.migration.record_index import Stored
+from learners.checkpoint.migration.record_index import RecordIndex
 from learners.core.parts import describe
 from learners.core.plan import RNGS, Plan, label
 from learners.core.state import Slot
@@ -15,7 +15,7 @@ from learners.reports import render
 
 
 def kept_and_moved(
-    stored: Stored, plan: Plan, dtypes: Mapping[Slot, np.dtype], carried: Mapping[Slot, Record]
+    stored: RecordIndex, plan: Plan, dtypes: Mapping[Slot, np.dtype], carried: Mapping[Slot, Record]
 ) -> tuple[list[str], list[str]]:
     """Returns the lines for the arrays that are carried over unchanged, and for those carried over with a change.
 
@@ -47,7 +47,7 @@ def kept_and_moved(
     return kept.folded(), moved.folded()
 
 
-def fresh(stored: Stored, plan: Plan, slots: Iterable[Slot], stale_reasons: Mapping[Slot, str]) -> list[str]:
+def fresh(stored: RecordIndex, plan: Plan, slots: Iterable[Slot], stale_reasons: Mapping[Slot, str]) -> list[str]:
     """Returns the lines for slots that start afresh, with the reason wherever stored state was stale."""
     # A Linen model has no RNG state among its variables, so an NNX model that restores it is not missing any.
     ignored_collections = {RNGS} - {_collection(slot) for slot in stored.by_slot}
@@ -62,7 +62,7 @@ def fresh(stored: Stored, plan: Plan, slots: Iterable[Slot], stale_reasons: Mapp
     return lines.folded()
 
 
-def dropped(stored: Stored, unused_records: Iterable[Record], new_slots: Iterable[Slot]) -> list[str]:
+def dropped(stored: RecordIndex, unused_records: Iterable[Record], new_slots: Iterable[Slot]) -> list[str]:
     """Returns the lines for records that the new run does not use."""
     # Only an NNX model has a place for RNG state, and only a TrainState has one for further fields.
     ignored_collections = {RNGS, FIELDS} - {_collection(slot) for slot in new_slots}
@@ -81,11 +81,11 @@ class _Lines:
 
     def add(self, line: str, is_layer: bool) -> None:
         # Layers are grouped by their line without its numbers. Any other line gets a group that no other has.
-        group = render.shape_of(line) if is_layer else len(self._groups)
+        group = render.text_around_numbers(line) if is_layer else len(self._groups)
         self._groups[group].append(line)
 
     def folded(self) -> list[str]:
-        return [render.folded(lines) for lines in self._groups.values()]
+        return [render.fold_paths(lines) for lines in self._groups.values()]
 
 
 def _is_layer(plan: Plan, slot: Slot) -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from learners.checkpoint.manifest import Read, Record, Request
-from learners.checkpoint.migration.record_index import Stored
+from learners.checkpoint.migration.record_index import RecordIndex
 from learners.config import registry
-from learners.config.calls import COUNTING, counts_snapshots
+from learners.config.calls import SNAPSHOT_SCHEDULES, counts_snapshots
 from learners.core.gradients.accumulation import Accumulation, groups_of
 from learners.core.parts import averages, matrices
 from learners.core.plan import Plan
@@ -26,7 +26,7 @@ _PLAIN_FACTORS = ("scale", "scale_by_learning_rate", "scale_by_schedule", "sgd")
 _KEEPS_SIZE = re.compile(r".*clip.*|add_.*|zero_nans|identity|centralize|masked|trace|ema")
 
 
-def find(stored: Stored, plan: Plan, old_config: Mapping[str, Any]) -> dict[Slot, str]:
+def find(stored: RecordIndex, plan: Plan, old_config: Mapping[str, Any]) -> dict[Slot, str]:
     """Returns the slots of an unrolled plan whose stored state is stale, each with the reason."""
     reasons = {}
     for array_spec in state_spec.of(plan).entries:
@@ -49,11 +49,11 @@ def _is_newly_debiased(plan: Plan, average: str, old_config: Mapping[str, Any]) 
         return False
     # A decay that counts its snapshots discounts the first value with or without `debias`.
     old_decay = old_options["decay"]
-    counted_snapshots = isinstance(old_decay, dict) and old_decay.get("name") in COUNTING
+    counted_snapshots = isinstance(old_decay, dict) and old_decay.get("name") in SNAPSHOT_SCHEDULES
     return not (counted_snapshots or counts_snapshots(new_options.decay))
 
 
-def _has_other_matrix_axes(stored: Stored, plan: Plan, slot: Slot) -> bool:
+def _has_other_matrix_axes(stored: RecordIndex, plan: Plan, slot: Slot) -> bool:
     """Returns whether SOAP's stored state took other axes of its variable for the rows and the columns."""
     record = stored.of_leaf(slot)
     if slot.leaf is None or record is None or record.sides is None:
@@ -68,7 +68,7 @@ def _has_other_matrix_axes(stored: Stored, plan: Plan, slot: Slot) -> bool:
     return [side for side in new_sides if side] != [side for side in record.sides if side]
 
 
-def _has_other_input_scale(stored: Stored, plan: Plan, slot: Slot, old_config: Mapping[str, Any]) -> bool:
+def _has_other_input_scale(stored: RecordIndex, plan: Plan, slot: Slot, old_config: Mapping[str, Any]) -> bool:
     """Returns whether the transforms ahead of the one with this state now give it updates of another size."""
     if not slot.leaf or not slot.algorithm:
         return False
@@ -81,7 +81,7 @@ def _has_other_input_scale(stored: Stored, plan: Plan, slot: Slot, old_config: M
     old_optimizer = old_learner["optimizer"]
     old_chain = old_optimizer if isinstance(old_optimizer, list) else [old_optimizer]
     old_names = tuple(transform["name"] for transform in old_chain)
-    new_names = tuple(transform.name for transform in plan.config.learners[slot.owner].optimizer.links)
+    new_names = tuple(transform.name for transform in plan.config.learners[slot.owner].optimizer.transforms)
     return scalers_before(old_names, slot.algorithm) != scalers_before(new_names, slot.algorithm)
 
 

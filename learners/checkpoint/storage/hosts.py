@@ -1,6 +1,6 @@
 """Keeps several hosts in agreement about results and errors.
 
-`on_first`, `sharing_errors` and `from_all` are collectives: all hosts must call them, from their main threads.
+`on_process_0`, `sharing_errors` and `gather_json` are collectives: all hosts must call them, from their main threads.
 A `Notice` goes through JAX's coordinator instead, so any thread can use it, and process 0 waits for nobody.
 """
 
@@ -31,7 +31,7 @@ class Notice:
     """A message in which process 0 tells the other hosts whether its work failed. All hosts create it together."""
 
     def __init__(self) -> None:
-        number = on_first(lambda: next(_notice_numbers))
+        number = on_process_0(lambda: next(_notice_numbers))
         self._key = f"learners/{number}"
 
     def post(self, function: Callable[[], T]) -> T:
@@ -61,7 +61,7 @@ class Notice:
             raise CheckpointError(error_message)
 
 
-def on_first(function: Callable[[], T]) -> T:
+def on_process_0(function: Callable[[], T]) -> T:
     """Runs a function on process 0, and gives all hosts its error, or its result, which must be JSON data."""
     if jax.process_count() == 1:
         return function()
@@ -94,7 +94,7 @@ def sharing_errors() -> Iterator[None]:
     raise _ERRORS_BY_RANK[highest_rank](message)
 
 
-def from_all(value: Any) -> list[Any]:
+def gather_json(value: Any) -> list[Any]:
     """Returns every host's value, which must be JSON data."""
     data = json.dumps(value).encode()
     if jax.process_count() == 1:

@@ -39,7 +39,7 @@ _ATTEMPTS = 20
 """How often a reader starts again because the writer has removed what it was reading."""
 
 
-class Found(NamedTuple, Generic[T]):
+class LoadedStep(NamedTuple, Generic[T]):
     """The step that `Store.find` has loaded."""
 
     step: int
@@ -72,7 +72,7 @@ class Store:
             where: selects steps by their numbers.
             limit: return only this many, the newest.
         """
-        return hosts.on_first(lambda: self.list_steps(where, limit))
+        return hosts.on_process_0(lambda: self.list_steps(where, limit))
 
     def list_steps(self, where: Callable[[int], bool] = lambda _: True, limit: int | None = None) -> list[int]:
         """Returns what `steps` does, as this host sees it. Local."""
@@ -112,7 +112,7 @@ class Store:
     def has(self, step: int) -> bool:
         return bool(self.steps(lambda number: number == step))
 
-    def newest_few(self) -> str:
+    def describe_newest_steps(self) -> str:
         """Lists the newest steps, for a message."""
         shown = 8
         steps = self.steps(limit=shown + 1)[::-1]
@@ -131,7 +131,7 @@ class Store:
             with _failing_as_unreachable(self.path(number)):
                 return self.is_ours(str(number)) and self.files.is_committed(str(number))
 
-        return twice(check)
+        return with_retries(check)
 
     def is_ours(self, folder: str) -> bool:
         """Returns whether a Checkpointer wrote a folder, however damaged the folder is now. Local."""
@@ -151,12 +151,12 @@ class Store:
 
     def manifest(self, step: Folder) -> Manifest:
         """Returns a step's manifest, which process 0 reads for all hosts."""
-        text = hosts.on_first(lambda: self._manifest_text(str(step)))
+        text = hosts.on_process_0(lambda: self._manifest_text(str(step)))
         return Manifest.from_json(text, self.path(step))
 
     def manifest_in(self, folder: str) -> Manifest:
         """Reads a folder's manifest on this host, and tries again after a fault. Local."""
-        return twice(lambda: Manifest.from_json(self._manifest_text(folder), self.files.path(folder)))
+        return with_retries(lambda: Manifest.from_json(self._manifest_text(folder), self.files.path(folder)))
 
     def _manifest_text(self, folder: str) -> str:
         with _failing_as_unreachable(self.files.path(folder)):
@@ -214,14 +214,14 @@ class Store:
             return self.files.path_for_orbax(f"{folder}/arrays/ocdbt.process_0")
         return self.files.path_for_orbax(f"{folder}/arrays")
 
-    def find(self, step: int | None, load: Callable[[int], T]) -> Found[T]:
+    def find(self, step: int | None, load: Callable[[int], T]) -> LoadedStep[T]:
         """Calls `load` on the given step. With `step=None`, calls it on ever older steps until one is not damaged."""
         damaged: dict[int, Damaged] = {}
         vanished_count = 0
         while vanished_count < _ATTEMPTS:
             candidate = self._next_candidate(step, damaged)
             try:
-                result = twice(functools.partial(load, candidate))
+                result = with_retries(functools.partial(load, candidate))
             except (Damaged, Unreachable) as error:
                 if not self.has(candidate):  # the writer has removed it in the meantime
                     vanished_count += 1
@@ -231,7 +231,7 @@ class Store:
                     raise
             else:
                 later_damaged = {number: damaged[number] for number in sorted(damaged) if number > candidate}
-                return Found(candidate, result, later_damaged)
+                return LoadedStep(candidate, result, later_damaged)
         raise CheckpointError(
             f"The steps in {self.directory} are removed faster than they can be read. Let the run keep more of them."
         )
@@ -252,11 +252,11 @@ class Store:
             causes = listing(damaged.values(), separator="\n")
             raise CheckpointError(f"No step in {self.directory} is sound:\n{causes}")
         if step is not None and self.latest() is not None:
-            raise CheckpointError(f"There is no step {step} in {self.directory}, only {self.newest_few()}.")
+            raise CheckpointError(f"There is no step {step} in {self.directory}, only {self.describe_newest_steps()}.")
         raise CheckpointError(f"There is no checkpoint in {self.directory}.")
 
 
-def twice(read: Callable[[], T]) -> T:
+def with_retries(read: Callable[[], T]) -> T:
     """Calls `read`, and calls it again after a fault, which may pass.
 
     Damage is believed only if two reads in a row report it. If only the second read does, a third decides.
@@ -306,6 +306,6 @@ def step_at(path: str) -> tuple[Store, str] | None:
     if parent == "gs:/":  # the path is a whole bucket
         return None
     store = Store(parent or "/")
-    if not hosts.on_first(lambda: store.is_ours(name)):
+    if not hosts.on_process_0(lambda: store.is_ours(name)):
         return None
     return store, name

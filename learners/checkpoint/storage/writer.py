@@ -87,14 +87,14 @@ class Writer:
             with contextlib.suppress(OSError):  # the prune after the save tries again, and warns
                 self._files.sweep()
 
-        hosts.on_first(acquire)
+        hosts.on_process_0(acquire)
 
     def _writers_of_this_directory(self) -> list["Writer"]:
         return [writer for writer in list(_writers) if writer._files.identity == self._files.identity]
 
     def set_aside(self, steps: Iterable[int], reason: Reason) -> list[str]:
         """Renames steps so that they no longer count, and returns their new names. Call `lock` first."""
-        return hosts.on_first(lambda: self._set_aside(steps, reason))
+        return hosts.on_process_0(lambda: self._set_aside(steps, reason))
 
     def set_aside_if_alone(self, steps: Iterable[int], reason: Reason) -> list[str]:
         """Sets steps aside for a reader, which has not called `lock`, and returns their new names.
@@ -112,7 +112,7 @@ class Writer:
                 return self._set_aside(steps, reason)
             return []
 
-        return hosts.on_first(attempt)
+        return hosts.on_process_0(attempt)
 
     def _set_aside(self, steps: Iterable[int], reason: Reason) -> list[str]:
         new_names = []
@@ -144,7 +144,7 @@ class Writer:
                 "as it is. Move it away, or save into another directory."
             )
 
-        hosts.on_first(check)
+        hosts.on_process_0(check)
 
     def replace_manifest(self, manifest: Manifest) -> None:
         """Overwrites the manifest of a step that is already saved."""
@@ -154,7 +154,7 @@ class Writer:
                 self._files.write(f"{manifest.step}/{MANIFEST}", manifest.to_json().encode())
 
         self._summary_cache.pop(manifest.step, None)
-        hosts.on_first(replace)
+        hosts.on_process_0(replace)
 
     def save(self, manifest: Manifest, values: Sequence[Array], shared: Collection[Record], policy: Retention) -> None:
         """Starts to save a step, and returns once its arrays are copied to the host. Call `lock` first.
@@ -210,9 +210,9 @@ class Writer:
         sums = checksums.checksums(arrays.values())
         records = [record._replace(checksum=checksum) for record, checksum in zip(arrays, sums, strict=True)]
 
-        existing = hosts.on_first(lambda: _find_sound_folder(self._files, records))
+        existing = hosts.on_process_0(lambda: _find_sound_folder(self._files, records))
         if existing is None:
-            folder = hosts.on_first(lambda: unused_name(self._files, f"frozen-{step}"))
+            folder = hosts.on_process_0(lambda: unused_name(self._files, f"frozen-{step}"))
             array_names = [record.array for record in records]
         else:
             folder, array_names = existing
@@ -228,7 +228,7 @@ class Writer:
         if self._orbax is None:
             options = ocp.AsyncOptions(timeout_secs=self._timeout)
             self._orbax = ocp.AsyncCheckpointer(_orbax_handler(), async_options=options)
-        staged_name = hosts.on_first(lambda: self._files.begin(name))
+        staged_name = hosts.on_process_0(lambda: self._files.begin(name))
         stored = {record: _for_orbax(array) for record, array in arrays.items() if record.size}
         tree = {record.array: array for record, array in stored.items()}
         items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(tree))

@@ -200,7 +200,7 @@ def put(plan: Plan, values: Flat, new: Flat) -> Flat:
     return values
 
 
-def holding(plan: Plan, values: Flat, keys: Iterable[LeafKey]) -> Flat:
+def variables_holding(plan: Plan, values: Flat, keys: Iterable[LeafKey]) -> Flat:
     """Returns the entries of `values` that hold these leaves, which are those that `take` would read."""
     holder_keys = (key if key in values else plan.by_key[key].variable.key for key in keys)
     return {key: values[key] for key in holder_keys}

@@ -73,7 +73,7 @@ def branch(condition: Condition, function: Callable[[T], T], operand: T) -> T:
     return result
 
 
-def after(condition: Condition, tree: T) -> T:
+def wait_for(condition: Condition, tree: T) -> T:
     """Returns the same arrays, tied to the condition so that no work on them starts until it has been computed."""
 
     def tie(array: jax.Array) -> jax.Array:
@@ -105,7 +105,7 @@ def _as_loop(work: _Work, condition: jax.Array, closure: list[jax.Array], operan
     def run_once(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
         is_due, operand = carry
         # XLA would hoist work that reads only the closure out of the loop, where it would always run.
-        tied_closure = after(is_due, closure)
+        tied_closure = wait_for(is_due, closure)
         updated = work(tied_closure, operand)
         return ~is_due, jax.tree.map(keep_in_loop, updated, operand)
 

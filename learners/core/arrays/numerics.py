@@ -85,7 +85,7 @@ def norm(arrays: Iterable[jax.Array]) -> jax.Array:
     return _safe_sqrt(total)
 
 
-def condensed(array: jax.Array, layer_axis: int | None) -> jax.Array:
+def condense_to_norms(array: jax.Array, layer_axis: int | None) -> jax.Array:
     """Returns a small array that has the same norm as this one in each layer.
 
     Several readers need only those norms. With this stand-in, one pass over a large array serves them all.
@@ -97,7 +97,7 @@ def condensed(array: jax.Array, layer_axis: int | None) -> jax.Array:
     return norms if layer_axis is None else jnp.expand_dims(norms, other_axes)
 
 
-def each_norm(arrays: Sequence[jax.Array]) -> jax.Array:
+def norm_of_each(arrays: Sequence[jax.Array]) -> jax.Array:
     """Returns a vector with the norm of each array."""
     if not arrays:
         return jnp.zeros(0)
@@ -118,7 +118,7 @@ def each_norm(arrays: Sequence[jax.Array]) -> jax.Array:
     return norms[np.argsort(grouped_order)]
 
 
-def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def pack_small(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Returns the same elements in fewer arrays, by joining the small arrays into float32 vectors.
 
     A reduction over the result then needs fewer kernels, each of which is slow to compile and to start.
@@ -202,7 +202,7 @@ def increment(count: jax.Array, condition: Condition = True) -> jax.Array:
     return count + jnp.logical_and(condition, has_room)
 
 
-def counted_together(tree: T) -> T:
+def fuse_counters(tree: T) -> T:
     """Returns the same values, arranged so that one kernel computes all counters. A GPU would start one for each."""
     arrays, structure = jax.tree.flatten(tree)
     counters_by_type: dict[object, list[int]] = defaultdict(list)

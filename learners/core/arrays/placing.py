@@ -105,7 +105,7 @@ def constrain_to_state_sharding(plan: Plan, leaves: Flat) -> Flat:
     return {key: constrain(array, plan, work_spec(plan, key)) for key, array in leaves.items()}
 
 
-def is_whole(plan: Plan, key: LeafKey, array: jax.Array) -> bool:
+def is_replicated(plan: Plan, key: LeafKey, array: jax.Array) -> bool:
     """Returns whether every device is known to hold all of an array that is sharded like this leaf's state."""
     mesh = mesh_of(array)
     if mesh is None or mesh.size == 1:
@@ -116,7 +116,7 @@ def is_whole(plan: Plan, key: LeafKey, array: jax.Array) -> bool:
     return spec is not None and shards(plan, spec) == 1
 
 
-def typed_like_state(plan: Plan, leaves: Flat) -> Flat:
+def reshard_like_state(plan: Plan, leaves: Flat) -> Flat:
     """Reshards each array like the state of its leaf, but only on an Explicit mesh.
 
     There, outside `run_on_mesh`, an array can be combined with its state only if their types agree.
@@ -193,7 +193,7 @@ def store(new: T, old: T) -> T:
     return stored
 
 
-def neighbours(leaves: Sequence[LeafSpec], parts: int = 32) -> list[list[LeafKey]]:
+def group_neighbours(leaves: Sequence[LeafSpec], parts: int = 32) -> list[list[LeafKey]]:
     """Cuts the leaves, in their order, into groups that each hold at most `1 / parts` of all elements.
 
     A leaf that is larger than that forms a group by itself.
@@ -225,7 +225,9 @@ def sequential_map(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return results
 
 
-def call_into(shardings: PyTree, function: Callable[..., T], static: tuple[Hashable, ...], *args: PyTree) -> T:
+def call_with_out_shardings(
+    shardings: PyTree, function: Callable[..., T], static: tuple[Hashable, ...], *args: PyTree
+) -> T:
     """Calls `function(*static, *args)` outside a step, compiled so that it makes its results in these shardings."""
     on_device = _jit_into(function, static, shardings)(*args)
     # The program's results lie in device memory. This moves those that are to be offloaded.

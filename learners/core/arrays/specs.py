@@ -26,8 +26,8 @@ def problem(spec: PartitionSpec, shape: Shape, mesh: AbstractMesh, exact_rank: b
     if len(set(used_axes)) < len(used_axes):
         return "a mesh axis can be used only once."
     for size, axes in zip(shape, split, strict=True):
-        if size % ways(mesh, axes):
-            return f"{size} does not divide into {ways(mesh, axes)} parts. Split another axis, or none."
+        if size % device_count(mesh, axes):
+            return f"{size} does not divide into {device_count(mesh, axes)} parts. Split another axis, or none."
     return None
 
 
@@ -54,7 +54,7 @@ def to_spec(split: Sequence[Axes]) -> PartitionSpec:
     return PartitionSpec(*entries)
 
 
-def ways(mesh: AbstractMesh, axes: Sequence[str]) -> int:
+def device_count(mesh: AbstractMesh, axes: Sequence[str]) -> int:
     """Returns into how many parts these mesh axes together split a dimension."""
     return math.prod(mesh.shape[axis] for axis in axes)
 
@@ -64,7 +64,7 @@ def shards(plan: Plan, spec: PartitionSpec | None) -> int:
     if plan.layout is None or spec is None:
         return 1
     used_axes = [axis for axes in axes_of(spec, len(spec)) for axis in axes]
-    return ways(plan.layout.mesh, used_axes)
+    return device_count(plan.layout.mesh, used_axes)
 
 
 def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: Shape, names: Iterable[str]) -> PartitionSpec:
@@ -74,7 +74,7 @@ def split_over(mesh: AbstractMesh, spec: PartitionSpec, shape: Shape, names: Ite
     """
     split = list(axes_of(spec, len(shape)))
     for name in names:
-        shard_shape = [size // ways(mesh, axes) for size, axes in zip(shape, split, strict=True)]
+        shard_shape = [size // device_count(mesh, axes) for size, axes in zip(shape, split, strict=True)]
         divisible = [dimension for dimension, size in enumerate(shard_shape) if size and size % mesh.shape[name] == 0]
         is_used = any(name in axes for axes in split)
         if divisible and not is_used:
@@ -172,7 +172,7 @@ def work_spec(plan: Plan, key: LeafKey) -> PartitionSpec | None:
     return split_further(plan, state_spec(plan, key), divisible_shape(leaf, leaf.shape))
 
 
-def total_spec(plan: Plan, key: LeafKey) -> PartitionSpec | None:
+def gradient_sum_spec(plan: Plan, key: LeafKey) -> PartitionSpec | None:
     """Returns the spec of the running sum of a variable's gradients.
 
     A scanned model adds to that sum one layer at a time, so `state_axes` split each layer and not the stack. If they
@@ -188,7 +188,7 @@ def total_spec(plan: Plan, key: LeafKey) -> PartitionSpec | None:
 
 def _first_leaf(plan: Plan, key: LeafKey) -> LeafSpec:
     """Returns the leaf with this key, or the first span if the key is that of a stack which is cut into several."""
-    return plan.by_key.get(key) or plan.within[key][0]
+    return plan.by_key.get(key) or plan.leaves_by_variable[key][0]
 
 
 def annotated(plan: Plan, leaf: LeafSpec, mesh: AbstractMesh) -> PartitionSpec | None:

@@ -111,16 +111,16 @@ def init_by_kind(
 
 
 def layerwise(
-    plan: Plan, learner: str, link: TransformSpec, make: Callable[[Plan], optax.GradientTransformation]
+    plan: Plan, learner: str, transform: TransformSpec, make: Callable[[Plan], optax.GradientTransformation]
 ) -> optax.GradientTransformation:
     """Builds one transform of a learner's chain, in the cheapest form that treats each layer of a stack as a leaf.
 
     `make(plan)` builds the plain optax transformation for the leaves of a plan.
     """
     has_stacks = any(leaf.layers for leaf in plan.owned[learner])
-    if not has_stacks or all(transform.traits.serves_stacks for transform in link.walk()):
+    if not has_stacks or all(inner.traits.serves_stacks for inner in transform.walk()):
         return make(plan)
-    if link.leaf_by_leaf:
+    if transform.leaf_by_leaf:
         return _vectorized(plan, make(plan))
     return _unrolled(plan, make(plan.unrolled))
 
@@ -182,8 +182,8 @@ def _layer_axes(plan: Plan, tree: PyTree, find_axis: Callable[[LeafSpec, Shape],
 
 def _unrolled(plan: Plan, tx: optax.GradientTransformation) -> optax.GradientTransformation:
     """Wraps any transformation, so that it gets the very trees of the unrolled twin. It takes as long to compile."""
-    unstack = functools.partial(split, plan)
-    restack = functools.partial(joined, plan)
+    unstack = functools.partial(unstack_layers, plan)
+    restack = functools.partial(stack_layers, plan)
 
     def init(params: PyTree) -> PyTree:
         unrolled_state = tx.init(unstack(params))
@@ -198,7 +198,7 @@ def _unrolled(plan: Plan, tx: optax.GradientTransformation) -> optax.GradientTra
     return optax.GradientTransformation(init, update)
 
 
-def split(plan: Plan, tree: PyTree) -> PyTree:
+def unstack_layers(plan: Plan, tree: PyTree) -> PyTree:
     """Converts a masked tree to that of the unrolled twin, by cutting each span into its layers."""
     leaves = [leaf for leaf in plan.leaves if leaf.collection == PARAMS]
     values = unmasked(tree, leaves)
@@ -215,8 +215,8 @@ def split(plan: Plan, tree: PyTree) -> PyTree:
     return masked(plan.unrolled, layer_values)
 
 
-def joined(plan: Plan, tree: PyTree) -> PyTree:
-    """Converts a masked tree of the unrolled twin back, by stacking the layers of each span. It reverses `split`."""
+def stack_layers(plan: Plan, tree: PyTree) -> PyTree:
+    """Undoes `unstack_layers`: converts a masked tree of the unrolled twin back, by stacking each span's layers."""
     leaves = [leaf for leaf in plan.leaves if leaf.collection == PARAMS]
     layer_values = unmasked(tree, (layer for leaf in leaves for layer in leaf.members))
 

@@ -162,7 +162,7 @@ class Accumulation(Stage):
         if self.config.skip.nonfinite:
             is_finite = norms.are_finite(self.step, partial_norms) & jnp.isfinite(gradients.sample_weight)
             gradients = gradients.requiring(SkipReason.GRADIENT, is_finite)
-            can_store = all_of(finite_where_changed(writes, old_values), averages.can_hold(self.call.plan, writes))
+            can_store = all_of(finite_where_changed(writes, old_values), averages.can_store(self.call.plan, writes))
             gradients = gradients.requiring(SkipReason.STATE_UPDATE, can_store)
             if any(self.call.may_read_the_loss(learner) for learner in self.call.only):
                 gradients = gradients.requiring(SkipReason.LOSS, finite(gradients.loss))

@@ -59,7 +59,7 @@ def backward(
     _check_rows(reported, batch)
     state_updates = loss.state_updates | codec.take(call.plan, grads, call.fp8_scales)
     if total is None:
-        grads = _normalized(call.plan, codec.holding(call.plan, grads, call.trained), conjugate=True)
+        grads = _normalized(call.plan, codec.variables_holding(call.plan, grads, call.trained), conjugate=True)
     else:
         grads = {}
         state = totals.keep_in(state, total)

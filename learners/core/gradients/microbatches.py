@@ -87,11 +87,11 @@ class Microbatches(Stage):
         writable = [leaf.key for leaf in plan.leaves if leaf.takes_state_updates and leaf.collection != FP8]
         rng_state = {key: value for key, value in variables.items() if key[0] == RNGS}
         fp8_scales = codec.take(plan, variables, self.call.fp8_scales)
-        trained = codec.holding(plan, variables, self.call.trained)
+        trained = codec.variables_holding(plan, variables, self.call.trained)
         zeros = placing.zeros_like(trained, placing.mesh_of((variables, batch)))
         total = totals.Total(jax.tree.map(upcast, zeros), unit=jnp.ones((), plan.real))
         return _Carry(
-            variables=codec.holding(plan, variables, writable) | rng_state,
+            variables=codec.variables_holding(plan, variables, writable) | rng_state,
             fp8_peaks={key: jnp.full_like(scale, -jnp.inf) for key, scale in fp8_scales.items()},
             statistics=observers.probes(self.call, near=(variables, batch)),
             stage_state=totals.keep_in(state, _shard_total(plan, total)),
@@ -159,7 +159,9 @@ def _shard_total(plan: Plan, total: totals.Total) -> totals.Total:
     mesh = placing.mesh_of(total.grads)
     if mesh is None or mesh.explicit_axes:  # on an Explicit mesh it must keep the type of the gradients
         return total
-    grads = {key: placing.constrain(grad, plan, specs.total_spec(plan, key)) for key, grad in total.grads.items()}
+    grads = {
+        key: placing.constrain(grad, plan, specs.gradient_sum_spec(plan, key)) for key, grad in total.grads.items()
+    }
     return total._replace(grads=grads)
 
 
@@ -195,7 +197,7 @@ def _split_array(plan: Plan, path: KeyPath, value: ArrayLike) -> jax.Array:
     rows = len(array)
     sharding = jax.typeof(array).sharding
     row_axes = specs.axes_of(sharding.spec, 1)[0]
-    rows_per_device = rows // specs.ways(sharding.mesh, row_axes)
+    rows_per_device = rows // specs.device_count(sharding.mesh, row_axes)
     if rows_per_device % (count * group_size):
         groups = f" of whole groups of {group_size}" if group_size > 1 else ""
         share = f", {rows_per_device} on each device," if rows_per_device != rows else ","

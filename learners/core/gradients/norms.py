@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from learners.core.arrays import codec
-from learners.core.arrays.numerics import condensed, norm
+from learners.core.arrays.numerics import condense_to_norms, norm
 from learners.core.plan import Flat
 from learners.core.step import Call, Step
 
@@ -12,7 +12,7 @@ from learners.core.step import Call, Step
 def partial_norms(call: Call, grads: Flat) -> Flat:
     """Returns, for each leaf that trains, a small array that has the norm of its gradient, layer by layer."""
     leaves = codec.take(call.plan, grads, call.trained)
-    return {key: condensed(grad, call.plan.by_key[key].layer_axis) for key, grad in leaves.items()}
+    return {key: condense_to_norms(grad, call.plan.by_key[key].layer_axis) for key, grad in leaves.items()}
 
 
 def active_norm(step: Step, leaves: Flat) -> jax.Array:

@@ -68,7 +68,7 @@ def refuse_shards(plan: Plan, variables: Flat, step_count: jax.Array, grads: Fla
     if varying.unchecked_axes() - set(axes) - worker_axes:
         _refuse_possible_shards(plan, grads)
 
-    params = codec.holding(plan, variables, grads)
+    params = codec.variables_holding(plan, variables, grads)
     split_axes = varying.axes_of(params) - varying.axes_of(step_count)
     averaged_axes = split_axes & set(axes)
     if not averaged_axes and not split_axes & varying.axes_of(grads):

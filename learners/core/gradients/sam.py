@@ -41,7 +41,7 @@ class Sam(Stage):
         plan = self.call.plan
         first = self.inner(objective, variables, batch, rng, state)
         ascent, grad_norm = self._ascent(variables, first.grads)
-        uphill = _add(plan, codec.holding(plan, variables, ascent), ascent, self.step.state.step)
+        uphill = _add(plan, codec.variables_holding(plan, variables, ascent), ascent, self.step.state.step)
         second = self.inner(objective, variables | uphill, batch, rng, state)
 
         gradients = first._replace(grads=second.grads)

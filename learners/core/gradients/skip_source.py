@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learners.core.arrays import codec, control, placing, varying
-from learners.core.arrays.numerics import Condition, any_of, each_norm, finite_where_changed, negate, norm
+from learners.core.arrays.numerics import Condition, any_of, finite_where_changed, negate, norm, norm_of_each
 from learners.core.gradients.stage import Check
 from learners.core.plan import Flat, LeafSpec, Plan, label
 from learners.core.state import SkipReason
@@ -107,7 +107,7 @@ def find_if(
         return _highest(step, all_scores)
 
     no_source = jnp.zeros(len(METRICS), jnp.int32)
-    is_split = not all(placing.is_whole(step.plan, key, array) for key, array in partial_norms.items())
+    is_split = not all(placing.is_replicated(step.plan, key, array) for key, array in partial_norms.items())
     needs_collectives = is_split or step.accumulates_per_replica
     if needs_collectives or control.is_large((partial_norms, state_updates)):
         return control.branch(is_skipped, find, no_source)
@@ -130,8 +130,8 @@ def _score_gradients(
     plain = [leaf for leaf in leaves if not leaf.layers]
     suspects = [suspect for leaf in stacked + plain for suspect in _suspects_in(leaf)]
 
-    stacked_norms = [leaf.of_members(lambda layer: norm([layer]), partial_norms[leaf.key]) for leaf in stacked]
-    plain_norms = each_norm([partial_norms[leaf.key] for leaf in plain])
+    stacked_norms = [leaf.map_members(lambda layer: norm([layer]), partial_norms[leaf.key]) for leaf in stacked]
+    plain_norms = norm_of_each([partial_norms[leaf.key] for leaf in plain])
     norms = _concatenate([*stacked_norms, plain_norms])
 
     owners = np.array([learners.index(str(suspect.learner)) for suspect in suspects], int)

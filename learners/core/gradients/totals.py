@@ -74,7 +74,7 @@ def add_microbatch(
     mesh = placing.mesh_of((arguments, value))
 
     def fp8_scales_in(tree: Flat) -> Flat:
-        return codec.holding(call.plan, tree, call.fp8_scales)
+        return codec.variables_holding(call.plan, tree, call.fp8_scales)
 
     def add(before: _Sums) -> _Sums:
         old_sums, _ = before

@@ -69,7 +69,7 @@ def copies(state: AverageState) -> Flat:
     return {(collection, path): copy for collection, leaves in state.copies.items() for path, copy in leaves.items()}
 
 
-def can_hold(plan: Plan, values: Flat) -> Condition:
+def can_store(plan: Plan, values: Flat) -> Condition:
     """Returns whether new values of leaves can go into the float16 averages of those leaves without an overflow."""
     float16_keys: set[LeafKey] = set()
     for name, leaves in plan.averaged.items():
@@ -155,7 +155,7 @@ def _move_copies(
         return moved
 
     # Offloaded copies come onto the device a few at a time.
-    groups = placing.neighbours(plan.averaged[name]) if average.offload else [list(old_copies)]
+    groups = placing.group_neighbours(plan.averaged[name]) if average.offload else [list(old_copies)]
     new_copies: Flat = {}
     for moved in placing.sequential_map(move_group, map(operands_of, groups)):
         new_copies |= moved

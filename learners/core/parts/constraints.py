@@ -82,7 +82,7 @@ class Constraints(Part):
                 projection = constraint.build(clock)
                 if constraint.name == "clip" and is_narrow(leaf.dtype):
                     projection = _with_storable_bounds(projection, leaf.dtype)
-                projected[key] = leaf.each_member(projection)(projected[key])
+                projected[key] = leaf.vmap_members(projection)(projected[key])
         return projected
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:

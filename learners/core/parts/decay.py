@@ -10,7 +10,7 @@ from learners.config.calls import value_at
 from learners.config.schema import Config, Learner
 from learners.config.selector import Selector
 from learners.core.parts.base import Part, Update
-from learners.core.plan import misses
+from learners.core.plan import why_nothing_matches
 
 
 class IndependentDecay(Part):
@@ -30,7 +30,8 @@ class IndependentDecay(Part):
     def problems(self) -> Iterator[str]:
         (selector,) = self.selectors()
         if not selector.optional and not any(leaf.fits(selector) for leaf in self.leaves):
-            yield f"learners.{self.learner}.{self.name}: {misses(selector, self.leaves, 'leaf of this learner')}"
+            problem = why_nothing_matches(selector, self.leaves, "leaf of this learner")
+            yield f"learners.{self.learner}.{self.name}: {problem}"
 
     def apply(self, state: None, update: Update) -> tuple[None, Update]:
         settings = self.options.independent_decay

@@ -80,7 +80,7 @@ class Kfac(Observer):
             if bias is None:
                 continue
             is_kernel_stacked = kernel.position is not None
-            is_bias_stacked = self.plan.within[bias.key][0].position is not None
+            is_bias_stacked = self.plan.leaves_by_variable[bias.key][0].position is not None
             if is_kernel_stacked != is_bias_stacked:
                 yield f"`stacks` names only one of {kernel.variable.path} and {bias.path}. Name both."
 
@@ -198,7 +198,7 @@ class Kfac(Observer):
         return {bias.key: jnp.zeros(bias.shape, upcast_dtype(bias.dtype)) for bias in self.layers.values() if bias}
 
     def _layer_axis(self, variable: LeafSpec) -> int:
-        return self.plan.within[variable.key][0].layer_axis or 0
+        return self.plan.leaves_by_variable[variable.key][0].layer_axis or 0
 
     def _layers_first(self, state: KfacState) -> KfacState:
         """Returns a stored state with the layers of each span along the first axis, where `kronecker` wants them."""

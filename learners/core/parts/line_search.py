@@ -90,11 +90,11 @@ def extra_args(plan: Plan, learner: str, step: Step, tree_plan: Plan, params: Py
     if backtracks and not loss.grads:
         grad = optax.tree.conj(grad)  # it takes the gradient as `jax.grad` gives it, and the zoom takes its conjugate
     if is_unrolled:
-        grad = trees.split(plan, grad)
+        grad = trees.unstack_layers(plan, grad)
 
     def value_fn(tree: PyTree) -> jax.Array:
         if is_unrolled:
-            tree = trees.joined(plan, tree)
+            tree = trees.stack_layers(plan, tree)
         value = loss.value_fn(trees.unmasked(tree, leaves))
         return jnp.asarray(value, dtype)
 

@@ -8,7 +8,7 @@ from jax.tree_util import KeyPath
 
 from learners.config.calls import TransformSpec
 from learners.core.arrays import trees
-from learners.core.arrays.specs import annotated, axes_of, factor_spec, state_spec, to_spec, ways, work_spec
+from learners.core.arrays.specs import annotated, axes_of, device_count, factor_spec, state_spec, to_spec, work_spec
 from learners.core.parts.matrix_axes import fused_blocks, rows_and_columns
 from learners.core.plan import LeafKey, LeafSpec, Plan, Shape, with_axis, without_axis
 from learners.core.state import Slot
@@ -67,8 +67,8 @@ def sizes(plan: Plan, leaf: LeafSpec) -> list[list[int]] | None:
     if not leaf.learner:
         return None
     transforms = plan.config.learners[leaf.learner].optimizer.walk()
-    built_in = (transform for transform in transforms if not transform.is_registered)
-    transform = next((transform for transform in built_in if transform.name in ("muon", "normuon", "soap")), None)
+    is_built_in = (transform for transform in transforms if not transform.is_registered)
+    transform = next((transform for transform in is_built_in if transform.name in ("muon", "normuon", "soap")), None)
     if transform is None:
         return None
 
@@ -117,7 +117,7 @@ def turns(plan: Plan, learner: str) -> list[list[LeafKey]]:
     """
     mesh = jax.sharding.get_abstract_mesh()
     leaves = plan.owned[learner]
-    transforms = plan.config.learners[learner].optimizer.links
+    transforms = plan.config.learners[learner].optimizer.transforms
     transform = next((transform for transform in transforms if transform.traits.gathers_updates), None)
     if transform is None or mesh.empty or mesh.manual_axes:
         return [[leaf.key for leaf in leaves]]
@@ -131,7 +131,7 @@ def turns(plan: Plan, learner: str) -> list[list[LeafKey]]:
     for key in sorted(views, key=lambda key: matrix_shapes[key]):
         view = views[key]
         groups[-1].append(key)
-        shards = ways(mesh, sum(view.spec, ()))
+        shards = device_count(mesh, sum(view.spec, ()))
         if shards < mesh.size:
             gathered_bytes += _FLOAT32_BYTES * math.prod(view.shape) // shards
         matrix_counts[matrix_shapes[key]] += view.sizes[0]

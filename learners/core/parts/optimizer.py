@@ -24,7 +24,7 @@ from learners.core.arrays.numerics import upcast_dtype
 from learners.core.jaxprs import analysis
 from learners.core.parts import line_search, matrices, matrix_axes
 from learners.core.parts.base import Formula, Metric, Part, Update
-from learners.core.plan import Flat, LeafKey, LeafSpec, Plan, PyTree, misses
+from learners.core.plan import Flat, LeafKey, LeafSpec, Plan, PyTree, why_nothing_matches
 from learners.core.state import Slot
 from learners.errors import ConfigError
 from learners.optimizers import corrected, state_dtypes, traits
@@ -62,7 +62,7 @@ class Optimizer(Part):
         where = f"learners.{self.learner}.optimizer"
         for transform in self.options.optimizer.walk():
             yield from self._selector_problems(where, transform)
-            if transform.traits.wants_matrices and transform.built_in:
+            if transform.traits.wants_matrices and transform.is_built_in:
                 for problem in matrix_axes.split_problems(self.plan, transform, self.leaves):
                     yield f"{where}.{problem}"
         yield from self._vector_problems(where)
@@ -72,7 +72,7 @@ class Optimizer(Part):
     def _selector_problems(self, where: str, transform: TransformSpec) -> Iterator[str]:
         for selector in transform.selectors():
             if not selector.optional and self.plan.masks[selector].isdisjoint(leaf.path for leaf in self.leaves):
-                cause = misses(selector, self.leaves, "leaf of this learner")
+                cause = why_nothing_matches(selector, self.leaves, "leaf of this learner")
                 yield f"{where}: a selector of {transform.name}: {cause}"
 
     def _vector_problems(self, where: str) -> Iterator[str]:
@@ -83,15 +83,15 @@ class Optimizer(Part):
         vector = next((leaf for leaf in self.leaves if len(leaf.layer_shape) < 2), None)
         if vector is None:
             return
-        for transform in self.options.optimizer.links:
-            if transform.traits.wants_matrices and not transform.built_in:
+        for transform in self.options.optimizer.transforms:
+            if transform.traits.wants_matrices and not transform.is_built_in:
                 yield f"{where}: {transform.name} cannot read {vector.path} as matrices. {matrix_axes.VECTOR_FIX}"
 
     def _complex_problems(self) -> Iterator[str]:
         leaf = next((leaf for leaf in self.leaves if leaf.is_complex), None)
         if leaf is None:
             return
-        obstacles = list(_real_only_transforms(self.options.optimizer.links))
+        obstacles = list(_real_only_transforms(self.options.optimizer.transforms))
         for key in ("state_dtype", "kfac"):
             if getattr(self.options, key):
                 obstacles.append((f"`{key}`", "Give it a learner without that key."))
@@ -122,7 +122,7 @@ class Optimizer(Part):
     @functools.cached_property
     def _starts_from_params(self) -> list[bool]:
         """For each array of the state, whether its first value depends on the parameters."""
-        return analysis.depends_on_arguments(self.init, abstract_weights(self.plan, self.learner))
+        return analysis.depends_on_arguments(self.init, abstract_params(self.plan, self.learner))
 
     @functools.cached_property
     def reads_weights(self) -> bool:  # type: ignore[override]
@@ -133,7 +133,7 @@ class Optimizer(Part):
             return tx.update(zeros, tx.init(zeros), trees.masked(self.plan, params))
 
         try:
-            is_dependent = analysis.depends_on_arguments(update_from_zeros, abstract_weights(self.plan, self.learner))
+            is_dependent = analysis.depends_on_arguments(update_from_zeros, abstract_params(self.plan, self.learner))
         except TypeError:  # a registered optimizer needs an extra argument of its own, so there is no telling
             return True
         return any(is_dependent) or any(self._starts_from_params)
@@ -141,7 +141,7 @@ class Optimizer(Part):
     def init(self, weights: Flat) -> PyTree:
         tx = build_chain(self.plan, self.learner, default_clock(self.plan.config.inputs), {})
         follows_from_shapes = all(
-            transform.built_in and transform.traits.elementwise and transform.traits.stays_finite
+            transform.is_built_in and transform.traits.elementwise and transform.traits.stays_finite
             for transform in self.options.optimizer.walk()
         )
         if self.plan.cohorts or not follows_from_shapes:
@@ -164,7 +164,7 @@ class Optimizer(Part):
     def _describe_chain(self, state: ChainState) -> Iterator[tuple[Slot, Role | None]]:
         chain = self.options.optimizer
         cohorts = _cohorts_by_transform(self.plan, self.learner)
-        for index, (transform, algorithm) in enumerate(zip(chain.links, algorithms(chain), strict=True)):
+        for index, (transform, algorithm) in enumerate(zip(chain.transforms, algorithms(chain), strict=True)):
             transform_state: Any = state[index]
             state_by_cohort = transform_state.inner_states if index in cohorts else {"0": transform_state}
             for cohort, cohort_state in sorted(state_by_cohort.items()):
@@ -289,7 +289,7 @@ def _real_only_transforms(transforms: Iterable[TransformSpec]) -> Iterator[tuple
             yield from _real_only_transforms(transform.nested())
 
 
-def abstract_weights(plan: Plan, learner: str) -> dict[LeafKey, jax.ShapeDtypeStruct]:
+def abstract_params(plan: Plan, learner: str) -> dict[LeafKey, jax.ShapeDtypeStruct]:
     """Returns the shapes and dtypes in which a learner's chain gets its parameters."""
     return {leaf.key: jax.ShapeDtypeStruct(leaf.shape, upcast_dtype(leaf.dtype)) for leaf in plan.owned[learner]}
 
@@ -320,7 +320,7 @@ def algorithms(optimizer: Chain) -> list[str]:
     """Returns the name by which a checkpoint knows each transform of a chain. A repeated name is numbered."""
     occurrences: Counter[str] = Counter()
     names = []
-    for transform in optimizer.links:
+    for transform in optimizer.transforms:
         occurrences[transform.algorithm] += 1
         names.append(_numbered(transform.algorithm, occurrences[transform.algorithm]))
     return names
@@ -347,7 +347,7 @@ def _sam_iterate(live: jax.Array, cache: jax.Array, steps_since_sync: jax.Array)
 
 
 def build_chain(
-    plan: Plan, learner: str, clock: Clock, keywords: Mapping[str, Any], lend: SearchArgsFn | None = None
+    plan: Plan, learner: str, clock: Clock, extra_args: Mapping[str, Any], search_args_fn: SearchArgsFn | None = None
 ) -> optax.GradientTransformation:
     """Returns a learner's optax chain, which works on masked trees.
 
@@ -355,8 +355,8 @@ def build_chain(
         plan: The plan.
         learner: The name of the learner.
         clock: The clock at which to read the hyperparameters.
-        keywords: The caller's further keyword arguments, such as `value`. The chain passes them on by itself.
-        lend: Gives the arguments of a line search. Without it, a transform that searches is left out of `update`.
+        extra_args: The caller's further keyword arguments, such as `value`. The chain passes them on by itself.
+        search_args_fn: Gives the arguments of a line search. Without it, `update` leaves the search out.
     """
     options = plan.config.learners[learner]
 
@@ -372,16 +372,16 @@ def build_chain(
 
         tx = transform.build(clock, model_args_in_float32)
         if transform.searches:
-            update = _with_search_args(tx, plan_or_twin, lend)
+            update = _with_search_args(tx, plan_or_twin, search_args_fn)
         else:
-            update = _with_extra_args(tx, transform, keywords)
+            update = _with_extra_args(tx, transform, extra_args)
         if state_dtypes.is_coarse(options.state_dtype):
             update = _bounded(update, transform, clock)
         return optax.GradientTransformation(init, update)
 
     cohorts = _cohorts_by_transform(plan, learner)
     chain = []
-    for index, transform in enumerate(options.optimizer.links):
+    for index, transform in enumerate(options.optimizer.transforms):
         tx = trees.layerwise(plan, learner, transform, functools.partial(build_transform, transform))
         if index in cohorts:
             tx = _with_state_per_cohort(plan, tx, cohorts[index])
@@ -392,7 +392,7 @@ def build_chain(
 def _model_args(plan: Plan, transform: TransformSpec) -> dict[str, Any]:
     """Returns those arguments of a transform's factory that depend on the model: its masks, and its matrix views."""
     args: dict[str, Any] = {name: _mask_fn(plan, plan.masks[selector]) for name, selector in transform.masks().items()}
-    if transform.traits.wants_matrices and transform.built_in:
+    if transform.traits.wants_matrices and transform.is_built_in:
         args["_view"] = functools.partial(matrices.view_at, plan, transform)
     return args
 
@@ -409,7 +409,7 @@ def _with_extra_args(
 ) -> _UpdateFn:
     """Returns `tx.update`, with the extra arguments that it can take already bound."""
     rng = extra_args.get("key")
-    if transform.built_in:  # some of optax's transforms reject arguments that they have no use for
+    if transform.is_built_in:  # some of optax's transforms reject arguments that they have no use for
         needs_loss = any(inner.traits.needs_loss for inner in transform.walk())
         extra_args = {"value": extra_args["value"]} if needs_loss and "value" in extra_args else {}
     extra_args_tx = optax.with_extra_args_support(tx)
@@ -418,7 +418,7 @@ def _with_extra_args(
         if rng is not None:
             state = corrected.with_noise_from(rng, state)
         updates, state = extra_args_tx.update(grads, state, params, **extra_args)
-        is_schedule_free = transform.built_in and isinstance(state, optax.contrib.ScheduleFreeState)
+        is_schedule_free = transform.is_built_in and isinstance(state, optax.contrib.ScheduleFreeState)
         if is_schedule_free and transform.argument("b1") is not None:
             # optax stores b1 once, but a resumed run may have another.
             state = state._replace(b1=jnp.full_like(state.b1, transform.argument("b1")))
@@ -451,7 +451,7 @@ def _bounded(update: corrected.Update, transform: TransformSpec, clock: Clock) -
 
 def _cohorts_by_transform(plan: Plan, learner: str) -> dict[int, tuple[tuple[str, ...], ...]]:
     """Returns the paths in each cohort, by the index of each of the learner's transforms that has cohorts."""
-    return {cohorts.link: cohorts.groups for cohorts in plan.cohorts if cohorts.learner == learner}
+    return {cohorts.transform_index: cohorts.groups for cohorts in plan.cohorts if cohorts.learner == learner}
 
 
 def _with_state_per_cohort(

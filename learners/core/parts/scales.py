@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learners.config.calls import Scalar, largest_named, value_at
+from learners.config.calls import Scalar, largest_written, value_at
 from learners.config.schema import Config, Learner
 from learners.core.arrays.numerics import Condition, any_of, negate
 from learners.core.parts.base import Part, Update
@@ -36,7 +36,7 @@ def factor(config: Config, leaf: LeafSpec, read: Callable[[Scalar], Multiplier])
 def _distances(leaf: LeafSpec, entry_index: int, stack_axis: int | None) -> np.ndarray:
     """Returns how far each layer in the leaf is from the last layer, shaped to broadcast against the leaf."""
     if stack_axis is None or leaf.position:
-        return leaf.by_member([dict(member.scales)[entry_index] for member in leaf.members])
+        return leaf.broadcast_members([dict(member.scales)[entry_index] for member in leaf.members])
     # The plan has no layers for a stack that `stacks` does not name.
     depth = leaf.shape[stack_axis]
     shape = [1] * len(leaf.shape)
@@ -87,7 +87,7 @@ class Scales(Part):
         if not bounder:
             return
         for leaf in scaled_leaves:
-            if largest(self.plan.config, [leaf], largest_named) > 1:
+            if largest(self.plan.config, [leaf], largest_written) > 1:
                 index, _ = leaf.scales[0]
                 yield (
                     f"lr_scales[{index}]: enlarges the update of {leaf.path} after {bounder} (learner "

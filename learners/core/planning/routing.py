@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from learners.config.schema import Config, LrScale, Rule
 from learners.config.selector import Selector, fullmatch
 from learners.core.parts import parts_of
-from learners.core.plan import PARAMS, Cohorts, LeafSpec, Plan, label, misses
+from learners.core.plan import PARAMS, Cohorts, LeafSpec, Plan, label, why_nothing_matches
 from learners.core.planning import stacks, undeclared
 from learners.errors import ConfigError, bullets, listing
 
@@ -168,7 +168,7 @@ def _unused_rules(config: Config, leaves: list[LeafSpec]) -> Iterator[str]:
                 f"{label(taken[0].key)}. The first rule that fits owns a leaf: move this one up, or remove it."
             )
         else:
-            yield f"rules[{index}]: {misses(rule, leaves)}"
+            yield f"rules[{index}]: {why_nothing_matches(rule, leaves)}"
 
 
 def _learner_key_problems(index: int, rule: Rule, rule_leaves: list[LeafSpec]) -> Iterator[str]:
@@ -208,22 +208,22 @@ def _selection_problems(plan: Plan, variables: Sequence[LeafSpec]) -> Iterator[s
 
     for index, scale in enumerate(config.lr_scales):
         if not scale.optional and not any(index in dict(leaf.scales) for leaf in trainable):
-            yield f"lr_scales[{index}]: {misses(scale, trainable, 'trainable leaf')}"
+            yield f"lr_scales[{index}]: {why_nothing_matches(scale, trainable, 'trainable leaf')}"
 
     for index, constraint in enumerate(config.constraints):
         if _needs_a_leaf(constraint.selector, trainable):
-            yield f"constraints[{index}]: {misses(constraint.selector, trainable, 'trainable leaf')}"
+            yield f"constraints[{index}]: {why_nothing_matches(constraint.selector, trainable, 'trainable leaf')}"
 
     for name, average in config.averages.items():
         if not plan.averaged[name] and not average.optional:
             mutable = [leaf for leaf in plan.leaves if not leaf.frozen]
-            yield f"averages.{name}: {misses(average, mutable, 'leaf that changes')}"
+            yield f"averages.{name}: {why_nothing_matches(average, mutable, 'leaf that changes')}"
         if average.follows is not None and average.follows not in plan.owned and plan.averaged[name]:
             yield f"averages.{name}.follows: learner '{average.follows}' has no leaves, so the copy would never move."
 
     for index, rule in enumerate(config.sharding.rules):
         if _needs_a_leaf(rule, variables):
-            yield f"sharding.rules[{index}]: {misses(rule, variables)}"
+            yield f"sharding.rules[{index}]: {why_nothing_matches(rule, variables)}"
 
 
 def _needs_a_leaf(selector: Selector, leaves: Sequence[LeafSpec]) -> bool:

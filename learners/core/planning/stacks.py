@@ -17,7 +17,7 @@ from learners.core.plan import Cohorts, LeafKey, LeafSpec, Plan, Position, label
 from learners.errors import ConfigError, listing, nearest
 
 
-class Member(NamedTuple):
+class StackedVariable(NamedTuple):
     """A variable that an entry of `stacks` fits."""
 
     variable: LeafSpec
@@ -33,14 +33,14 @@ class Member(NamedTuple):
         return shape[self.axis] if -len(shape) <= self.axis < len(shape) else None
 
 
-def find(config: Config, variables: Sequence[LeafSpec]) -> dict[str, list[Member]]:
+def find(config: Config, variables: Sequence[LeafSpec]) -> dict[str, list[StackedVariable]]:
     """Returns the variables under each prefix that `stacks` matches. The first entry that fits a variable applies."""
-    by_prefix: dict[str, list[Member]] = defaultdict(list)
+    by_prefix: dict[str, list[StackedVariable]] = defaultdict(list)
     for variable in variables:
         for index, stack in enumerate(config.stacks or ()):
             prefix = prefix_of(stack, variable)
             if prefix is not None:
-                by_prefix[prefix].append(Member(variable, index, stack.axis))
+                by_prefix[prefix].append(StackedVariable(variable, index, stack.axis))
                 break
     return by_prefix
 
@@ -54,7 +54,7 @@ def prefix_of(stack: Stack, variable: LeafSpec) -> str | None:
     return next((prefix for prefix in variable.prefixes if fullmatch(stack.match, prefix)), None)
 
 
-def is_unrolled(prefix: str, members: Sequence[Member]) -> bool:
+def is_unrolled(prefix: str, members: Sequence[StackedVariable]) -> bool:
     """Returns whether the prefix already holds numbered layers, so that one config can serve both forms of a model."""
     contents: dict[str, set[Hashable]] = defaultdict(set)
     for member in members:
@@ -70,7 +70,7 @@ def is_unrolled(prefix: str, members: Sequence[Member]) -> bool:
     return are_alike or not has_one_depth(members)
 
 
-def has_one_depth(members: Sequence[Member]) -> bool:
+def has_one_depth(members: Sequence[StackedVariable]) -> bool:
     depths = {member.depth for member in members}
     return len(depths) == 1 and None not in depths
 
@@ -102,7 +102,7 @@ def unroll(config: Config, variables: Sequence[LeafSpec]) -> list[LeafSpec]:
     return leaves
 
 
-def _layers_of(prefix: str, member: Member) -> list[LeafSpec]:
+def _layers_of(prefix: str, member: StackedVariable) -> list[LeafSpec]:
     variable = member.variable
     axis = member.axis % len(variable.shape)
     layer_shape = without_axis(variable.shape, axis)
@@ -126,7 +126,7 @@ def _insert_key(variable: LeafSpec, prefix: str, key: str) -> tuple[str, ...]:
     return *keys[:prefix_length], key, *keys[prefix_length:]
 
 
-def _check_numbered_layers(config: Config, prefix: str, members: Sequence[Member]) -> None:
+def _check_numbered_layers(config: Config, prefix: str, members: Sequence[StackedVariable]) -> None:
     """Refuses numbered layers that could each be a stack, unless the entry says that the model may have no stack."""
     index = members[0].entry
     is_optional = config.stacks and config.stacks[index].optional
@@ -137,7 +137,9 @@ def _check_numbered_layers(config: Config, prefix: str, members: Sequence[Member
         )
 
 
-def _unused_entries(config: Config, variables: Sequence[LeafSpec], by_prefix: dict[str, list[Member]]) -> Iterator[str]:
+def _unused_entries(
+    config: Config, variables: Sequence[LeafSpec], by_prefix: dict[str, list[StackedVariable]]
+) -> Iterator[str]:
     used_indices = {member.entry for members in by_prefix.values() for member in members}
     for index, stack in enumerate(config.stacks or ()):
         if index not in used_indices and not stack.optional:
@@ -163,7 +165,7 @@ def _why_unused(stack: Stack, variables: Sequence[LeafSpec]) -> str:
     return message
 
 
-def _depth_problems(stacks: dict[str, list[Member]]) -> Iterator[str]:
+def _depth_problems(stacks: dict[str, list[StackedVariable]]) -> Iterator[str]:
     """Yields a problem for each prefix whose variables do not all have the same number of layers."""
     fix = "Give the `axis` that `scan` added, and `exclude` leaves that the layers share."
     for prefix, members in stacks.items():

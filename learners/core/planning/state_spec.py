@@ -246,9 +246,9 @@ def project(spec: PartitionSpec, ndim: int, axes: LeafAxes) -> PartitionSpec:
     return specs.to_spec(split) if any(split) else PartitionSpec()
 
 
-def couples_leaves(link: TransformSpec, entries: Iterable[ArraySpec]) -> bool:
+def couples_leaves(transform: TransformSpec, entries: Iterable[ArraySpec]) -> bool:
     """Returns whether a transform's state, given by its entries, is valid only for exactly the leaves that it has."""
-    declared = [transform.traits.couples_leaves for transform in link.walk()]
+    declared = [inner.traits.couples_leaves for inner in transform.walk()]
     # A transform that does not say is taken to couple its leaves if they share more than a count.
     shares_floats = any(entry.slot.leaf is None and jnp.issubdtype(entry.dtype, jnp.floating) for entry in entries)
     return True in declared or (None in declared and shares_floats)

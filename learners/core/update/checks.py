@@ -58,7 +58,7 @@ def of_learners(step: Step) -> dict[Suspect, list[Check]]:
 def of_state_updates(plan: Plan, state_updates: Flat, variables: Flat) -> Check:
     """Returns the check that state updates bring no NaN or infinity, either into their variables or into an average."""
     old_values = codec.take(plan, variables, state_updates)
-    ok = all_of(finite_where_changed(state_updates, old_values), averages.can_hold(plan, state_updates))
+    ok = all_of(finite_where_changed(state_updates, old_values), averages.can_store(plan, state_updates))
     return SkipReason.STATE_UPDATE, ok
 
 

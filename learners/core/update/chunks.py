@@ -54,9 +54,9 @@ def _key_groups(plan: Plan, learner: str) -> list[list[LeafKey]]:
     if not all(part.leaf_by_leaf for part in parts_of(plan, learner)):
         return [plan.trained([learner])]
     if plan.config.learners[learner].offload:
-        return placing.neighbours(plan.owned[learner])
+        return placing.group_neighbours(plan.owned[learner])
     if _has_intermediates(plan, learner):
-        return placing.neighbours(plan.owned[learner], parts=8)  # no more, since each takes time to trace
+        return placing.group_neighbours(plan.owned[learner], parts=8)  # no more, since each takes time to trace
     return matrices.turns(plan, learner)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from learners.core.arrays import codec, placing
-from learners.core.arrays.numerics import counted_together, increment
+from learners.core.arrays.numerics import fuse_counters, increment
 from learners.core.gradients.loss import is_known_to_count
 from learners.core.gradients.stage import Gradients
 from learners.core.plan import Flat, PyTree
@@ -53,7 +53,7 @@ def _count_step(outcome: Outcome, verdict: Verdict) -> Outcome:
         applied=increment(state.applied, verdict.is_accepted),
         consecutive_skips=jnp.where(verdict.is_accepted, 0, skips),
     )
-    return outcome._replace(state=counted_together(state))
+    return outcome._replace(state=fuse_counters(state))
 
 
 def update(step: Step, variables: Flat, gradients: Gradients) -> tuple[Outcome, Metrics]:
@@ -95,7 +95,7 @@ def _update_on_mesh(
         return _update(step, variables, gradients)
 
     def out_specs() -> PyTree:
-        like_deltas = codec.holding(call.plan, mutable, call.trained) if call.returns_deltas else {}
+        like_deltas = codec.variables_holding(call.plan, mutable, call.trained) if call.returns_deltas else {}
         return placing.type_specs(Outcome(mutable, state, like_deltas)), PartitionSpec()
 
     return placing.run_on_mesh(mesh, run, variables, state, gradients, inputs, extra_args, out_specs=out_specs)

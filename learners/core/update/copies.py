@@ -100,7 +100,7 @@ def _merged_master(plan: Plan, entry: state_spec.ArraySpec, variables: Flat, sto
     """Returns one leaf's master weights, with the elements that were set from outside, in the memory they lay in."""
     key = entry.slot.leaf
     assert key is not None
-    variable = placing.fetch(codec.holding(plan, variables, [key]))
+    variable = placing.fetch(codec.variables_holding(plan, variables, [key]))
     live = codec.take(plan, variable, [key])[key]
     return placing.store(master.merged(live, placing.fetch(stored)), stored)
 
@@ -244,10 +244,10 @@ def to_evaluate(plan: Plan, average: str | None, variables: Flat, state: State) 
             leaves = placing.fetch(averages.copies(state.averages[average]))
         leaves = jax.tree.map(jnp.copy, leaves)  # so that they outlive a state that is donated to the next step
         leaves = placing.store(leaves, codec.take(plan, variables, keys))
-        results = codec.put(plan, codec.holding(plan, variables, keys), leaves)
+        results = codec.put(plan, codec.variables_holding(plan, variables, keys), leaves)
         return placing.constrain_to_variable_sharding(placing.plan_on_mesh(plan, mesh), results)
 
     def out_specs() -> PyTree:
-        return placing.type_specs(codec.holding(plan, variables, keys))
+        return placing.type_specs(codec.variables_holding(plan, variables, keys))
 
     return placing.run_on_mesh(mesh, gather, variables, state, out_specs=out_specs)

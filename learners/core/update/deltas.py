@@ -30,7 +30,7 @@ def for_optax(call: Call, old_variables: Flat, outcome: Outcome, skip_reason: ja
         deltas[key] = delta
 
     # The layers of a stack that do not train get zeros.
-    zeros = {key: no_change(variable) for key, variable in codec.holding(plan, old_variables, deltas).items()}
+    zeros = {key: no_change(variable) for key, variable in codec.variables_holding(plan, old_variables, deltas).items()}
     return placing.constrain_to_variable_sharding(plan, codec.put(plan, zeros, deltas))
 
 

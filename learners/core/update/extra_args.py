@@ -62,7 +62,9 @@ def in_use(plan: Plan, extra_args: Mapping[str, Any]) -> dict[str, Any]:
 def _registered_learners(plan: Plan) -> list[str]:
     """Returns the learners whose chain has a member that the user has registered."""
     chains = {learner: plan.config.learners[learner].optimizer for learner in plan.owned}
-    return [learner for learner, chain in chains.items() if not all(transform.built_in for transform in chain.links)]
+    return [
+        learner for learner, chain in chains.items() if not all(transform.is_built_in for transform in chain.transforms)
+    ]
 
 
 def read_inputs(
@@ -175,7 +177,7 @@ def _can_trace(
         return tx.update(tree, tx.init(tree), tree)
 
     try:
-        jax.eval_shape(update, jax.tree.unflatten(structure, shapes), optimizer.abstract_weights(plan, learner))
+        jax.eval_shape(update, jax.tree.unflatten(structure, shapes), optimizer.abstract_params(plan, learner))
     except Exception:
         return False
     return True

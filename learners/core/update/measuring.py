@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from learners.core.arrays import placing
-from learners.core.arrays.numerics import norm, packed
+from learners.core.arrays.numerics import norm, pack_small
 from learners.core.gradients import norms
 from learners.core.gradients.stage import Gradients
 from learners.core.plan import Flat
@@ -44,9 +44,9 @@ def _learner_norm(step: Step, learner: str, partial_norms: Flat) -> jax.Array:
     whole = []
     sharded = []
     for key in step.plan.trained([learner]):
-        if placing.is_whole(step.plan, key, partial_norms[key]):
+        if placing.is_replicated(step.plan, key, partial_norms[key]):
             whole.append(partial_norms[key])
         else:
             sharded.append(partial_norms[key])
-    learner_norm = norm(packed(whole) + sharded)  # packing the sharded ones would gather them
+    learner_norm = norm(pack_small(whole) + sharded)  # packing the sharded ones would gather them
     return jnp.where(step.is_active(learner), learner_norm, 0).astype(step.plan.real)

@@ -150,7 +150,7 @@ def _norm_by_path(plan: Plan, learner: str, arrays: Flat) -> dict[str, jax.Array
     by_path: dict[str, jax.Array] = {}
     for leaf in plan.owned[learner]:
         if arrays:
-            norms = leaf.of_members(lambda layer: norm([layer]), arrays[leaf.key])
+            norms = leaf.map_members(lambda layer: norm([layer]), arrays[leaf.key])
         else:
             norms = jnp.zeros(len(leaf.members), jnp.float32)
         paths = [member.path for member in leaf.members]

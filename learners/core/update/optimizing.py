@@ -15,7 +15,7 @@ def run_learners(step: Step, outcome: Outcome, trials: dict[str, Trial], is_acce
     """Adds each included learner's update to the outcome, if the step is accepted."""
     plan = step.plan
     for learner in step.call.only:
-        whole_variables = codec.holding(plan, outcome.variables, plan.trained([learner]))
+        whole_variables = codec.variables_holding(plan, outcome.variables, plan.trained([learner]))
         old = share_of(plan, learner, outcome)._replace(params=whole_variables)
         new = _run_learner(step, learner, old, trials[learner], is_accepted)
 
@@ -35,7 +35,7 @@ def _run_learner(step: Step, learner: str, old: Share, trial: Trial, is_accepted
     has_had_dry_run = trial.precomputed is None and trial.is_finite is not True
     if has_had_dry_run:
         # Or else the compiler would keep the results of the dry run, or compute these ahead of the verdict.
-        old, grads = control.after(should_move, (old, codec.holding(plan, step.grads, keys)))
+        old, grads = control.wait_for(should_move, (old, codec.variables_holding(plan, step.grads, keys)))
         step = step._replace(grads=step.grads | grads)
 
     def move_if(ok: Condition, old: Share) -> Share:

@@ -24,7 +24,7 @@ from learners.config.calls import (
     Varying,
     constant,
     find_inputs,
-    largest_named,
+    largest_written,
     value_at,
 )
 from learners.core.arrays import codec
@@ -73,7 +73,7 @@ def needs_check(plan: Plan, learner: str) -> bool:
     if not plan.config.skip.nonfinite:
         return False
     chain = plan.config.learners[learner].optimizer
-    sizes = _sizes(plan, learner, largest_named)
+    sizes = _sizes(plan, learner, largest_written)
     return (
         not all(part.stays_finite for part in parts_of(plan, learner))
         or _is_unsafe(list(chain.walk()))
@@ -141,7 +141,7 @@ def _sizes(plan: Plan, learner: str, read: Callable[[Scalar], Any]) -> list[_Siz
     total_gain = math.prod(abs(read(gain)) for gain in gains)
     leaves_by_decays: dict[tuple[Scalar, ...], list[LeafSpec]] = defaultdict(list)
     for leaf in plan.owned[learner]:
-        decays = tuple(_weight_decays(plan, chain.links, leaf))
+        decays = tuple(_weight_decays(plan, chain.transforms, leaf))
         leaves_by_decays[decays].append(leaf)
 
     sizes = []
@@ -213,7 +213,7 @@ def _has_unsafe_arguments(transform: TransformSpec) -> bool:
         or any(argument(name) not in (None, *safe) for name, safe in _SAFE_CHOICES.items())
         # Polar Express leaves 1% of room for rounding, which bfloat16 can use up. The standard coefficients leave 4%.
         or (argument("ns_dtype") == "bfloat16" and argument("ns_coeffs") != "standard")
-        or (alpha is not None and (_is_open_ended(alpha) or largest_named(alpha) > 100))
+        or (alpha is not None and (_is_open_ended(alpha) or largest_written(alpha) > 100))
         or (transform.traits.tracks_weights and argument("b1") < 0.1)  # schedule-free divides by it
         # AMSGrad stores its second moment after the bias correction, which is exact only for a moderate, constant b2.
         or (transform.traits.family == "amsgrad" and constant(argument("b2"), otherwise=1) > 0.9999)
@@ -231,7 +231,7 @@ def _least_eps(transform: TransformSpec) -> float:
     if transform.traits.wants_matrices:  # it is all that divides a matrix whose squares underflow
         return _LEAST_EPS_ALONE
     b2 = transform.argument("b2")
-    momentum = max(largest_named(transform.argument(name) or 0) for name in ("b1", "b3"))
+    momentum = max(largest_written(transform.argument(name) or 0) for name in ("b1", "b3"))
     momentum_outlasts_second_moment = b2 is not None and momentum**2 > constant(b2, otherwise=0)
     return _LEAST_EPS_ALONE if momentum_outlasts_second_moment else _LEAST_EPS
 

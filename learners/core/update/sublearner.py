@@ -140,7 +140,7 @@ def _is_finite(plan: Plan, learner: str, new: Share, old: Share) -> jax.Array:
     parts = _stateful_parts(plan, learner, old)
     params_ok = jax.tree.map(is_finite_or_same, new.params, old.params)
     state_ok = jax.tree.map(stays_finite, _states_of(parts, new), _states_of(parts, old))
-    return jnp.asarray(all_of(all_true((params_ok, state_ok)), averages.can_hold(plan, new.params)))
+    return jnp.asarray(all_of(all_true((params_ok, state_ok)), averages.can_store(plan, new.params)))
 
 
 def _keep_finite(plan: Plan, learner: str, new: Share, old: Share) -> Share:
