@@ -29,7 +29,10 @@ def factor(config: Config, leaf: LeafSpec, read: Callable[[Scalar], Multiplier])
         if entry.scale is not None:
             product = product * read(entry.scale)
         if entry.layer_decay is not None:
-            product = product * read(entry.layer_decay) ** _distances(leaf, index, entry.stack_axis)
+            decay = read(entry.layer_decay)
+            if isinstance(decay, int):  # NumPy's powers of an integer wrap around
+                decay = float(decay)
+            product = product * decay ** _distances(leaf, index, entry.stack_axis)
     return product
 
 
@@ -44,9 +47,17 @@ def _distances(leaf: LeafSpec, entry_index: int, stack_axis: int | None) -> np.n
     return np.arange(depth)[::-1].reshape(shape)
 
 
+def _unnamed_depths(config: Config, leaf: LeafSpec) -> tuple[int, ...]:
+    """Returns the leaf's size along each `stack_axis`, which is its depth if it is a stack that `stacks` omits."""
+    if leaf.position:
+        return ()
+    axes = [config.lr_scales[index].stack_axis for index, _ in leaf.scales]
+    return tuple(leaf.shape[axis] for axis in axes if axis is not None)
+
+
 def largest(config: Config, leaves: Sequence[LeafSpec], read: Callable[[Scalar], Multiplier]) -> Any:
     """Returns the largest factor on any of the leaves. It is a Python number if `read` gives no JAX arrays."""
-    one_of_each_kind = {(leaf.scales, len(leaf.members)): leaf for leaf in leaves}
+    one_of_each_kind = {(leaf.scales, len(leaf.members), _unnamed_depths(config, leaf)): leaf for leaf in leaves}
     multipliers = [factor(config, leaf, read) for leaf in one_of_each_kind.values()]
     if any(isinstance(multiplier, jax.Array) for multiplier in multipliers):
         flattened = [jnp.ravel(multiplier) for multiplier in multipliers]

@@ -91,3 +91,13 @@ def test_a_nan_that_the_dry_run_has_missed_is_not_stored(monkeypatch):
     variables, state, _ = learner.update(variables, learner.init(variables), {"w": jnp.float32([0, 1])})
     assert all(np.isfinite(x).all() for x in plain(state).values())
     assert_close(variables["params"]["w"], np.float32([1, 1 - 0.123 / 0.3]))
+
+
+@pytest.mark.parametrize("depths", [{"a": 40, "b": 2}, {"a": 2, "b": 40}])
+def test_the_deepest_stack_decides_whether_layer_decay_can_overflow(depths):
+    learner = single(stacks=[], lr_scales=[{"layer_decay": 8, "stack_axis": 0}])
+    variables = {"params": {name: jnp.ones((depth, 3)) for name, depth in depths.items()}}
+    grads = {name: jnp.full((depth, 3), 1e6) for name, depth in depths.items()}  # times 8**39, they overflow
+    new, _, metrics = learner.update(variables, learner.init(variables), grads)
+    assert metrics["skip_reason"] == SkipReason.RESULT
+    assert_close(new, variables)
