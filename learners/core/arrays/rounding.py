@@ -128,11 +128,13 @@ def inwards(bound: jax.Array, dtype: np.dtype, direction: jax.typing.ArrayLike) 
     A value that is clipped to the result cannot cross the bound when it is rounded. `direction` points inside: it is
     +1 for a lower bound and -1 for an upper one.
     """
+    largest = float(jnp.finfo(dtype).max)  # some float8 types have no infinity, and would turn more into a NaN
+    in_range = jnp.clip(lax.stop_gradient(bound), -largest, largest)
     # Without the barrier, XLA may drop a cast to a narrow type that is followed by a cast back.
-    nearest = lax.optimization_barrier(lax.stop_gradient(bound).astype(dtype))
-    is_outside = direction * (bound - nearest) > 0
-    next_inside = jnp.nextafter(nearest, jnp.array(direction * np.inf, dtype))
+    nearest = lax.optimization_barrier(in_range.astype(dtype))
+    is_outside = direction * (bound - nearest.astype(bound.dtype)) > 0
+    next_inside = jnp.nextafter(nearest, jnp.array(direction * largest, dtype))
     inside = jnp.where(is_outside, next_inside, nearest)
     # Added as a constant correction, so that the result keeps the bound's derivative.
-    correction = jnp.where(jnp.isfinite(bound), inside - bound, 0)
+    correction = jnp.where(jnp.isfinite(bound), inside.astype(bound.dtype) - bound, 0)
     return bound + lax.stop_gradient(correction)

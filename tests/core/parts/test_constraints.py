@@ -188,3 +188,11 @@ def test_a_clip_holds_in_the_stored_type(dtype, bound, stored, own):
 
     weights = np.float64(jax.lax.scan(step, (variables, learner.init(variables)), length=31)[1])
     assert (weights.min(), weights.max(), weights[-1, 0, 0]) == (-stored, stored, stored)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float8_e4m3fn", 0.28125), ("float8_e5m2", 0.25)])
+def test_a_float8_leaf_is_clipped_to_the_last_number_inside_its_bound(dtype, expected):
+    learner = single(constraints=[{"name": "clip", "min": -1e6, "max": 0.3}])
+    variables = {"params": {"w": jnp.ones(2, dtype)}}
+    variables, _, _ = learner.update(variables, learner.init(variables), {"w": jnp.full(2, 0.1)})
+    assert np.float32(variables["params"]["w"]).tolist() == [expected] * 2
