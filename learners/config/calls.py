@@ -175,7 +175,7 @@ Scalar = float | Varying
 
 def counts_snapshots(decay: Scalar) -> bool:
     """Returns whether an average's decay weighs each snapshot by how many came before it."""
-    schedule = _schedule_in(decay)
+    schedule = schedule_in(decay)
     return schedule is not None and schedule.name in SNAPSHOT_SCHEDULES
 
 
@@ -367,18 +367,18 @@ class Chain:
 
         These are the scheduled gains at the top of the chain. If there are none, an inner optimizer's rate counts.
         """
-        gain_schedules = [_schedule_in(transform.gain) for transform in self.transforms]
+        gain_schedules = [schedule_in(transform.gain) for transform in self.transforms]
         schedules = [schedule for schedule in gain_schedules if schedule is not None]
         if schedules:
             return schedules
-        inner_schedule = _schedule_in(self.rate)
+        inner_schedule = schedule_in(self.rate)
         return [] if inner_schedule is None else [inner_schedule]
 
 
-def _schedule_in(value: Scalar | None) -> Schedule | None:
+def schedule_in(value: Scalar | None) -> Schedule | None:
     """Returns the schedule that a hyperparameter is, or that multiplies its input."""
     if isinstance(value, Input):
-        return _schedule_in(value.times)
+        return schedule_in(value.times)
     return value if isinstance(value, Schedule) else None
 
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from learners.config import values
 from learners.config.arguments import read_chain, read_constraint, read_scalar
-from learners.config.calls import Chain, Constraint, Scalar, Schedule, counts_snapshots, to_plain
+from learners.config.calls import Chain, Constraint, Scalar, counts_snapshots, schedule_in, to_plain
 from learners.config.conflicts import config_conflicts, learner_conflicts
 from learners.config.references import escape_references
 from learners.config.section import Boolean, FrozenDict, Section, freeze, reader
@@ -434,9 +434,10 @@ class Average(Selector):
     def conflicts(self) -> list[tuple[str, str]]:
         if self.before_start == "copy" and self.start_step == 0:
             return [("before_start", "has no effect without `start_step`.")]
-        if not isinstance(self.decay, Schedule) or not counts_snapshots(self.decay):
+        schedule = schedule_in(self.decay)
+        if schedule is None or not counts_snapshots(schedule):
             return []
-        decay_arguments = dict(self.decay.arguments)
+        decay_arguments = dict(schedule.arguments)
         for key in ("start_step", "period"):
             if key in decay_arguments and decay_arguments[key] != getattr(self, key):
                 return [("decay", f"it counts the average's own snapshots. Give `{key}` to the average alone.")]

@@ -84,3 +84,13 @@ def test_the_free_functions():
     assert_close([learners.delayed_update(new, old, steps, 3) for steps in (2, 3)], [old, new])
     with pytest.raises(ValueError, match="update_period"):
         learners.periodic_incremental_update(new, old, 1, 0, 0.5)
+
+
+@pytest.mark.parametrize("behind_an_input", [False, True])
+def test_a_period_that_the_average_would_ignore_is_refused(behind_an_input):
+    decay = {"name": "uniform_average", "period": 5}
+    config = {"averages": {"swa": {"decay": decay}}}
+    if behind_an_input:
+        config = {"inputs": {"u": 1}, "averages": {"swa": {"decay": {"input": "u", "times": decay}}}}
+    with pytest.raises(learners.ConfigError, match="Give `period` to the average alone"):
+        single(**config)
