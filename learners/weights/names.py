@@ -67,6 +67,8 @@ class NameResolver:
                 continue
             leaf, prefix = self._leaves[collection, bare_path]
             positions = tuple(position - prefix.count("/") for position in stored_positions)
+            if any(position < 0 for position in positions):  # a number in front of the collection counts no layers
+                continue
             # The numbers go into the leaf's own path, since the stored one may be another path of a tied weight.
             segments = tuple(leaf.path.split("/"))
             for position, stored_position in zip(positions, stored_positions, strict=True):

@@ -276,3 +276,9 @@ def test_a_jitted_function_gives_its_shardings(tmp_path):
     build = jax.jit(lambda: zeros(w=(8,), new=(8,)), out_shardings=jax.NamedSharding(mesh_of(x=8), P("x")))
     loaded = learners.load_variables(tmp_path, build, allow_missing="new")
     assert [x.sharding.spec for x in jax.tree.leaves(loaded)] == [P("x")] * 2
+
+
+def test_a_number_in_front_of_the_collection_names_no_layer(tmp_path):
+    save_file({"0.params.k": np.ones(2, "f4")}, tmp_path / "model.safetensors")
+    with pytest.raises(learners.CheckpointError, match="0/params/k"):
+        learners.load_variables(tmp_path / "model.safetensors", {"params": {"k": np.ones((1, 2), "f4")}})

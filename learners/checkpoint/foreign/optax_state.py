@@ -142,7 +142,7 @@ def _is_inside_optax_state(tree: StoredTree, keys: Keys) -> bool:
 def _their_fields(plan: Plan, tree: StoredTree, root: Keys) -> dict[_Field, Record]:
     """Returns the record of each array of the optax state at this root."""
     records = {split_at_slashes(keys): record for keys, record in tree.below(root).items()}
-    if all(keys[-1] in BOX_KEYS for keys in records):  # `nnx.Optimizer` puts each array into a variable
+    if all(keys and keys[-1] in BOX_KEYS for keys in records):  # `nnx.Optimizer` puts each array into a variable
         records = {keys[:-1] or keys: record for keys, record in records.items()}
     if (PARAMS, "") in plan.variables:  # the parameters are one bare array, whose path is the empty key
         records = {(*keys, "") if record.shape else keys: record for keys, record in records.items()}

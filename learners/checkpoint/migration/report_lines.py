@@ -56,8 +56,9 @@ def fresh(stored: RecordIndex, plan: Plan, slots: Iterable[Slot], stale_reasons:
         if _collection(slot) in ignored_collections:
             continue
         line = describe(slot)
-        if slot in stale_reasons:
-            line += f", since {stale_reasons[slot]}"
+        reason = stale_reasons.get(slot._replace(cohort=0))  # staleness is found before there are cohorts
+        if reason:
+            line += f", since {reason}"
         lines.add(line, _is_layer(plan, slot))
     return lines.folded()
 

@@ -328,3 +328,8 @@ def test_a_state_in_memory_that_was_made_for_all_collections():
     learner = single(ADAM, averages=EMA)
     variables, opt_state = run_optax(learner.as_optax(), {"params": TREE}, 2)
     assert_identical(jax.tree.leaves(learner.adopt(variables, opt_state)), jax.tree.leaves(opt_state))
+
+
+def test_a_bare_array_is_no_state():
+    with pytest.raises(learners.ConfigError, match="does not hold the state"):
+        single({"name": "adam", "learning_rate": 0.1}).adopt({"params": {"w": jnp.ones(2)}}, jnp.ones(3))

@@ -111,3 +111,12 @@ def test_a_momentum_of_the_same_values_is_kept(tmp_path):
     new = single([{"name": "clip", "max_delta": 9}, TRACE, RATE])
     variables, state, restored = resumed(tmp_path, single(MOMENTUM), new, params(w=0))
     assert_close(run(new, variables, 1, restored.state)[0], run(single(MOMENTUM), variables, 1, state)[0], 1e-7)
+
+
+def test_the_report_gives_the_reason_for_state_that_starts_in_a_new_cohort(tmp_path):
+    scaled_adam = [{"name": "scale", "step_size": 2}, ADAM]
+    rules = [{"match": "a", "learner": "main"}, {"learner": "other"}]
+    old = single(rules=rules, learners={"main": {"optimizer": ADAM}, "other": {"optimizer": scaled_adam}})
+    *_, restored = resumed(tmp_path, old, single(ADAM), params(a=[1], b=[1]), migrate=True)
+    reason = "since the links before it now scale its input otherwise"
+    assert f"b: adam mu of learner 'main', {reason}" in restored.report.fresh
