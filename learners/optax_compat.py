@@ -103,7 +103,7 @@ class Transformation:
         call = step.call._replace(returns_deltas=True, max_skips=self.max_skips)
         if params is None:
             _refuse_readers_of_weights(call)
-        if any(self.config.learners[learner].optimizer.searches for learner in call.only):
+        if any(self.config.learners[learner].optimizer.searches for learner in call.learners):
             call = call._replace(value_fn=_as_objective(_pop_value_fn(extra), template, weight))
         step = step._replace(call=call)
 
@@ -214,7 +214,7 @@ def _refuse_readers_of_weights(call: Call) -> None:
     """Refuses an update without `params` if anything in it would read them."""
     plan = call.plan
     readers = [f"the average '{name}'" for name in plan.averaged]
-    for name in call.only:
+    for name in call.learners:
         parts = [part for part in parts_of(plan, name) if part.reads_weights]
         readers += [f"learner '{name}' ({part.title or part.name})" for part in parts]
         narrow = [leaf for leaf in plan.owned[name] if is_narrow(leaf.dtype)]

@@ -256,7 +256,7 @@ class Annotation(NamedTuple):
     state: PartitionSpec | None
 
 
-class Cohorts(NamedTuple):
+class TransformCohorts(NamedTuple):
     """The groups of leaves that each have an optax state of their own in one transform of a learner's chain."""
 
     learner: str
@@ -273,7 +273,7 @@ class Plan:
     config: Config
     leaves: tuple[LeafSpec, ...] = dataclasses.field(repr=False)
     layout: Layout | None = dataclasses.field(default=None, repr=False)
-    cohorts: tuple[Cohorts, ...] = ()
+    cohorts: tuple[TransformCohorts, ...] = ()
     annotations: tuple[tuple[LeafKey, Annotation], ...] = dataclasses.field(default=(), repr=False)
 
     def __hash__(self) -> int:

@@ -22,8 +22,8 @@ class Call(NamedTuple):
     """What is known about a call before it is traced. It is hashable, and `jit` compiles one update for each."""
 
     plan: Plan
-    only: tuple[str, ...]
-    """The learners that the call includes."""
+    learners: tuple[str, ...]
+    """The names of the learners that the call includes: all, unless the caller has passed `only`."""
     axes: tuple[str, ...] = ()
     """The axes along which replicas share the batch."""
     static_args: tuple[tuple[str, Any], ...] = ()
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     @property
     def trained(self) -> list[LeafKey]:
         """The leaves of the included learners."""
-        return self.plan.trained(self.only)
+        return self.plan.trained(self.learners)
 
     @property
     def fp8_scales(self) -> list[LeafKey]:
@@ -139,7 +139,7 @@ class Step(NamedTuple):
     @property
     def activity(self) -> dict[str, Condition]:
         """`is_active` for each included learner."""
-        return {learner: self.is_active(learner) for learner in self.call.only}
+        return {learner: self.is_active(learner) for learner in self.call.learners}
 
     @property
     def needs_gradients(self) -> Condition:

@@ -16,7 +16,7 @@ from learners.core.arrays import codec, placing
 from learners.core.gradients.accumulation import Accumulation
 from learners.core.parts import averages
 from learners.core.parts.optimizer import algorithms
-from learners.core.plan import Cohorts, Flat, LeafKey, LeafSpec, Plan, PyTree, why_nothing_matches
+from learners.core.plan import Flat, LeafKey, LeafSpec, Plan, PyTree, TransformCohorts, why_nothing_matches
 from learners.core.planning import stacks, state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import AVERAGE, Slot, State
@@ -112,7 +112,9 @@ def _with_new_cohorts(plan: Plan, learner_names: tuple[str, ...], selector: Sele
             groups = groups_by_transform.get((name, index), (all_paths,))
             groups_by_transform[name, index] = _split_groups(groups, is_selected)
 
-    cohorts = tuple(Cohorts(name, index, groups) for (name, index), groups in sorted(groups_by_transform.items()))
+    cohorts = tuple(
+        TransformCohorts(name, index, groups) for (name, index), groups in sorted(groups_by_transform.items())
+    )
     return stacks.with_cohorts(plan, cohorts)
 
 

@@ -113,7 +113,7 @@ def run_stages(
 def _stage_state(step: Step) -> StageState:
     """Collects what the stages keep for the included learners, as plain arrays."""
     stage_state: StageState = {stage.name: {} for stage in stages_of(step.plan.config)}
-    for learner in step.call.only:
+    for learner in step.call.learners:
         for storage in stage_storages(step.plan, learner):
             stored = storage.state_in(step.state.learners[learner])
             if stored is not None:
@@ -133,7 +133,7 @@ def from_gradients(
 ) -> Gradients:
     """Checks the gradients and state updates that the caller has computed, and passes them through the stages."""
     plan = step.plan
-    flat_grads = read_grads(plan, grads, step.call.only)
+    flat_grads = read_grads(plan, grads, step.call.learners)
     flat_updates = read_state_updates(plan, view.leaves, state_updates)
     replica_checks.refuse_shards(plan, view.leaves, step.state.step, flat_grads, axis_name)
     replica_checks.refuse_summed_gradients(flat_grads, step.call.axes)
@@ -148,13 +148,13 @@ def apply(
     """Makes the update. `extra` are the caller's further keywords, for optax."""
     call = step.call
     plan = call.plan
-    extra_args.check(plan, call.only, extra, may_be_chained=call.returns_deltas)
+    extra_args.check(plan, call.learners, extra, may_be_chained=call.returns_deltas)
     extra = extra_args.in_use(plan, extra)
     if isinstance(extra.get("key"), jax.Array):  # replicas that drew other noise would drift apart
         extra = extra | {"key": replicas.first_key(extra["key"], call.axes)}
     static_args, traced_args = extra_args.split(extra)
 
-    if after_update and any(plan.config.learners[learner].reuse_gradient for learner in call.only):
+    if after_update and any(plan.config.learners[learner].reuse_gradient for learner in call.learners):
         raise ConfigError("`after_update` moves the weights from the last search's point. Take `reuse_gradient` out.")
     hook = None if after_update is None else hooks.to_flat_hook(after_update, view)
     step = step._replace(call=call._replace(static_args=static_args, after_update=hook), extra_args=traced_args)

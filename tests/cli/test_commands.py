@@ -128,7 +128,7 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
         ("inspect nosuch://x", "neither a local path nor one in Cloud"),
         ("explain default --plot x.foo", "'.foo' is no format"),
         ("train default --batch-size 1000000000000", "Out of memory. Lower --batch-size"),
-        ("train default --task tests.training.test_resuming:with_a_step_metric", "metric named 'step'"),
+        ("train default --task tests.support.runs:with_a_step_metric", "metric named 'step'"),
     ],
 )
 def test_a_mistake_gets_a_short_message(command, tmp_path, line, message):

@@ -151,7 +151,7 @@ def test_it_goes_back_past_a_damaged_step(command, tmp_path):
 
 @pytest.mark.slow
 def test_a_signal_decides_no_recovery_and_other_first_weights_are_not_ignored(command, tmp_path):
-    train = "train default --task tests.training.test_resuming:faulty --workdir run --steps 12 --recover 1"
+    train = "train default --task tests.support.runs:faulty --workdir run --steps 12 --recover 1"
     assert "the last 2 steps were skipped" in command(f"{train} --data 9,10,!10", status=1)
     assert "another --init-from or --seed" in command(f"{train} --data 9,10 --seed 1", status=2)
     command(f"{train} --data 9,10")

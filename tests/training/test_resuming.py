@@ -5,7 +5,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -16,19 +15,7 @@ from tests.support.helpers import SGD, single
 from tests.support.places import Place, start_python
 from tests.support.runs import TINY, lines
 
-FAULTY = "--task tests.training.test_resuming:faulty"
-
-
-def faulty(data):
-    """`data` lists steps whose batch is NaN, and `!N` sends SIGTERM before step N."""
-    task, events = kill_and_resume.task(), data.split(",")
-
-    def batch(step, rows):
-        if f"!{step + 1}" in events:
-            signal.raise_signal(signal.SIGTERM)
-        return task.batch(step, rows) * np.float32(np.nan if str(step + 1) in events else 1)
-
-    return dataclasses.replace(task, batch=batch)
+FAULTY = "--task tests.support.runs:faulty"
 
 
 @pytest.mark.slow
@@ -179,11 +166,6 @@ def test_a_second_run_on_one_workdir_touches_nothing(command, place):
         finally:
             other.kill()
     assert lines(place) == [{"step": 5}]
-
-
-def with_a_step_metric():
-    task = kill_and_resume.task()
-    return dataclasses.replace(task, loss=lambda *args: learners.Loss(task.loss(*args).value, metrics={"step": 1.0}))
 
 
 def overflowing():

@@ -8,7 +8,12 @@ a stored array. Matching gives each slot of the new run one of three outcomes:
 - It gets no record, and starts as in `init`.
 
 State that belongs to a leaf follows that leaf to its new learner. State that all leaves of a learner share, such as the
-clock, comes from the learner's *predecessor*: the stored learner that it continues.
+clock, comes from the learner's *predecessor*: the stored learner that it continues. A learner has two counters.
+Its "clock" counts the accepted steps that included it, and sets its schedules. "updates" counts those on which it ran.
+
+Two more terms occur here. Stored state is *stale* if it still fits, but means something else under the new config, as a
+momentum does once the gradients ahead of it are scaled. Leaves whose optimizer state has the same step count form a
+*cohort*, and each cohort gets an optax state of its own, so that Adam's bias correction stays right for all of them.
 """
 
 import dataclasses
@@ -25,7 +30,7 @@ from learners.checkpoint.migration.record_index import RecordIndex, type_mismatc
 from learners.config.calls import TransformSpec
 from learners.core.gradients import state_owners
 from learners.core.parts.optimizer import Optimizer, algorithms
-from learners.core.plan import Cohorts, LeafKey, Plan, Shape, label
+from learners.core.plan import LeafKey, Plan, Shape, TransformCohorts, label
 from learners.core.planning import state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import CLOCK, COUNTER, VARIABLE, Slot
@@ -43,7 +48,7 @@ def variable_slot(plan: Plan, key: LeafKey) -> Slot:
 
 @dataclasses.dataclass
 class MigrationReport:
-    """What a restore did with the arrays of a run. Each has one line, which the layers of a stack share.
+    """What a restore did with the arrays of a run. The layers of a scanned array share one line.
 
     Example:
         >>> import jax.numpy as jnp, learners
@@ -139,7 +144,7 @@ class Matching:
             self._seeded_slots.add(slot)
 
     def _match_variables(self) -> None:
-        """Matches the model's variables by path, and raises if a stored one has a shape or dtype that does not fit."""
+        """Matches the model's variables by path, and raises for another shape, or a dtype that cannot be cast."""
         problems = []
         for key, (shape, dtype) in self._variable_types.items():
             record = self.stored.variable(key)
@@ -160,9 +165,9 @@ class Matching:
             )
 
     def _find_predecessor(self, learner: str) -> str | None:
-        """Returns the stored learner that a learner continues, or None if no stored learner trained any of its leaves.
+        """Returns the stored learner that a learner continues, or None if it continues none.
 
-        That is the stored learner of the same name, or else the one that trained most of its leaves.
+        That is the stored learner of the same name, or else the one that trained most of its leaves, if any did.
         """
         if self.stored.counter(learner, "clock") is not None:
             return learner
@@ -198,7 +203,7 @@ class Matching:
     def _clock_for_new_average(self, average: str) -> Record | None:
         """Returns the stored counter that an average's clock would equal, had the average been there from the start."""
         followed_learner = self.plan.config.averages[average].follows
-        if followed_learner:
+        if followed_learner:  # such an average ticks only when that learner runs
             return self.stored.counter(self._predecessors.get(followed_learner), "updates")
 
         old_learners = {self._predecessors[leaf.learner] for leaf in self.plan.averaged[average] if leaf.learner}
@@ -208,14 +213,14 @@ class Matching:
                 return clock
         return self.stored.by_slot[_APPLIED_STEPS]
 
-    def _match_learners(self) -> tuple[Cohorts, ...]:
+    def _match_learners(self) -> tuple[TransformCohorts, ...]:
         """Matches the state of every learner. Returns the cohorts of the optax transforms that need more than one."""
         by_learner_and_part: dict[tuple[str, str], list[ArraySpec]] = defaultdict(list)
         for array_spec in _state_arrays(self.plan):
             slot = array_spec.slot
             by_learner_and_part[slot.owner, slot.kind].append(_decoded(array_spec))
 
-        cohorts: list[Cohorts] = []
+        cohorts: list[TransformCohorts] = []
         for learner in self.plan.owned:
             self._match_clocks(learner)
             cohorts += self._match_optimizer(learner, by_learner_and_part[learner, Optimizer.name])
@@ -225,20 +230,21 @@ class Matching:
         return tuple(cohorts)
 
     def _match_clocks(self, learner: str) -> None:
-        """Gives a learner its predecessor's counters. Without a predecessor, its schedules start at the run's step."""
+        """Gives a learner its predecessor's counters. Without one, its clock is the run's count of accepted steps."""
         predecessor = self._predecessors[learner]
         clock = self.stored.counter(predecessor, "clock")
         updates = self.stored.counter(predecessor, "updates")
         self._set_source(Slot(CLOCK, learner, "clock"), clock, seed=self.stored.by_slot[_APPLIED_STEPS])
         self._set_source(Slot(CLOCK, learner, "updates"), updates)
 
-    def _match_optimizer(self, learner: str, array_specs: Sequence[ArraySpec]) -> list[Cohorts]:
+    def _match_optimizer(self, learner: str, array_specs: Sequence[ArraySpec]) -> list[TransformCohorts]:
         """Matches the state of a learner's optax chain, one transform at a time.
 
         Returns the cohorts of each transform whose leaves cannot all share one step count. `cohorts.py` says why.
         """
         chain = self.plan.config.learners[learner].optimizer
         split_transforms = []
+        # `algorithms` numbers a transform that occurs twice, so each name is unique in the chain.
         for position, (transform, algorithm) in enumerate(zip(chain.transforms, algorithms(chain), strict=True)):
             transform_arrays = [array_spec for array_spec in array_specs if array_spec.slot.algorithm == algorithm]
             cohorts = find_cohorts(self.stored, transform_arrays, self._predecessors[learner])
@@ -247,7 +253,7 @@ class Matching:
                 for slot, record in cohort.sources.items():
                     self._set_source(slot._replace(cohort=number), record)
             if len(cohorts) > 1:
-                split_transforms.append(Cohorts(learner, position, tuple(cohort.paths for cohort in cohorts)))
+                split_transforms.append(TransformCohorts(learner, position, tuple(cohort.paths for cohort in cohorts)))
         return split_transforms
 
     def _check_coupled_leaves(
@@ -257,11 +263,12 @@ class Matching:
         old_learners = {record.slot.owner for cohort in cohorts for record in cohort.sources.values()}
         if not old_learners:  # all of its state starts afresh
             return
-        is_unchanged = len(cohorts) == 1 and self._has_same_leaves(learner, min(old_learners))
+        old_learner = min(old_learners)  # any one will do: if there are several, none had the same leaves
+        is_unchanged = len(cohorts) == 1 and self._has_same_leaves(learner, old_learner)
         if not is_unchanged and state_spec.couples_leaves(transform, array_specs):
             raise CheckpointError(
-                f"Learner '{learner}': {transform.name} couples its leaves, so its state cannot follow a change in who "
-                "they are. Keep its leaves as they were and give new ones a learner of their own; or start it "
+                f"Learner '{learner}': {transform.name} couples its leaves, so none can be added to its state or "
+                "removed. Keep its leaves as they were and give new ones a learner of their own; or start it "
                 "afresh with `load_variables` and `init`."
             )
 

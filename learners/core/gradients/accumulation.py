@@ -6,9 +6,13 @@ Each call goes through three steps:
 2. A good call joins the group's running mean.
 3. If the group is then full, or the caller flushes it, the mean is emitted as an update, and the group starts anew.
 
-Replicas each accumulate their own gradients where they can, and exchange them only when an update is emitted. A program
-may then copy one replica's state over the others', as a save and restore under `pmap` does. That is noticed, the group
-is dropped, and from then on they exchange on every call.
+Each learner has a group of its own, since with `only=` learners may take part in different calls. When the fullest
+group of a call's learners is full, all of them are emitted.
+
+Replicas each accumulate their own gradients where they can, and exchange them only when an update is emitted. That goes
+wrong if a program copies one replica's state over the others', as a save and restore under `pmap` does. So each mean is
+stamped with the number of its replica. A mean with another's stamp is discarded, and from then on the replicas exchange
+their gradients on every call.
 """
 
 import functools
@@ -45,7 +49,7 @@ class Group(NamedTuple):
     """A learner's calls since its last update."""
 
     mean: dict[str, jax.Array]
-    """The mean of their gradients. Unlike a sum it need not be cleared, since a group's first call overwrites it."""
+    """The mean of their gradients, in float32 at least. It is never cleared: a group's first call overwrites it."""
     loss: jax.Array
     """The mean of their losses."""
     weight: jax.Array
@@ -54,12 +58,18 @@ class Group(NamedTuple):
     drops: jax.Array
     """How many calls have been dropped since the last good one."""
     replica: jax.Array
-    """Whose gradients `mean` holds: above 0 those of one replica, counted from 1; else those of all.
+    """The stamp that says whose gradients `mean` holds.
 
-    It is `_ALWAYS_EXCHANGE` once one replica's state has been seen on another.
+    - Above 0: those of one replica, counted from 1.
+    - 0: those of all replicas, or none yet.
+    - `_ALWAYS_EXCHANGE`: those of all replicas, for the rest of the run.
     """
     waited: jax.Array
-    """How many good calls have made no update, in the whole run. Of each call's learners, only the first counts it."""
+    """How many good calls have made no update, in the whole run.
+
+    The metric `total_skips` is `step - applied`, less the sum of this over all learners. So that the sum counts each
+    call once, only the first of a call's learners counts it.
+    """
 
 
 Groups = dict[str, Group]
@@ -77,6 +87,7 @@ def calls_per_update(config: Config, clock: Clock) -> jax.Array:
 
 class Accumulation(Stage):
     name = "accumulate"
+    # A "tally" outlasts `learner.reset`. All other fields start anew with it.
     roles = {field: "tally" if field == "waited" else "other" for field in Group._fields}
 
     @staticmethod
@@ -116,7 +127,7 @@ class Accumulation(Stage):
             drop_reason != 0, self.step, drop_reason, partial_norms, writes, variables, {}
         )
         is_good = drop_reason == 0
-        is_intact = drop_reason != SkipReason.REPLICA
+        is_intact = drop_reason != SkipReason.REPLICA  # that reason comes first, so no other can hide it
         writes = {key: jnp.where(is_good, value, old_values[key]) for key, value in writes.items()}
 
         # Add it to each learner's group.
@@ -129,7 +140,8 @@ class Accumulation(Stage):
         # Emit an update if one is due.
         calls = jnp.stack([group.calls for group in groups.values()])
         group_size = calls_per_update(self.config, self.step.clock)
-        is_full = ~(calls.max() < group_size)  # not `>=`, so that a schedule that gives NaN reaches the verdict
+        # With `>=`, a schedule that gives NaN would never emit. This way, the check of hyperparameters reports it.
+        is_full = ~(calls.max() < group_size)
         is_flushed = self.step.flush & (calls.max() > 0)
         should_emit = (is_good & is_full) | is_flushed
         means = self._means(groups, should_emit)
@@ -146,10 +158,10 @@ class Accumulation(Stage):
         )
         return gradients._replace(
             grads=means,
-            sample_weight=1,
+            sample_weight=1,  # an emitted group has at least one call with weight, so it is no empty batch
             stage_state=gradients.stage_state | {self.name: new_groups},
             state_updates=gradients.state_updates | writes,
-            checks={},  # they have decided about this call, and must not skip the update of the others
+            checks={},  # they have decided about this call, and must not skip the update of its group
             should_emit=should_emit,
             group=status,
         )
@@ -158,27 +170,28 @@ class Accumulation(Stage):
         self, gradients: Gradients, groups: Groups, partial_norms: Flat, writes: Flat, old_values: Flat
     ) -> list[Check]:
         """Returns those of the verdict's checks that can be made on one call, causes first."""
-        gradients = gradients.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(gradients.sample_weight) != 0)
+        gradients = gradients.with_check(SkipReason.EMPTY_BATCH, jnp.asarray(gradients.sample_weight) != 0)
         if self.config.skip.nonfinite:
             is_finite = norms.are_finite(self.step, partial_norms) & jnp.isfinite(gradients.sample_weight)
-            gradients = gradients.requiring(SkipReason.GRADIENT, is_finite)
+            gradients = gradients.with_check(SkipReason.GRADIENT, is_finite)
+            # A finite state update may still overflow in the float16 copy that an average keeps of it.
             can_store = all_of(finite_where_changed(writes, old_values), averages.can_store(self.call.plan, writes))
-            gradients = gradients.requiring(SkipReason.STATE_UPDATE, can_store)
-            if any(self.call.may_read_the_loss(learner) for learner in self.call.only):
-                gradients = gradients.requiring(SkipReason.LOSS, finite(gradients.loss))
+            gradients = gradients.with_check(SkipReason.STATE_UPDATE, can_store)
+            if any(self.call.may_read_the_loss(learner) for learner in self.call.learners):
+                gradients = gradients.with_check(SkipReason.LOSS, finite(gradients.loss))
         return causes_first([(SkipReason.REPLICA, self._are_intact(groups)), *gradients.checks.items()])
 
     def _add_call(self, learner: str, group: Group, grads: Flat, gradients: Gradients, is_good: jax.Array) -> Group:
         """Adds this call to a learner's group, if it is good."""
         weight = jnp.where(is_good, gradients.sample_weight, 0).astype(group.weight.dtype)
-        total_weight = jnp.where(is_good, group.weight + weight, 1)
+        total_weight = jnp.where(is_good, group.weight + weight, 1)  # the 1 avoids 0 / 0
         is_call_heavier = weight > group.weight
         lighter_share = jnp.where(is_call_heavier, group.weight, weight) / total_weight
         is_first = group.calls == 0
 
         def running_mean(old: jax.Array, new: jax.Array, is_usable: Condition) -> jax.Array:
             new = jnp.where(is_usable, new, 0)
-            # From the heavier value towards the lighter one, which may be so large as to swallow the other's digits.
+            # Start from the value with more weight. The other may be huge, and its digits would swallow this one's.
             heavier = jnp.where(is_call_heavier, new, old)
             lighter = jnp.where(is_call_heavier, old, new)
             with_call = jnp.where(is_first, new, heavier + lighter_share * (lighter - heavier))
@@ -188,7 +201,7 @@ class Accumulation(Stage):
         is_active = self.step.is_active(learner)
         mean = {key: running_mean(old, grads[key], is_active) for key, old in by_key(group.mean).items()}
         loss = group.loss
-        if gradients.loss is not None:
+        if gradients.loss is not None:  # where anything reads it, one that is not finite has dropped the call
             loss = running_mean(loss, gradients.loss, jnp.isfinite(gradients.loss))
         return group._replace(mean=by_path(mean), loss=loss, weight=group.weight + weight, calls=group.calls + is_good)
 
@@ -199,7 +212,7 @@ class Accumulation(Stage):
         counters = {}
         for learner, group in groups.items():
             without_mean = group._replace(mean={})  # it stays as it is, and so need not pass through the branch
-            counters[learner] = self._count_call(learner, without_mean, is_good, is_intact)
+            counters[learner] = self._count_drop_or_wait(learner, without_mean, is_good, is_intact)
         counters = control.when(should_emit, self._start_anew, counters)
 
         next_groups = {}
@@ -208,18 +221,18 @@ class Accumulation(Stage):
             next_groups[learner] = counters[learner]._replace(mean=by_path(mean))
         return next_groups
 
-    def _count_call(self, learner: str, group: Group, is_good: jax.Array, is_intact: jax.Array) -> Group:
-        """Updates a group's counters as for a call that emits nothing."""
+    def _count_drop_or_wait(self, learner: str, group: Group, is_good: jax.Array, is_intact: jax.Array) -> Group:
+        """Counts this call as dropped or as waiting, and stamps the mean, as if no update were emitted."""
         holder = jnp.where(group.calls > 0, self._replica, 0)
-        may_stay_apart = is_intact & (group.replica != _ALWAYS_EXCHANGE)
+        may_defer_exchange = is_intact & (group.replica != _ALWAYS_EXCHANGE)
         return group._replace(
             drops=jnp.where(is_good, 0, group.drops + 1),
-            replica=jnp.where(may_stay_apart, holder, _ALWAYS_EXCHANGE),
+            replica=jnp.where(may_defer_exchange, holder, _ALWAYS_EXCHANGE),
             waited=group.waited + is_good if self._counts_waiting(learner) else group.waited,
         )
 
     def _start_anew(self, groups: Groups) -> Groups:
-        """Empties the groups once they are emitted, and takes back the wait that `_count_call` has counted."""
+        """Empties the groups once they are emitted. One of their good calls has then made an update, and not waited."""
         emptied = {}
         for learner, group in groups.items():
             always_exchanges = group.replica == _ALWAYS_EXCHANGE
@@ -231,7 +244,7 @@ class Accumulation(Stage):
         return emptied
 
     def _counts_waiting(self, learner: str) -> bool:
-        return learner == self.call.only[0]
+        return learner == self.call.learners[0]
 
     # The rest serves replicas that each accumulate their own gradients.
 
@@ -239,10 +252,12 @@ class Accumulation(Stage):
         """Averages this call's gradients over the replicas, if that cannot wait until the update."""
         if not self.step.accumulates_per_replica:
             return grads
-        # The norm so far decides whether a call writes its state updates, so all replicas must see the same one.
+        # A call that only accumulates stores its state updates unless the verdict finds its norm too large (see
+        # `grouped_calls.is_accumulating`). All replicas must then see the same norm.
         judges_the_norm = self.config.skip.max_norm is not None or self.config.skip.spike is not None
         always_exchanges = [group.replica == _ALWAYS_EXCHANGE for group in groups.values()]
         cannot_wait = any_of(has_writes and judges_the_norm, *always_exchanges)
+        # `control.when` may run its function either way, and a collective is too costly for that.
         return control.branch(cannot_wait, self._mean_over_replicas, grads)
 
     def _means(self, groups: Groups, should_emit: jax.Array) -> Flat:

@@ -243,6 +243,6 @@ def _neutral(mode: Reduction, dtype: DTypeLike) -> float:
     return -jnp.inf if mode == "max" else jnp.inf
 
 
-def is_known_to_count(sample_weight: ArrayLike) -> bool:
+def is_statically_nonzero(sample_weight: ArrayLike) -> bool:
     """Returns whether a weight is a Python number other than 0, and so needs no check in the compiled step."""
     return isinstance(sample_weight, int | float) and sample_weight != 0

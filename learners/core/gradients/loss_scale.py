@@ -73,7 +73,7 @@ class LossScaling(Stage):
             new_scales[learner] = self._adjust(old, scale, is_finite, scaled)
         stage_state = scaled.stage_state | {self.name: new_scales}
         gradients = scaled._replace(grads=grads, statistics=statistics, stage_state=stage_state)
-        return gradients.requiring(SkipReason.GRADIENT, is_finite)
+        return gradients.with_check(SkipReason.GRADIENT, is_finite)
 
     def _adjust(self, old: ScaleState, scale: jax.Array, is_finite: jax.Array, gradients: Gradients) -> ScaleState:
         """Lowers the scale after an overflow, and raises it after `growth_period` steps without one."""

@@ -67,7 +67,7 @@ class Microbatches(Stage):
             writes = gradients.state_updates
             if self.config.skip.nonfinite:  # a later microbatch could cover up a NaN
                 is_finite = finite_where_changed(writes, codec.take(plan, variables, writes))
-                gradients = gradients.requiring(SkipReason.STATE_UPDATE, is_finite)
+                gradients = gradients.with_check(SkipReason.STATE_UPDATE, is_finite)
             output = _Output(gradients.sample_weight, gradients.reported, gradients.checks, dict.fromkeys(writes))
             new_carry = self._add(plan, carry, gradients, variables, index)
             return varying.like(new_carry, carry), output

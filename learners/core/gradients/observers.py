@@ -12,7 +12,7 @@ from learners.core.step import Call, Statistics
 def of(call: Call) -> dict[tuple[str, str], Observer]:
     """Returns the included learners' observers, by the keys that their statistics have."""
     observers = {}
-    for learner in call.only:
+    for learner in call.learners:
         for part in parts_of(call.plan, learner):
             if isinstance(part, Observer):
                 observers[learner, part.name] = part

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from learners.config.schema import Config
 from learners.core.arrays import codec, control, varying
 from learners.core.arrays.numerics import Condition, any_of, is_inexact, negate, upcast
-from learners.core.gradients.loss import Loss, is_known_to_count, masked, over_replicas, weighted_mean
+from learners.core.gradients.loss import Loss, is_statically_nonzero, masked, over_replicas, weighted_mean
 from learners.core.gradients.stage import Gradients, Objective, Stage, StageState
 from learners.core.plan import FP8, RNGS, Flat, LeafKey, Plan, PyTree
 from learners.errors import ConfigError
@@ -96,12 +96,12 @@ class Agreement(Stage):
 
 
 def _has_weight(sample_weight: ArrayLike) -> Condition:
-    return True if is_known_to_count(sample_weight) else jnp.asarray(sample_weight) != 0
+    return True if is_statically_nonzero(sample_weight) else jnp.asarray(sample_weight) != 0
 
 
 def _relative_weight(sample_weight: ArrayLike, axes: Axes, dtype: DTypeLike) -> jax.Array | float:
     """Returns this replica's weight, divided by the mean weight of all replicas."""
-    if is_known_to_count(sample_weight):
+    if is_statically_nonzero(sample_weight):
         return 1.0
     weight = lax.stop_gradient(jnp.asarray(sample_weight, dtype))
     return jnp.where(weight == 0, 0, weight / mean(weight, axes))

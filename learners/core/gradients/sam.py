@@ -46,7 +46,7 @@ class Sam(Stage):
 
         gradients = first._replace(grads=second.grads)
         if self.config.skip.nonfinite:
-            gradients = gradients.requiring(SkipReason.GRADIENT, jnp.isfinite(grad_norm))
+            gradients = gradients.with_check(SkipReason.GRADIENT, jnp.isfinite(grad_norm))
         return gradients
 
     def _ascent(self, variables: Flat, grads: Flat) -> tuple[Flat, jax.Array]:

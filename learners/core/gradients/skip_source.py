@@ -124,7 +124,7 @@ def _score_gradients(
     step: Step, reason: jax.Array, partial_norms: Flat, has_failed: Mapping[Suspect, Condition]
 ) -> _Scores:
     """Scores each leaf and layer that trains: 1 if its gradient is not finite, or its norm if that is too large."""
-    learners = step.call.only
+    learners = step.call.learners
     leaves = [step.plan.by_key[key] for key in step.call.trained]
     stacked = [leaf for leaf in leaves if leaf.layers]
     plain = [leaf for leaf in leaves if not leaf.layers]

@@ -68,7 +68,7 @@ class GroupStatus(NamedTuple):
     drop_source: jax.Array
     """What `skip_source` has found for that reason."""
     ended_drops: jax.Array
-    """If this call ends a series of dropped ones, their number. They no longer count as `consecutive_skips`."""
+    """If this call ends a series of dropped ones, their number, which is taken out of `consecutive_skips` again."""
 
 
 class Gradients(NamedTuple):
@@ -85,7 +85,7 @@ class Gradients(NamedTuple):
     """By leaf. Advanced RNG state is among them."""
     statistics: Statistics = {}
     checks: dict[SkipReason, jax.Array] = {}
-    """Conditions that must hold, by the reason for which the step is skipped otherwise. `requiring` adds one."""
+    """Conditions that must hold, by the reason for which the step is skipped otherwise. `with_check` adds one."""
     should_emit: jax.Array | None = None
     """Whether this call is to make an update. None stands for always.
 
@@ -103,7 +103,7 @@ class Gradients(NamedTuple):
             return self.group.loss
         return self.reported.metrics.get("loss")
 
-    def requiring(self, reason: SkipReason, ok: ArrayLike) -> Self:
+    def with_check(self, reason: SkipReason, ok: ArrayLike) -> Self:
         """Returns a copy whose step is skipped, for this reason, unless `ok` holds."""
         all_ok = jnp.logical_and(self.checks.get(reason, True), ok)
         return self._replace(checks=self.checks | {reason: all_ok})

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from learners.core.arrays import codec, control, placing, varying
 from learners.core.arrays.numerics import Condition, all_of, is_narrow
 from learners.core.gradients import in_place, replicas
-from learners.core.gradients.loss import Loss, is_known_to_count
+from learners.core.gradients.loss import Loss, is_statically_nonzero
 from learners.core.gradients.stage import StageState
 from learners.core.jaxprs import analysis
 from learners.core.plan import Flat
@@ -56,7 +56,7 @@ def add_microbatch(
     has_replicas = bool(call.axes or varying.manual_axes())
 
     # The microbatch's weight enters in one of three ways.
-    if is_known_to_count(loss.weight):
+    if is_statically_nonzero(loss.weight):
         # All microbatches have the same, so it is the unit of the sum.
         unit = weight
     elif not has_replicas and not is_narrow(value.dtype) and analysis.has_linear_backward_pass(objective, *arguments):

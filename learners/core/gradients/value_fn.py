@@ -33,7 +33,7 @@ class ValueFunctions(Stage):
     def __call__(
         self, objective: Objective | None, variables: Flat, batch: PyTree, rng: jax.Array | None, state: StageState
     ) -> Gradients:
-        searchers = [learner for learner in self.call.only if self.config.learners[learner].optimizer.searches]
+        searchers = [learner for learner in self.call.learners if self.config.learners[learner].optimizer.searches]
         if not searchers:
             return self.inner(objective, variables, batch, rng, state)
         search_objective = objective or self.call.value_fn

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from learners.config.schema import Config, LrScale, Rule
 from learners.config.selector import Selector, fullmatch
 from learners.core.parts import parts_of
-from learners.core.plan import PARAMS, Cohorts, LeafSpec, Plan, label, why_nothing_matches
+from learners.core.plan import PARAMS, LeafSpec, Plan, TransformCohorts, label, why_nothing_matches
 from learners.core.planning import stacks, undeclared
 from learners.errors import ConfigError, bullets, listing
 
 
-def route(config: Config, variables: Sequence[LeafSpec], cohorts: tuple[Cohorts, ...] = ()) -> Plan:
+def route(config: Config, variables: Sequence[LeafSpec], cohorts: tuple[TransformCohorts, ...] = ()) -> Plan:
     """Returns the plan for a config and a model, without a layout.
 
     Of each variable, only the collection, keys, shape, dtype and metadata are read.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from learners.config.schema import Config, Stack
 from learners.config.selector import Selector, fullmatch
 from learners.core.parts import parts_of
-from learners.core.plan import Cohorts, LeafKey, LeafSpec, Plan, Position, label, with_axis, without_axis
+from learners.core.plan import LeafKey, LeafSpec, Plan, Position, TransformCohorts, label, with_axis, without_axis
 from learners.errors import ConfigError, listing, nearest
 
 
@@ -217,7 +217,7 @@ def _selectors_of(plan: Plan, learner: str) -> list[Selector]:
     return [selector for part in parts_of(plan, learner) for selector in part.selectors()]
 
 
-def with_cohorts(plan: Plan, cohorts: tuple[Cohorts, ...]) -> Plan:
+def with_cohorts(plan: Plan, cohorts: tuple[TransformCohorts, ...]) -> Plan:
     """Returns the plan with these cohorts, and with spans that also end where a cohort does."""
     twin = dataclasses.replace(plan.unrolled, cohorts=cohorts)
     return dataclasses.replace(plan, leaves=join(twin).leaves, cohorts=cohorts)

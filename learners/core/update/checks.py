@@ -43,7 +43,7 @@ def of_inputs(step: Step, variables: Flat, gradients: Gradients) -> list[Check]:
 def of_learners(step: Step) -> dict[Suspect, list[Check]]:
     """Returns the checks that concern one learner each, by what `explain_skip` is to name if they fail."""
     checks = defaultdict[Suspect, list[Check]](list)
-    for learner in step.call.only:
+    for learner in step.call.learners:
         if step.plan.config.skip.nonfinite:
             are_valid = _learner_hyperparameters_are_valid(step, learner)
             checks[Suspect(learner)].append((SkipReason.HYPERPARAMETER, _implies(step.is_active(learner), are_valid)))

@@ -1,4 +1,8 @@
-"""One update of all learners and averages. `_update` is the whole step, and calls the other files of this package."""
+"""One update of all learners and averages. `_update` is the whole step, and calls the other files of this package.
+
+A `Call` is the static side of one call of `learner.update` or `learner.step`, and a `Step` adds its arrays. The
+gradient stages, which wrap the backward pass, have run by now and have left `Gradients`.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -9,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from learners.core.arrays import codec, placing
 from learners.core.arrays.numerics import fuse_counters, increment
-from learners.core.gradients.loss import is_known_to_count
+from learners.core.gradients.loss import is_statically_nonzero
 from learners.core.gradients.stage import Gradients
 from learners.core.plan import Flat, PyTree
 from learners.core.planning import state_spec
@@ -27,7 +31,7 @@ def _update(step: Step, variables: Flat, gradients: Gradients) -> tuple[Outcome,
     plan = step.plan
     old_variables = plan.mutable(variables)
 
-    step = measuring.with_gradients(step, gradients)
+    step = measuring.with_norms(step, gradients)
     outcome = outcome_if_skipped(step, old_variables, gradients)
     verdict = verdicts.reach(step, variables, gradients, outcome)
 
@@ -38,6 +42,7 @@ def _update(step: Step, variables: Flat, gradients: Gradients) -> tuple[Outcome,
     outcome = _count_step(outcome, verdict)
 
     step_metrics = metrics.of_step(step, verdict, outcome, gradients.stage_state)
+    # Only `as_optax` needs these: it must return what to add to each variable, and not the new variables.
     step_deltas = deltas.for_optax(step.call, old_variables, outcome, verdict.skip_reason)
     new_variables = placing.constrain_to_variable_sharding(plan, outcome.variables)
     new_state = state_spec.constrain_state(plan, outcome.state)
@@ -53,7 +58,7 @@ def _count_step(outcome: Outcome, verdict: Verdict) -> Outcome:
         applied=increment(state.applied, verdict.is_accepted),
         consecutive_skips=jnp.where(verdict.is_accepted, 0, skips),
     )
-    return outcome._replace(state=fuse_counters(state))
+    return outcome._replace(state=fuse_counters(state))  # the same values, from one kernel instead of many
 
 
 def update(step: Step, variables: Flat, gradients: Gradients) -> tuple[Outcome, Metrics]:
@@ -61,18 +66,19 @@ def update(step: Step, variables: Flat, gradients: Gradients) -> tuple[Outcome, 
 
     Of the variables, the outcome holds only those that are `plan.mutable`. Only `after_update` reads the others.
     """
-    # This is decided here, since `jit` would turn a Python number into an array, whose check costs a branch.
-    if not is_known_to_count(gradients.sample_weight):
-        gradients = gradients.requiring(SkipReason.EMPTY_BATCH, jnp.asarray(gradients.sample_weight) != 0)
-    # The stages are done with these. The replicas now agree, and so each makes the update by itself.
+    # Only outside `jit` can a weight still be seen to be a Python number, which needs no check in the compiled step.
+    if not is_statically_nonzero(gradients.sample_weight):
+        gradients = gradients.with_check(SkipReason.EMPTY_BATCH, jnp.asarray(gradients.sample_weight) != 0)
+    # Only the gradient stages need `axes` and `value_fn`. A new `value_fn` in each call would also defeat the cache.
     call = step.call._replace(axes=(), value_fn=None)
 
-    run = _cached_update_on_mesh
+    jitted_update = _cached_update_on_mesh
     if gradients.search_losses:
-        # Their functions hold arrays of this very trace, which no cache may keep. A new `partial` has a new cache.
-        run = jax.jit(functools.partial(_update_on_mesh), static_argnums=0)
-    result: tuple[Outcome, Metrics] = run(call, variables, step.state, gradients, step.inputs, step.extra_args)
-    return result
+        # A line search's loss function holds arrays of this very trace, which no cache may keep. A new `partial` has a
+        # cache of its own, so outside `jit` such an update is compiled on every call.
+        jitted_update = jax.jit(functools.partial(_update_on_mesh), static_argnums=0)
+    outcome, step_metrics = jitted_update(call, variables, step.state, gradients, step.inputs, step.extra_args)
+    return outcome, step_metrics
 
 
 def _update_on_mesh(
@@ -88,17 +94,20 @@ def _update_on_mesh(
     mesh = placing.mesh_of((mutable, state, gradients, inputs, extra_args))
     call_on_mesh = call._replace(plan=placing.plan_on_mesh(call.plan, mesh))
 
-    def run(
+    def update_from_arrays(
         variables: Flat, state: State, gradients: Gradients, inputs: dict[str, jax.Array], extra_args: PyTree
     ) -> tuple[Outcome, Metrics]:
         step = Step(call_on_mesh, state, inputs, extra_args=extra_args | dict(call.static_args))
         return _update(step, variables, gradients)
 
     def out_specs() -> PyTree:
-        like_deltas = codec.variables_holding(call.plan, mutable, call.trained) if call.returns_deltas else {}
-        return placing.type_specs(Outcome(mutable, state, like_deltas)), PartitionSpec()
+        """On an Explicit mesh, the results get the shardings that the arguments had, and metrics are replicated."""
+        deltas_template = codec.variables_holding(call.plan, mutable, call.trained) if call.returns_deltas else {}
+        return placing.type_specs(Outcome(mutable, state, deltas_template)), PartitionSpec()
 
-    return placing.run_on_mesh(mesh, run, variables, state, gradients, inputs, extra_args, out_specs=out_specs)
+    return placing.run_on_mesh(
+        mesh, update_from_arrays, variables, state, gradients, inputs, extra_args, out_specs=out_specs
+    )
 
 
 # Even an eager caller gets a jitted update, or else its branches would be compiled on every call.

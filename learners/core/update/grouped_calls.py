@@ -60,7 +60,11 @@ def with_drop(skip_reason: jax.Array, skip_source: jax.Array, gradients: Gradien
 
 
 def without_ended_drops(consecutive_skips: jax.Array, gradients: Gradients) -> jax.Array:
-    """Takes a series of dropped calls out of the count of skips in a row, once a good call has ended it."""
+    """Takes a series of dropped calls out of the count of skips in a row, once a good call has ended it.
+
+    Over the calls "bad, bad, good" the count is 1, 2, 0, even if the good call only accumulates. It cannot simply be
+    reset, since skipped updates count too, and only an accepted update ends a series of those.
+    """
     if gradients.group is None:
         return consecutive_skips
     return jnp.maximum(consecutive_skips - gradients.group.ended_drops, 0)

@@ -13,11 +13,11 @@ from learners.core.plan import Flat
 from learners.core.step import Step
 
 
-def with_gradients(step: Step, gradients: Gradients) -> Step:
+def with_norms(step: Step, gradients: Gradients) -> Step:
     """Returns the step with the gradients, their norms, and all else that the parts need from the stages."""
     grads = placing.constrain_to_state_sharding(step.plan, gradients.grads)
     partial_norms = norms.partial_norms(step.call, _unshared_on_cpu(grads))
-    learner_norms = {learner: _learner_norm(step, learner, partial_norms) for learner in step.call.only}
+    learner_norms = {learner: _learner_norm(step, learner, partial_norms) for learner in step.call.learners}
     return step._replace(
         grads=grads,
         partial_norms=partial_norms,

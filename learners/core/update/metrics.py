@@ -129,7 +129,7 @@ def _norm_names(plan: Plan) -> list[str]:
 def _norms(step: Step, learner: str, outcome: Outcome) -> Metrics:
     """Returns one learner's norms. If the call has left it out, those of its gradients and updates are 0."""
     plan = step.plan
-    is_included = learner in step.call.only
+    is_included = learner in step.call.learners
     sources = {"param_norm": outcome.variables}
     if is_included:
         sources |= {"grad_norm": step.grads, "update_norm": outcome.updates}

@@ -14,7 +14,7 @@ from learners.core.update.trials import Trial
 def run_learners(step: Step, outcome: Outcome, trials: dict[str, Trial], is_accepted: Condition) -> Outcome:
     """Adds each included learner's update to the outcome, if the step is accepted."""
     plan = step.plan
-    for learner in step.call.only:
+    for learner in step.call.learners:
         whole_variables = codec.variables_holding(plan, outcome.variables, plan.trained([learner]))
         old = share_of(plan, learner, outcome)._replace(params=whole_variables)
         new = _run_learner(step, learner, old, trials[learner], is_accepted)

@@ -24,8 +24,8 @@ Hook = Callable[[Flat], Flat]
 class Writes(NamedTuple):
     """State updates that wait for the verdict."""
 
-    values: Flat
-    """By leaf."""
+    by_leaf: Flat
+    """The new values."""
     is_ignored: dict[LeafKey, Condition]
     """For some leaves, whether the value is not to be written: it was only handed back, or its call was dropped."""
     for_copies: dict[Slot, jax.Array]
@@ -109,7 +109,7 @@ def _copies_by_kind(plan: Plan, written: Flat) -> list[dict[LeafKey, Slot]]:
 
 def apply(plan: Plan, outcome: Outcome, writes: Writes, ok: Condition) -> Outcome:
     """If `ok` holds, writes into the variables, and into every copy of the weights that would otherwise undo that."""
-    if not writes.values:
+    if not writes.by_leaf:
         return outcome
 
     def write(key: LeafKey, new: jax.Array, stored: jax.Array) -> jax.Array:
@@ -122,12 +122,12 @@ def apply(plan: Plan, outcome: Outcome, writes: Writes, ok: Condition) -> Outcom
 
     def write_copy(entry: state_spec.ArraySpec, stored: jax.Array) -> jax.Array:
         key = entry.copy_of
-        if key not in writes.values:
+        if key not in writes.by_leaf:
             return stored
-        return write(key, writes.for_copies.get(entry.slot, writes.values[key]), stored)
+        return write(key, writes.for_copies.get(entry.slot, writes.by_leaf[key]), stored)
 
-    old_values = codec.take(plan, outcome.variables, writes.values)
-    new_values = {key: write(key, writes.values[key], old) for key, old in old_values.items()}
+    old_values = codec.take(plan, outcome.variables, writes.by_leaf)
+    new_values = {key: write(key, writes.by_leaf[key], old) for key, old in old_values.items()}
     variables = codec.put(plan, outcome.variables, new_values)
     state = state_spec.of(plan).map(write_copy, outcome.state)
     return Outcome(variables, state, outcome.updates)

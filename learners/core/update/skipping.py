@@ -23,7 +23,7 @@ def outcome_if_skipped(step: Step, variables: Flat, gradients: Gradients) -> Out
     plan = step.plan
     step = grouped_calls.without_norms_until_emitted(step, gradients)
     sub_states = dict(step.state.learners)
-    for learner in step.call.only:
+    for learner in step.call.learners:
         sub_states[learner] = _sub_state_if_skipped(step, learner, gradients.stage_state)
     state = state_spec.offload_state(plan, step.state._replace(learners=sub_states))
 

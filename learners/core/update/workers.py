@@ -50,7 +50,7 @@ def with_reason_of_others(call: Call, skip_reason: jax.Array, is_accepted: Condi
 
 
 def _learners_with_workers(call: Call) -> list[str]:
-    return [learner for learner in call.only if call.plan.config.learners[learner].workers]
+    return [learner for learner in call.learners if call.plan.config.learners[learner].workers]
 
 
 def _refuse_unshared_learners(plan: Plan) -> None:
