@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import learners
+from learners.core.parts.master import MasterWeights
 from tests.support.helpers import (
     ADAM,
     SGD,
@@ -49,13 +50,22 @@ def test_the_features_in_the_manual_need_nothing_else(tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize("roles", [{}, {"": "count"}])
+def test_a_part_without_a_valid_role_is_told_so(roles, monkeypatch):
+    monkeypatch.setattr(MasterWeights, "roles", roles)
+    learner, variables = single(SGD, {"master_weights": True}), {"params": {f"w{len(roles)}": jnp.ones(3, "bfloat16")}}
+    with pytest.raises(TypeError, match="`roles` of 'master' must map the field '' to one of moment, "):
+        learner.init(variables)
+
+
 def use_the_part():
     halving = {"name": "multi_step", "init_value": 2, "factor": 0.5, "milestones": [1]}
     learner, plain = single(SGD, {"smoothing": halving}), single(SGD)
     variables = put(params(w=[0] * 8), mesh_of(x=8), P("x"))
     state = learner.init(variables)
     for gradient in (1, jnp.nan, 1):
-        variables, state, _ = learner.update(variables, state, {"w": jnp.full(8, gradient, jnp.float32)})
+        variables, state, metrics = learner.update(variables, state, {"w": jnp.full(8, gradient, jnp.float32)})
+    assert metrics["main/mean_norm"] == pytest.approx(0.19 * 8**0.5)
     assert_close(variables, params(w=[-(1 + 2 * 0.1) - (1 + 0.19)] * 8))
     assert is_split_as(state.learners["main"].smoothing["w"], P("x"))
     assert not learner.reset(variables, state, "main").learners["main"].smoothing["w"].any()
@@ -85,12 +95,19 @@ def use_the_stage():
     learner = single(SGD, {"offload": True}, pairs=True, microbatches=2, loss_scale="dynamic")
     variables = put(params(w=[0] * 8), mesh_of(x=8), P("x"))
     variables, state, metrics = learner.step(loss, variables, learner.init(variables), jnp.array([1.0, 3.0]))
-    assert_identical(variables, params(w=[0] * 8))
-    assert (state.step, state.applied, metrics["skipped"], metrics["consecutive_skips"]) == (1, 0, 0, 0)
+    assert_close(variables, params(w=[-1] * 8))
+    assert metrics["last_grad_norm"] == pytest.approx(2 * 8**0.5)
     kept = state.learners["main"].pairs["w"]
     assert (is_split_as(kept, P("x")), kept.sharding.memory_kind) == (True, "pinned_host")
     state = through_a_checkpoint(learner, variables, state).state
-    assert_close(learner.step(loss, variables, state, jnp.array([4.0, 8.0]))[0], params(w=[-4] * 8))
+    assert_close(learner.step(loss, variables, state, jnp.array([4.0, 8.0]))[0], params(w=[-1 - 4] * 8))
+
+    learner, variables = single(SGD, pairs=True, accumulate=3), params(w=0)
+    state = learner.init(variables)
+    for gradient in (2.0, 6.0, 2.0):
+        variables, state, metrics = learner.update(variables, state, {"w": gradient})
+    assert_close(variables, params(w=-(1 + 4 + 4) / 3))
+    assert (state.applied, metrics["total_skips"]) == (1, 0)
 
     learner = single(SGD, pairs=True, sharding={"state_axes": ["data"]})
     variables = put(params(w=[0] * 8), mesh_of(AxisType.Explicit, data=4, model=2), P("model"))

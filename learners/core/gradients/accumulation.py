@@ -150,6 +150,7 @@ class Accumulation(Stage):
         loss_of_fullest = jnp.stack([group.loss for group in groups.values()])[calls.argmax()]
         drops = jnp.stack([group.drops for group in groups.values()]).max()
         status = GroupStatus(
+            should_emit=should_emit,
             progress=jnp.where(should_emit, 1, calls.max() / group_size).astype(self.call.plan.real),
             loss=None if gradients.loss is None else loss_of_fullest,
             drop_reason=drop_reason,
@@ -162,7 +163,6 @@ class Accumulation(Stage):
             stage_state=gradients.stage_state | {self.name: new_groups},
             state_updates=gradients.state_updates | writes,
             checks={},  # they have decided about this call, and must not skip the update of its group
-            should_emit=should_emit,
             group=status,
         )
 

@@ -59,6 +59,8 @@ def first_failure(checks: Sequence[Check]) -> jax.Array:
 class GroupStatus(NamedTuple):
     """Under `accumulate`, what has become of this call, and of the group of calls that it belongs to."""
 
+    should_emit: jax.Array
+    """Whether this call is to make the group's update. If not, it writes only its state updates, and is no skip."""
     progress: jax.Array
     """The share of the group's calls that have been made, up to 1."""
     loss: jax.Array | None
@@ -86,13 +88,8 @@ class Gradients(NamedTuple):
     statistics: Statistics = {}
     checks: dict[SkipReason, jax.Array] = {}
     """Conditions that must hold, by the reason for which the step is skipped otherwise. `with_check` adds one."""
-    should_emit: jax.Array | None = None
-    """Whether this call is to make an update. None stands for always.
-
-    A call that does not is accumulating: it writes only its state updates, and is not reported as skipped. Only a stage
-    outside the microbatches may set this.
-    """
     group: GroupStatus | None = None
+    """Accumulation sets this, and no other stage does."""
     search_losses: Mapping[str, SearchLoss] = {}
     """By learner, for those that have a line search."""
 
@@ -118,12 +115,14 @@ class Stage(abc.ABC):
 
     A stage keeps its state for each learner, as a part does, and `roles` is all that the rest of the library needs to
     know about it. But unlike a part's, this state is stored even on a skipped step, and for a learner that is not
-    active. So a stage that keeps gradients must keep a NaN out itself.
+    active. The verdict judges what a stage returns, but cannot undo its state. So a stage that keeps gradients must
+    keep a NaN out itself, and an outlier stays in. State that a skip must hold back belongs in a part.
 
-    The outermost stage sees the whole batch, and gradients that are unscaled and the same on all replicas.
+    A stage just inside `Accumulation` sees each call's gradients for the whole batch, unscaled and averaged over the
+    replicas, unless those accumulate. One outside it would see a group's unfinished mean on every call.
 
-    A config key of the schema's type `NonNegative` takes a schedule. Read it with
-    `value_at(self.config.KEY, self.step.clock)`; the verdict checks its value.
+    A config key of the type `Fraction`, `Positive` or `NonNegative` takes a schedule or an input. Read it with
+    `value_at(self.config.KEY, self.step.clock)`. The verdict skips a step on which its value is out of range.
     """
 
     name: ClassVar[str]
@@ -153,7 +152,8 @@ class Stage(abc.ABC):
     def metrics(config: Config, state: Mapping[str, PyTree]) -> dict[str, jax.Array]:
         """Computes its metrics from its new state for each included learner. Their names may depend only on `config`.
 
-        To learn the names, it is also called with no learner in `state`.
+        They are reported under the very names that it returns. To learn those,
+        it is also called with no learner in `state`.
         """
         return {}
 

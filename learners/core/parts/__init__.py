@@ -9,7 +9,8 @@ from learners.core.parts.kfac import Kfac
 from learners.core.plan import LeafKey, Plan, label
 from learners.core.state import AVERAGE, CLOCK, Slot
 
-# In the order in which they act on an update.
+# In the order in which they act on an update. Ahead of the optimizer, `update.updates` are gradients; behind it, they
+# are what is added to the parameters. Constraints and master weights must see the final update, and so stay last.
 PARTS: tuple[type[Part], ...] = (
     spike.Spike,
     spike.LossSpike,

@@ -14,7 +14,7 @@ default that is safe. docs/architecture.md builds one.
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar, get_args
 
 import jax
 from jax.tree_util import DictKey, KeyPath
@@ -28,6 +28,7 @@ from learners.core.arrays.numerics import Condition
 from learners.core.plan import PARAMS, Flat, LeafKey, Plan, PyTree
 from learners.core.state import SkipReason, Slot, SubState
 from learners.core.step import Step
+from learners.errors import listing
 from learners.optimizers.traits import Role
 
 T = TypeVar("T")
@@ -75,14 +76,18 @@ class Formula(NamedTuple):
 
 
 Metric = Callable[[PyTree, Clock], jax.Array]
-"""Computes a scalar from a part's state after an update, and from the clock that the update read."""
+"""Computes a scalar from a part's state after an update, and from the clock that the update read.
+
+The state comes as it is stored. `codec.decode` turns an array that may be offloaded or int8 into a plain one.
+"""
 
 
 class Part(abc.ABC):
     """One feature of one learner. A part is static: all that changes is in the state that it is handed.
 
     State that belongs to a leaf goes into a dict by the leaf's path; `by_path` and `by_key` convert. Sharding, storage
-    types, offload, `reset`, checkpoints and `explain` then follow from `roles`.
+    types, offload, `reset`, checkpoints and `explain` then follow from `roles`. A stack of layers is one leaf here,
+    unless the plan has split it.
     """
 
     name: str
@@ -144,7 +149,9 @@ class Part(abc.ABC):
     def checks(self, state: PyTree, step: Step) -> Iterator[tuple[SkipReason, Condition]]:
         """Yields conditions that must hold, each with the reason for which the step is skipped if it does not.
 
-        `state` is that of the step before, without the changes of `on_every_step`.
+        `state` is that of the step before, without the changes of `on_every_step`. The learner's gradient norm is
+        `step.norms[self.learner]`. A new reason needs a member of `SkipReason`, a place in `stage._CAUSES_FIRST` and a
+        sentence in `skip_source.py`.
         """
         return iter(())
 
@@ -157,7 +164,10 @@ class Part(abc.ABC):
         return state, update
 
     def metrics(self) -> dict[str, Metric]:
-        """Returns its metrics by name. They are reported as `LEARNER/NAME`."""
+        """Returns its metrics by name. They are computed from its state, so it must store whatever it reports.
+
+        They are reported as `LEARNER/NAME`. So is each scheduled key of the learner, whose name they should not take.
+        """
         return {}
 
     # For checkpoints, reports and evaluation.
@@ -171,8 +181,15 @@ class Part(abc.ABC):
         for path, _ in jax.tree.leaves_with_path(state):
             leaf, fields = self._split_path(path)
             slot = Slot(self.name, self.learner, self.slot_name(fields), leaf)
-            last_field = fields[-1] if fields else ""
-            yield slot, self.roles[last_field]
+            yield slot, self._role_of(fields[-1] if fields else "")
+
+    def _role_of(self, field: str) -> Role:
+        role = self.roles.get(field)
+        if role is None or role not in get_args(Role):
+            raise TypeError(
+                f"`roles` of '{self.name}' must map the field '{field}' to one of {listing(get_args(Role))}."
+            )
+        return role
 
     @staticmethod
     def slot_name(fields: tuple[str, ...]) -> str:

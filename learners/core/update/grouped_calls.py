@@ -1,9 +1,9 @@
-"""What it means for the verdict that several calls share one update, as under `accumulate`.
+"""What it means for the verdict that several calls share one update, under `accumulate`.
 
 A call that emits no update is *accumulating*. It is not accepted, but no skip either. A call that the stage has left
 out of its group is *dropped*. It is reported as a skip, even if it flushes the group and that is accepted.
 
-Where no stage groups calls, each function here changes nothing, and adds nothing to the compiled step.
+Without `accumulate`, each function here changes nothing, and adds nothing to the compiled step.
 """
 
 import jax
@@ -19,7 +19,7 @@ _SIGNS_OF_A_BAD_BATCH = (SkipReason.STATE_UPDATE, SkipReason.NORM, SkipReason.SP
 
 
 def should_emit(gradients: Gradients) -> Condition:
-    return True if gradients.should_emit is None else gradients.should_emit
+    return True if gradients.group is None else gradients.group.should_emit
 
 
 def is_dropped(gradients: Gradients) -> Condition:
@@ -28,25 +28,25 @@ def is_dropped(gradients: Gradients) -> Condition:
 
 def is_accumulating(skip_reason: jax.Array, checks: list[Check], gradients: Gradients) -> Condition:
     """Returns whether this is a good call that emits no update."""
-    if gradients.should_emit is None:
+    if gradients.group is None:
         return False
     is_good_batch = all_of(*(ok for reason, ok in checks if reason in _SIGNS_OF_A_BAD_BATCH))
-    return all_of(~gradients.should_emit, skip_reason == 0, is_good_batch)
+    return all_of(~gradients.group.should_emit, skip_reason == 0, is_good_batch)
 
 
 def without_norms_until_emitted(step: Step, gradients: Gradients) -> Step:
     """Sets the learners' norms to 0 on an accumulating call, so that no part counts it as a step of its own."""
-    if gradients.should_emit is None:
+    if gradients.group is None:
         return step
-    norms = {learner: jnp.where(gradients.should_emit, norm, 0) for learner, norm in step.norms.items()}
+    norms = {learner: jnp.where(gradients.group.should_emit, norm, 0) for learner, norm in step.norms.items()}
     return step._replace(norms=norms)
 
 
 def no_reason_until_emitted(skip_reason: jax.Array, gradients: Gradients) -> jax.Array:
     """Sets the reason to 0 on an accumulating call, which has no update to skip."""
-    if gradients.should_emit is None:
+    if gradients.group is None:
         return skip_reason
-    return jnp.where(gradients.should_emit, skip_reason, 0)
+    return jnp.where(gradients.group.should_emit, skip_reason, 0)
 
 
 def with_drop(skip_reason: jax.Array, skip_source: jax.Array, gradients: Gradients) -> tuple[jax.Array, jax.Array]:
