@@ -249,7 +249,7 @@ class Job:
     def rows(self, step: int, start: int, stop: int) -> PyTree:
         """Loads some rows of a step's batch from the task's `batch` function."""
         assert self.task.batch is not None
-        return self.task.batch(step, slice(start, stop))
+        return _copy_numpy_arrays(self.task.batch(step, slice(start, stop)))
 
     def batch(self, step: int) -> PyTree:
         """Returns one step's batch, of which this host loads only the rows that its devices need."""
@@ -298,7 +298,7 @@ class Job:
         scores = []
         for batch, size in zip(self.task.held_out, sizes, strict=True):
             sharding = self._row_sharding(is_split=size % self._batch_shards == 0)
-            scores.append(self._evaluate(variables, jax.device_put(batch, sharding)))
+            scores.append(self._evaluate(variables, jax.device_put(_copy_numpy_arrays(batch), sharding)))
 
         def weighted_mean(*values: np.ndarray) -> float:
             return float(np.average(values, weights=sizes))
@@ -324,6 +324,11 @@ class Job:
                 return self.task.evaluate(model, batch)
 
         return jax.jit(evaluate)
+
+
+def _copy_numpy_arrays(batch: PyTree) -> PyTree:
+    """Copies a task's NumPy arrays. JAX may still be reading one when the task fills it with the next batch."""
+    return jax.tree.map(lambda array: np.array(array) if isinstance(array, np.ndarray) else array, batch)
 
 
 def _peek(stream: Stream) -> PyTree:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import grain
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -18,7 +19,7 @@ import learners
 from learners.cli.flags import TrainFlags
 from learners.training.options import Options
 from scripts.tools import kill_and_resume
-from tests.support.helpers import ADAM, assert_identical, single, sweep
+from tests.support.helpers import ADAM, assert_identical, params, single, sweep
 from tests.training import tasks
 from tests.training.tasks import column, linear, log, weight_of
 
@@ -211,3 +212,22 @@ def test_the_programs_own_processes_and_alarm_outlast_a_run(tmp_path):
         seconds_left = signal.alarm(0)
         tracker.kill()
     assert seconds_left > 0
+
+
+@pytest.mark.parametrize("mesh", [None, "data=8"])
+def test_a_task_may_fill_one_buffer_again_and_again(mesh, tmp_path):
+    memory = np.zeros(256 * 256 + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # JAX reads an array with this alignment in place
+    buffer = memory[start : start + 256 * 256].reshape(256, 256)
+
+    def batch(step, rows):
+        buffer[:] = step + 1
+        return buffer[rows]
+
+    def loss(variables, x, key):
+        identity = jnp.linalg.matrix_power(jnp.eye(256), 64)  # so that the step is still running at the next batch
+        return variables["params"]["w"] * jnp.mean(x @ identity)
+
+    task = learners.Task(init=lambda key: params(w=0), loss=loss, batch_size=256, batch=batch)
+    result = learners.train(task, single(), tmp_path, steps=20, mesh=mesh)
+    assert result.variables["params"]["w"] == -sum(range(1, 21))
