@@ -83,7 +83,7 @@ class Transformation:
         flush: ArrayLike = False,
         **extra: Any,
     ) -> tuple[PyTree, LearnerState | optax.EmptyState]:
-        """Returns the deltas and the new state. The keywords are those of `CompositeLearner.update`."""
+        """Returns the deltas and the new state. Each keyword means what it does in `CompositeLearner.update`."""
         grads = Variables({PARAMS: updates}, "gradients")
         if isinstance(state, optax.EmptyState) and not grads.leaves:
             return updates, state

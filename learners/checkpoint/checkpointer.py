@@ -369,7 +369,7 @@ class Checkpointer:
             raise CheckpointError(
                 f"{self._store.directory} has no step {step}, only: {self._store.describe_newest_steps()}."
             )
-        self._store.manifest(target)  # raises if the step is damaged, since no run could resume from it
+        self._store.manifest(target)  # raises if the manifest is damaged; the arrays are not read
         self._older_restore = None
         later_steps = self._store.steps(lambda number: number > target)
         return self._writer.set_aside(later_steps, "rolled-back")

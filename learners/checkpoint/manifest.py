@@ -154,7 +154,7 @@ class Request(NamedTuple):
 
 
 Read = Callable[[Sequence[Request]], list[Any]]
-"""A function that returns a separate array for each request. With several hosts, all call it together."""
+"""A function that returns an array for each request. With several hosts, all call it together."""
 
 
 @dataclasses.dataclass(frozen=True)

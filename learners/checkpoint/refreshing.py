@@ -3,7 +3,7 @@
 Weights that are loaded after `init` leave those copies behind. `save` mends that with `copies.up_to_date`, but up to
 release 0.1.0 it stored some of them stale. This module applies the same rules to what is stored:
 
-- A copy whose owner has made no update yet is replaced by the live weights.
+- A copy whose owner has made no update yet is replaced by the live weights, unless it starts from zeros.
 - An element of the master weights that does not round to the live weight is replaced by that weight.
 """
 

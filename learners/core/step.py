@@ -1,6 +1,6 @@
 """The two bundles that describe one call of `update` or `step`: `Call` is its static side, and `Step` holds its arrays.
 
-Gradient stages, the verdict and parts all read the same `Step`.
+Gradient stages, the verdict and parts all read a `Step`.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,13 +19,13 @@ Statistics = dict[tuple[str, str], PyTree]
 
 
 class Call(NamedTuple):
-    """What is known about a call before it is traced. It is hashable, and `jit` compiles one update for each."""
+    """What is known about a call before it is traced. It is hashable, and a static argument of the jitted update."""
 
     plan: Plan
     learners: tuple[str, ...]
     """The names of the learners that the call includes: all, unless the caller has passed `only`."""
     axes: tuple[str, ...] = ()
-    """The axes along which replicas share the batch."""
+    """The axes along which replicas share the batch. Only the gradient stages see them, and `value_fn`."""
     static_args: tuple[tuple[str, Any], ...] = ()
     """The extra arguments for optax that are no arrays."""
     after_update: Callable[[Plan, dict[str, PyTree], Clock, Flat], Flat] | None = None
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     returns_deltas: bool = False
     """Whether the caller is `as_optax`, which needs what to add to each variable."""
     max_skips: int | None = None
-    """After this many skips in a row, those deltas are NaN."""
+    """The `max_skips` of `as_optax`, which decides when those deltas are NaN."""
 
     @property
     def trained(self) -> list[LeafKey]:

@@ -138,7 +138,8 @@ class Optimizer(nnx.Pytree):
         """Differentiates the loss by the parameters that train, and makes one update of the model, in place.
 
         Unlike `update`, this sees what the forward pass writes. Batch statistics are kept only if the step is accepted,
-        and a change to a trained parameter is an error. The model's RNG state always advances.
+        and a change to a trained parameter is an error, or ignored under `update: optimizer`. The model's RNG state
+        always advances.
 
         Args:
             model: the model for which this optimizer was made.

@@ -2,8 +2,8 @@
 
 Flax's examples keep batch statistics in a field that a subclass adds, such as `batch_stats: dict`. That works here too,
 in one of two ways. If the variables have a collection with that name and those leaves, the field is its *mirror*, and
-the two are kept equal. Otherwise only the field holds the statistics, and the learner knows nothing of them. A field
-`batch_stats` of that kind is still added to `variables`, and held back when a step is skipped.
+the two are kept equal. If they have no such collection, only the field holds the statistics, and the learner knows
+nothing of them. A field `batch_stats` of that kind is still added to `variables`, and held back on a skipped step.
 """
 
 import dataclasses
@@ -315,8 +315,8 @@ class TrainState(train_state.TrainState):
     def with_state(self, variables: PyTree, state: LearnerState, **fields: Any) -> Self:
         """Returns this TrainState with other variables and another learner state, such as from `reset` or `adopt`.
 
-        `step` stays, unless the new state has counted steps of its own, as one from `adopt` has. All metrics but the
-        counts are NaN until the next step.
+        `step` stays, unless the new state has counted steps of its own, as one from `adopt` has. Metrics that only a
+        step can measure, such as the loss, are NaN until the next one.
 
         Args:
             variables: all collections.

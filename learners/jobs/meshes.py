@@ -158,7 +158,7 @@ def _default_spec(leaf: LeafSpec, mesh: Mesh | AbstractMesh, model_axes: Sequenc
 
 
 def _choose_model_axis(length: int, mesh: Mesh | AbstractMesh, model_axes: Sequence[str]) -> tuple[str, ...]:
-    """Returns a tuple with the first model axis whose size divides a dimension's length, or an empty one."""
+    """Returns a tuple with a model axis other than `fsdp` whose size divides a dimension's length, or an empty one."""
     dividing = [axis for axis in model_axes if axis != "fsdp" and length % mesh.shape[axis] == 0]
     # An axis of size 1 must not take the place of one that splits.
     splitting = [axis for axis in dividing if mesh.shape[axis] > 1]

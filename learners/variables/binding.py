@@ -43,7 +43,7 @@ class Binding:
         return NamedSharding(self.mesh, spec)
 
     def variable_shardings(self) -> dict[LeafKey, Sharding]:
-        """Returns the sharding of each variable: the planned one, or else the one that its array has."""
+        """Returns the sharding of each variable: the planned one, or else the one that `sharding_for` gives."""
         by_key: dict[LeafKey, Sharding] = {}
         for key, value in self.variables.leaves.items():
             spec = self.plan.specs.get(key)

@@ -214,7 +214,7 @@ def test_the_programs_own_processes_and_alarm_outlast_a_run(tmp_path):
     assert seconds_left > 0
 
 
-@pytest.mark.parametrize("mesh", [None, "data=8"])
+@sweep("mesh", [None, "data=8"])
 def test_a_task_may_fill_one_buffer_again_and_again(mesh, tmp_path):
     memory = np.zeros(256 * 256 + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4  # JAX reads an array with this alignment in place
@@ -225,7 +225,7 @@ def test_a_task_may_fill_one_buffer_again_and_again(mesh, tmp_path):
         return buffer[rows]
 
     def loss(variables, x, key):
-        identity = jnp.linalg.matrix_power(jnp.eye(256), 64)  # so that the step is still running at the next batch
+        identity = jnp.eye(256) @ jnp.eye(256)  # so that the step is still running at the next batch
         return variables["params"]["w"] * jnp.mean(x @ identity)
 
     task = learners.Task(init=lambda key: params(w=0), loss=loss, batch_size=256, batch=batch)

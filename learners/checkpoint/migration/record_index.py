@@ -60,7 +60,7 @@ class RecordIndex:
 
     Attributes:
         by_slot: the records by their new slots. A record's own `slot` keeps the path from before the rename.
-        records: all records, including those that the rename discards.
+        records: the records, a stack's layer by layer and without int8 scales, even those that the rename discards.
         origins: for the record of each single layer, where the layer lies in the stored array.
         owners: the learner that trained each leaf.
     """

@@ -40,7 +40,7 @@ class _PendingRead(NamedTuple):
 
 
 def as_requested(requests: Sequence[Request], fetch: Fetch) -> list[Any]:
-    """Returns a separate array for each request, though `fetch` reads each record only once."""
+    """Returns an array for each request, though `fetch` reads each record only once. No two JAX arrays are shared."""
     # In reverse, so that a record is read with the sharding of its first request.
     shardings = {request.record: request.sharding for request in reversed(requests)}
     for record in shardings:
@@ -58,7 +58,10 @@ def as_requested(requests: Sequence[Request], fetch: Fetch) -> list[Any]:
 
 
 def _convert(array: Array, request: Request, is_used: bool) -> Array:
-    """Gives an array the request's dtype and sharding, and copies it if an earlier request has used it."""
+    """Gives an array the request's dtype and sharding, and copies it if an earlier request has used it.
+
+    A request without a sharding gets the array as it was read.
+    """
     _, dtype, sharding = request
     if sharding is None:
         return array

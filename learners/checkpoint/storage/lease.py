@@ -185,7 +185,7 @@ def _write_lease_file(files: Files, name: str, briefly: bool) -> None:
 def _run_heartbeat(files: Files, name: str, briefly: bool, stop: threading.Event) -> None:
     """Rewrites a lease file until `stop` is set, and then deletes the file.
 
-    A failure here is not fatal: the lease is checked before each change to the directory.
+    A failure here is not fatal: the lease is checked again before each commit.
     """
     while not stop.wait(HEARTBEAT_SECONDS):
         with contextlib.suppress(OSError):

@@ -166,7 +166,7 @@ class Store:
         return data.decode(errors="replace")
 
     def read(self, step: Folder, requests: Sequence[Request]) -> list[Any]:
-        """Returns a separate array for each request, with its checksum verified. A record may serve several."""
+        """Returns an array for each request, with its checksum verified. A record may serve several."""
         return array_reader.as_requested(requests, functools.partial(self._fetch, step))
 
     def _fetch(self, step: Folder, shardings: Mapping[Record, Sharding | None]) -> dict[Record, Array]:

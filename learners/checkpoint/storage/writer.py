@@ -323,7 +323,7 @@ def _orbax_handler() -> Any:
 
 
 def _copy_if_offloaded(array: Array) -> Array:
-    """Copies an array that lies in host memory.
+    """Copies a JAX array that is offloaded to host memory.
 
     Orbax copies any other array to the host. This one it would go on using, which would bar the array's donation.
     """

@@ -147,12 +147,14 @@ class Accumulation(Stage):
         means = self._means(groups, should_emit)
         new_groups = self._next_groups(groups, means, should_emit, is_good, is_intact)
 
-        loss_of_fullest = jnp.stack([group.loss for group in groups.values()])[calls.argmax()]
+        loss_of_fullest = None
+        if gradients.loss is not None:
+            loss_of_fullest = jnp.stack([group.loss for group in groups.values()])[calls.argmax()]
         drops = jnp.stack([group.drops for group in groups.values()]).max()
         status = GroupStatus(
             should_emit=should_emit,
             progress=jnp.where(should_emit, 1, calls.max() / group_size).astype(self.call.plan.real),
-            loss=None if gradients.loss is None else loss_of_fullest,
+            loss=loss_of_fullest,
             drop_reason=drop_reason,
             drop_source=drop_source,
             ended_drops=jnp.where(is_good | should_emit, drops, 0),

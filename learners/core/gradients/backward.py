@@ -63,7 +63,7 @@ def backward(
     else:
         grads = {}
         state = totals.keep_in(state, total)
-    return Gradients(grads, loss.weight, state, reported, state_updates, statistics)
+    return Gradients(grads, loss.weight, state, reported, state_updates, statistics, checks={})
 
 
 def given(
@@ -86,7 +86,8 @@ def given(
     ) -> Gradients:
         if objective is not None:  # only a line search brings one, for the points that it tries
             return backward(step, objective, variables, batch, rng, state)
-        return Gradients(grads, sample_weight, state, Reported(metrics, {}, Modes()), state_updates)
+        reported = Reported(metrics, {}, Modes())
+        return Gradients(grads, sample_weight, state, reported, state_updates, statistics={}, checks={})
 
     return stand_in
 

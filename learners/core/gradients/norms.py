@@ -1,4 +1,4 @@
-"""Gradient norms. A gradient is read once, into a small array of partial norms, from which all other norms follow."""
+"""Gradient norms. One pass makes a small array of partial norms of each gradient, from which larger norms follow."""
 
 import jax
 import jax.numpy as jnp

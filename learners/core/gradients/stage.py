@@ -60,7 +60,7 @@ class GroupStatus(NamedTuple):
     """Under `accumulate`, what has become of this call, and of the group of calls that it belongs to."""
 
     should_emit: jax.Array
-    """Whether this call is to make the group's update. If not, it writes only its state updates, and is no skip."""
+    """Whether this call is to make the group's update. A good call that is not writes only its state updates."""
     progress: jax.Array
     """The share of the group's calls that have been made, up to 1."""
     loss: jax.Array | None
@@ -83,10 +83,10 @@ class Gradients(NamedTuple):
     stage_state: StageState
     """The stages' new state. It is stored whether or not the step is skipped."""
     reported: Reported
-    state_updates: Flat = {}
+    state_updates: Flat
     """By leaf. Advanced RNG state is among them."""
-    statistics: Statistics = {}
-    checks: dict[SkipReason, jax.Array] = {}
+    statistics: Statistics
+    checks: dict[SkipReason, jax.Array]
     """Conditions that must hold, by the reason for which the step is skipped otherwise. `with_check` adds one."""
     group: GroupStatus | None = None
     """Accumulation sets this, and no other stage does."""

@@ -117,4 +117,5 @@ class ValueFunctions(Stage):
         grads, value, sample_weight = control.branch(
             ~last.is_known, compute_anew, (last.grads, last_value, last_weight)
         )
-        return Gradients(grads, sample_weight, state, Reported({"loss": value}, {}, Modes()))
+        reported = Reported({"loss": value}, {}, Modes())
+        return Gradients(grads, sample_weight, state, reported, state_updates={}, statistics={}, checks={})

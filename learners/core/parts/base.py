@@ -72,7 +72,7 @@ class Formula(NamedTuple):
     compute: Callable[..., jax.Array] | None = None
     """Takes the live weights and the arrays in the slots. If it is None, the one slot holds the result."""
     is_iterate: bool = False
-    """Whether the live weights are only where gradients are taken, as in schedule-free. Averages then follow these."""
+    """Whether the live weights are only a trial point, as under optax's SAM. Averages then follow these."""
 
 
 Metric = Callable[[PyTree, Clock], jax.Array]

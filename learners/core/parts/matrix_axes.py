@@ -1,8 +1,8 @@
 """Decides which axes of a leaf are the rows and the columns of its matrices, and where a fused leaf is cut.
 
-A kernel with two axes is one matrix. For any other, the first of these decides: the optimizer's
-`muon_weight_dimension_numbers`, what the model's modules say, and the names that Linen gives its layers. An axis that
-is neither a row nor a column stacks several matrices.
+The first of these decides: the optimizer's `muon_weight_dimension_numbers`, what the model's modules say, and for a
+kernel with more than two axes the names that Linen gives its layers. An axis that is neither a row nor a column, such
+as a `stack_axis`, stacks several matrices.
 
 All axes here are numbered as the config numbers them: those of one layer, even if the leaf is a span.
 """

@@ -431,7 +431,7 @@ def _with_search_args(tx: Any, plan: Plan, search_args_fn: SearchArgsFn | None) 
     """Returns `tx.update` for a transform that searches along its update, with the loss already bound."""
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        if search_args_fn is None:  # a dry run of the other transforms
+        if search_args_fn is None:  # the chain is only being traced, to learn what its other transforms read
             return grads, state
         updates, state = tx.update(grads, state, params, **search_args_fn(plan, params))
         return updates, line_search.with_finite_info(state)

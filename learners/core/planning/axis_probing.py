@@ -1,8 +1,8 @@
 """Finds the axes of a leaf that the axes of its optimizer state run along, so that both can be sharded alike.
 
-No optimizer declares that. For a leaf of shape (8, 8), Adafactor keeps two vectors of shape (8,), and nothing says
-which belongs to the rows. So the state's shapes are *probed*: worked out again for a leaf whose axes all differ in
-size. For (8, 9) the vectors have the shapes (8,) and (9,), which tell.
+No optimizer declares that. For a leaf of shape (128, 128), Adafactor keeps two vectors of shape (128,), and nothing
+says which belongs to the rows. So the state's shapes are *probed*: worked out again for a leaf whose axes all differ
+in size. For (128, 129) the vectors have the shapes (128,) and (129,), which tell.
 """
 
 from learners.core.plan import LeafSpec, Shape, with_axis, without_axis

@@ -74,7 +74,7 @@ def _parts_starting_at_zero(plan: Plan) -> set[tuple[str, str]]:
 def _make_from_origins(
     plan: Plan, variables: Flat, replicated: Sharding | None, indices: tuple[int, ...]
 ) -> dict[int, jax.Array]:
-    """Returns, by their indices, those of the arrays that have an origin."""
+    """Returns, by their indices, those of the arrays that are a constant or the copy of a whole variable."""
     entries = state_spec.of(plan).entries
     zero_parts = _parts_starting_at_zero(plan)
     any_variable = next(iter(variables.values()), None)  # without a sharding, it says which device is meant

@@ -15,7 +15,7 @@ def update_averages(step: Step, outcome: Outcome, trials: dict[str, Trial], is_a
     if not state.averages:
         return outcome
 
-    # Under schedule-free, an average follows the weights to evaluate, and not those at which gradients are taken.
+    # Under optax's SAM, the live weights may be a trial point uphill. An average follows the true ones instead.
     iterates = {key: formula for key, formula in copies.formulas(plan).items() if formula.is_iterate}
     followed = outcome.variables | copies.compute(plan, iterates, outcome.variables, state)
     masters = {key: array for key, array in master.of(state.learners.values()).items() if key not in iterates}

@@ -17,7 +17,7 @@ from learners.core.step import Step
 from learners.core.update import overflow
 
 _LIMITS = ("clip_global_norm", "max_norm", "kl_clip", "max_delta")  # infinity switches these off
-# These sections of the config are read at the clock of a learner or of an average, and not at the shared one.
+# These sections of the config are read at the clock of a learner or of an average, except for `skip.max_norm`.
 _READ_AT_OTHER_CLOCKS = ("learners", "lr_scales", "constraints", "skip", "averages")
 _MARGIN = 1e-6  # a rounding error at the end of a schedule must not stop the run
 _ROOM_TO_ROUND = 0.99  # a running mean of squares at the very end of their type's range may round to infinity

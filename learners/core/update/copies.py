@@ -54,7 +54,8 @@ def before_step(
 ) -> tuple[Flat, State]:
     """Starts the averages, and the copies of each active learner, from the live weights if they have had no update yet.
 
-    Master weights are left alone, since a step merges them as it reads them. With `drops_nans`, a NaN is copied as 0.
+    Later changes are not merged into master weights here, since a step does that as it reads them. With `drops_nans`, a
+    NaN is copied as 0.
 
     The variables come back with the same values. A step must go on with those: their update then waits until they have
     been read here, which saves XLA a copy of them.
