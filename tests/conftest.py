@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -20,6 +21,16 @@ def without_x64():
     """A page of the manual turns it on for its whole program."""
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(autouse=True)
+def environment_as_before():
+    """A page of the manual sets JAX_NUM_CPU_DEVICES, which the processes that later tests start would inherit."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - os.environ.items())
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.cloud)])
