@@ -21,6 +21,7 @@ _SETTLED = 30  # enough to tell whether the loss is on its way back
 _LONGEST_EXCURSION = 50  # after so many, a change that is no leap is the new level
 _RETRY = 20  # after going back, this many values are watched more strictly
 
+_FENCE = 2  # an outlier lies more than this many widths outside of the usual range
 _HUGE = 1e38  # stands for a value that is not finite, which JSON could not hold
 
 
@@ -40,12 +41,17 @@ class _UsualRange(NamedTuple):
     def width(self) -> float:
         return self.top - self.bottom
 
+    def allows(self, value: float) -> bool:
+        """Returns whether a value is finite, and no outlier."""
+        margin = _FENCE * self.width
+        return self.bottom - margin <= value <= self.top + margin and abs(value) < _HUGE
+
     def high_outliers(self, values: list[float]) -> list[float]:
-        fence = self.top + 2 * self.width
+        fence = self.top + _FENCE * self.width
         return [value for value in values if value > fence]
 
     def low_outliers(self, values: list[float]) -> list[float]:
-        fence = self.bottom - 2 * self.width
+        fence = self.bottom - _FENCE * self.width
         return [value for value in values if value < fence]
 
 
@@ -220,7 +226,21 @@ class Watchdog:
         )
 
     def _observe(self, value: float) -> None:
-        """Adds a value to the excursion, and judges the excursion. If it holds only a usual value, it ends at once."""
+        """Takes a usual value into the level, and any other into the excursion."""
+        is_calm = not self._excursion and not self.is_retry and len(self._losses) >= _WARMUP
+        if is_calm and self._usual_range().allows(value):
+            self._accept([value])
+            self._remember_quick_rise()
+        else:
+            self._extend_excursion(value)
+
+    def _usual_range(self) -> _UsualRange:
+        """Returns the usual range, and notes how high it has been."""
+        usual = _UsualRange.of(self._losses)
+        self._highest = max(self._highest, usual.top)
+        return usual
+
+    def _extend_excursion(self, value: float) -> None:
         self._excursion = [*self._excursion, value if abs(value) < _HUGE else _HUGE]
         not_finite = self._excursion.count(_HUGE)
         if not_finite >= _LASTING:
@@ -232,8 +252,7 @@ class Watchdog:
             self._end_excursion()
 
     def _judge_excursion(self) -> None:
-        usual = _UsualRange.of(self._losses)
-        self._highest = max(self._highest, usual.top)
+        usual = self._usual_range()
         level = median(self._losses[-_FEW:])
         highs = usual.high_outliers(self._excursion)
         lows = usual.low_outliers(self._excursion)
@@ -250,7 +269,9 @@ class Watchdog:
         is_back = 2 * outliers <= len(self._excursion)
         if is_back or len(self._excursion) >= _LONGEST_EXCURSION:
             self._end_excursion()
-            self._remember_rise(level, highs)
+            self._remember_quick_rise()
+            if len(highs) >= _LASTING and _HUGE not in highs:
+                self._largest_rise = max(self._largest_rise, median(highs) - level)
 
     def _is_leap(self, usual: _UsualRange, level: float, highs: list[float], lows: list[float]) -> bool:
         """Returns whether the excursion is a leap. Only differences are compared, so offset and scale do not matter."""
@@ -298,14 +319,15 @@ class Watchdog:
             self.problem = f"the {self.watch} has leapt again"
 
     def _end_excursion(self) -> None:
-        finite = [value for value in self._excursion if value != _HUGE]
-        self._losses = (self._losses + finite)[-_WINDOW:]
+        self._accept([value for value in self._excursion if value != _HUGE])
         self._excursion = []
+
+    def _accept(self, values: list[float]) -> None:
+        """Lets values that are no longer in doubt set the level."""
+        self._losses = (self._losses + values)[-_WINDOW:]
         self._skipped_in_excursion = False
 
-    def _remember_rise(self, old_level: float, highs: list[float]) -> None:
-        """Notes how far the level has just risen, and how far it rose in an excursion that lasted."""
+    def _remember_quick_rise(self) -> None:
+        """Notes how far the last few values lie above those before them."""
         rise = median(self._losses[-_FEW:]) - median(self._losses[-_WARMUP:-_FEW])
-        if len(highs) >= _LASTING and _HUGE not in highs:
-            rise = max(rise, median(highs) - old_level)
         self._largest_rise = max(self._largest_rise, rise)

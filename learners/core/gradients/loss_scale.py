@@ -109,6 +109,7 @@ def _current_scale(config: schema.Config, state: Mapping[str, ScaleState]) -> ja
 
 def is_settling(config: schema.Config, metrics: Mapping[str, float]) -> bool:
     """Returns whether a step was skipped for an overflow in the backward pass alone, which a lower scale will end."""
-    has_overflowed = metrics["skip_reason"] == SkipReason.GRADIENT and math.isfinite(metrics["loss"])
+    if metrics["skip_reason"] != SkipReason.GRADIENT or not math.isfinite(metrics["loss"]):
+        return False
     is_dynamic = isinstance(config.loss_scale, schema.LossScale)
-    return is_dynamic and has_overflowed and metrics["loss_scale"] > LEAST
+    return is_dynamic and metrics["loss_scale"] > LEAST
