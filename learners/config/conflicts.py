@@ -37,7 +37,7 @@ def _within_optimizer(learner: "Learner") -> Conflicts:
     for mistake in signs.sign_mistakes(chain):
         yield "optimizer", mistake
     if any(transform.searches for transform in chain.transforms[:-1]):
-        yield "optimizer", "a line search must be the last link, or the step would not be the one it found."
+        yield "optimizer", "a line search must end its chain, or the step would not be the one it found."
     if state_dtypes.has_codes(learner.state_dtype):
         obstacle = trial.why_not_narrowed(chain)
         if obstacle:
@@ -119,7 +119,7 @@ def _with_zero_nans(config: "Config", name: str, learner: "Learner") -> Conflict
         yield "skip", f"a NaN skips the whole step before the `zero_nans` of learner '{name}' sees it. {fix}"
     elif _clips_global_norm(config, learner):
         cause = "`clip_global_norm` would measure a NaN before `zero_nans` removes it, and not clip"
-        yield "learners", f"{name}: {cause}. Put a link `clip_by_global_norm` after `zero_nans` instead."
+        yield "learners", f"{name}: {cause}. Put `clip_by_global_norm` after `zero_nans` in the chain instead."
 
 
 def _with_reused_gradient(config: "Config", name: str, learner: "Learner") -> Conflicts:

@@ -91,7 +91,7 @@ def _check_known_limits(transform: TransformSpec) -> None:
     """Refuses the uses of a transformation that are known not to work here, whatever a trial would show."""
     name = transform.name
     if not transform.traits.wraps_line_search and any(inner.searches for inner in transform.nested()):
-        raise ValueError(f"a line search cannot lie inside {name}. Make it the last link of the learner's chain.")
+        raise ValueError(f"a line search cannot lie inside {name}. Put it at the end of the learner's chain.")
     if name == "sam" and transform.argument("opaque_mode"):
         raise ValueError("sam's opaque mode takes gradients inside the update. Use the config's own key `sam`.")
     for argument, value in transform.arguments:

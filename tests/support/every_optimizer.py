@@ -42,7 +42,7 @@ def arguments(name):
 
 
 def descending(optimizer, **config):
-    """As a chain, with a link that turns the sign if it would be refused without."""
+    """As a chain, with a transformation that turns the sign if it would be refused without."""
     try:
         single(optimizer, **config)
     except learners.ConfigError as error:

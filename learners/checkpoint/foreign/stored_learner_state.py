@@ -137,7 +137,7 @@ class _FieldReader:
 
 def placeholder_algorithm(position: int | str) -> str:
     """Returns a stand-in for the algorithm of the transform at this position of a chain, which keys do not tell."""
-    return f"link {position}'s"
+    return f"transformation {position}'s"
 
 
 def _by_transform_and_cohort(records: _RecordsByKeys) -> dict[tuple[str, int], _RecordsByKeys]:

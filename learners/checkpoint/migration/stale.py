@@ -37,7 +37,7 @@ def find(stored: RecordIndex, plan: Plan, old_config: Mapping[str, Any]) -> dict
         elif _has_other_matrix_axes(stored, plan, slot):
             reasons[slot] = "its rows and columns lie along other axes"
         elif _has_other_input_scale(stored, plan, slot, old_config):
-            reasons[slot] = "the links before it now scale its input otherwise"
+            reasons[slot] = "the chain now scales its input differently"
     return reasons
 
 

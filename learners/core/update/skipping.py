@@ -1,7 +1,5 @@
 """What changes on every step, even on one that is skipped."""
 
-import jax.numpy as jnp
-
 from learners.core.arrays import codec
 from learners.core.arrays.numerics import upcast
 from learners.core.gradients import stage_storages
@@ -11,7 +9,7 @@ from learners.core.plan import Flat
 from learners.core.planning import state_spec
 from learners.core.state import SubState
 from learners.core.step import Call, Step
-from learners.core.update import copies, grouped_calls
+from learners.core.update import copies, deltas, grouped_calls
 from learners.core.update.outcome import Outcome
 
 
@@ -48,5 +46,4 @@ def _zero_updates(call: Call, variables: Flat) -> Flat:
     if not (call.returns_deltas or call.plan.config.metrics.update_norm):
         return {}
     params = codec.take(call.plan, variables, call.trained)
-    # Adding -0.0 changes no bit of any number, which is not true of 0.0.
-    return {key: jnp.full_like(upcast(param), -0.0) for key, param in params.items()}
+    return {key: deltas.no_change(upcast(param)) for key, param in params.items()}

@@ -95,7 +95,7 @@ MOMENTUM = {"name": "sgd", "learning_rate": 1e-3, "momentum": 0.9}
     [(MOMENTUM, [RATE, TRACE]), ([RATE, TRACE], MOMENTUM), ([{"name": "scale_by_rms"}, MOMENTUM], MOMENTUM)],
 )
 def test_a_momentum_of_other_values_starts_afresh(old, new, tmp_path):
-    with pytest.raises(learners.CheckpointError, match="the links before it now scale its input otherwise"):
+    with pytest.raises(learners.CheckpointError, match="the chain now scales its input differently"):
         resumed(tmp_path, single(old), single(new), params(w=0))
     restored = learners.Checkpointer(tmp_path, single(new)).restore(params(w=0), migrate=True)
     assert_close(single(new).update(params(w=0), restored.state, {"w": 1.0})[0], params(w=-1e-3), 1e-7)
@@ -118,5 +118,5 @@ def test_the_report_gives_the_reason_for_state_that_starts_in_a_new_cohort(tmp_p
     rules = [{"match": "a", "learner": "main"}, {"learner": "other"}]
     old = single(rules=rules, learners={"main": {"optimizer": ADAM}, "other": {"optimizer": scaled_adam}})
     *_, restored = resumed(tmp_path, old, single(ADAM), params(a=[1], b=[1]), migrate=True)
-    reason = "since the links before it now scale its input otherwise"
+    reason = "since the chain now scales its input differently"
     assert f"b: adam mu of learner 'main', {reason}" in restored.report.fresh

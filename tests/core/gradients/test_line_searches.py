@@ -179,7 +179,7 @@ def test_where_a_search_cannot_work():
     learner, variables = single(LBFGS), params(w=1)
     for call, message in (
         (lambda: learner.update(variables, learner.init(variables), {"w": 1.0}), "needs the loss function"),
-        (lambda: single([LBFGS, {"name": "scale", "step_size": 0.5}]), "must be the last link"),
+        (lambda: single([LBFGS, {"name": "scale", "step_size": 0.5}]), "must end its chain"),
         (lambda: single({"name": "masked", "inner": LBFGS, "mask": {}}), "cannot lie inside masked"),
         (lambda: single(LBFGS, sam=True), "needs the gradient of the loss itself"),
     ):
