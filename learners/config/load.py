@@ -65,8 +65,10 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     raw: dict[Any, Any] = {}
     for layer in layers:
         raw = _merge(raw, layer.mapping)
+    defined_averages = _defined_averages(layers)
     override_layers = [_apply_override(raw, text) for text in overrides]
     layers += override_layers
+    _drop_removed_averages(raw, defined_averages)
     if OmegaConf.is_config(source):
         _refuse_late_overrides(source, raw, override_layers)
 
@@ -121,11 +123,28 @@ def _merge(base: Any, top: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in top.items()}
 
 
+def _defined_averages(layers: list[_Layer]) -> set[Any]:
+    """Returns the names of the averages for which some layer has settings."""
+    names = set()
+    for _, mapping in layers:
+        averages = _mapping_at(mapping, "averages")
+        names |= {name for name, average in averages.items() if isinstance(average, dict)}
+    return names
+
+
+def _drop_removed_averages(raw: dict[Any, Any], defined_averages: set[Any]) -> None:
+    """Drops each average that one layer defines and a later one sets to null. Any other null stays a mistake."""
+    averages = _mapping_at(raw, "averages")
+    for name in defined_averages & averages.keys():
+        if values.is_none(averages[name]):
+            del averages[name]
+
+
 def _apply_override(raw: dict[Any, Any], text: str) -> _Layer:
     """Applies a `key=value` text to `raw` in place, and returns a layer that holds just this value."""
     name = f"override '{text}'"
     keys, value = _parse_override(text, name)
-    variables = _variables_in(raw)
+    variables = _mapping_at(raw, "vars")
     if keys[0] == "vars" and len(keys) > 1 and keys[1] not in variables:
         variable_names = [str(variable) for variable in variables]
         raise ConfigError(f"{name}: the config has no variable '{keys[1]}'. {suggest(keys[1], variable_names)}")
@@ -173,9 +192,10 @@ def _set_value(raw: dict[Any, Any], keys: list[str], value: Any, name: str) -> v
     return tuple(place)
 
 
-def _variables_in(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    variables = mapping.get("vars")
-    return variables if isinstance(variables, dict) else {}
+def _mapping_at(mapping: dict[Any, Any], key: str) -> dict[Any, Any]:
+    """Returns the mapping under a key, or an empty one if there is none."""
+    child = mapping.get(key)
+    return child if isinstance(child, dict) else {}
 
 
 def _refuse_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[_Layer]) -> None:
@@ -186,7 +206,7 @@ def _refuse_late_overrides(source: Any, raw: dict[Any, Any], overrides: list[_La
     source_text = "\n".join(_all_texts(OmegaConf.to_container(source, resolve=False)))
     raw_text = "\n".join(_all_texts(raw))
     for name, mapping in overrides:
-        for variable in _variables_in(mapping):
+        for variable in _mapping_at(mapping, "vars"):
             reference = re.compile(rf"\bvars\.{re.escape(str(variable))}(?![\w-])")
             if len(reference.findall(source_text)) > len(reference.findall(raw_text)):
                 raise ConfigError(f"{name} does not reach the references that Hydra resolves. Give Hydra the override.")

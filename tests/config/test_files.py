@@ -160,6 +160,14 @@ def test_extends_vars_and_overrides(load):
             load(child, overrides=[override])
 
 
+def test_null_removes_an_inherited_average_and_no_other(load):
+    assert list(load("extends: maxtext\naverages: {swa: {decay: 0.5}}").averages) == ["ema", "swa"]
+    assert list(load("extends: maxtext\naverages: {ema: null, swa: {decay: 0.5}}").averages) == ["swa"]
+    assert not learners.load_config("maxtext", ["averages.ema=null"]).averages
+    with pytest.raises(learners.ConfigError, match=r"averages\.emma"):
+        load("extends: maxtext\naverages: {emma: null}")
+
+
 def test_all_mistakes_are_reported_at_once_each_with_its_file(load, tmp_path):
     (tmp_path / "base.yaml").write_text(CLEAN.replace("mask", "maks").replace("learner: main", "learner: x"))
     with pytest.raises(learners.ConfigError) as caught:
