@@ -21,7 +21,10 @@ load_as_maxtext_does = checkpointing.load_state_if_possible
 
 
 def make_learner(recipe):
-    return learners.CompositeLearner(learners.load_config(recipe, ["vars.rate={name: maxtext}"]))
+    config = learners.load_config(recipe, ["vars.rate={name: maxtext}"])
+    if config.learners == learners.load_config(recipe).learners:
+        sys.exit(f"{recipe} would ignore MaxText's schedule. Give its learners `learning_rate: '${{vars.rate}}'`.")
+    return learners.CompositeLearner(config)
 
 
 def get_optimizer(recipe, config, schedule, model=None, mesh=None):

@@ -259,3 +259,10 @@ def test_our_optimizer_resumes_in_the_place_of_flaxs(stock, tmp_path):
         run = Run(tmp_path).stock("steps=4")
         (tmp_path / "metrics").unlink()
         assert_same_losses(run.stock(), stock, first=4)
+
+
+def test_a_config_that_would_ignore_maxtexts_schedule_is_refused(tmp_path):
+    learners.register("maxtext", lambda: lambda step: 0.5)
+    learners.load_config("maxtext_muon").save(tmp_path / "copy.yaml")
+    with pytest.raises(SystemExit, match="would ignore MaxText's schedule"):
+        in_maxtext.make_learner(tmp_path / "copy.yaml")
