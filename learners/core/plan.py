@@ -441,6 +441,7 @@ def why_nothing_matches(selector: Selector, leaves: Sequence[LeafSpec], noun: st
 def _wider_pattern(pattern: str, paths: Sequence[str]) -> str | None:
     """Returns a pattern that matches a whole path of which the given pattern matches only a part, if there is one."""
     guesses = (
+        pattern.replace("/*", "/.*"),  # a glob
         f".*/{pattern}",
         f"{pattern}/.*",
         f".*/{pattern}/.*",

@@ -228,7 +228,8 @@ class Loop:
         checkpoint = "No checkpoint was written." if saved is None else f"The checkpoint of step {saved} is intact."
         raise DivergenceError(
             f"Stopped at step {self._run.stepper.step}: {failure}. {checkpoint}\n"
-            "Check the data, lower the learning rate, or loosen `skip`; then run the same command to resume."
+            "Check the data, or lower the learning rate. If sound steps were skipped, raise the limits in `skip`. "
+            "Then run the same command to resume."
         )
 
     def _save_if_due(self, due: Due, metrics: Mapping[str, float], is_interrupted: bool) -> None:

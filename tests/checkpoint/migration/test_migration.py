@@ -107,6 +107,8 @@ def test_paths_renamed_added_removed_and_resized(tmp_path):
     for rename, message in (({"nothing": "x"}, "matches no"), ({"old_1|gone": "x"}, "both"), ({"(": "x"}, "not valid")):
         with pytest.raises(learners.CheckpointError, match=message):
             learners.Checkpointer(tmp_path, learner).restore(like, migrate=True, rename=rename)
+    with pytest.raises(learners.CheckpointError, match="only has a new name, also pass `rename`"):
+        learners.Checkpointer(tmp_path, learner).restore(params(new_1=[0, 0], gone=1, head=[1, 2]))
 
 
 def test_a_change_of_precision_keeps_the_precise_weights(tmp_path):
