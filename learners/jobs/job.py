@@ -53,8 +53,8 @@ class Task:
         evaluate: `evaluate(variables or model, batch)` returns a dict of mean metrics. An NNX model is passed in
             evaluation mode.
         held_out: the batches to evaluate on.
-        on_log: `on_log(step, metrics)` is called on process 0 with each line of `metrics.jsonl`. Use it to feed an
-            experiment tracker.
+        on_log: `on_log(step, metrics)` is called on process 0 with each line of metrics that goes to
+            `metrics.jsonl`. Use it to feed an experiment tracker.
         after_update: the hook of `CompositeLearner.step`. For NNX, its variables are the model's `nnx.State`.
         batch_axes: the mesh axis that splits the batch, or several. By default, all but `model` and `tensor`.
         axis_rules: Flax's logical axis rules, such as `[("embed", "fsdp"), ("mlp", "tp")]`. They are in force wherever
