@@ -16,14 +16,14 @@ from learners.checkpoint.storage import hosts
 from learners.core.arrays.checksums import Array, checksums
 from learners.core.gradients.accumulation import groups_of
 from learners.core.parts import describe, matrices
-from learners.core.plan import Flat, LeafKey, Plan, PyTree, Shape
+from learners.core.plan import Flat, LeafKey, Plan, PyTree, Shape, label
 from learners.core.planning import state_spec
 from learners.core.state import Slot
 from learners.errors import CheckpointError, listing
 from learners.flax.nnx_optimizer import Optimizer
 from learners.flax.train_state import TrainState, learner_variables
 from learners.variables import replication
-from learners.variables.containers import Variables, as_array, type_of
+from learners.variables.containers import Value, Variables, as_array, type_of
 from learners.variables.learner_state import LearnerState, arrays_of, caught_up
 
 
@@ -89,7 +89,10 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         variables = optimizer.view(variables).variables
         state = optimizer.state
     if not isinstance(state, LearnerState):
-        raise TypeError("Call save(variables, state), save(train_state) or save(model, optimizer).")
+        raise TypeError(
+            "Call save(variables, state), save(train_state) or save(model, optimizer), with the TrainState or the "
+            "Optimizer of `learners`. Put further arrays into the fields of a TrainState subclass, or into `extra=`."
+        )
     if isinstance(state.step, jax.core.Tracer):
         raise CheckpointError(
             "`save` cannot run under `jit` or `vmap`. Call it outside: a batched state is saved whole."
@@ -108,6 +111,7 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
 
     arrays = []
     for key, value in (view.leaves | fields).items():
+        _check_fits_jax(key, value)
         is_batched = key in member_types
         arrays.append(_SlottedArray(variable_slot(plan, key), as_array(value), batch_shape if is_batched else ()))
     for array_spec, value in zip(state_spec.of(plan).entries, jax.tree.leaves(state), strict=True):
@@ -122,6 +126,18 @@ def take(variables: PyTree, state: LearnerState | Optimizer | None, extra: Mappi
         records.append(record)
         values.append(jax.random.key_data(array.value) if record.prng else array.value)
     return Snapshot(state, tuple(records), values, state.step if counter is None else counter)
+
+
+def _check_fits_jax(key: LeafKey, value: Value) -> None:
+    """Refuses integers on the host that would wrap around as a JAX array, which by default has 32 bits."""
+    if not isinstance(value, int | np.integer | np.ndarray):
+        return
+    array = np.asarray(value)
+    _, dtype = type_of(array)
+    if np.issubdtype(dtype, np.integer) and dtype != array.dtype and (array.astype(dtype) != array).any():
+        raise CheckpointError(
+            f"{label(key)} holds integers that do not fit JAX's {dtype}. Save it in `extra=`, which keeps 64 bits."
+        )
 
 
 def _check_has_all_gradients(state: LearnerState) -> None:

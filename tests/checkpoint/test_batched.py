@@ -168,3 +168,17 @@ def test_extra_keeps_arrays_and_keys_exactly(place):
     assert_identical(found, arrays)
     assert jax.tree.map(lambda x: (type(x), x.dtype), found) == jax.tree.map(lambda x: (type(x), x.dtype), arrays)
     assert (is_split_as(found["split"], P("x")), found["buffer"].flags.writeable) == (True, True)
+
+
+@pytest.mark.parametrize("large", [np.array([2**40 + 1, 3]), np.uint64(2**32), 2**31])
+def test_a_field_that_would_wrap_around_is_refused(large, tmp_path):
+    class Runner(learners.TrainState):
+        frames: np.ndarray
+
+    ts = Runner.create(apply_fn=None, variables={"params": {"w": jnp.ones(2)}}, learner=single(), frames=large)
+    with learners.Checkpointer(tmp_path, ts.learner) as checkpointer:
+        with pytest.raises(learners.CheckpointError, match=r"frames holds integers that do not fit.*`extra=`"):
+            checkpointer.save(ts)
+        small = ts.replace(frames=np.array([2**31 - 1, -3]))
+        checkpointer.save(small)
+        assert checkpointer.restore(small).train_state.frames.tolist() == [2**31 - 1, -3]

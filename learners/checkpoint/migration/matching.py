@@ -161,7 +161,7 @@ class Matching:
             raise CheckpointError(
                 f"These variables do not fit the checkpoint:{bullets(problems)}\n"
                 "To start them afresh, restore with `migrate=True, rename={'their/path': None}`. "
-                "To keep the stored part of a larger one, restore with `grow='its/path'`."
+                "To keep the stored part of a larger variable of the model, restore with `grow='its/path'`."
             )
 
     def _find_predecessor(self, learner: str) -> str | None:
