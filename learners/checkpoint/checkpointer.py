@@ -474,7 +474,7 @@ class Checkpointer:
         restoring = StepReader(config, like, fields, manifest, rename)
         is_migration = restoring.report.changed
         if is_migration and not migrate:
-            raise _needs_migration(self._store.path(step), restoring.report)
+            raise restoring.refusal(self._store.path(step))
 
         read: Read = functools.partial(self._store.read, step)
         if is_migration:
@@ -513,16 +513,6 @@ class Checkpointer:
                 writer.mark_sound(self._store.files, search.result.restoring.records)
         rename_pairs = [[pattern, target] for pattern, target in rename.items()]
         _last_renames[self._store.files.identity] = rename_pairs or search.result.manifest.renames
-
-
-def _needs_migration(path: str, report: MigrationReport) -> CheckpointError:
-    message = (
-        f"{path} does not fit this model and config. Restoring it with `migrate=True` "
-        f"(`--migrate` in `learners train`) would do this:\n{report}"
-    )
-    if report.dropped and report.fresh:
-        message += "\nIf a module only has a new name, also pass `rename`, so that it keeps its weights."
-    return CheckpointError(message)
 
 
 def _warn_of_skipped_renames(patterns: Sequence[str], step: int) -> None:

@@ -82,6 +82,16 @@ class StepReader:
         """The stored arrays that the restore reads."""
         return [span.record for span in self._spans(self._matching.sources) if span]
 
+    def refusal(self, path: str) -> CheckpointError:
+        """Returns the error for a restore that would be a migration, and has not been allowed to be one."""
+        message = (
+            f"{path} does not fit this model and config. Restoring it with `migrate=True` "
+            f"(`--migrate` in `learners train`) would do this:\n{self.report}"
+        )
+        if self._matching.may_need_rename():
+            message += "\nIf a module only has a new name, also pass `rename`, so that it keeps its weights."
+        return CheckpointError(message)
+
     def leaves(self, read: Read) -> Flat:
         """Reads the variables, and the further fields of a TrainState."""
         targets = {key: self._variable_target(key, value) for key, value in self._given.items()}

@@ -75,7 +75,10 @@ _REFUSED = {
     ("multisteps", "multi_steps"): "use the key `accumulate`",
     ("apply_if_finite",): "a skip must cover all learners at once; use `skip`",
     ("inject_hyperparams", "inject_stateful_hyperparams"): "any hyperparameter takes a schedule as it is",
-    ("dpsgd", "differentially_private_aggregate"): "it needs a gradient for each example",
+    ("dpsgd", "differentially_private_aggregate"): (
+        "it needs a gradient for each example. Write "
+        "`optax.chain(optax.contrib.differentially_private_aggregate(...), learner.as_optax())`"
+    ),
     ("sophia", "scale_by_sophia"): (
         "it differentiates the loss a second time inside the update. Give the learner the optimizer `identity`, and "
         "write `optax.chain(optax.contrib.sophia(...), learner.as_optax())`"

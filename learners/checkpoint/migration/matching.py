@@ -30,7 +30,7 @@ from learners.checkpoint.migration.record_index import RecordIndex, type_mismatc
 from learners.config.calls import TransformSpec
 from learners.core.gradients import state_owners
 from learners.core.parts.optimizer import Optimizer, algorithms
-from learners.core.plan import LeafKey, Plan, Shape, TransformCohorts, label
+from learners.core.plan import PARAMS, LeafKey, Plan, Shape, TransformCohorts, label
 from learners.core.planning import state_spec
 from learners.core.planning.state_spec import ArraySpec
 from learners.core.state import CLOCK, COUNTER, VARIABLE, Slot
@@ -133,6 +133,14 @@ class Matching:
         unused_records = [record for record in self.stored.records if record not in self._used_records]
         dropped = report_lines.dropped(self.stored, unused_records, new_slots=dtypes.keys())
         return MigrationReport(kept, moved, fresh, dropped)
+
+    def may_need_rename(self) -> bool:
+        """Returns whether some parameters are new and others are gone, as they are when a module has a new name."""
+        stored_params = [record for record in self.stored.records if _is_param(record.slot)]
+        new_slots = [variable_slot(self.plan, key) for key in self._variable_types]
+        some_are_gone = any(record not in self._used_records for record in stored_params)
+        some_are_new = any(_is_param(slot) and slot not in self.sources for slot in new_slots)
+        return some_are_gone and some_are_new
 
     def _set_source(self, slot: Slot, record: Record | None, seed: Record | None = None) -> None:
         """Carries `record` over into a slot, or else seeds the slot from `seed`. With neither, it starts afresh."""
@@ -318,3 +326,7 @@ def _state_arrays(plan: Plan) -> list[ArraySpec]:
 def _decoded(array_spec: ArraySpec) -> ArraySpec:
     """Returns a float32 spec in place of one for int8 codes, since codes can be made from any floating-point array."""
     return array_spec._replace(dtype=np.dtype("float32")) if array_spec.has_scale else array_spec
+
+
+def _is_param(slot: Slot) -> bool:
+    return slot.kind == VARIABLE and slot.leaf is not None and slot.leaf[0] == PARAMS

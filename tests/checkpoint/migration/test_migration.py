@@ -109,6 +109,9 @@ def test_paths_renamed_added_removed_and_resized(tmp_path):
             learners.Checkpointer(tmp_path, learner).restore(like, migrate=True, rename=rename)
     with pytest.raises(learners.CheckpointError, match="only has a new name, also pass `rename`"):
         learners.Checkpointer(tmp_path, learner).restore(params(new_1=[0, 0], gone=1, head=[1, 2]))
+    with pytest.raises(learners.CheckpointError, match="Dropped") as refusal:
+        learners.Checkpointer(tmp_path, single({"name": "lion", "learning_rate": 0.1})).restore(variables)
+    assert "`rename`" not in str(refusal.value)
 
 
 def test_a_change_of_precision_keeps_the_precise_weights(tmp_path):
