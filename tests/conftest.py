@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from learners.checkpoint.storage import lease
 from learners.cli.main import main
 from tests.support.places import Place, in_the_bucket
 
@@ -31,6 +32,12 @@ def environment_as_before():
     for name in os.environ.keys() - before.keys():
         del os.environ[name]
     os.environ.update(before.items() - os.environ.items())
+
+
+@pytest.fixture
+def still_heartbeat(monkeypatch):
+    """For a test that compares files or counts reads. A writer's heartbeat would add its own after 10 seconds."""
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 86400)
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.cloud)])

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 import learners
-from learners.checkpoint.storage import lease
 from learners.checkpoint.storage.store import Store
 from learners.checkpoint.storage.writer import Writer
 from learners.config.cooldown import cooled
@@ -29,8 +28,7 @@ def files(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
-def test_a_branch_without_a_change_equals_the_trunk_which_may_still_run(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 86400)  # or the trunk's own heartbeat would change its files
+def test_a_branch_without_a_change_equals_the_trunk_which_may_still_run(command, tmp_path, still_heartbeat):
     command(f"{TRAIN} {TINY} --workdir trunk --steps 12 --eval-every 8")
     running = Writer(Store(tmp_path / "trunk/checkpoints"))
     running.lock()

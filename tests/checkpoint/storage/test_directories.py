@@ -17,7 +17,7 @@ from tests.support.places import LEARNER, LIKE, Place, at, in_the_bucket, save, 
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(monkeypatch, still_heartbeat):
     names, read = [], filesystems.Disk.read
     monkeypatch.setattr(filesystems.Disk, "read", lambda self, name: names.append(name) or read(self, name))
     return names
@@ -36,7 +36,7 @@ def test_reads_do_not_grow_with_the_steps(options, reads, tmp_path):
 
 
 @pytest.mark.cloud
-def test_requests_do_not_grow_with_the_steps():
+def test_requests_do_not_grow_with_the_steps(still_heartbeat):
     counts = []
     for count in (6, 60):
         root = in_the_bucket().root
