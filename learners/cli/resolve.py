@@ -69,6 +69,8 @@ def target(
 ) -> Task | dict[str, dict[str, jax.ShapeDtypeStruct]]:
     """Returns what `explain` and `fit` work on: a task, or with `--weights` the stored variables as abstract arrays."""
     if weights is None:
+        if name is None:
+            print("The model is the built-in task `text`. For your own, give --task or --weights.", file=sys.stderr)
         return task(name, data, batch_size)
     if name or data or batch_size:
         raise ConfigError("Give only one of --task (with its options) and --weights.")

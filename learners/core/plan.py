@@ -427,6 +427,8 @@ def why_nothing_matches(selector: Selector, leaves: Sequence[LeafSpec], noun: st
         hint = f"Paths do not start with '{first_key}/': they leave out the collection. Did you mean '{rest}'?"
     elif any(fullmatch(pattern, leaf.position.stack.path) for leaf in leaves if leaf.position):
         hint = r"Under `stacks`, a path holds its layer's number. Put '/\d+' after the stack's prefix."
+    elif _matches_any(pattern, _paths_of_first_layers(leaves)):
+        hint = "If the model is scanned, declare its `stacks`, which gives each layer a path with its number."
     elif wider := _wider_pattern(pattern, paths):
         hint = f"It fits only part of a path, and patterns match the whole path. Did you mean '{wider}'?"
         paths = [path for path in paths if fullmatch(wider, path)]
@@ -436,6 +438,17 @@ def why_nothing_matches(selector: Selector, leaves: Sequence[LeafSpec], noun: st
     if nearest_path:
         message += f" Nearest path: {nearest_path}"
     return message
+
+
+def _paths_of_first_layers(leaves: Sequence[LeafSpec]) -> list[str]:
+    """Returns the paths that layer 0 would have if any module that holds these leaves were declared a stack."""
+    paths = []
+    for leaf in leaves:
+        keys = leaf.path.split("/")
+        has_number = any(key.isdecimal() for key in keys)
+        if leaf.shape and not has_number:
+            paths += ["/".join([*keys[:depth], "0", *keys[depth:]]) for depth in range(1, len(keys))]
+    return paths
 
 
 def _wider_pattern(pattern: str, paths: Sequence[str]) -> str | None:

@@ -98,6 +98,7 @@ def test_explain_from_a_safetensors_header_and_a_task(command, tmp_path):
     assert facts["rules"][0]["groups"][0]["path"] == "blocks/0/kernel"
     assert (tmp_path / "p.png").exists()
     assert "blocks/{0..1}/query/kernel" in command("explain default --mesh data=128,model=2")
+    assert "The model is the built-in task `text`" in command("explain maxtext_muon", status=2)
     assert "rules" in json.loads(command("schema"))["properties"]
 
 

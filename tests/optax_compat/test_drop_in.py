@@ -271,6 +271,8 @@ def test_metrics_of_sees_through_wrappers_and_skips():
         learners.metrics_of(optax.adam(1).init(TREE))
     with pytest.raises(learners.ConfigError, match="states of 2 learners"):
         learners.metrics_of([state, state])
+    with pytest.raises(learners.ConfigError, match=r"Under `as_optax\(\)`.*`learner.update"):
+        single().explain_skip(learners.metrics_of(state))
 
 
 def test_hyperparams_has_the_first_learners_rate_as_optax_has_it():

@@ -266,3 +266,8 @@ def test_a_config_that_would_ignore_maxtexts_schedule_is_refused(tmp_path):
     learners.load_config("maxtext_muon").save(tmp_path / "copy.yaml")
     with pytest.raises(SystemExit, match="would ignore MaxText's schedule"):
         in_maxtext.make_learner(tmp_path / "copy.yaml")
+
+
+def test_a_config_is_explained_on_the_weights_of_a_stock_checkpoint(stock, command):
+    report = json.loads(command(f"explain maxtext_muon --weights {stock.checkpoints} --json"))
+    assert "decoder/layers/{0..2}/mlp/wo/kernel" in [group["path"] for group in report["rules"][0]["groups"]]

@@ -122,7 +122,10 @@ def _describe_changes(record: Record, slot: Slot, dtype: np.dtype) -> list[str]:
     if old_slot.leaf and old_slot.leaf != slot.leaf:
         changes.append(f"renamed from {label(old_slot.leaf)}")
     if old_slot.owner != slot.owner:
-        changes.append(f"from {_describe_owner(old_slot)} to {_describe_owner(slot)}")
+        move = f"from {_describe_owner(old_slot)}"
+        if slot.is_variable:  # the description of any other array names its new learner
+            move += f" to {_describe_owner(slot)}"
+        changes.append(move)
     if old_slot.kind != slot.kind:
         changes.append(f"cast from {record.dtype} master weights to {dtype}")
     elif record.dtype != str(dtype):

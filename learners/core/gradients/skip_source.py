@@ -193,7 +193,12 @@ def _concatenate(values: list[Any]) -> jax.Array:
 
 def sentence(metrics: Mapping[str, Any]) -> str:
     """Says in words why the step with these metrics was skipped, and where."""
-    if "skip_reason" not in metrics or np.ndim(metrics["skip_reason"]):
+    if "skip_reason" not in metrics:
+        raise ConfigError(
+            "These metrics have no `skip_reason`. Under `as_optax()`, which keeps none, pass the step's gradients to "
+            "`learner.update({'params': params}, opt_state, grads)`, and explain the metrics that it returns."
+        )
+    if np.ndim(metrics["skip_reason"]):
         raise ConfigError("`explain_skip` takes the metrics of one step of one run. Index or unreplicate several.")
     reason = SkipReason(int(metrics["skip_reason"]))
     if reason == SkipReason.NONE:

@@ -19,6 +19,7 @@ REST = {"learner": "main"}
     ("config", "message"),
     [
         ({"rules": [{"match": "a/.*", **REST}]}, r"no rule fits these parameters:\s+b/kernel"),
+        ({"rules": [{"match": r"a/\d+/bias", **REST}, REST]}, "If the model is scanned, declare its `stacks`"),
         ({"rules": [{"match": "a/*", **REST}, REST]}, r"Did you mean 'a/\.\*'\?"),
         ({"rules": [{"match": "bias", **REST}, REST]}, r"(?s)only part of a path.*'\.\*/bias'.*Nearest path: a/bias"),
         ({"rules": [{"match": "params/a/bias", **REST}, REST]}, r"do not start with 'params/'.*Did you mean 'a/bias'"),
