@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -269,5 +270,8 @@ def test_a_config_that_would_ignore_maxtexts_schedule_is_refused(tmp_path):
 
 
 def test_a_config_is_explained_on_the_weights_of_a_stock_checkpoint(stock, command):
-    report = json.loads(command(f"explain maxtext_muon --weights {stock.checkpoints} --json"))
+    Path("slower.yaml").write_text(
+        "extends: maxtext_muon\nlr_scales: [{match: 'token_embedder/embedding', scale: 0.5}]"
+    )
+    report = json.loads(command(f"explain slower.yaml --weights {stock.checkpoints} --json"))
     assert "decoder/layers/{0..2}/mlp/wo/kernel" in [group["path"] for group in report["rules"][0]["groups"]]

@@ -9,7 +9,7 @@ from learners.checkpoint.manifest import FIELDS, Record
 from learners.checkpoint.migration.record_index import RecordIndex
 from learners.core.parts import describe
 from learners.core.plan import RNGS, Plan, label
-from learners.core.state import Slot
+from learners.core.state import CLOCK, Slot
 from learners.optimizers import state_dtypes
 from learners.reports import render
 
@@ -56,6 +56,8 @@ def fresh(stored: RecordIndex, plan: Plan, slots: Iterable[Slot], stale_reasons:
         if _collection(slot) in ignored_collections:
             continue
         line = describe(slot)
+        if slot.kind == CLOCK and slot.name == "clock":
+            line += ", at the run's count of updates, so its schedules do not restart"
         reason = stale_reasons.get(slot._replace(cohort=0))  # staleness is found before there are cohorts
         if reason:
             line += f", since {reason}"

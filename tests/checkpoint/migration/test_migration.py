@@ -190,3 +190,14 @@ def test_a_new_leaf_joins_an_optimizer_without_a_count_and_a_running_average(tmp
     variables, state, _ = learner.update(restored.variables, restored.state, {"a": 0.0, "b": 0.0})
     assert_identical(variables["params"]["a"], learner.update(*trained, {"a": 0.0})[0]["params"]["a"])
     assert learner.eval_variables(variables, state, average="ema")["params"]["b"] == 7
+
+
+def test_the_report_says_that_a_new_learners_schedules_go_on(tmp_path):
+    own = {"main": {"optimizer": ADAM}, "late": {"optimizer": ADAM}}
+    frozen = single(ADAM, rules=[{"match": "b", "update": "none"}, {"learner": "main"}])
+    unfrozen = learners.CompositeLearner(
+        {"rules": [{"match": "b", "learner": "late"}, {"learner": "main"}], "learners": own}
+    )
+    restored = carry(tmp_path, run(frozen, params(a=1, b=2), 3), frozen, unfrozen)
+    assert restored.state.learners["late"].clock == 3
+    assert any(line.startswith("clock of learner 'late', at the run's count") for line in restored.report.fresh)
