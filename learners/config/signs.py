@@ -24,7 +24,7 @@ def sign_mistakes(chain: Chain) -> Iterator[str]:
     """Yields a message for each wrong sign that would make the loss or the weights grow."""
     if _chain_descends(chain) is False:
         if any(_rate_turns_sign(transform) for transform in chain.transforms):
-            yield "each rate turns the gradient's sign, so two make the loss rise. Make one of them a `scale_by_*`."
+            yield "each rate turns the gradient's sign, so with two the loss would rise. Use a `scale_by_*` for one."
         elif any(transform.traits.expects_gradients for transform in chain.walk()):
             yield (
                 "nothing turns the gradient's sign, so the loss would rise. Give a `learning_rate`, to an optimizer "

@@ -103,7 +103,7 @@ def test_a_momentum_of_other_values_starts_afresh(old, new, tmp_path):
 
 def test_also_behind_a_second_factor(tmp_path):
     half = {"name": "scale", "step_size": 0.5}
-    with pytest.raises(learners.CheckpointError, match="scale its input otherwise"):
+    with pytest.raises(learners.CheckpointError, match="scales its input differently"):
         resumed(tmp_path, single([half, TRACE, RATE]), single([half, RATE, TRACE]), params(w=0))
 
 
