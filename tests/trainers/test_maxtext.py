@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -269,9 +268,9 @@ def test_a_config_that_would_ignore_maxtexts_schedule_is_refused(tmp_path):
         in_maxtext.make_learner(tmp_path / "copy.yaml")
 
 
-def test_a_config_is_explained_on_the_weights_of_a_stock_checkpoint(stock, command):
-    Path("slower.yaml").write_text(
-        "extends: maxtext_muon\nlr_scales: [{match: 'token_embedder/embedding', scale: 0.5}]"
-    )
-    report = json.loads(command(f"explain slower.yaml --weights {stock.checkpoints} --json"))
+def test_a_config_is_explained_on_the_weights_of_a_stock_checkpoint(stock, tmp_path):
+    config = tmp_path / "slower.yaml"
+    config.write_text("extends: maxtext_muon\nlr_scales: [{match: 'token_embedder/embedding', scale: 0.5}]")
+    explain = [sys.executable, "-m", "learners", "explain", config, "--weights", stock.checkpoints, "--json"]
+    report = json.loads(subprocess.check_output(explain))
     assert "decoder/layers/{0..2}/mlp/wo/kernel" in [group["path"] for group in report["rules"][0]["groups"]]
