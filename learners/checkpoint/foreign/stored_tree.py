@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 
 from learners.checkpoint.manifest import Record, Request, type_names
 from learners.checkpoint.storage.array_reader import Fetch, as_requested
+from learners.core.arrays import placing
 from learners.core.arrays.checksums import Array
 from learners.core.arrays.trees import names
 from learners.core.plan import PyTree
@@ -94,8 +95,19 @@ def copy_to(array: Array, sharding: Sharding | None) -> Array:
         is_rng = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
         return np.asarray(jax.random.key_data(array) if is_rng else array)
     if isinstance(array, jax.Array):  # a put that replicates would share the buffer on the array's own device
-        array = jax.device_put(array, may_alias=False)
+        array = _copy(array, stays_offloaded=sharding.memory_kind == "pinned_host")
     return jax.device_put(array, sharding)
+
+
+def _copy(array: jax.Array, stays_offloaded: bool) -> jax.Array:
+    """Copies an array on its own devices. On a CPU, jax 0.12 can put an offloaded array only into its own layout."""
+    if not placing.is_offloaded(array):
+        copy: jax.Array = jax.device_put(array, may_alias=False)
+    elif stays_offloaded:
+        copy = jax.device_put(array, array.format, may_alias=False)  # type: ignore[attr-defined]
+    else:
+        copy = jax.jit(placing.fetch)(array)
+    return copy
 
 
 def as_rng_if_needed(record: Record, dtype: np.dtype) -> Record:

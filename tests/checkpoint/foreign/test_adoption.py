@@ -88,6 +88,14 @@ def test_a_state_under_the_same_config_comes_back_whole(name, tmp_path):
     assert_identical(learner.adopt(variables, flax.serialization.to_state_dict(state)), state)
 
 
+@pytest.mark.slow
+def test_an_offloaded_state_is_adopted_onto_the_device():
+    variables, state = run(two(own={"offload": True}), {"params": TREE}, 3)
+    adopted = two().adopt(variables, state)
+    assert_identical(adopted, state)
+    assert {array.sharding.memory_kind for array in jax.tree.leaves(adopted)} == {"device"}
+
+
 SPANS = {"lr_scales": ONE_SCALED, "averages": EMA}
 EDITS = {
     "a scale for one layer": (two(averages=EMA), two(**SPANS), False),
