@@ -58,7 +58,8 @@ def test_a_gradient_passes_through_the_step():
     def meta_gradient(step):
         return jax.jit(jax.grad(lambda params: masked_mean(step(params, batch), batch)))(PARAMS)
 
-    assert_close(meta_gradient(descend), meta_gradient(descend_by_hand), 1e-4)
+    # The elements reach several hundred, so float32 rounding shows in the small ones.
+    assert_close(meta_gradient(descend), meta_gradient(descend_by_hand), 1e-3)
 
 
 @both_meshes
