@@ -100,11 +100,11 @@ def copy_to(array: Array, sharding: Sharding | None) -> Array:
 
 
 def _copy(array: jax.Array, stays_offloaded: bool) -> jax.Array:
-    """Copies an array on its own devices. On a CPU, jax 0.12 can put an offloaded array only into its own layout."""
+    """Copies an array on its own devices. The copy of an offloaded array is in device memory, unless it stays."""
     if not placing.is_offloaded(array):
         copy: jax.Array = jax.device_put(array, may_alias=False)
     elif stays_offloaded:
-        copy = jax.device_put(array, array.format, may_alias=False)  # type: ignore[attr-defined]
+        copy = placing.copy_offloaded(array)
     else:
         copy = jax.jit(placing.fetch)(array)
     return copy

@@ -26,7 +26,7 @@ from learners.checkpoint.storage.filesystems import Files, unused_name
 from learners.checkpoint.storage.lease import Lease
 from learners.checkpoint.storage.retention import Retention
 from learners.checkpoint.storage.store import MANIFEST, MARK, Store
-from learners.core.arrays import checksums
+from learners.core.arrays import checksums, placing
 from learners.core.arrays.checksums import Array
 from learners.errors import CheckpointError, failing_as
 
@@ -328,7 +328,7 @@ def _copy_if_offloaded(array: Array) -> Array:
     Orbax copies any other array to the host. This one it would go on using, which would bar the array's donation.
     """
     if isinstance(array, jax.Array) and array.sharding.memory_kind == "pinned_host":
-        return jax.block_until_ready(jax.device_put(array, array.format, may_alias=False))  # type: ignore[attr-defined]
+        return jax.block_until_ready(placing.copy_offloaded(array))
     return array
 
 

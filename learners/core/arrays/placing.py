@@ -174,6 +174,13 @@ def is_offloaded(array: jax.Array) -> bool:
     return bool(jax.typeof(array).memory_space == jax.memory.Space.Host)
 
 
+def copy_offloaded(array: jax.Array) -> jax.Array:
+    """Copies an offloaded array within host memory."""
+    # The format holds the layout. On a CPU, jax 0.12 cannot put such an array into another one.
+    copy: jax.Array = jax.device_put(array, array.format, may_alias=False)  # type: ignore[attr-defined]
+    return copy
+
+
 def fetch(tree: T) -> T:
     """Brings offloaded arrays to the device."""
     fetched: T = jax.tree.map(lambda array: move(array, jax.memory.Space.Device), tree)
