@@ -41,18 +41,23 @@ class _UsualRange(NamedTuple):
     def width(self) -> float:
         return self.top - self.bottom
 
+    def fences(self) -> tuple[float, float]:
+        """Returns the lowest and the highest value that is no outlier."""
+        margin = _FENCE * self.width
+        return self.bottom - margin, self.top + margin
+
     def allows(self, value: float) -> bool:
         """Returns whether a value is finite, and no outlier."""
-        margin = _FENCE * self.width
-        return self.bottom - margin <= value <= self.top + margin and abs(value) < _HUGE
+        lowest, highest = self.fences()
+        return lowest <= value <= highest and abs(value) < _HUGE
 
     def high_outliers(self, values: list[float]) -> list[float]:
-        fence = self.top + _FENCE * self.width
-        return [value for value in values if value > fence]
+        _, highest = self.fences()
+        return [value for value in values if value > highest]
 
     def low_outliers(self, values: list[float]) -> list[float]:
-        fence = self.bottom - _FENCE * self.width
-        return [value for value in values if value < fence]
+        lowest, _ = self.fences()
+        return [value for value in values if value < lowest]
 
 
 class _Rise(NamedTuple):
