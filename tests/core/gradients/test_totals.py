@@ -58,8 +58,11 @@ def test_a_gradient_passes_through_the_step():
     def meta_gradient(step):
         return jax.jit(jax.grad(lambda params: masked_mean(step(params, batch), batch)))(PARAMS)
 
-    # The elements reach several hundred, so float32 rounding shows in the small ones.
-    assert_close(meta_gradient(descend), meta_gradient(descend_by_hand), 1e-3)
+    # The elements reach several hundred, and the small ones carry the float32 rounding of the large ones.
+    ours, by_hand = meta_gradient(descend), meta_gradient(descend_by_hand)
+    for actual, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(by_hand), strict=True):
+        largest = jnp.abs(expected).max()
+        assert_close(actual / largest, expected / largest)
 
 
 @both_meshes
