@@ -58,8 +58,9 @@ def test_a_gradient_passes_through_the_step():
     def meta_gradient(step):
         return jax.jit(jax.grad(lambda params: masked_mean(step(params, batch), batch)))(PARAMS)
 
-    # The elements reach several hundred, and the small ones carry the float32 rounding of the large ones.
     ours, by_hand = meta_gradient(descend), meta_gradient(descend_by_hand)
+    # The elements reach several hundred. The first bound is the tighter one for small elements, the second for large.
+    assert_close(ours, by_hand, 1e-3)
     for actual, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(by_hand), strict=True):
         largest = jnp.abs(expected).max()
         assert_close(actual / largest, expected / largest)
