@@ -100,7 +100,7 @@ def copy_to(array: Array, sharding: Sharding | None) -> Array:
 
 
 def _copy(array: jax.Array, stays_offloaded: bool) -> jax.Array:
-    """Copies an array on its own devices. The copy of an offloaded array is in device memory, unless it stays."""
+    """Copies an array on its own devices. The copy is in host memory only if an offloaded array is to stay there."""
     if not placing.is_offloaded(array):
         copy: jax.Array = jax.device_put(array, may_alias=False)
     elif stays_offloaded:

@@ -176,7 +176,7 @@ def is_offloaded(array: jax.Array) -> bool:
 
 def copy_offloaded(array: jax.Array) -> jax.Array:
     """Copies an offloaded array within host memory."""
-    # The format holds the layout. On a CPU, jax 0.12 cannot put such an array into another one.
+    # Passing the format keeps the array's layout, which jax 0.12 cannot change on a CPU.
     copy: jax.Array = jax.device_put(array, array.format, may_alias=False)  # type: ignore[attr-defined]
     return copy
 
